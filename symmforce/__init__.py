@@ -1,0 +1,38 @@
+"""Machine-learning force fields on fused symmetry-function kernels.
+
+Public names are imported on first use, so that `symmforce --help` does not wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from symmforce.errors import DataWarning, InputError
+
+if TYPE_CHECKING:
+    from symmforce.data.frames import read
+    from symmforce.nn.g1 import G1Layer
+    from symmforce.nn.potential import Potential, load
+    from symmforce.simulation.calculator import SymmForceCalculator
+    from symmforce.training.run import train
+
+__version__ = "0.1.0"
+__all__ = ["DataWarning", "G1Layer", "InputError", "Potential", "SymmForceCalculator", "load", "read", "train"]
+
+_MODULES = {
+    "G1Layer": "nn.g1",
+    "Potential": "nn.potential",
+    "SymmForceCalculator": "simulation.calculator",
+    "load": "nn.potential",
+    "read": "data.frames",
+    "train": "training.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'symmforce' has no attribute {name!r}")
+    return getattr(import_module(f"symmforce.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""From files to batches: structures, labels, neighbour lists."""

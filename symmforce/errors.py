@@ -1,0 +1,9 @@
+"""What the package raises and warns with."""
+
+
+class InputError(ValueError):
+    """A file, structure or option that cannot be used. The message names the place and the cause."""
+
+
+class DataWarning(UserWarning):
+    """Data that can be used, but probably is not what its owner meant."""

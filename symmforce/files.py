@@ -1,0 +1,41 @@
+"""Writing files so that nothing a user made is lost or half overwritten."""
+
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from symmforce.errors import InputError
+
+FilePath = str | os.PathLike[str]
+
+
+def check_output(path: FilePath, overwrite: bool) -> None:
+    """Refuse, before any long work, an output that cannot or must not be written."""
+    try:
+        target = Path(path).resolve()
+        if target.exists() and not target.is_file():
+            raise InputError(f"{path}: cannot write there: it is not a regular file")
+        if target.exists() and not overwrite:
+            raise InputError(f"{path}: exists already; choose another name, or replace it with --overwrite")
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise InputError(f"{path}: cannot write there: {error.strerror}") from error
+
+
+@contextmanager
+def replacing(path: FilePath) -> Iterator[Path]:
+    """Yield a temporary path with the same ending, which becomes `path` in one step if the block succeeds."""
+    target = Path(path).resolve()
+    temporary = target.with_name(f".{secrets.token_hex(4)}.{target.name}")
+    try:
+        yield temporary
+        with temporary.open("rb+") as written:
+            os.fsync(written.fileno())
+        temporary.replace(target)
+    except OSError as error:
+        raise InputError(f"{path}: cannot write there: {error.strerror}") from error
+    finally:
+        temporary.unlink(missing_ok=True)

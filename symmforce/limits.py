@@ -1,0 +1,8 @@
+"""Sizes past which input is refused at once. Each lies far above real use; docs/limits.md has the reasons."""
+
+MAX_ATOMS = 10_000_000  # per frame
+MAX_NEIGHBORS = 2_000  # per atom
+MAX_PARAMETERS = 100_000_000  # per model
+MAX_LINE_LENGTH = 10_000_000  # characters in one line of a text file
+MAX_COORDINATE = 1e8  # Å, for positions and cell vectors
+MIN_DISTANCE = 1e-4  # Å; closer atoms count as coincident

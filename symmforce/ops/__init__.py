@@ -1,0 +1,1 @@
+"""The differentiable density, and the choice of its back end."""

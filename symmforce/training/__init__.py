@@ -1,0 +1,1 @@
+"""Fitting a potential: loss, optimiser, loop, checkpoints and metrics."""

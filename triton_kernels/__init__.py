@@ -1,0 +1,1 @@
+"""The GPU kernels. Import them as `symmforce.triton_kernels`: the top-level name belongs to another project."""
