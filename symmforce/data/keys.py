@@ -1,0 +1,79 @@
+"""What the name of a field says about the label that it holds."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import lru_cache
+
+
+class Certainty(Enum):
+    SURE = auto()  # `energy`, `dft_energy`: a label, so a value of the wrong shape is an error
+    LIKELY = auto()  # `energy_pbe`, `force_field`: a label if its value has the shape of one
+    RELATED = auto()  # `formation_energy`, `gradient`: used only if an option names it
+
+
+@dataclass(frozen=True)
+class Meaning:
+    quantity: str  # energy, forces, stress or virial
+    certainty: Certainty
+    is_free_energy: bool = False
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_NOUNS = {
+    "energy": _words("energy energies ener etot etotal epot toten"),
+    "forces": _words("force forces frc"),
+    "stress": _words("stress stresses"),
+    "virial": _words("virial virials"),
+}
+_SHORT_NAMES = {
+    **dict.fromkeys(_words("pe e_tot e_total e_pot e_dft e_ref"), Meaning("energy", Certainty.LIKELY)),
+    **dict.fromkeys(_words("f f_dft f_ref"), Meaning("forces", Certainty.LIKELY)),
+    **dict.fromkeys(_words("fx f_x grad gradient gradients"), Meaning("forces", Certainty.RELATED)),
+}
+_GLUED = re.compile(r"(tot|total|pot|potential|free|dft|ref|qm)(energy|forces?|stress|virials?)")
+# With one of these words in its name, a field is some other quantity.
+_OTHER_QUANTITY = _words(
+    """symmforce unused weight weights sigma error errors err std stdev var variance uncertainty rmse mae
+    unit units key mask has is calc cutoff threshold tolerance tol convergence max min mean rms norm
+    kinetic kin fermi band bandgap homo lumo orbital excitation ionization zpe zero thermal gibbs conserved
+    xc exchange correlation nuclear repulsion ewald electrostatic coulomb dispersion correction entropy
+    hull barrier activation surface vacancy defect strain diff difference drift constant constants
+    mises hydrostatic shear magnetic mag"""
+)
+# With one of these, it is the label after some arithmetic, or in a unit of its own.
+_RELATED_QUANTITY = _words(
+    """per peratom local site formation binding cohesive atomization atomisation adsorption interaction
+    relative rel delta hartree ha au ry kcal kcalmol kj kjmol mev gpa kbar bar"""
+)
+
+
+@lru_cache(maxsize=4096)
+def meaning_of(key: str) -> Meaning | None:
+    """The label that a key stands for, in any case and with any prefix or suffix."""
+    if key == "E":  # CP2K's; a small e may be anything
+        return Meaning("energy", Certainty.LIKELY)
+    if key.lower() in _SHORT_NAMES:
+        return _SHORT_NAMES[key.lower()]
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|(?<=[A-Z]{2})(?=[A-Z][a-z]{3})", " ", key).lower()
+    words = re.findall(r"[a-z]+\d*|\d+", _GLUED.sub(r"\1 \2", spaced))
+    if _OTHER_QUANTITY.intersection(words):
+        return None
+    # Virials go last, so that `virial_stress` is a stress.
+    quantity = next((name for name, nouns in _NOUNS.items() if nouns.intersection(words)), None)
+    if quantity is None:
+        return None
+    if _RELATED_QUANTITY.intersection(words):
+        certainty = Certainty.RELATED
+    elif words[-1] in _NOUNS[quantity] and words[-1] not in ("energies", "stresses"):
+        certainty = Certainty.SURE
+    else:
+        certainty = Certainty.LIKELY
+    return Meaning(quantity, certainty, quantity == "energy" and "free" in words)
+
+
+def may_be_forces(key: str) -> bool:
+    return meaning_of(key) == Meaning("forces", Certainty.SURE)

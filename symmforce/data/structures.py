@@ -1,0 +1,174 @@
+"""Files to `ase.Atoms` and back, with every field kept and none interpreted as a label."""
+
+import json
+import math
+import os
+import re
+from io import TextIOWrapper
+from pathlib import Path
+from typing import Any
+
+import ase.io
+import numpy as np
+from ase import Atoms
+from ase.constraints import FixAtoms
+from ase.io.formats import UnknownFileTypeError, filetype, get_compression, open_with_compression
+from ase.spacegroup import Spacegroup
+from ase.stress import voigt_6_to_full_3x3_stress
+
+from symmforce.data.ase_formats import detached, read_with_ase
+from symmforce.data.comment_line import JSON_PREFIX, MATRIX_KEYS, parse_value
+from symmforce.data.extxyz import read_extxyz
+from symmforce.data.runner import read_runner
+from symmforce.data.text import open_text
+from symmforce.errors import InputError
+from symmforce.files import FilePath, replacing
+from symmforce.limits import MAX_ATOMS, MAX_COORDINATE
+from symmforce.options import DataOptions
+
+_NO_OPTIONS = DataOptions()
+
+
+def read_structures(path: FilePath, options: DataOptions = _NO_OPTIONS) -> list[Atoms]:
+    """Every frame of a file, each field under its own key in `info` or `arrays`.
+
+    Multiplied by `conversion(options)`, the values are in eV and Å. To that end an `input.data` file is
+    converted from atomic units here, for each unit that `options` leaves open.
+    """
+    name = os.fspath(path)
+    file_format = _format_of(name)
+    if file_format == "extxyz":
+        frames = read_extxyz(name)
+    elif file_format == "runnerdata":
+        frames = read_runner(name, options)
+    else:
+        frames = read_with_ase(name, file_format)
+    if not frames:
+        raise InputError(f"{name}: holds no frames")
+    for number, atoms in enumerate(frames, 1):
+        check_structure(atoms, f"{name}, frame {number}")
+    return frames
+
+
+def _format_of(path: str) -> str:
+    # Unlike Path's methods, these answer False for a name that the system rejects.
+    if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113
+        raise InputError(f"{path}: is a directory or a pipe, not a file; name the data files themselves")
+    with open_text(path) as stream:
+        head = stream.read(4096)
+    if (
+        Path(get_compression(path)[0]).suffix.lower() in (".xyz", ".extxyz")
+        or re.match(r"\s*\d+[ \t]*\n.*(properties|lattice)\s*=", head, re.IGNORECASE)
+        or not head.strip()
+    ):
+        return "extxyz"
+    if re.match(
+        r"(?:\s*+#.*+)*+\s*+begin\b.*\s+(comment|lattice|atom|energy|charge|c|#)\s", head, re.IGNORECASE
+    ):
+        return "runnerdata"
+    try:
+        # ASE takes a relative name that starts with "mysql" or "postgres" for a server.
+        return filetype(str(Path(path).absolute()), guess=False)
+    except (UnknownFileTypeError, OSError, EOFError):
+        raise InputError(f"{path}: not extxyz, input.data, or any format that ASE recognises") from None
+
+
+def check_structure(atoms: Atoms, place: str) -> None:
+    """Refuse what no neighbour list can be built for. Cheap enough for every step of a simulation."""
+    positions = atoms.positions
+    if len(positions) > MAX_ATOMS:
+        raise InputError(f"{place}: {len(positions):,} atoms are above the limit of {MAX_ATOMS:,}")
+    # Comparisons with NaN are false, so each test is written as "not within".
+    if len(positions) and not np.abs(positions).max() <= MAX_COORDINATE:
+        atom = int(np.argmin((np.abs(positions) <= MAX_COORDINATE).all(axis=1)))
+        raise InputError(
+            f"{place}: the position of atom {atom + 1} is {positions[atom].tolist()}; "
+            f"it must be finite (no NaN) and within {MAX_COORDINATE:g} Å"
+        )
+    cell = atoms.cell.array.tolist()
+    if not all(math.hypot(*vector) <= MAX_COORDINATE for vector in cell):
+        raise InputError(f"{place}: the cell is {cell}; it must be finite and within {MAX_COORDINATE:g} Å")
+    if not _independent(
+        [vector for vector, periodic in zip(cell, atoms.pbc.tolist(), strict=True) if periodic]
+    ):
+        raise InputError(
+            f"{place}: pbc is {atoms.pbc.tolist()}, but the cell (Lattice) has no independent vector "
+            "for each periodic direction"
+        )
+
+
+def _independent(vectors: list[list[float]]) -> bool:
+    """Whether up to three vectors span as many dimensions. Plain floats are quicker than numpy here."""
+    if len(vectors) < 2:
+        return all(any(vector) for vector in vectors)
+    (ax, ay, az), (bx, by, bz) = vectors[:2]
+    nx, ny, nz = ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx
+    if len(vectors) == 2:
+        span = math.hypot(nx, ny, nz)
+    else:
+        cx, cy, cz = vectors[2]
+        span = abs(nx * cx + ny * cy + nz * cz)
+    return span > 1e-8 * math.prod(math.hypot(*vector) for vector in vectors)
+
+
+def write_structures(path: FilePath, frames: list[Atoms]) -> None:
+    """Write extxyz, compressed if the name says so. The file appears whole or not at all."""
+    with (
+        replacing(path) as temporary,
+        TextIOWrapper(open_with_compression(str(temporary), "wb"), "utf-8", errors="replace") as stream,
+    ):
+        for atoms in map(_writable, frames):
+            columns = ["symbols", *(name for name in atoms.arrays if name != "numbers")]
+            ase.io.write(stream, atoms, "extxyz", parallel=False, columns=columns, write_results=False)
+
+
+def _writable(original: Atoms) -> Atoms:
+    """A copy whose fields survive ASE's writer, and then both our reader and ASE's."""
+    atoms = detached(original)
+    atoms.info = {str(key): _writable_value(key, value) for key, value in atoms.info.items()}
+    atoms.arrays = {
+        re.sub(r"[\s:]", "_", name): _writable_column(array) for name, array in atoms.arrays.items()
+    }
+    if "move_mask" in atoms.arrays and len(atoms):
+        # ASE writes this column only if some atom is fixed; the values then come from the array.
+        atoms.set_constraint(FixAtoms([0]))
+    return atoms
+
+
+def _writable_value(key: str, value: Any) -> Any:
+    if isinstance(value, Spacegroup):
+        value = value.symbol
+    if key in MATRIX_KEYS and isinstance(value, list | tuple | np.ndarray):
+        # ASE's reader fails on anything but nine numbers under these keys.
+        return voigt_6_to_full_3x3_stress(value) if np.shape(value) == (6,) else np.asarray(value)
+    if isinstance(value, int | float | np.number | np.bool_):
+        return value
+    if isinstance(value, np.ndarray) and value.ndim == 1 and value.size > 1 and value.dtype.kind in "ifb":
+        return value
+    if isinstance(value, str) and _is_plain(value):
+        return value
+    text = json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item))
+    # Readers undo one level of backslashes, which ASE's writer does not add.
+    return JSON_PREFIX + text.replace("\\", "\\\\")
+
+
+def _is_plain(text: str) -> bool:
+    """Whether the text reads back as itself, rather than as a number, a flag or a piece of the next key."""
+    return (
+        text.isprintable()
+        and bool(text.strip(" ,"))
+        and not re.search(r"[\\“‘]", text)
+        and parse_value(text) is text
+    )
+
+
+def _writable_column(array: np.ndarray) -> np.ndarray:
+    if array.ndim > 2:
+        array = array.reshape(len(array), math.prod(array.shape[1:]))
+    if array.dtype.kind in "fib":
+        return array
+    if array.dtype.kind == "u":
+        return array.astype(int)
+    # A column's strings cannot be quoted, so they can be neither empty nor hold a space.
+    words = ["_".join(str(item).split()) or "_" for item in array.flat]
+    return np.array(words, dtype=object).reshape(array.shape)

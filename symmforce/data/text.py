@@ -1,0 +1,74 @@
+"""Lines and numbers of text files, for the formats that we parse ourselves."""
+
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import TextIOWrapper
+
+from ase.data import atomic_numbers
+from ase.io.formats import open_with_compression
+
+from symmforce.errors import InputError
+from symmforce.limits import MAX_LINE_LENGTH
+
+NumberedLine = tuple[int, str]  # counted from 1
+
+_ELEMENTS = {symbol.lower(): number for symbol, number in atomic_numbers.items() if number > 0}
+_PYTHON_SPELLING = str.maketrans("dD−", "ee-")
+
+
+@contextmanager
+def open_text(path: str) -> Iterator[TextIOWrapper]:
+    """Open a plain or compressed file. Any failure to read it becomes an InputError."""
+    try:
+        # Everything that a fit uses is ASCII, so a stray byte in a remark need not stop it.
+        with TextIOWrapper(open_with_compression(path, "rb"), "utf-8-sig", errors="replace") as stream:
+            yield stream
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or f"it is damaged or cut off ({error})"
+        raise InputError(f"{path}: cannot read it: {cause}") from error
+
+
+def numbered_lines(stream: TextIOWrapper, path: str) -> Iterator[NumberedLine]:
+    """The stream's lines, never holding more of one than the limit allows."""
+    number = 0
+    while line := stream.readline(MAX_LINE_LENGTH + 1):
+        number += 1
+        if "\0" in line:
+            raise InputError(f"{path}, line {number}: this is binary data, not UTF-8 text")
+        if len(line) > MAX_LINE_LENGTH:
+            raise InputError(
+                f"{path}, line {number}: longer than the limit of {MAX_LINE_LENGTH:,} characters"
+            )
+        yield number, line
+
+
+def parse_real(word: str) -> float:
+    """Like `float`, but also for Fortran's 1.0D+01 and a typographic minus."""
+    try:
+        if "_" not in word:  # Python alone reads 1_0 as ten
+            return float(word.translate(_PYTHON_SPELLING))
+    except ValueError:
+        pass
+    raise ValueError(f"{excerpt(word)} is not a number")
+
+
+def parse_reals(text: str) -> list[float]:
+    """The numbers in `text`, whatever brackets and commas stand between them."""
+    return [parse_real(word) for word in re.findall(r"[^\s,;\[\]{}()]+", text)]
+
+
+def parse_element(symbol: str) -> int:
+    """The atomic number of a symbol in any case."""
+    try:
+        return _ELEMENTS[symbol.lower()]
+    except KeyError:
+        raise ValueError(f"{excerpt(symbol)} is not the symbol of an element") from None
+
+
+def excerpt(value: object, length: int = 50) -> str:
+    """A value quoted for a message: short, and on one line."""
+    text = " ".join(str(value)[: 20 * length].split())
+    return repr(text if len(text) <= length else text[:length] + "...")
