@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import ase.db
 import ase.io
@@ -53,7 +54,7 @@ def detached(atoms: Atoms) -> Atoms:
         if name not in copy.arrays:
             copy.arrays[name] = np.array(values)
     for name, value in stored_results(atoms).items():
-        fields = copy.arrays if name in _PER_ATOM_RESULTS else copy.info
+        fields: dict[str, Any] = copy.arrays if name in _PER_ATOM_RESULTS else copy.info
         clashes = name in fields and not np.array_equal(fields[name], value)
         fields[f"calculator_{name}" if clashes else name] = value if np.isscalar(value) else np.array(value)
     if atoms.constraints and not (mask := _move_mask(atoms)).all():

@@ -40,7 +40,7 @@ def read_extxyz(path: str) -> list[Atoms]:
                 )
             if float(text) > MAX_ATOMS:
                 raise InputError(
-                    f"{path}, line {number}: the atom count {excerpt(text)} is above the limit of {MAX_ATOMS:,}"
+                    f"{path}, line {number}: {excerpt(text)} atoms are above the limit of {MAX_ATOMS:,}"
                 )
             frames.append(_read_frame(lines, int(float(text)), path, len(frames) + 1))
     return frames

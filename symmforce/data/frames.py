@@ -4,61 +4,23 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import fields
 from typing import Any
 
-import numpy as np
 from ase import Atoms
-from ase.calculators.singlepoint import SinglePointCalculator
-from ase.data import chemical_symbols
-from ase.stress import full_3x3_to_voigt_6_stress
-from ase.units import Hartree
 
-from symmforce.data.ase_formats import check_results_are_current, detached
-from symmforce.data.keys import meaning_of
-from symmforce.data.labels import NO_KEY, QUANTITIES, Labels, field_names, find_key, find_labels, named_keys
-from symmforce.data.structures import check_structure, read_structures
-from symmforce.data.units import Conversion, conversion
-from symmforce.data.weights import find_weights
+from symmforce.data.labelling import Frame, Labeller, StoredLabels
+from symmforce.data.labels import QUANTITIES
+from symmforce.data.plausibility import unit_doubts
+from symmforce.data.structures import read_structures
 from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath
 from symmforce.options import DataOptions
 
+__all__ = ["Frame", "Source", "describe_keys", "load_frames", "read"]
+
 Source = FilePath | Atoms | Iterable[FilePath | Atoms]
-IN_MEMORY = "frames"  # stands for the file of Atoms that came from none
 _NO_OPTIONS = DataOptions()
-
-
-@dataclass(frozen=True, eq=False)
-class Frame:
-    """One structure, with whichever labels it has."""
-
-    atoms: Atoms  # Å; no calculator and no constraints
-    energy: float | None = None  # eV
-    forces: np.ndarray | None = None  # (atoms, 3), eV/Å
-    stress: np.ndarray | None = None  # (3, 3), eV/Å³, tension positive; only if the cell has a volume
-    weight: float = 1.0
-    label_weights: tuple[float, float, float] = (1.0, 1.0, 1.0)  # further factors: energy, forces, stress
-    config_type: str = ""
-    file: str = IN_MEMORY
-    index: int = 0  # in the file, from 0
-    keys: dict[str, str] = field(default_factory=dict)  # "energy", "forces", "stress": the key that gave it
-
-    @property
-    def place(self) -> str:
-        return _place(self.file, self.index)
-
-
-class StoredLabels(SinglePointCalculator):
-    """The labels that `read` attaches. They remember their origin, so they are not settled a second time."""
-
-    def __init__(self, frame: Frame, options: DataOptions, from_virial: bool) -> None:
-        stress = None if frame.stress is None else full_3x3_to_voigt_6_stress(frame.stress)
-        super().__init__(frame.atoms, energy=frame.energy, forces=frame.forces, stress=stress)
-        self.file, self.index, self.keys = frame.file, frame.index, frame.keys
-        self.options = options
-        self.from_virial = from_virial
-        self.other_fields = frozenset(field_names(frame.atoms))
 
 
 def read(source: Source, **data_options: str | None) -> list[Atoms]:
@@ -74,26 +36,29 @@ def read(source: Source, **data_options: str | None) -> list[Atoms]:
     options = DataOptions(**data_options)
     frames = load_frames(source, options)
     for frame in frames:
-        frame.atoms.calc = StoredLabels(frame, options, _is_virial(frame.keys.get("stress"), options))
+        frame.atoms.calc = StoredLabels(frame, options)
     return [frame.atoms for frame in frames]
 
 
 def load_frames(source: Source, options: DataOptions = _NO_OPTIONS) -> list[Frame]:
     """The frames of files and Atoms, in order. The Atoms are left as they are."""
-    loader = _Loader(options)
+    labeller = Labeller(options)
     frames: list[Frame] = []
     for index, item in enumerate(_items(source)):
         if isinstance(item, Atoms):
-            frames.append(loader.from_memory(item, index))
+            frames.append(labeller.from_memory(item, index))
         else:
             structures = read_structures(item, options)
             frames += [
-                loader.label(atoms, os.fspath(item), number) for number, atoms in enumerate(structures)
+                labeller.label(atoms, os.fspath(item), number) for number, atoms in enumerate(structures)
             ]
     if not frames:
         raise InputError("no frames were given")
-    loader.check_named_keys(frames)
-    for message in loader.doubts():
+    labeller.check_named_keys(list(_by_file(frames)))
+    doubts = list(labeller.doubts())
+    for file, group in _by_file(labeller.new_frames).items():
+        doubts += [f"{file}: {doubt}" for doubt in unit_doubts(group, options)]
+    for message in doubts:
         warnings.warn(message, DataWarning, stacklevel=2)
     return frames
 
@@ -120,17 +85,6 @@ def _by_file(frames: list[Frame]) -> dict[str, list[Frame]]:
     return groups
 
 
-def _place(file: str, index: int) -> str:
-    return f"{file}, frame {index + 1}"
-
-
-def _is_virial(key: str | None, options: DataOptions) -> bool:
-    meaning = meaning_of(key or "")
-    return key is not None and (
-        key == options.virial_key or (meaning is not None and meaning.quantity == "virial")
-    )
-
-
 def _items(source: Any) -> Iterator[FilePath | Atoms]:
     single = str | os.PathLike | Atoms
     for item in source if isinstance(source, Iterable) and not isinstance(source, single) else [source]:
@@ -139,121 +93,3 @@ def _items(source: Any) -> Iterator[FilePath | Atoms]:
                 f"expected a path, an ase.Atoms or a list of those, but got {type(item).__name__}"
             )
         yield item
-
-
-class _Loader:
-    """Labels frames one by one, and keeps what can be judged only when all are in."""
-
-    def __init__(self, options: DataOptions) -> None:
-        self.options = options
-        self.units = conversion(options)
-        self.named = named_keys(options)
-        self.fields_seen: dict[str, None] = {}  # an ordered set
-        self.passed_over: Counter[tuple[str, str, str]] = Counter()  # frames, by file, label and key
-        self.cp2k_files: dict[str, None] = {}
-        self.new_frames: list[Frame] = []  # not those that `read` has judged before
-
-    def from_memory(self, original: Atoms, index: int) -> Frame:
-        stored = original.calc if isinstance(original.calc, StoredLabels) else None
-        place = _place(stored.file, stored.index) if stored else _place(IN_MEMORY, index)
-        check_structure(original, place)
-        check_results_are_current(original, place)
-        atoms = detached(original)
-        return self._restore(atoms, stored, place) if stored else self.label(atoms, IN_MEMORY, index)
-
-    def label(self, atoms: Atoms, file: str, index: int) -> Frame:
-        """Take the labels out of `atoms`, which becomes the frame's own."""
-        if self.units.length != 1:
-            atoms.positions *= self.units.length
-            atoms.cell.array *= self.units.length
-        keys = field_names(atoms)
-        self.fields_seen.update(dict.fromkeys(keys))
-        units = self.units
-        if self.options.energy_unit is None and _is_cp2k(keys):
-            units = replace(units, energy=Hartree)
-            self.cp2k_files[file] = None
-        labels = find_labels(atoms, keys, self.named, units, _check_atoms(atoms, file, index))
-        self.passed_over.update((file, label, key) for label, key in labels.passed_over.items())
-        from_virial = "stress" in labels.chosen and labels.chosen["stress"].quantity == "virial"
-        self.new_frames.append(_frame(atoms, labels, from_virial, file, index))
-        return self.new_frames[-1]
-
-    def _restore(self, atoms: Atoms, stored: StoredLabels, place: str) -> Frame:
-        """A frame from `read`, with whatever labels and weights the user has set since."""
-        for quantity, name in self.named.items():
-            label = "stress" if quantity == "virial" else quantity
-            if name not in (getattr(stored.options, f"{quantity}_key"), stored.keys.get(label, name)):
-                raise InputError(f"{place}: its labels are settled; give {quantity}_key to symmforce.read")
-        for quantity in ("energy", "length", "stress"):
-            name = getattr(self.options, f"{quantity}_unit")
-            if name and getattr(self.units, quantity) not in (
-                1,
-                getattr(conversion(stored.options), quantity),
-            ):
-                raise InputError(f"{place}: is in eV and Å already; give {quantity}_unit to symmforce.read")
-        self.fields_seen.update(dict.fromkeys([*stored.keys.values(), *named_keys(stored.options).values()]))
-        keys = [key for key in field_names(atoms) if key not in stored.other_fields]
-        labels = find_labels(atoms, keys, {}, Conversion(), place)
-        frame = _frame(atoms, labels, stored.from_virial, stored.file, stored.index)
-        return replace(frame, keys={label: stored.keys.get(label, key) for label, key in frame.keys.items()})
-
-    def check_named_keys(self, frames: list[Frame]) -> None:
-        seen = list(self.fields_seen)
-        for quantity, name in self.named.items():
-            if name.lower() != NO_KEY and find_key(name, seen) is None:
-                listed = ", ".join(sorted(seen, key=lambda key: meaning_of(key) is None)[:20]) or "none"
-                files = ", ".join(list(_by_file(frames))[:3])
-                raise InputError(
-                    f"{files}: no frame has {name!r}, which --{quantity}-key names; keys: {listed}"
-                )
-
-    def doubts(self) -> Iterator[str]:
-        for (file, label, key), count in self.passed_over.items():
-            yield (
-                f"{file}: no {label} in {count} of its frames, which have {key}; that was not taken for it "
-                f"(--{label}-key chooses the key)"
-            )
-        for file in self.cp2k_files:
-            yield (
-                f"{file}: CP2K's E was converted from Hartree (--energy-unit overrides that); "
-                "frames without a Lattice count as molecules"
-            )
-
-
-def _is_cp2k(keys: list[str]) -> bool:
-    """Whether the only label is the E of CP2K's own comment line, `i = 1, time = 0.5, E = -17.1`."""
-    return "i" in keys and [key for key in keys if meaning_of(key)] == ["E"]
-
-
-def _check_atoms(atoms: Atoms, file: str, index: int) -> str:
-    place = _place(file, index)
-    if len(atoms) == 0:
-        raise InputError(f"{place}: has no atoms")
-    if atoms.numbers.min() < 1 or atoms.numbers.max() >= len(chemical_symbols):
-        raise InputError(f"{place}: has an atom that is no element, such as a dummy atom X")
-    return place
-
-
-def _frame(atoms: Atoms, labels: Labels, from_virial: bool, file: str, index: int) -> Frame:
-    for store in (atoms.info, atoms.arrays):
-        for key in labels.used:
-            store.pop(key, None)
-        # ASE cannot write Atoms that have one of these keys both here and in their calculator.
-        for key in QUANTITIES:
-            if key in store and key in labels.chosen:
-                store[f"unused_{key}"] = store.pop(key)
-    values = {label: candidate.value for label, candidate in labels.chosen.items()}
-    weight, label_weights = find_weights(atoms.info, from_virial, _place(file, index))
-    config_type = find_key("config_type", field_names(atoms))
-    return Frame(
-        atoms=atoms,
-        energy=float(values["energy"]) if "energy" in values else None,
-        forces=values.get("forces"),
-        stress=values.get("stress"),
-        weight=weight,
-        label_weights=label_weights,
-        config_type=str(atoms.info.get(config_type, "")),
-        file=file,
-        index=index,
-        keys={label: candidate.key for label, candidate in labels.chosen.items()},
-    )

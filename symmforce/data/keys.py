@@ -35,19 +35,19 @@ _SHORT_NAMES = {
     **dict.fromkeys(_words("fx f_x grad gradient gradients"), Meaning("forces", Certainty.RELATED)),
 }
 _GLUED = re.compile(r"(tot|total|pot|potential|free|dft|ref|qm)(energy|forces?|stress|virials?)")
-# With one of these words in its name, a field is some other quantity.
+# With one of these words in its name, a field is a setting, a statistic or another quantity altogether.
 _OTHER_QUANTITY = _words(
     """symmforce unused weight weights sigma error errors err std stdev var variance uncertainty rmse mae
-    unit units key mask has is calc cutoff threshold tolerance tol convergence max min mean rms norm
-    kinetic kin fermi band bandgap homo lumo orbital excitation ionization zpe zero thermal gibbs conserved
-    xc exchange correlation nuclear repulsion ewald electrostatic coulomb dispersion correction entropy
-    hull barrier activation surface vacancy defect strain diff difference drift constant constants
-    mises hydrostatic shear magnetic mag"""
+    unit units key mask has is field cutoff threshold tolerance tol convergence max min rms norm drift
+    kinetic kin fermi band bandgap homo lumo orbital excitation ionization zpe thermal conserved
+    hull barrier activation constant constants mises"""
 )
-# With one of these, it is the label after some arithmetic, or in a unit of its own.
+# With one of these, it is a part of the label, the label after some arithmetic, or in a unit of its own.
 _RELATED_QUANTITY = _words(
-    """per peratom local site formation binding cohesive atomization atomisation adsorption interaction
-    relative rel delta hartree ha au ry kcal kcalmol kj kjmol mev gpa kbar bar"""
+    """per peratom local site mean formation binding cohesive atomization atomisation adsorption interaction
+    relative rel delta diff difference zero gibbs surface vacancy defect strain hydrostatic shear magnetic mag
+    xc exchange correlation nuclear repulsion ewald electrostatic coulomb dispersion correction entropy
+    hartree ha au ry kcal kcalmol kj kjmol mev gpa kbar bar"""
 )
 
 
@@ -59,6 +59,9 @@ def meaning_of(key: str) -> Meaning | None:
     if key.lower() in _SHORT_NAMES:
         return _SHORT_NAMES[key.lower()]
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|(?<=[A-Z]{2})(?=[A-Z][a-z]{3})", " ", key).lower()
+    spaced = re.sub(
+        r"sigma[\W_]*0", "sigma0", spaced
+    )  # VASP's energy(sigma->0) is an energy, not an error bar
     words = re.findall(r"[a-z]+\d*|\d+", _GLUED.sub(r"\1 \2", spaced))
     if _OTHER_QUANTITY.intersection(words):
         return None

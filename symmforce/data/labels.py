@@ -1,5 +1,6 @@
 """Finding a frame's energy, forces and stress among its fields."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ _EXPECTED = {
     "stress": "six or nine numbers",
     "virial": "six or nine numbers",
 }
+_ENERGY_IN_WORDS = re.compile(r"(\b[Ee]nergy|\bE)[\s:=]+[-+]?\d+\.\d")  # as xtb and ORCA write it
 _LARGEST = 1e15  # far above any label in any unit, and its square still fits float32
 
 
@@ -83,6 +85,8 @@ def find_labels(
             labels.passed_over[label] = similar[0]
         elif candidates and not _is_placeholder(candidates[0], atoms):
             labels.chosen[label] = candidates[0]
+        elif label == "energy" and _ENERGY_IN_WORDS.search(str(atoms.info.get("comment", ""))):
+            labels.passed_over[label] = "comment"
     return labels
 
 
@@ -120,7 +124,10 @@ def _is_label(atoms: Atoms, key: str) -> bool:
     if meaning is None or meaning.certainty is Certainty.RELATED:
         return False
     in_its_place = key in (atoms.arrays if meaning.quantity == "forces" else atoms.info)
-    if meaning.certainty is Certainty.SURE and in_its_place:
+    is_flag = (
+        isinstance(atoms.info.get(key), bool | np.bool_) and key.lower() != meaning.quantity
+    )  # calc_stress=T
+    if meaning.certainty is Certainty.SURE and in_its_place and not is_flag:
         return True
     return _shaped(atoms, key, meaning.quantity) is not None
 
@@ -129,7 +136,8 @@ def _candidate(atoms: Atoms, key: str, quantity: str, units: Conversion, place: 
     value = _shaped(atoms, key, quantity)
     if value is None:
         raise InputError(
-            f"{place}: {key} should be {_EXPECTED[quantity]}, but is {excerpt(_raw_value(atoms, key, quantity))}; "
+            f"{place}: {key} should be {_EXPECTED[quantity]}, "
+            f"but is {excerpt(_raw_value(atoms, key, quantity))}; "
             f"correct it, or choose another key with --{quantity}-key"
         )
     if not np.abs(value).max() < _LARGEST:
@@ -170,10 +178,8 @@ def _is_placeholder(candidate: Candidate, atoms: Atoms) -> bool:
 
 def _check_agreement(first: Candidate, second: Candidate, place: str) -> None:
     """Candidates may differ by the rounding of a text file, and no more."""
-    if first.quantity in QUANTITIES["stress"]:
-        tolerance = 1e-6 + 1e-3 * np.abs(first.value).max()
-    else:
-        tolerance = 1e-5
+    is_tensor = first.quantity in QUANTITIES["stress"]
+    tolerance = 1e-6 + 1e-3 * np.abs(first.value).max() if is_tensor else 1e-5
     difference = np.abs(first.value - second.value).max()
     if difference <= tolerance:
         return

@@ -36,7 +36,7 @@ def read_runner(path: str, options: DataOptions) -> list[Atoms]:
     """Every structure. Hartree and Bohr become eV and Å, unless `options` names that unit itself."""
     energy_factor = Hartree if options.energy_unit is None else 1.0
     length_factor = Bohr if options.length_unit is None else 1.0
-    frames = []
+    frames: list[Atoms] = []
     structure = None
     with open_text(path) as stream:
         for number, line in numbered_lines(stream, path):
@@ -62,7 +62,7 @@ def read_runner(path: str, options: DataOptions) -> list[Atoms]:
 
 
 def _begin(words: list[str]) -> _Structure:
-    info = {"set": word.removeprefix("set=") for word in words if word.startswith("set=")}
+    info = dict(word.split("=", 1) for word in words if word.startswith("set="))  # n2p2's train or test
     names = [word for word in words if not word.startswith("set=")]
     if not names:
         return _Structure(_CLASSIC_COLUMNS, info)
