@@ -1,1 +1,1 @@
-"""The GPU kernels. Import them as `symmforce.triton_kernels`: the top-level name belongs to another project."""
+"""The GPU kernels. Import them as `symmforce.triton_kernels`: another project has the top-level name."""
