@@ -141,6 +141,7 @@ def _arguments(
         "BLOCK_K": tile.k,
         "BLOCK_LM": tile.lm,
         "num_warps": tile.warps,
+        "enable_fp_fusion": True,  # Triton is changing its default
     }
 
 
