@@ -98,24 +98,17 @@ def _column(name: str, kind: str, count: str) -> Column:
     return Column(name, width, *_TYPES[kind])
 
 
-def parse_rows(rows: list[NumberedLine], columns: tuple[Column, ...], path: str) -> dict[str, np.ndarray]:
-    """One array for each column, from lines that have the declared number of words."""
-    try:
-        arrays = _parse_in_bulk([line for _, line in rows], columns)
-    except ValueError:
-        arrays = _parse_word_by_word(rows, columns, path)
-    return {
-        column.name: array[:, 0] if column.width == 1 else array
-        for column, array in zip(columns, arrays, strict=True)
-    }
-
-
-def _parse_in_bulk(lines: list[str], columns: tuple[Column, ...]) -> list[np.ndarray]:
-    """The fast way, for numbers that numpy understands. It cannot say where a fault is."""
+def parse_in_bulk(lines: list[str], columns: tuple[Column, ...]) -> list[np.ndarray]:
+    """One (lines, width) array for each column. Fast, but its ValueError cannot say where a fault is."""
     if not lines:
         return [np.empty((0, column.width), column.dtype) for column in columns]
+    # This comes first because the declared width, which sizes the table, may be absurd.
+    if len(lines[0].split()) != sum(column.width for column in columns):
+        raise ValueError("wrong number of columns")
     layout = [("", float if column.dtype is float else object, (column.width,)) for column in columns]
     table = np.loadtxt(lines, dtype=layout, comments=None, ndmin=1)
+    if len(table) < len(lines):
+        raise ValueError("a blank line")
     arrays = []
     for index, column in enumerate(columns):
         values = table[f"f{index}"]
@@ -129,7 +122,8 @@ def _parse_in_bulk(lines: list[str], columns: tuple[Column, ...]) -> list[np.nda
     return arrays
 
 
-def _parse_word_by_word(rows: list[NumberedLine], columns: tuple[Column, ...], path: str) -> list[np.ndarray]:
+def parse_word_by_word(rows: list[NumberedLine], columns: tuple[Column, ...], path: str) -> list[np.ndarray]:
+    """The same for lines of the right length, with Fortran's exponents too. Names the line of a fault."""
     values: list[list[Any]] = [[] for _ in columns]
     for number, line in rows:
         words = iter(line.split())

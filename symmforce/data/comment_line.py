@@ -19,16 +19,16 @@ BOOLEANS = {"T": True, "F": False} | {
 MATRIX_KEYS = ("stress", "virial")  # ASE writes these as nine numbers, column by column
 JSON_PREFIX = "_JSON "
 
-_KEY = r""" "(?:[^"\\]|\\.)*+" | [^\s=]++ """
+_KEY = r""" "(?:[^"\\]++|\\.)*+" | [^\s=]++ """
 _END = r"(?=[\s,;]|$)"
 _PAIR = re.compile(
     rf"""
     (?P<key>{_KEY})
     (?: \s*+ (?P<equals>=)
         (?: (?=\s++(?:{_KEY})\s*+=)                       # no value: ASE's way to write an empty string
-          | \s*+ (?: "(?P<quoted>(?:[^"\\]|\\.)*+)"{_END}
+          | \s*+ (?: "(?P<quoted>(?:[^"\\]++|\\.)*+)"{_END}
                    | "(?P<literal>[^"]*+)"{_END}          # ends in a backslash, as a Windows folder does
-                   | ['‘“](?P<single>[^'’”]*+)['’”]{_END}
+                   | ['‘“](?P<single>[^'‘’“”]*+)['’”]{_END}
                    | (?P<list>[\[{{](?:[^\[\]{{}}]|[\[{{][^\[\]{{}}]*+[\]}}])*+[\]}}]){_END}
                    | (?P<number>[-+.\deEdD]++)(?=[,;][A-Za-z_]\w*+\s*+=)   # i=1,E=-17.1
                    | (?P<bare>\S*+)
@@ -37,11 +37,14 @@ _PAIR = re.compile(
     """,
     re.VERBOSE,
 )
-_INTEGER = re.compile(r"[-+]?\d{1,19}")
+_INTEGERS = re.compile(r"(?:[-+]?\d{1,19}+(?: |$))++")
 # A D exponent needs a point or a sign, so that a name such as 3d5 stays a name.
-_REAL = re.compile(
-    r"[-+−]?(?:(?:\d++\.\d*+|\.\d++)(?:[ed][-+−]?\d++)?|\d++(?:e[-+]?\d++|d[-+]\d++)?|nan|inf|infinity)",
-    re.IGNORECASE,
+_REALS = re.compile(
+    r"""(?: [-+−]? (?: (?:\d++\.\d*+|\.\d++) (?:[ed][-+−]?\d++)?
+                     | \d++ (?:e[-+]?\d++|d[-+]\d++)?
+                     | nan | infinity | inf )
+        (?:\ |$) )++""",
+    re.IGNORECASE | re.VERBOSE,
 )
 _MEANINGFUL_PAIR = re.compile(r"(lattice|properties|energy)\s*=", re.IGNORECASE)
 
@@ -115,10 +118,11 @@ def parse_value(text: str) -> Any:
     values: list[Any]
     if not words:
         return text
-    if all(_INTEGER.fullmatch(word) and abs(int(word)) < 2**63 for word in words):
+    joined = " ".join(words)
+    if _INTEGERS.fullmatch(joined) and all(abs(int(word)) < 2**63 for word in words):
         values = [int(word) for word in words]
-    elif all(map(_REAL.fullmatch, words)):
-        values = [parse_real(word) for word in words]
+    elif _REALS.fullmatch(joined):
+        values = list(map(parse_real, words))
     elif all(word in BOOLEANS for word in words):
         values = [BOOLEANS[word] for word in words]
     else:

@@ -12,7 +12,14 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from symmforce.data.columns import PLAIN_XYZ, Column, parse_logical, parse_properties, parse_rows
+from symmforce.data.columns import (
+    PLAIN_XYZ,
+    Column,
+    parse_in_bulk,
+    parse_logical,
+    parse_properties,
+    parse_word_by_word,
+)
 from symmforce.data.comment_line import parse_comment_line
 from symmforce.data.text import NumberedLine, excerpt, numbered_lines, open_text, parse_reals
 from symmforce.errors import InputError
@@ -53,7 +60,8 @@ def _read_frame(lines: Iterator[NumberedLine], count: int, path: str, frame: int
     try:
         info = parse_comment_line(comment)
         declaration = _pop(info, "properties")
-        columns = parse_properties(PLAIN_XYZ if declaration is None else str(declaration))
+        # For a frame of no atoms, ASE declares the symbols as real numbers.
+        columns = parse_properties(PLAIN_XYZ if declaration is None or count == 0 else str(declaration))
         cell, pbc = _pop_cell(info)
     except ValueError as error:
         raise InputError(f"{path}, frame {frame}, line {number}: {error}") from None
@@ -62,19 +70,25 @@ def _read_frame(lines: Iterator[NumberedLine], count: int, path: str, frame: int
     for start in range(0, max(count, 1), _LINES_AT_ONCE):
         wanted = min(_LINES_AT_ONCE, count - start)
         rows = list(islice(lines, wanted))
-        _check_widths(rows, columns, declaration is not None, path, frame, start, count)
+        try:
+            blocks.append(parse_in_bulk([line for _, line in rows], columns))
+        except ValueError:
+            _check_widths(rows, columns, declaration is not None, path, frame, start, count)
+            blocks.append(parse_word_by_word(rows, columns, path))
         if len(rows) < wanted:
             raise _cut_off(path, frame, start + len(rows), count)
-        blocks.append(parse_rows(rows, columns, path))
-    arrays = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+    arrays = {}
+    for column, *pieces in zip(columns, *blocks, strict=True):
+        table = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+        arrays[column.name] = table[:, 0] if column.width == 1 else table
 
     species = arrays.pop("species", None)
     numbers = arrays.pop("numbers", species)
     if species is not None and species is not numbers and (species != numbers).any():
         line = number + 1 + int(np.argmax(species != numbers))
         raise InputError(f"{path}, line {line}: the symbol and the atomic number name different elements")
-    atoms = Atoms(numbers=numbers, positions=arrays.pop("positions"), cell=cell, pbc=pbc, info=info)
-    atoms.arrays.update(arrays)
+    atoms = Atoms(cell=cell, pbc=pbc, info=info)
+    atoms.arrays.update(arrays, numbers=numbers)  # the constructor would copy and check them again
     return atoms
 
 
@@ -122,7 +136,7 @@ def _pop_cell(info: dict[str, Any]) -> tuple[np.ndarray | None, list[bool]]:
     if pbc is None:
         periodic = [lattice is not None] * 3
     else:
-        words = re.findall(r"[\w.]+", pbc) if isinstance(pbc, str) else np.ravel(pbc)
+        words = re.findall(r"[\w.]+", pbc) if isinstance(pbc, str) else np.ravel(pbc).tolist()
         try:
             periodic = [parse_logical(str(word)) for word in words]
         except ValueError:

@@ -8,7 +8,6 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.data import chemical_symbols
-from ase.stress import full_3x3_to_voigt_6_stress
 from ase.units import Hartree
 
 from symmforce.data.ase_formats import check_results_are_current, detached
@@ -21,6 +20,8 @@ from symmforce.errors import InputError
 from symmforce.options import DataOptions
 
 IN_MEMORY = "frames"  # stands for the file of Atoms that came from none
+_VOIGT = [0, 4, 8, 5, 2, 1]  # xx yy zz yz xz xy in a flat 3×3 matrix
+_ATOMIC_NUMBERS = frozenset(range(1, len(chemical_symbols)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,7 @@ class StoredLabels(SinglePointCalculator):
     """The labels that `read` attaches. They remember their origin, so they are not settled a second time."""
 
     def __init__(self, frame: Frame, options: DataOptions) -> None:
-        stress = None if frame.stress is None else full_3x3_to_voigt_6_stress(frame.stress)
+        stress = None if frame.stress is None else frame.stress.take(_VOIGT)
         super().__init__(frame.atoms, energy=frame.energy, forces=frame.forces, stress=stress)
         self.file, self.index, self.keys = frame.file, frame.index, frame.keys
         self.options = options
@@ -143,7 +144,7 @@ def _is_cp2k(keys: list[str]) -> bool:
 def _check_elements(atoms: Atoms, place: str) -> None:
     if len(atoms) == 0:
         raise InputError(f"{place}: has no atoms")
-    if atoms.numbers.min() < 1 or atoms.numbers.max() >= len(chemical_symbols):
+    if not _ATOMIC_NUMBERS.issuperset(atoms.numbers.tolist()):
         raise InputError(f"{place}: has an atom that is no element, such as a dummy atom X")
 
 

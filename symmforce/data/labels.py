@@ -9,6 +9,7 @@ from ase import Atoms
 from ase.stress import voigt_6_to_full_3x3_stress
 
 from symmforce.data.keys import Certainty, meaning_of
+from symmforce.data.structures import span
 from symmforce.data.text import excerpt, parse_reals
 from symmforce.data.units import Conversion
 from symmforce.errors import InputError
@@ -153,27 +154,32 @@ def _candidate(atoms: Atoms, key: str, quantity: str, units: Conversion, place: 
 def _as_stress(
     tensor: np.ndarray, atoms: Atoms, key: str, quantity: str, units: Conversion, place: str
 ) -> np.ndarray:
-    if not tensor.any():
+    largest = np.abs(tensor).max()
+    if largest == 0:
         return tensor
-    volume = atoms.cell.volume
+    volume = span(atoms.cell.array.tolist())
     if volume < 1e-10:
         raise InputError(
             f"{place}: has {key}, but no cell with a volume; add a Lattice, or leave the label out with "
             f"--{quantity}-key {NO_KEY}"
         )
-    stress = tensor * (units.stress if quantity == "stress" else -units.energy / volume)
+    factor = units.stress if quantity == "stress" else -units.energy / volume
     # Rounding and numerical derivatives leave a little asymmetry; more means that the order is wrong.
-    if np.abs(stress - stress.T).max() > 1e-2 * np.abs(stress).max() + 1e-6:
+    if (tensor - tensor.T).max() > 1e-2 * largest + 1e-6 / abs(factor):
         raise InputError(
             f"{place}: {key} is not symmetric; nine values are a 3×3 matrix, and six are xx yy zz yz xz xy"
         )
-    return (stress + stress.T) / 2
+    return (tensor + tensor.T) * (factor / 2)
 
 
 def _is_placeholder(candidate: Candidate, atoms: Atoms) -> bool:
     """Tools that need a stress in every frame give zeros to molecules."""
     is_tensor = candidate.quantity in QUANTITIES["stress"]
-    return is_tensor and not candidate.value.any() and (not atoms.pbc.any() or atoms.cell.rank < 3)
+    return (
+        is_tensor
+        and not np.count_nonzero(candidate.value)
+        and (not atoms.pbc.any() or atoms.cell.volume < 1e-10)
+    )
 
 
 def _check_agreement(first: Candidate, second: Candidate, place: str) -> None:

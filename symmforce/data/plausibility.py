@@ -9,14 +9,15 @@ from itertools import pairwise, product
 import numpy as np
 from ase import Atoms
 from ase.data import covalent_radii
-from ase.geometry import minkowski_reduce
+from ase.geometry import complete_cell, minkowski_reduce
 from ase.units import Hartree
 
 from symmforce.data.labelling import Frame
 from symmforce.data.units import conversion
 from symmforce.options import DataOptions
 
-_SAMPLED_FRAMES = 8
+_SAMPLED_LABELS = 100  # frames whose labels are looked at
+_SAMPLED_FRAMES = 8  # frames whose bonds are measured
 _SAMPLED_ATOMS = 16
 _NOBLE_GASES = [2, 10, 18, 36, 54, 86]  # far apart and soft, in any unit
 _SOFT_METALS = [3, 11, 19, 20, 37, 38, 55, 56, 80]  # lithium has a fifth of the usual stiffness
@@ -38,8 +39,8 @@ def unit_doubts(frames: list[Frame], options: DataOptions) -> Iterator[str]:
         yield f"{doubt}; name the file's unit with --stress-unit"
 
 
-def _spread(frames: list[Frame]) -> list[Frame]:
-    indices = np.linspace(0, len(frames) - 1, min(len(frames), _SAMPLED_FRAMES))
+def _spread(frames: list[Frame], count: int = _SAMPLED_FRAMES) -> list[Frame]:
+    indices = np.linspace(0, len(frames) - 1, min(len(frames), count))
     return [frames[round(index)] for index in indices]
 
 
@@ -47,21 +48,29 @@ def _nearest_bonds(atoms: Atoms) -> np.ndarray:
     """For a few atoms, the distance to the nearest neighbour over the sum of their covalent radii."""
     cell = np.eye(3)
     if atoms.pbc.any():
-        periodic_cell = atoms.cell.copy()
-        periodic_cell[~atoms.pbc] = 0
-        cell = np.array(minkowski_reduce(periodic_cell.complete(), atoms.pbc)[0])
+        cell = complete_cell(atoms.cell.array * atoms.pbc[:, None])
+        # Next-door images hold the nearest neighbour unless the cell is very oblique. Reducing it is slow.
+        if abs(np.linalg.det(cell)) < 0.4 * np.linalg.norm(cell, axis=1).prod():
+            cell = np.array(minkowski_reduce(cell, atoms.pbc)[0])
     inverse = np.linalg.inv(cell)
     shifts = np.array(list(product(*[(-1, 0, 1) if periodic else (0,) for periodic in atoms.pbc]))) @ cell
+    centers = np.arange(0, len(atoms), -(-len(atoms) // _SAMPLED_ATOMS))
+    nearest, vectors = zip(*(_closest(atoms, center, cell, inverse) for center in centers), strict=True)
+    distances = np.sqrt(np.square(np.array(vectors)[:, :, None] + shifts).sum(axis=3))
+    distances[distances == 0] = np.inf  # the atom itself
     radii = covalent_radii[atoms.numbers]
-    ratios = []
-    for center in range(0, len(atoms), -(-len(atoms) // _SAMPLED_ATOMS)):
-        vectors = atoms.positions - atoms.positions[center]
-        vectors -= (np.rint(vectors @ inverse) * atoms.pbc) @ cell
-        close = np.argpartition((vectors**2).sum(axis=1), min(len(atoms) - 1, 16))[:17]
-        distances = np.linalg.norm(vectors[close, None] + shifts, axis=2)
-        distances[(close == center)[:, None] & (distances == 0)] = np.inf
-        ratios.append((distances.min(axis=1) / (radii[close] + radii[center])).min())
-    return np.array(ratios)
+    ratios = distances.min(axis=2) / (radii[np.array(nearest)] + radii[centers, None])
+    return np.minimum(ratios.min(axis=1), 100)  # finite, even if all atoms coincide
+
+
+def _closest(
+    atoms: Atoms, center: int, cell: np.ndarray, inverse: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The few atoms closest to `center`, itself included, and the vectors to them within one cell."""
+    vectors = atoms.positions - atoms.positions[center]
+    vectors -= (np.rint(vectors @ inverse) * atoms.pbc) @ cell
+    indices = np.argpartition(np.square(vectors).sum(axis=1), min(len(atoms) - 1, 6))[:7]
+    return indices, vectors[indices]
 
 
 def _length_doubt(bonds: list[np.ndarray]) -> str | None:
@@ -78,7 +87,8 @@ def _length_doubt(bonds: list[np.ndarray]) -> str | None:
 
 
 def _force_sizes(frames: list[Frame]) -> list[float]:
-    return [float(np.sqrt(np.mean(frame.forces**2))) for frame in frames if frame.forces is not None]
+    sample = _spread([frame for frame in frames if frame.forces is not None], _SAMPLED_LABELS)
+    return [float(np.sqrt(np.mean(np.square(np.asarray(frame.forces))))) for frame in sample]
 
 
 def _all_electron_ratio(frames: list[Frame]) -> float:
@@ -124,7 +134,8 @@ def _is_same_system(first: Atoms, second: Atoms) -> bool:
 
 
 def _stress_doubt(frames: list[Frame]) -> str | None:
-    sizes = [np.abs(frame.stress).max() for frame in frames if frame.stress is not None]
+    sample = _spread([frame for frame in frames if frame.stress is not None], _SAMPLED_LABELS)
+    sizes = [np.abs(np.asarray(frame.stress)).max() for frame in sample]
     if sizes and np.median(sizes) > 0.5:  # 80 GPa
         return f"stresses are typically {np.median(sizes):.3g} eV/Å³, which looks like GPa or kbar"
     return None

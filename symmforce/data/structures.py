@@ -3,13 +3,15 @@
 import math
 import os
 import re
+from contextlib import suppress
 from io import TextIOWrapper
+from itertools import compress, starmap
 from pathlib import Path
 
 import ase.io
 import numpy as np
 from ase import Atoms
-from ase.io.formats import UnknownFileTypeError, filetype, get_compression, open_with_compression
+from ase.io.formats import UnknownFileTypeError, filetype, get_compression, ioformats, open_with_compression
 
 from symmforce.data.ase_formats import read_with_ase
 from symmforce.data.extxyz import read_extxyz
@@ -61,11 +63,13 @@ def _format_of(path: str) -> str:
         r"(?:\s*+#.*+)*+\s*+begin\b.*\s+(comment|lattice|atom|energy|charge|c|#)\s", head, re.IGNORECASE
     ):
         return "runnerdata"
-    try:
+    with suppress(UnknownFileTypeError, OSError, EOFError):
         # ASE takes a relative name that starts with "mysql" or "postgres" for a server.
-        return filetype(str(Path(path).absolute()), guess=False)
-    except (UnknownFileTypeError, OSError, EOFError):
-        raise InputError(f"{path}: not extxyz, input.data, or any format that ASE recognises") from None
+        if (guess := filetype(str(Path(path).absolute()))) in ioformats:
+            return guess
+    if re.match(r"\s*\d+[ \t]*\n", head):
+        return "extxyz"
+    raise InputError(f"{path}: not extxyz, input.data, or any format that ASE recognises")
 
 
 def check_structure(atoms: Atoms, place: str) -> None:
@@ -83,27 +87,24 @@ def check_structure(atoms: Atoms, place: str) -> None:
     cell = atoms.cell.array.tolist()
     if not all(math.hypot(*vector) <= MAX_COORDINATE for vector in cell):
         raise InputError(f"{place}: the cell is {cell}; it must be finite and within {MAX_COORDINATE:g} Å")
-    if not _independent(
-        [vector for vector, periodic in zip(cell, atoms.pbc.tolist(), strict=True) if periodic]
-    ):
+    periodic = list(compress(cell, atoms.pbc.tolist()))
+    if not span(periodic) > 1e-8 * math.prod(starmap(math.hypot, periodic)):
         raise InputError(
             f"{place}: pbc is {atoms.pbc.tolist()}, but the cell (Lattice) has no independent vector "
             "for each periodic direction"
         )
 
 
-def _independent(vectors: list[list[float]]) -> bool:
-    """Whether up to three vectors span as many dimensions. Plain floats are quicker than numpy here."""
+def span(vectors: list[list[float]]) -> float:
+    """The length, area or volume of up to three vectors. Plain floats are quicker than numpy here."""
     if len(vectors) < 2:
-        return all(any(vector) for vector in vectors)
+        return math.hypot(*vectors[0]) if vectors else 1.0
     (ax, ay, az), (bx, by, bz) = vectors[:2]
     nx, ny, nz = ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx
     if len(vectors) == 2:
-        span = math.hypot(nx, ny, nz)
-    else:
-        cx, cy, cz = vectors[2]
-        span = abs(nx * cx + ny * cy + nz * cz)
-    return span > 1e-8 * math.prod(math.hypot(*vector) for vector in vectors)
+        return math.hypot(nx, ny, nz)
+    cx, cy, cz = vectors[2]
+    return abs(nx * cx + ny * cy + nz * cz)
 
 
 def write_structures(path: FilePath, frames: list[Atoms]) -> None:

@@ -4,7 +4,8 @@ import lzma
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from io import TextIOWrapper
 
 from ase.data import atomic_numbers
@@ -33,9 +34,7 @@ def open_text(path: str) -> Iterator[TextIOWrapper]:
 
 def numbered_lines(stream: TextIOWrapper, path: str) -> Iterator[NumberedLine]:
     """The stream's lines, never holding more of one than the limit allows."""
-    number = 0
-    while line := stream.readline(MAX_LINE_LENGTH + 1):
-        number += 1
+    for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_LENGTH + 1), ""), 1):
         if "\0" in line:
             raise InputError(f"{path}, line {number}: this is binary data, not UTF-8 text")
         if len(line) > MAX_LINE_LENGTH:
@@ -47,11 +46,12 @@ def numbered_lines(stream: TextIOWrapper, path: str) -> Iterator[NumberedLine]:
 
 def parse_real(word: str) -> float:
     """Like `float`, but also for Fortran's 1.0D+01 and a typographic minus."""
-    try:
-        if "_" not in word:  # Python alone reads 1_0 as ten
-            return float(word.translate(_PYTHON_SPELLING))
-    except ValueError:
-        pass
+    if "_" not in word:  # Python alone reads 1_0 as ten
+        try:
+            return float(word)
+        except ValueError:
+            with suppress(ValueError):
+                return float(word.translate(_PYTHON_SPELLING))
     raise ValueError(f"{excerpt(word)} is not a number")
 
 

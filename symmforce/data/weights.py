@@ -24,6 +24,8 @@ def find_weights(
 ) -> tuple[float, tuple[float, float, float]]:
     """The frame's weight, and the further factors for its energy, forces and stress."""
     fields = {key: value for key, value in info.items() if "weight" in str(key).lower()}
+    if not fields:
+        return 1.0, (1.0, 1.0, 1.0)
     # MACE writes both, with zero for the one that the frame lacks.
     first, second = (_VIRIAL, _STRESS) if from_virial else (_STRESS, _VIRIAL)
     stress = _weight(fields, first, place, default=_weight(fields, second, place))

@@ -50,7 +50,7 @@ def _is_plain(text: str) -> bool:
     return (
         text.isprintable()
         and bool(text.strip(" ,"))
-        and not re.search(r"[\\“‘]", text)
+        and not re.search(r"[\\“‘]|=$", text)
         and parse_value(text) is text
     )
 
