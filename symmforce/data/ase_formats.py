@@ -55,6 +55,8 @@ def detached(atoms: Atoms) -> Atoms:
             copy.arrays[name] = np.array(values)
     for name, value in stored_results(atoms).items():
         fields: dict[str, Any] = copy.arrays if name in _PER_ATOM_RESULTS else copy.info
+        if name in _PER_ATOM_RESULTS and np.ndim(value) > 2:  # ASE cannot write a matrix for each atom
+            value = np.reshape(value, (len(atoms), -1))
         clashes = name in fields and not np.array_equal(fields[name], value)
         fields[f"calculator_{name}" if clashes else name] = value if np.isscalar(value) else np.array(value)
     if atoms.constraints and not (mask := _move_mask(atoms)).all():
