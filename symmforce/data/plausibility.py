@@ -54,7 +54,7 @@ def _nearest_bonds(atoms: Atoms) -> np.ndarray:
             cell = np.array(minkowski_reduce(cell, atoms.pbc)[0])
     inverse = np.linalg.inv(cell)
     shifts = np.array(list(product(*[(-1, 0, 1) if periodic else (0,) for periodic in atoms.pbc]))) @ cell
-    centers = np.arange(0, len(atoms), -(-len(atoms) // _SAMPLED_ATOMS))
+    centers = list(range(0, len(atoms), -(-len(atoms) // _SAMPLED_ATOMS)))
     nearest, vectors = zip(*(_closest(atoms, center, cell, inverse) for center in centers), strict=True)
     distances = np.sqrt(np.square(np.array(vectors)[:, :, None] + shifts).sum(axis=3))
     distances[distances == 0] = np.inf  # the atom itself
