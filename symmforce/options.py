@@ -3,8 +3,19 @@
 This module imports nothing heavy, because `symmforce --help` reads it.
 """
 
-from dataclasses import dataclass, field
-from typing import Any
+import difflib
+import numbers
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+
+from symmforce.errors import InputError
+from symmforce.files import FilePath
+
+Group = TypeVar("Group")
 
 
 def option(default: Any, text: str, low: float | None = None, high: float | None = None) -> Any:
@@ -23,3 +34,114 @@ class DataOptions:
     energy_unit: str | None = option(None, "Unit of energies: eV (default), meV, Hartree, Ry, kcal/mol or kJ/mol.")
     length_unit: str | None = option(None, "Unit of lengths: Angstrom (default), Bohr or nm.")
     stress_unit: str | None = option(None, "Unit of stresses: energy/length³ (default), GPa, kbar or bar.")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """The model. A size that is not given comes from the preset and the data."""
+
+    preset: Literal["g1", "fast", "balanced", "accurate"] = option("balanced", "Speed against accuracy.")
+    cutoff: float | None = option(None, "Range of an atom's neighbourhood, in Å.", 0.5, 20)
+    radial: int | None = option(None, "Radial functions for each pair of elements.", 1, 128)
+    channels: int | None = option(None, "Channels that the density is mixed into.", 1, 256)
+    l_max: int | None = option(None, "Highest angular degree; 0 leaves G1 alone.", 0, 8)
+    shifts: int | None = option(None, "Channels that each channel is paired with in 3-body terms.", 1, 32)
+    products: int | None = option(None, "Tensor products in a row; one gives 4- and 5-body terms.", 0, 4)
+    l_product: int | None = option(None, "Highest angular degree inside the tensor products.", 0, 6)
+    hidden: int | None = option(None, "Width of the atomic MLP.", 1, 1024)
+    layers: int | None = option(None, "Hidden layers of the atomic MLP.", 1, 8)
+    element_rank: int | None = option(None, "Weight matrices that the elements mix their own from.", 1, 32)
+    zbl: bool = option(True, "ZBL repulsion, and no learned energy far below the data's distances.")
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """The loss and the schedule."""
+
+    epochs: int | None = option(None, "Passes over the data.", 1, 1e9)
+    time: float | None = option(None, "Seconds to train for. Without --epochs or --time: up to 240.", 1e-3, 1e9)
+    valid_fraction: float = option(0.05, "Share of frames held out when there is no --valid.", 0, 0.9)
+    energy_weight: float = option(30.0, "Weight of the energy per atom in the loss.", 0, 1e9)
+    forces_weight: float = option(1.0, "Weight of the forces.", 0, 1e9)
+    stress_weight: float = option(0.1, "Weight of the stress, taken as virial per atom.", 0, 1e9)
+    batch_size: int | None = option(None, "Frames in a step. Default: about 256 atoms.", 1, 1e6)
+    learning_rate: float = option(0.01, "Largest learning rate.", 1e-9, 1e9)
+    weight_decay: float | None = option(None, "Decay of the weights. Default: from the data.", 0, 100)
+    seed: int = option(0, "Seed of the split, the starting weights and the order of frames.", 0, 2**63 - 1)
+
+
+@dataclass(frozen=True)
+class ComputeOptions:
+    """Where and how the model is evaluated."""
+
+    device: str = option("auto", "cpu, cuda or cuda:N. auto takes a GPU if there is one.")
+    dtype: Literal["float32", "float64"] = option("float32", "Precision. Total energies are always float64.")
+    backend: Literal["auto", "reference", "numba", "triton"] = option("auto", "Kernels; auto: the device's own.")
+    threads: int | None = option(None, "CPU threads. Default: as many as torch uses.", 1, 1024)
+    neighbor_list: Literal["vesin", "ase"] = option("vesin", "The library that finds neighbours.")
+
+
+TRAINING_GROUPS = (DataOptions, ModelOptions, FitOptions, ComputeOptions)
+
+
+def choose(group: type[Group], values: Mapping[str, Any], origin: str = "") -> Group:
+    """One group of options, checked, from a mapping that may hold others too. None means the default."""
+    given = [entry for entry in fields(group) if values.get(entry.name) is not None]  # type: ignore[arg-type]
+    return group(**{entry.name: _checked(entry, values[entry.name], origin) for entry in given})
+
+
+def refuse_unknown(names: Iterable[str], groups: Iterable[type], origin: str = "") -> None:
+    known = [entry.name for group in groups for entry in fields(group)]
+    for name in names:
+        if name not in known:
+            hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
+            raise InputError(f"{origin}unknown option {name!r}{hint}")
+
+
+def read_config(path: FilePath) -> dict[str, Any]:
+    """Training options from a TOML file. The files that it names are relative to its own folder."""
+    try:
+        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
+    except ValueError as error:
+        raise InputError(f"{path}: is not a TOML file in UTF-8: {error}") from error
+    values = {key.replace("-", "_"): value for key, value in table.items()}
+    if len(values) < len(table):
+        raise InputError(f"{path}: gives an option twice, once with - and once with _")
+    files = {name: values.pop(name) for name in ("valid", "output") if name in values}
+    refuse_unknown(values, TRAINING_GROUPS, f"{path}: ")
+    for group in TRAINING_GROUPS:
+        choose(group, values, f"{path}: ")
+    for name, value in files.items():
+        listed = value if name == "valid" and isinstance(value, list) else [value]
+        if not all(isinstance(file, str) for file in listed):
+            raise InputError(f"{path}: {name} must be a file name, not {value!r}")
+        paths = [Path(path).parent / file for file in listed]
+        values[name] = paths if name == "valid" else paths[0]
+    return values
+
+
+def value_type(entry: Field) -> Any:
+    """A field's type without its `| None`."""
+    if get_origin(entry.type) in (Union, UnionType):
+        return next(kind for kind in get_args(entry.type) if kind is not NoneType)
+    return entry.type
+
+
+def _checked(entry: Field, value: Any, origin: str) -> Any:
+    kind, low, high = value_type(entry), entry.metadata["low"], entry.metadata["high"]
+    if kind in (int, float):
+        wanted = f"{'a whole number' if kind is int else 'a number'} from {low:g} to {high:g}"
+        is_number = isinstance(value, numbers.Integral if kind is int else numbers.Real)
+        if is_number and not isinstance(value, bool) and low <= value <= high:
+            return kind(value)
+    elif kind in (bool, str):
+        wanted = "true or false" if kind is bool else "text"
+        if isinstance(value, kind):
+            return value
+    else:
+        wanted = "one of " + ", ".join(get_args(kind))
+        if isinstance(value, str) and value in get_args(kind):
+            return value
+    raise InputError(f"{origin}{entry.name} must be {wanted}, not {value!r}")

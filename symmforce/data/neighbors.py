@@ -1,0 +1,87 @@
+"""Neighbour lists in ASE's form, and the refusal of structures that have none of any use."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import vesin
+from ase import Atoms
+from ase.geometry import minkowski_reduce
+
+from symmforce.data.structures import check_structure
+from symmforce.errors import InputError
+from symmforce.limits import MAX_NEIGHBORS, MIN_DISTANCE
+
+UNIT_HINT = "are the lengths in Å? --length-unit converts them"
+
+
+@dataclass(frozen=True)
+class NeighborList:
+    """Every ordered pair within the cutoff, periodic images included, sorted by centre."""
+
+    center: np.ndarray  # (edges,) ASE's i
+    neighbor: np.ndarray  # (edges,) j
+    vectors: np.ndarray  # (edges, 3) Å, D: from the centre to the neighbour's image
+
+
+def find_neighbors(atoms: Atoms, cutoff: float, library: str = "vesin", place: str = "the structure") -> NeighborList:
+    check_structure(atoms, place)
+    if not len(atoms):
+        return NeighborList(np.zeros(0, int), np.zeros(0, int), np.zeros((0, 3)))
+    positions, cell = _compact(atoms)
+    _refuse_crowding(positions, cell, atoms.pbc, cutoff, place)
+    if library == "ase":
+        from ase.neighborlist import primitive_neighbor_list  # brings scipy.sparse, which is slow to import
+
+        center, neighbor, vectors = primitive_neighbor_list("ijD", atoms.pbc, cell, positions, cutoff)
+    else:
+        search = vesin.NeighborList(cutoff=cutoff, full_list=True, sorted=False, n_threads=1)
+        center, neighbor, vectors = search.compute(positions, cell, atoms.pbc, "ijD")
+    order = np.argsort(center, kind="stable")
+    found = NeighborList(center[order].astype(np.int32), neighbor[order].astype(np.int32), vectors.take(order, 0))
+    if len(order):
+        squares = np.einsum("ex,ex->e", found.vectors, found.vectors)
+        if squares[closest := squares.argmin()] < MIN_DISTANCE**2:
+            pair = found.center[closest], found.neighbor[closest]
+            raise InputError(f"{place}: the atoms with indices {min(pair)} and {max(pair)} coincide")
+        if len(order) > MAX_NEIGHBORS and np.bincount(found.center).max() > MAX_NEIGHBORS:
+            raise _too_crowded(place, cutoff)
+    return found
+
+
+def _compact(atoms: Atoms) -> tuple[np.ndarray, np.ndarray]:
+    """The same structure in its least skewed cell, wrapped, with unit vectors in the open directions.
+
+    Searches cost more the more images of the cell they visit, and a cell vector that is not periodic
+    means nothing.
+    """
+    if not atoms.pbc.any():
+        return atoms.positions, np.eye(3)
+    cell = atoms.cell.array * atoms.pbc[:, None]
+    if not atoms.pbc.all():
+        cell[~atoms.pbc] = np.linalg.svd(cell)[2][atoms.pbc.sum() :]
+    if np.linalg.norm(cell, axis=1).prod() > 2 * abs(np.linalg.det(cell)):
+        cell = np.asarray(minkowski_reduce(cell, atoms.pbc)[0])
+    images = np.floor(atoms.positions @ np.linalg.inv(cell)) * atoms.pbc
+    return atoms.positions - images @ cell, cell
+
+
+def _refuse_crowding(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float, place: str) -> None:
+    """Refuse too many neighbours from a count that costs little, before a search runs out of memory."""
+    periodic = cell[pbc]
+    measure = math.sqrt(abs(np.linalg.det(periodic @ periodic.T)))  # the cell's volume, area or length
+    ball = (1, 2 * cutoff, math.pi * cutoff**2, 4 / 3 * math.pi * cutoff**3)[len(periodic)]
+    if ball > MAX_NEIGHBORS * measure or (pbc.all() and len(positions) * ball > MAX_NEIGHBORS * measure):
+        raise _too_crowded(place, cutoff)
+    images = np.ceil(cutoff / np.linalg.norm(periodic, axis=1)).prod()
+    if images > MAX_NEIGHBORS:
+        raise _too_crowded(place, cutoff)
+    if len(positions) * images > MAX_NEIGHBORS:
+        # Bins of the cutoff's width hold about a quarter of a neighbourhood. Hashing keeps them countable.
+        bins = np.floor(positions / cutoff).astype(np.int64) @ np.array([73856093, 19349663, 83492791])
+        if np.unique(bins, return_counts=True)[1].max() * images > MAX_NEIGHBORS:
+            raise _too_crowded(place, cutoff)
+
+
+def _too_crowded(place: str, cutoff: float) -> InputError:
+    return InputError(f"{place}: an atom has over {MAX_NEIGHBORS} neighbours within {cutoff:g} Å; {UNIT_HINT}")

@@ -1,0 +1,47 @@
+"""From an atom's features to its energy."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from symmforce.nn.architecture import Architecture
+from symmforce.nn.elements import per_element
+
+SKIP_SCALE = 0.1  # there are many more features than hidden units
+
+
+class AtomicMLP(nn.Module):
+    """A SiLU network for each element on standardised features, with a linear skip from them."""
+
+    mean: Tensor  # (elements, features)
+    gain: Tensor  # (elements, features) 1 / deviation
+    live: Tensor  # (features,) 0 for those that do not exist
+    scale: Tensor  # eV
+
+    def __init__(self, sizes: Architecture, elements: int, stack: int) -> None:
+        super().__init__()
+        self.sizes, rank, hidden = sizes, sizes.element_rank, sizes.hidden
+        self.register_buffer("mean", torch.zeros(elements, sizes.features))
+        self.register_buffer("gain", torch.ones(elements, sizes.features))
+        self.register_buffer("live", torch.tensor(sizes.live_features()), persistent=False)
+        self.register_buffer("scale", torch.ones(()))
+        self.first = nn.Parameter(torch.zeros(rank, sizes.features, hidden))
+        self.deeper = nn.Parameter(torch.zeros(rank, sizes.layers - 1, hidden, hidden))
+        self.bias = nn.Parameter(torch.zeros(stack, sizes.layers * hidden))
+        self.output = nn.Parameter(torch.zeros(stack, hidden + sizes.features + 1))
+
+    def small_weights(self, own: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For each element: biases (layers, hidden), and in eV the head (hidden,), skip (features,) and constant."""
+        head, skip, constant = (self.scale * per_element(own, self.output)).split(
+            [self.sizes.hidden, self.sizes.features, 1], 1
+        )
+        bias = per_element(own, self.bias).unflatten(1, (self.sizes.layers, -1))
+        return bias, head, SKIP_SCALE * skip, constant[:, 0]
+
+    def forward(self, features: Tensor, element: Tensor, own: Tensor, low_rank: Tensor) -> Tensor:
+        """(atoms, features) -> (atoms,) eV."""
+        bias, head, skip, constant = (weights[element] for weights in self.small_weights(own))
+        x = standard = (features - self.mean[element]) * (self.gain * self.live)[element]
+        for layer, weights in enumerate([self.first, *self.deeper.unbind(1)]):
+            x = silu((low_rank[element, :, None] * x[:, None]).flatten(1) @ weights.flatten(0, 1) + bias[:, layer])
+        return (x * head).sum(1) + (standard * skip).sum(1) + constant

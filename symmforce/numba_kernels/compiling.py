@@ -1,0 +1,40 @@
+"""How kernels are compiled, and kept on disk so that it happens once per machine."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numba
+
+logger = logging.getLogger(__name__)
+
+# Kernels allocate nothing, so they need no reference counts on their arrays.
+_SETTINGS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+# numba notices only changes to a kernel's own file, so the cache's name depends on every file that it inlines.
+_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "ops" / "edges.py"]
+_FINGERPRINT = hashlib.sha256(b"".join(source.read_bytes() for source in _SOURCES)).hexdigest()[:12]
+
+
+def step(function: Callable) -> Callable:
+    """A part of a kernel, callable only from compiled code."""
+    return numba.njit(no_cpython_wrapper=True, **_SETTINGS)(function)
+
+
+def kernel(function: Callable) -> Callable:
+    """An entry point: it releases the GIL, is cached on disk, and says so when it has to be compiled."""
+    function.__qualname__ += f"_{_FINGERPRINT}"
+    dispatcher = numba.njit(nogil=True, **_SETTINGS)(function)
+    with suppress(RuntimeError):  # no folder is writable, so every process compiles for itself
+        dispatcher.enable_caching()
+    compile_now = dispatcher._compiler.compile
+
+    def announce_and_compile(*arguments: Any) -> Any:
+        logger.warning("Compiling the CPU kernel %s; this happens once per machine.", function.__name__)
+        return compile_now(*arguments)
+
+    dispatcher._compiler.compile = announce_and_compile
+    return dispatcher

@@ -1,0 +1,193 @@
+"""The whole potential in one pass per block of atoms, with no autograd and nothing leaving the cache.
+
+The plain form gives site energies and g = ∂E/∂(neighbour vector). The dual form gives the gradient of any
+loss on them: with ē = ∂loss/∂(site energy) and v = ∂loss/∂g, that is the tangent of ∂E/∂weights when the
+vectors move along v and each energy's seed 1 moves along ē.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from symmforce.numba_kernels.compiling import kernel, step
+from symmforce.numba_kernels.edges import (
+    BLOCK,
+    DISTANCE,
+    DISTANCE_BAR,
+    ENVELOPE,
+    ENVELOPE_SLOPE,
+    EdgeSpace,
+    Neighbors,
+    expand_edges,
+    pull_radial,
+    pull_vectors,
+    smooth_cutoff,
+    spread_cotangent,
+    sum_density,
+)
+from symmforce.numba_kernels.grids import Grid, add_to, item, load, store, window
+from symmforce.numba_kernels.lanes import clamp, exp, highest, scalar, total, zero_like
+from symmforce.numba_kernels.network import (
+    Matrices,
+    NetworkSpace,
+    Sizes,
+    Weights,
+    invariants_backward,
+    invariants_forward,
+    mlp_backward,
+    mlp_forward,
+)
+
+# Columns of `Model.repulsion`. Amplitudes and decays take a vector each.
+AMPLITUDES, DECAYS, REACH, ONSET, WALL = 0, 8, 16, 17, 18
+
+
+class Model(NamedTuple):
+    sizes: Sizes
+    weights: Weights
+    transposes: Matrices  # each matrix of `weights` transposed, for the way back
+    mean: np.ndarray  # (elements, features)
+    gain: np.ndarray  # (elements, features)
+    repulsion: np.ndarray  # (pairs, 19)
+    lone_range: np.ndarray  # (elements,)
+
+
+class Share(NamedTuple):
+    """One thread's work."""
+
+    atoms: np.ndarray  # sorted by element
+    element: np.ndarray  # of every atom in the batch
+    edges: EdgeSpace
+    network: NetworkSpace
+
+
+@kernel
+def energies_and_gradients(energies: Grid, gradient: Grid, model: Model, neighbors: Neighbors, share: Share) -> None:
+    """Write energies[atom, 0] and gradient[edge, axis] for a share of the atoms."""
+    start = 0
+    while start < len(share.atoms):
+        block = share.atoms[start : _block_end(share, start)]
+        for place in range(BLOCK):
+            store(share.network.seed, place, 0, 1.0)
+        _forward_and_back(model, neighbors, share, block, None)
+        _repel(model.repulsion, share.edges, share.network.energy)
+        pull_vectors(gradient, share.edges, neighbors, block)
+        for place in range(len(block)):
+            store(energies, block[place], 0, item(share.network.energy, place, 0))
+        start += len(block)
+
+
+@kernel
+def training_gradient(gradient: Weights, seeds: Grid, model: Model, neighbors: Neighbors, share: Share) -> None:
+    """Add a share's part to the weights' gradient. `seeds` and the vectors are dual."""
+    start = 0
+    while start < len(share.atoms):
+        block = share.atoms[start : _block_end(share, start)]
+        for place in range(BLOCK):
+            store(share.network.seed, place, 0, 0.0)
+        for place in range(len(block)):
+            store(share.network.seed, place, 0, item(seeds, block[place], 0))
+        _forward_and_back(model, neighbors, share, block, gradient)
+        start += len(block)
+
+
+@step
+def _block_end(share: Share, start: int) -> int:
+    stop, element = start + 1, share.element[share.atoms[start]]
+    while stop < min(start + BLOCK, len(share.atoms)) and share.element[share.atoms[stop]] == element:
+        stop += 1
+    return stop
+
+
+@step
+def _forward_and_back(
+    model: Model, neighbors: Neighbors, share: Share, block: np.ndarray, gradient: Weights | None
+) -> None:
+    """From the vectors to the learned energies, and back to the cotangents of distances and harmonics."""
+    edges, network, sizes, weights = share.edges, share.network, model.sizes, model.weights
+    element, atoms = share.element[block[0]], (len(block) + 3) // 4 * 4  # the padding atoms have no edges
+    expand_edges(edges, neighbors, block, weights.radial)
+    for place in range(atoms):
+        sum_density(window(network.density, place, 0, atoms), edges, place)
+    invariants_forward(network, sizes, weights.matrices, element, atoms)
+    mlp_forward(network, sizes, weights, model.mean, model.gain, element, atoms)
+    mlp_backward(network, sizes, weights, model.transposes, model.gain, gradient, element, atoms)
+    invariants_backward(network, sizes, model.transposes, gradient, element, atoms)
+    for place in range(len(block)):
+        spread_cotangent(window(network.density_bar, place, 0, atoms), edges, place, gradient is None)
+    if gradient is None:
+        pull_radial(edges, weights.radial, None)
+    else:
+        pull_radial(edges, weights.radial, gradient.radial)
+    if model.lone_range[element] > 0:
+        for place in range(len(block)):
+            _add_lone_energy(model, share, place, element, gradient)
+
+
+@step
+def _add_lone_energy(model: Model, share: Share, place: int, element: int, gradient: Weights | None) -> None:
+    geometry, slots = share.edges.geometry, range(share.edges.first[place], share.edges.first[place + 1])
+    seed, lone = item(share.network.seed, place, 0), item(model.weights.lone, element, 0)
+    coordination = zero_like(seed)
+    for slot in slots:
+        coordination += item(geometry, ENVELOPE, slot)
+    alone, slope = smooth_cutoff(coordination, 1 / model.lone_range[element])
+    add_to(share.network.energy, place, 0, lone * alone)
+    for slot in slots:
+        add_to(geometry, DISTANCE_BAR, slot, seed * lone * slope * item(geometry, ENVELOPE_SLOPE, slot))
+    if gradient is not None:
+        add_to(gradient.lone, element, 0, highest(seed * alone))
+
+
+@step
+def _repel(table: Grid, edges: EdgeSpace, energy: Grid) -> None:
+    """Add half of `nn.Repulsion` for each edge within its reach."""
+    for place in range(BLOCK):
+        for slot in range(edges.first[place], edges.first[place + 1]):
+            distance, pair = item(edges.geometry, DISTANCE, slot), edges.pair[slot]
+            if scalar(distance) < scalar(item(table, pair, REACH)):
+                terms = load(table, pair, AMPLITUDES) * exp(-1 * load(table, pair, DECAYS) * distance) / distance
+                screened, screened_slope = total(terms), -1 * total(terms * (load(table, pair, DECAYS) + 1 / distance))
+                smooth, smooth_slope = smooth_cutoff(distance, 1 / item(table, pair, REACH))
+                inside = clamp(item(table, pair, ONSET) - distance, 0, np.inf)
+                wall = item(table, pair, WALL) * inside * inside
+                add_to(energy, place, 0, 0.5 * (screened * smooth + wall * inside))
+                slope = screened_slope * smooth + screened * smooth_slope - 3 * wall
+                add_to(edges.geometry, DISTANCE_BAR, slot, 0.5 * slope)
+
+
+@kernel
+def sum_forces(
+    forces: np.ndarray, strain: np.ndarray, gradient: np.ndarray, neighbors: Neighbors, neighbor: np.ndarray
+) -> None:
+    """`nn.forces.forces_and_strain_gradients`, added to zeros in a fixed order."""
+    vectors = neighbors.vectors
+    for i in range(len(forces)):
+        for edge in range(neighbors.first[i], neighbors.first[i + 1]):
+            e, j = np.uint64(edge), np.uint32(neighbor[edge])
+            gx, gy, gz = gradient[e, 0], gradient[e, 1], gradient[e, 2]
+            x, y, z = vectors[e, 0] / 4, vectors[e, 1] / 4, vectors[e, 2] / 4
+            half = 2 * x * gx, 2 * y * gy, 2 * z * gz, y * gz + z * gy, x * gz + z * gx, x * gy + y * gx
+            for axis in range(3):
+                forces[i, axis] += gradient[e, axis]
+                forces[j, axis] -= gradient[e, axis]
+            for component in range(6):
+                strain[i, component] += half[component]
+                strain[j, component] += half[component]
+
+
+@kernel
+def spread_forces(
+    direction: np.ndarray, forces_bar: np.ndarray, strain_bar: np.ndarray, neighbors: Neighbors, neighbor: np.ndarray
+) -> None:
+    """The transpose of `sum_forces`: write the cotangent of g."""
+    vectors = neighbors.vectors
+    for i in range(len(forces_bar)):
+        for edge in range(neighbors.first[i], neighbors.first[i + 1]):
+            e, j = np.uint64(edge), np.uint32(neighbor[edge])
+            for axis in range(3):
+                value = forces_bar[i, axis] - forces_bar[j, axis]
+                for other in range(3):
+                    component, share = (axis, 0.5) if other == axis else (6 - axis - other, 0.25)
+                    value += share * (strain_bar[i, component] + strain_bar[j, component]) * vectors[e, other]
+                direction[e, axis] = value

@@ -1,0 +1,69 @@
+"""The ASE calculator."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from ase import Atoms
+from ase.calculators.calculator import Calculator, PropertyNotImplementedError, all_changes
+
+from symmforce.errors import InputError
+from symmforce.files import FilePath
+from symmforce.nn.evaluator import Evaluator
+from symmforce.nn.potential import Potential, load
+from symmforce.ops.backends import Compute
+
+
+class SymmForceCalculator(Calculator):
+    """Energies, forces and stresses from a model or a model file, with the weights as they are now.
+
+    `device`, `dtype`, `threads`, `backend` and `neighbor_list` are those of `symmforce train`.
+    Stresses need a cell with a volume.
+    """
+
+    implemented_properties: ClassVar = ["energy", "free_energy", "energies", "forces", "stress", "stresses"]  # type: ignore[misc]
+
+    def __init__(
+        self,
+        model: Potential | FilePath,
+        device: str | torch.device = "auto",
+        dtype: str | torch.dtype = "float32",
+        threads: int | None = None,
+        backend: str = "auto",
+        neighbor_list: str = "vesin",
+    ) -> None:
+        super().__init__()
+        compute = Compute.choose(
+            device=device, dtype=dtype, threads=threads, backend=backend, neighbor_list=neighbor_list
+        )
+        self.model = model if isinstance(model, Potential) else load(model)
+        self._evaluator = Evaluator(self.model, compute)
+
+    def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
+        """What has changed, of what the energy depends on. Exact, and much quicker than ASE's comparison."""
+        if self.atoms is None:
+            return list(all_changes)
+        names = "positions", "numbers", "cell", "pbc"
+        return [name for name in names if not np.array_equal(getattr(atoms, name), getattr(self.atoms, name))]
+
+    def calculate(
+        self, atoms: Atoms | None = None, properties: Sequence[str] = ("energy",), system_changes: Any = all_changes
+    ) -> None:
+        self.results = {}  # a refusal must not leave the last structure's results behind
+        if atoms is not None:
+            self.atoms = atoms.copy()
+        if self.atoms is None:
+            raise InputError("the calculator has no atoms yet")
+        (result,) = self._evaluator([self._evaluator.prepare(self.atoms, "the structure")])
+        self.results = {
+            "energy": result.energy,
+            "free_energy": result.energy,
+            "energies": result.energies,
+            "forces": result.forces,
+        }
+        if (volume := self.atoms.cell.volume) > 0:
+            stresses = result.strain_gradients / volume
+            self.results |= {"stress": stresses.sum(0), "stresses": stresses}
+        elif {"stress", "stresses"} & set(properties):
+            raise PropertyNotImplementedError("stress needs a cell with a volume")

@@ -1,0 +1,76 @@
+"""Models and checkpoints on disk: one safetensors file with a versioned JSON description, and no pickle."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from symmforce import __version__
+from symmforce.errors import InputError
+from symmforce.files import FilePath, replacing
+
+FORMAT_VERSION = 1
+KEY = "symmforce"  # of the description in the safetensors metadata
+
+
+def write(path: FilePath, kind: str, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
+    tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    header = {"kind": kind, "format_version": FORMAT_VERSION, "written_by": __version__, "crc32": _crc(tensors)}
+    with replacing(path) as temporary:
+        temporary.write_bytes(save(tensors, {KEY: json.dumps({**description, **header})}))
+
+
+def read(path: FilePath, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and the description. safetensors refuses a header that claims more than the file holds."""
+    if not Path(path).is_file():
+        raise InputError(f"{path}: there is no such file")
+    try:
+        with safe_open(path, "pt") as file:
+            description = _description(path, kind, file.metadata() or {})
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (no dict)
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path}: is damaged, or is no SymmForce {kind} ({error})") from error
+    if description.get("crc32") != _crc(tensors):
+        raise InputError(f"{path}: is damaged: its tensors do not match their checksum")
+    return tensors, description
+
+
+def is_stored(path: FilePath) -> bool:
+    """Whether a file is meant to be in this format: by its name, or by the way that safetensors begins."""
+    if Path(path).suffix in (".safetensors", ".checkpoint"):
+        return True
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(10)[4:] == b'\0\0\0\0{"'
+    except OSError:
+        return False
+
+
+def _description(path: FilePath, kind: str, metadata: dict[str, str]) -> dict[str, Any]:
+    try:
+        description = json.loads(metadata[KEY])
+        version, found = description["format_version"], description["kind"]
+        newer = version > FORMAT_VERSION
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{path}: is damaged, or is no SymmForce {kind}: it has no description") from error
+    if newer:
+        raise InputError(
+            f"{path}: has the newer format version {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade SymmForce"
+        )
+    if found != kind:
+        raise InputError(f"{path}: is a {found}, not a {kind}")
+    return description
+
+
+def _crc(tensors: Mapping[str, Tensor]) -> int:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy(), checksum)
+    return checksum

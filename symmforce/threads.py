@@ -1,0 +1,46 @@
+"""CPU threads: how many to use, and a pool for work that releases the GIL.
+
+numba's own pool would overwrite torch's thread count and kill forked workers, so kernels run here instead.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One per process, because a forked child inherits none of its parent's threads."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="symmforce")
+
+
+def in_parallel(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+    """`work` on every task at once; the calling thread takes the first."""
+    others = [_pool(os.getpid()).submit(work, task) for task in tasks[1:]]
+    try:
+        return [work(task) for task in tasks[:1]] + [other.result() for other in others]
+    except BaseException:
+        wait(others)  # they write to arrays that the caller is about to drop
+        raise
+
+
+@contextmanager
+def torch_threads(count: int | None) -> Iterator[None]:
+    """Run a block with this many torch threads, or with None as it is set, and put the setting back."""
+    before = torch.get_num_threads()
+    if count in (None, before):
+        yield
+        return
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

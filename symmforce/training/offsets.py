@@ -1,0 +1,61 @@
+"""The energy of each element, around which the model only has to learn the variation."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from symmforce.data.batch import Batch, in_chunks
+from symmforce.errors import DataWarning
+from symmforce.nn.evaluator import Result
+from symmforce.nn.potential import Potential
+from symmforce.ops.backends import Compute
+from symmforce.training.dataset import Example
+
+MIN_LONE_RANGE = 1.0  # in coordination: where the data holds dimers, the term spreads over a whole bond
+
+
+def set_isolated_atoms(model: Potential, examples: Sequence[Example], compute: Compute) -> None:
+    """Start the offsets at the isolated atoms' energies, and make the model give those exactly."""
+    alone: dict[int, list[Example]] = {}
+    for example in filter(_is_reference, examples):
+        alone.setdefault(int(example.neighborhoods.element[0]), []).append(example)
+    if not alone:
+        return
+    lowest = model.lone_range.new_full(model.lone_range.shape, torch.inf)
+    for chunk in in_chunks(example.neighborhoods for example in examples if not _is_reference(example)):
+        batch = Batch.join(chunk, compute.device)
+        lowest.scatter_reduce_(0, batch.element, model.coordination(batch), "amin")
+    for element, group in alone.items():
+        energies = [example.energy for example in group]
+        if np.ptp(energies) > 1e-3:
+            message = f"{group[0].frame.place}: the isolated {model.elements[element]} atoms' energies differ"
+            warnings.warn(f"{message} by {np.ptp(energies):.3g} eV; their mean is used", DataWarning, stacklevel=2)
+        model.offsets[element] = np.average(energies, weights=[example.weights[0] for example in group])
+        model.lone_range[element] = (0.7 * lowest[element]).nan_to_num(posinf=0).clamp(min=MIN_LONE_RANGE)
+
+
+def refit_offsets(model: Potential, examples: Sequence[Example], results: Sequence[Result]) -> None:
+    """Move the offsets by least squares on what `results` miss of the energies per atom.
+
+    Where compositions leave the answer open, as when all are the same, the elements move alike.
+    Isolated atoms keep their energies.
+    """
+    fitted = [pair for pair in zip(examples, results, strict=True) if pair[0].weights[0] and not _is_reference(pair[0])]
+    if not fitted:
+        return
+    elements = len(model.numbers)
+    fractions = np.array([np.bincount(e.neighborhoods.element, minlength=elements) / e.size for e, _ in fitted])
+    missing = np.array([(example.energy - result.energy) / example.size for example, result in fitted])
+    weights = np.array([example.weights[0] for example, _ in fitted])
+    common, root = np.average(missing, weights=weights), np.sqrt(weights)
+    solution = np.linalg.lstsq(root[:, None] * fractions, root * (missing - common), rcond=1e-9)[0]
+    change = torch.from_numpy(common + solution).to(model.offsets)
+    known = model.offsets + model.isolated
+    model.isolated.sub_(change * (model.lone_range > 0))
+    model.offsets.copy_(torch.where(model.lone_range > 0, known - model.isolated, model.offsets + change))
+
+
+def _is_reference(example: Example) -> bool:
+    return example.size == 1 and not len(example.neighborhoods.pair) and example.weights[0] > 0

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # must be set before triton is imported
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["reference", "numba", "triton"])
+def backend(request):
+    if request.param == "triton":
+        pytest.importorskip("triton", reason="triton exists for Linux only")
+    return request.param
+
+
+@pytest.fixture
+def device(backend):
+    """The GPU, where there is one and the back end runs on it."""
+    return "cuda" if torch.cuda.is_available() and backend != "numba" else "cpu"
