@@ -16,7 +16,16 @@ if TYPE_CHECKING:
     from symmforce.training.run import train
 
 __version__ = "0.1.0"
-__all__ = ["DataWarning", "G1Layer", "InputError", "Potential", "SymmForceCalculator", "load", "read", "train"]
+__all__ = [
+    "DataWarning",
+    "G1Layer",
+    "InputError",
+    "Potential",
+    "SymmForceCalculator",
+    "load",
+    "read",
+    "train",
+]
 
 _MODULES = {
     "G1Layer": "nn.g1",

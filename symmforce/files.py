@@ -39,3 +39,14 @@ def replacing(path: FilePath) -> Iterator[Path]:
         raise InputError(f"{path}: cannot write there: {error.strerror}") from error
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def is_safetensors(path: FilePath) -> bool:
+    """Whether a file is meant to be a model or a checkpoint: by its name, or by the way that it begins."""
+    if Path(path).suffix in (".safetensors", ".checkpoint"):
+        return True
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(10)[4:] == b'\0\0\0\0{"'
+    except OSError:
+        return False

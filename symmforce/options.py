@@ -28,11 +28,17 @@ class DataOptions:
     """Which keys hold the labels, and in which units."""
 
     energy_key: str | None = option(None, "Key of the energy. Found by itself unless candidates differ.")
-    forces_key: str | None = option(None, "Column of the forces.")
+    forces_key: str | None = option(
+        None, "Column of the forces. Any key may be `none`, to leave that label out."
+    )
     stress_key: str | None = option(None, "Key of the stress (tension positive).")
     virial_key: str | None = option(None, "Key of the virial (-stress × volume).")
-    energy_unit: str | None = option(None, "Unit of energies: eV (default), meV, Hartree, Ry, kcal/mol or kJ/mol.")
-    length_unit: str | None = option(None, "Unit of lengths: Angstrom (default), Bohr or nm.")
+    energy_unit: str | None = option(
+        None, "Unit of energies: eV (default; Hartree in input.data), meV, Hartree, Ry, kcal/mol or kJ/mol."
+    )
+    length_unit: str | None = option(
+        None, "Unit of lengths: Angstrom (default; Bohr in input.data), Bohr or nm."
+    )
     stress_unit: str | None = option(None, "Unit of stresses: energy/length³ (default), GPa, kbar or bar.")
 
 
@@ -59,14 +65,18 @@ class FitOptions:
     """The loss and the schedule."""
 
     epochs: int | None = option(None, "Passes over the data.", 1, 1e9)
-    time: float | None = option(None, "Seconds to train for. Without --epochs or --time: up to 240.", 1e-3, 1e9)
+    time: float | None = option(
+        None, "Seconds to train for. Without --epochs or --time: up to 240.", 1e-3, 1e9
+    )
     valid_fraction: float = option(0.05, "Share of frames held out when there is no --valid.", 0, 0.9)
     energy_weight: float = option(30.0, "Weight of the energy per atom in the loss.", 0, 1e9)
     forces_weight: float = option(1.0, "Weight of the forces.", 0, 1e9)
     stress_weight: float = option(0.1, "Weight of the stress, taken as virial per atom.", 0, 1e9)
     batch_size: int | None = option(None, "Frames in a step. Default: about 256 atoms.", 1, 1e6)
     learning_rate: float = option(0.01, "Largest learning rate.", 1e-9, 1e9)
-    weight_decay: float | None = option(None, "Decay of the weights. Default: from the data.", 0, 100)
+    regularization: float = option(
+        1.0, "Factor on the L2 penalty, which follows the validation error.", 0, 1e3
+    )
     seed: int = option(0, "Seed of the split, the starting weights and the order of frames.", 0, 2**63 - 1)
 
 
@@ -76,7 +86,9 @@ class ComputeOptions:
 
     device: str = option("auto", "cpu, cuda or cuda:N. auto takes a GPU if there is one.")
     dtype: Literal["float32", "float64"] = option("float32", "Precision. Total energies are always float64.")
-    backend: Literal["auto", "reference", "numba", "triton"] = option("auto", "Kernels; auto: the device's own.")
+    backend: Literal["auto", "reference", "numba", "triton"] = option(
+        "auto", "Kernels; auto: the device's own."
+    )
     threads: int | None = option(None, "CPU threads. Default: as many as torch uses.", 1, 1024)
     neighbor_list: Literal["vesin", "ase"] = option("vesin", "The library that finds neighbours.")
 

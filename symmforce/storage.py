@@ -21,7 +21,12 @@ KEY = "symmforce"  # of the description in the safetensors metadata
 
 def write(path: FilePath, kind: str, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    header = {"kind": kind, "format_version": FORMAT_VERSION, "written_by": __version__, "crc32": _crc(tensors)}
+    header = {
+        "kind": kind,
+        "format_version": FORMAT_VERSION,
+        "written_by": __version__,
+        "crc32": _crc(tensors),
+    }
     with replacing(path) as temporary:
         temporary.write_bytes(save(tensors, {KEY: json.dumps({**description, **header})}))
 
@@ -39,17 +44,6 @@ def read(path: FilePath, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if description.get("crc32") != _crc(tensors):
         raise InputError(f"{path}: is damaged: its tensors do not match their checksum")
     return tensors, description
-
-
-def is_stored(path: FilePath) -> bool:
-    """Whether a file is meant to be in this format: by its name, or by the way that safetensors begins."""
-    if Path(path).suffix in (".safetensors", ".checkpoint"):
-        return True
-    try:
-        with Path(path).open("rb") as file:
-            return file.read(10)[4:] == b'\0\0\0\0{"'
-    except OSError:
-        return False
 
 
 def _description(path: FilePath, kind: str, metadata: dict[str, str]) -> dict[str, Any]:

@@ -22,3 +22,13 @@ def backend(request):
 def device(backend):
     """The GPU, where there is one and the back end runs on it."""
     return "cuda" if torch.cuda.is_available() and backend != "numba" else "cpu"
+
+
+@pytest.fixture(scope="session")
+def trained():
+    """A model of CuAu, good enough to run dynamics with."""
+    from helpers import alloy_frames
+
+    import symmforce
+
+    return symmforce.train(alloy_frames(80), epochs=40, preset="fast", threads=1, device="cpu")

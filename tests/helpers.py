@@ -31,7 +31,7 @@ def random_model(sizes=ODD_SIZES, numbers=(1, 29, 79), seed=0):
         model.mlp.gain.uniform_(0.1, 0.3, generator=generator)
         model.mixing.trust.uniform_(0.5, 1, generator=generator)
         model.lone_range.uniform_(8, 12, generator=generator)
-        for name, value in {"reach": 3.2, "onset": 2.5, "wall": 2.0, "fade": 2.6}.items():
+        for name, value in {"reach": 2.8, "onset": 3.1, "wall": 2.0, "fade": 2.6}.items():
             getattr(model.repulsion, name).uniform_(value, 1.1 * value, generator=generator).mul_(sizes.zbl)
     return model
 
@@ -48,7 +48,9 @@ def alloy(seed=0, numbers=(29, 79), repeat=(1, 1, 2), rattle=0.08):
 
 def labelled(atoms, labels=("energy", "forces", "stress")):
     atoms = atoms.copy()
-    results = {name: EMT().get_property(name, atoms) for name in labels if name != "stress" or atoms.pbc.all()}
+    results = {
+        name: EMT().get_property(name, atoms) for name in labels if name != "stress" or atoms.pbc.all()
+    }
     atoms.calc = SinglePointCalculator(atoms, **results)
     return atoms
 
@@ -59,5 +61,7 @@ def alloy_frames(count, first=0, **options):
 
 def batch_of(model, structures, device="cpu"):
     compute = Compute.choose(device=device, dtype=model.isolated.dtype)
-    parts = [Neighborhoods.around(atoms, model.numbers, model.cutoff, compute, "test") for atoms in structures]
+    parts = [
+        Neighborhoods.around(atoms, model.numbers, model.cutoff, compute, "test") for atoms in structures
+    ]
     return Batch.join(parts, compute.device)

@@ -36,7 +36,9 @@ class Neighborhoods:
         return cls(element, np.bincount(found.center, minlength=len(element)), found.neighbor, pair, vectors)
 
     @classmethod
-    def dimers(cls, pair: np.ndarray, distance: np.ndarray, elements: int, compute: Compute) -> "Neighborhoods":
+    def dimers(
+        cls, pair: np.ndarray, distance: np.ndarray, elements: int, compute: Compute
+    ) -> "Neighborhoods":
         """Dimers that do not see each other. Each has its second atom at +distance along x."""
         element = np.stack(np.divmod(pair, elements), 1).ravel()
         partner = np.arange(len(element), dtype=np.int32) ^ 1

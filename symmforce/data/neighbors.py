@@ -24,7 +24,9 @@ class NeighborList:
     vectors: np.ndarray  # (edges, 3) Å, D: from the centre to the neighbour's image
 
 
-def find_neighbors(atoms: Atoms, cutoff: float, library: str = "vesin", place: str = "the structure") -> NeighborList:
+def find_neighbors(
+    atoms: Atoms, cutoff: float, library: str = "vesin", place: str = "the structure"
+) -> NeighborList:
     check_structure(atoms, place)
     if not len(atoms):
         return NeighborList(np.zeros(0, int), np.zeros(0, int), np.zeros((0, 3)))
@@ -38,7 +40,9 @@ def find_neighbors(atoms: Atoms, cutoff: float, library: str = "vesin", place: s
         search = vesin.NeighborList(cutoff=cutoff, full_list=True, sorted=False, n_threads=1)
         center, neighbor, vectors = search.compute(positions, cell, atoms.pbc, "ijD")
     order = np.argsort(center, kind="stable")
-    found = NeighborList(center[order].astype(np.int32), neighbor[order].astype(np.int32), vectors.take(order, 0))
+    found = NeighborList(
+        center[order].astype(np.int32), neighbor[order].astype(np.int32), vectors.take(order, 0)
+    )
     if len(order):
         squares = np.einsum("ex,ex->e", found.vectors, found.vectors)
         if squares[closest := squares.argmin()] < MIN_DISTANCE**2:
@@ -66,7 +70,9 @@ def _compact(atoms: Atoms) -> tuple[np.ndarray, np.ndarray]:
     return atoms.positions - images @ cell, cell
 
 
-def _refuse_crowding(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float, place: str) -> None:
+def _refuse_crowding(
+    positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float, place: str
+) -> None:
     """Refuse too many neighbours from a count that costs little, before a search runs out of memory."""
     periodic = cell[pbc]
     measure = math.sqrt(abs(np.linalg.det(periodic @ periodic.T)))  # the cell's volume, area or length
@@ -84,4 +90,6 @@ def _refuse_crowding(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, c
 
 
 def _too_crowded(place: str, cutoff: float) -> InputError:
-    return InputError(f"{place}: an atom has over {MAX_NEIGHBORS} neighbours within {cutoff:g} Å; {UNIT_HINT}")
+    return InputError(
+        f"{place}: an atom has over {MAX_NEIGHBORS} neighbours within {cutoff:g} Å; {UNIT_HINT}"
+    )

@@ -37,7 +37,9 @@ class Architecture:
         """(features,) False for the 3-body products A_c·A_{c+s} in which c + s is no channel."""
         live = np.ones(self.features, bool)
         for shift in range(self.shifts if self.l_max else 0):
-            group = live[self.radial :].reshape(-1, self.channels)[shift * (self.l_max + 1) :][: self.l_max + 1]
+            group = live[self.radial :].reshape(-1, self.channels)[shift * (self.l_max + 1) :][
+                : self.l_max + 1
+            ]
             group[:, self.channels - shift :] = False
         return live
 
@@ -45,7 +47,11 @@ class Architecture:
         """Floating-point operations per atom in one force call, counting a multiply-add as two."""
         lm, lm_product = (self.l_max + 1) ** 2, (self.l_product + 1) ** 2
         edge = 100 + self.radial * (32 + 6 * lm) + 18 * lm
-        dense = self.features * (self.hidden + 2) + (self.layers - 1) * self.hidden**2 + 8 * self.layers * self.hidden
+        dense = (
+            self.features * (self.hidden + 2)
+            + (self.layers - 1) * self.hidden**2
+            + 8 * self.layers * self.hidden
+        )
         if not self.l_max:
             return neighbors * edge + 4 * dense
         dense += lm * self.radial * self.channels + 3 * self.products * lm_product * self.channels**2
@@ -54,22 +60,21 @@ class Architecture:
         return neighbors * edge + 4 * dense + self.channels * sparse
 
 
+# radial, channels, l_max, shifts, products, l_product, hidden, layers: for one element, and for several.
+# One element is best served by angular detail; several need radial functions to tell the neighbours apart.
 PRESETS = {
-    "g1": Architecture(5.0, radial=16, channels=1, l_max=0, shifts=1, products=0, l_product=0, hidden=32, layers=2),
-    "fast": Architecture(5.0, radial=8, channels=8, l_max=4, shifts=4, products=1, l_product=2, hidden=16, layers=1),
-    "balanced": Architecture(
-        5.0, radial=16, channels=16, l_max=4, shifts=3, products=1, l_product=3, hidden=32, layers=1
-    ),
-    "accurate": Architecture(
-        5.0, radial=32, channels=32, l_max=4, shifts=4, products=2, l_product=3, hidden=64, layers=2
-    ),
+    "g1": ((16, 1, 0, 1, 0, 0, 32, 2), (32, 1, 0, 1, 0, 0, 32, 2)),
+    "fast": ((8, 8, 4, 3, 1, 2, 16, 1), (16, 8, 2, 4, 1, 2, 16, 1)),
+    "balanced": ((16, 16, 4, 3, 1, 3, 32, 1), (24, 16, 3, 3, 1, 3, 32, 2)),
+    "accurate": ((16, 16, 6, 4, 2, 4, 32, 2), (48, 32, 4, 2, 1, 3, 64, 2)),
 }
+MAX_OWN_MATRICES = 4  # with more elements than this, all share one set, so that a step's cost stays level
 
 
 def choose_architecture(options: ModelOptions, elements: int, cutoff: float) -> Architecture:
     """The preset, adapted to the data, with the sizes that the user gave."""
-    rank = 1 if elements == 1 or elements > 4 else elements + 1
-    sizes = replace(PRESETS[options.preset], cutoff=cutoff, element_rank=rank)
+    rank = elements if elements <= MAX_OWN_MATRICES else 1
+    sizes = replace(Architecture(cutoff, *PRESETS[options.preset][elements > 1]), element_rank=rank)
     given = {name: value for name, value in asdict(options).items() if value is not None and name != "preset"}
     sizes = replace(sizes, **given)
     return replace(

@@ -1,16 +1,14 @@
 """A trained model, made ready to be evaluated many times."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 from ase import Atoms
 
 from symmforce.data.batch import Batch, Neighborhoods, in_chunks
-from symmforce.nn.forces import Prediction
 from symmforce.nn.potential import Potential
 from symmforce.ops.backends import Compute
 from symmforce.threads import torch_threads
@@ -39,11 +37,7 @@ class Evaluator:
     def __init__(self, model: Potential, compute: Compute) -> None:
         self.numbers, self.cutoff, self.compute = model.numbers, model.cutoff, compute
         model = deepcopy(model).to(compute.device, compute.dtype).requires_grad_(False)
-        self._forward: Callable[[Batch], Prediction] = partial(model, backend=compute.backend)
-        if compute.backend == "numba":
-            from symmforce.nn.fused import FusedPotential  # brings numba
-
-            self._forward = FusedPotential(model, compute.threads)
+        self._forward = model.bound(compute.backend, compute.threads)
 
     def prepare(self, atoms: Atoms, place: str) -> Neighborhoods:
         return Neighborhoods.around(atoms, self.numbers, self.cutoff, self.compute, place)

@@ -20,7 +20,11 @@ class Prediction:
 def forces_and_strain_gradients(batch: Batch, gradient: Tensor) -> tuple[Tensor, Tensor]:
     """An edge pulls its centre by +g and its neighbour by -g, and gives each half of its r ⊗ g."""
     center, neighbor, vectors = batch.center, batch.neighbor, batch.vectors
-    forces = gradient.new_zeros(len(batch.element), 3).index_add(0, center, gradient).index_add(0, neighbor, -gradient)
+    forces = (
+        gradient.new_zeros(len(batch.element), 3)
+        .index_add(0, center, gradient)
+        .index_add(0, neighbor, -gradient)
+    )
     a, b = VOIGT
     half = 0.25 * (vectors[:, a] * gradient[:, b] + vectors[:, b] * gradient[:, a])
     return forces, half.new_zeros(len(forces), 6).index_add(0, center, half).index_add(0, neighbor, half)

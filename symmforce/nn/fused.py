@@ -1,5 +1,6 @@
 """A `Potential` on the CPU's fused kernel: its weights in the kernel's layout, and the rule that trains them."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,93 +21,115 @@ from symmforce.threads import in_parallel
 if TYPE_CHECKING:
     from symmforce.nn.potential import Potential
 
-MIN_ATOMS_PER_THREAD = 3 * BLOCK  # fewer are done before a second thread has woken
+MIN_ATOMS_PER_THREAD = 2 * BLOCK  # fewer are done before a second thread has woken
 
 
 class FusedPotential:
-    """The same function as `Potential.forward`, for the weights as they are now.
+    """The same function as `Potential.forward`.
 
-    Made with gradients enabled, its results are differentiable once, in the weights.
+    With gradients enabled it follows the model's parameters, and its results are differentiable once in
+    them. Otherwise it keeps the weights that it last saw, and a call costs no repacking.
     """
 
     def __init__(self, model: "Potential", threads: int | None = None) -> None:
-        self.threads, self.cutoff = threads or torch.get_num_threads(), model.cutoff
-        self.fade, sizes, mlp = model.repulsion.fade.numpy(), model.sizes, model.mlp
-        own, low_rank = model.mixing.own(), model.mixing.low_rank()
-        bias, head, skip, constant = mlp.small_weights(own)
-        self.offsets = model.offsets + constant
-
-        def spaced(features: Tensor) -> Tensor:
-            """Pad G1 and each degree's channels to whole vectors, along axis 1."""
-            if sizes.radial % WIDTH == 0 and (sizes.channels % WIDTH == 0 or not sizes.l_max):
-                return features
-            pieces = features.movedim(1, -1).split([sizes.radial] + [sizes.channels] * sum(sizes.feature_groups), -1)
-            return torch.cat([_padded(piece, 1) for piece in pieces], -1).movedim(-1, 1)
-
-        stacks = model.invariants.embed, model.invariants.mix, spaced(mlp.first), mlp.deeper
-        matrices = [_padded(per_element(low_rank, stack), 2) for stack in stacks]
-        vectors = model.radial(own), bias, head, spaced(skip)
-        self.weights = [*matrices, *(_padded(tensor, 1) for tensor in vectors), model.lone()[:, None]]
-        # Where a shifted channel does not exist the kernel reads another atom's, so that feature is muted.
-        mean, gain = spaced(mlp.mean), spaced(mlp.gain * mlp.live)
-        widths = {"radial": padded(sizes.radial), "channels": matrices[0].shape[-1], "hidden": padded(sizes.hidden)}
-        chosen = vars(sizes) | widths | {"features": mean.shape[1]}
-        rest = model.repulsion.reach, model.repulsion.onset, model.repulsion.wall
-        repulsion = torch.cat([*_padded(model.repulsion.terms(), 1), torch.stack(rest, 1)], 1)
-        self.kernel_model = sites.Model(
-            Sizes(*(chosen[name] for name in Sizes._fields)),
-            _weights([_grid(tensor) for tensor in self.weights]),
-            Matrices(*(_grid(matrix.mT) for matrix in matrices)),
-            *map(_grid, (mean, gain, repulsion)),  # type: ignore[call-arg]
-            model.lone_range.numpy(),
-        )
+        self.model, self.threads = model, threads or torch.get_num_threads()
+        sizes, mlp, repulsion = model.sizes, model.mlp, model.repulsion
+        self.own, self.fade = model.mixing.own(), repulsion.fade.numpy()
+        mean, gain = self._spaced(mlp.mean), self._spaced(mlp.gain * mlp.live)
+        widths = {name: padded(getattr(sizes, name)) for name in ("radial", "channels", "hidden")}
+        chosen = vars(sizes) | widths | {"features": mean.shape[1]} | ({} if sizes.l_max else {"channels": 0})
+        self.sizes = Sizes(*(chosen[name] for name in Sizes._fields))
+        ranges = torch.stack([repulsion.reach, repulsion.onset, repulsion.wall], 1)
+        pairs = torch.cat([*_padded(repulsion.terms(), 1), ranges], 1)
+        matrices_of = np.arange(len(model.numbers)) * (sizes.element_rank > 1)
+        self.constants = _grid(mean), _grid(gain), _grid(pairs), model.lone_range.numpy(), matrices_of
+        with torch.no_grad():
+            self._pack()
 
     def __call__(self, batch: Batch) -> Prediction:
         if torch.is_grad_enabled():
-            energies, forces, strain_gradients = _Sites.apply(self, batch, *self.weights)
+            energies, forces, strain_gradients = _Sites.apply(self, batch, *self._pack())
         else:
-            energies, forces, strain_gradients = self.predict(batch)
-        return Prediction(energies + self.offsets[batch.element], forces, strain_gradients)
+            energies, forces, strain_gradients = self.predict(batch, self.packed)
+        return Prediction(energies + self.offsets.index_select(0, batch.element), forces, strain_gradients)
 
-    def predict(self, batch: Batch) -> tuple[Tensor, ...]:
+    def _pack(self) -> list[Tensor]:
+        """Lay the weights out for the kernel, and return them in the order of `Weights`."""
+        model = self.model
+        bias, head, skip, constant = model.mlp.small_weights(self.own)
+        matrices = [
+            model.invariants.embed,
+            model.invariants.mix,
+            self._spaced(model.mlp.first),
+            model.mlp.deeper,
+        ]
+        if model.sizes.element_rank > 1:
+            low_rank = model.mixing.low_rank()
+            matrices = [per_element(low_rank, stack) for stack in matrices]
+        matrices = [_padded(matrix, 2) for matrix in matrices]
+        vectors = [_padded(tensor, 1) for tensor in (model.radial(self.own), bias, head, self._spaced(skip))]
+        weights = [*matrices, *vectors, model.lone()[:, None]]
+        transposes = Matrices(*(_grid(matrix.detach().mT) for matrix in matrices))
+        self.packed = sites.Model(
+            self.sizes, _weights(list(map(_grid, weights))), transposes, *self.constants
+        )
+        self.offsets = model.offsets + constant
+        return weights
+
+    def _spaced(self, features: Tensor) -> Tensor:
+        """Pad G1 and each degree's channels to whole vectors, along axis 1."""
+        sizes = self.model.sizes
+        if sizes.radial % WIDTH == 0 and (sizes.channels % WIDTH == 0 or not sizes.l_max):
+            return features
+        pieces = features.movedim(1, -1).split(
+            [sizes.radial] + [sizes.channels] * sum(sizes.feature_groups), -1
+        )
+        return torch.cat([_padded(piece, 1) for piece in pieces], -1).movedim(-1, 1)
+
+    def predict(self, batch: Batch, packed: sites.Model) -> tuple[Tensor, ...]:
         neighbors, atoms = self._neighbors(batch, batch.vectors.numpy()), len(batch.element)
         energies, forces, strain = (np.zeros((atoms, width), neighbors.vectors.dtype) for width in (1, 3, 6))
         gradient = np.empty_like(neighbors.vectors)
 
         def work(chosen: np.ndarray) -> None:
             share = self._share(chosen, batch, neighbors)
-            sites.energies_and_gradients(energies, gradient, self.kernel_model, neighbors, share)
+            sites.energies_and_gradients(energies, gradient, packed, neighbors, share)
 
         in_parallel(work, self._split(batch))
         sites.sum_forces(forces, strain, gradient, neighbors, batch.neighbor.numpy())
         return tuple(map(torch.from_numpy, (energies[:, 0], forces, strain)))
 
-    def pull_back(self, batch: Batch, *cotangents: Tensor) -> list[Tensor]:
-        """The gradient in each of `self.weights`, from the cotangents of what `predict` gives."""
+    def pull_back(self, batch: Batch, packed: sites.Model, *cotangents: Tensor) -> list[np.ndarray]:
+        """The gradient in each grid of the weights, from the cotangents of what `predict` gives."""
         energies_bar, forces_bar, strain_bar = (tensor.contiguous().numpy() for tensor in cotangents)
         plain = self._neighbors(batch, batch.vectors.numpy())
         neighbors = plain._replace(vectors=np.stack([plain.vectors] * 2))
         sites.spread_forces(neighbors.vectors[1], forces_bar, strain_bar, plain, batch.neighbor.numpy())
         seeds = np.stack([np.ones_like(energies_bar), energies_bar])[..., None]
-        shapes = [(tensor.shape[:-1].numel(), tensor.shape[-1]) for tensor in self.weights]
+        grids = *packed.weights.matrices, *packed.weights[1:]
 
         def work(chosen: np.ndarray) -> list[np.ndarray]:
-            gradient, share = [np.zeros(shape, seeds.dtype) for shape in shapes], self._share(chosen, batch, neighbors)
-            sites.training_gradient(_weights(gradient), seeds, self.kernel_model, neighbors, share)
+            gradient, share = (
+                [np.zeros(grid.shape, grid.dtype) for grid in grids],
+                self._share(chosen, batch, neighbors),
+            )
+            sites.training_gradient(_weights(gradient), seeds, packed, neighbors, share)
             return gradient
 
-        sums = (sum(others, first) for first, *others in zip(*in_parallel(work, self._split(batch)), strict=True))
-        return [torch.from_numpy(total).view_as(tensor) for total, tensor in zip(sums, self.weights, strict=True)]
+        return [
+            sum(others, first) for first, *others in zip(*in_parallel(work, self._split(batch)), strict=True)
+        ]
 
     def _neighbors(self, batch: Batch, vectors: np.ndarray) -> Neighbors:
-        return Neighbors(vectors, batch.first.numpy(), batch.pair.numpy(), self.fade, self.cutoff)
+        return Neighbors(vectors, batch.first.numpy(), batch.pair.numpy(), self.fade, self.model.cutoff)
 
     def _split(self, batch: Batch) -> list[np.ndarray]:
         order = np.argsort(batch.element.numpy(), kind="stable")
-        return np.array_split(order, max(1, min(self.threads, len(order) // MIN_ATOMS_PER_THREAD)))
+        shares = max(1, min(self.threads, len(order) // MIN_ATOMS_PER_THREAD))
+        return [order[len(order) * k // shares : len(order) * (k + 1) // shares] for k in range(shares)]
 
     def _share(self, atoms: np.ndarray, batch: Batch, neighbors: Neighbors) -> sites.Share:
-        sizes = self.kernel_model.sizes
+        sizes = self.sizes
         spaces = edge_space(neighbors, sizes.l_max, sizes.radial), network_space(sizes, neighbors.vectors)
         return sites.Share(atoms, batch.element.numpy(), *spaces)
 
@@ -114,16 +137,16 @@ class FusedPotential:
 class _Sites(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fused: FusedPotential, batch: Batch, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.fused, ctx.batch = fused, batch
+        ctx.fused, ctx.batch, ctx.packed = fused, batch, fused.packed
         ctx.save_for_backward(*weights)
-        return fused.predict(batch)
+        return fused.predict(batch, fused.packed)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple:
         if torch.is_grad_enabled():
             raise RuntimeError("for higher derivatives in the weights, let batch.vectors require a gradient")
-        ctx.saved_tensors  # noqa: B018 (raises if a weight has changed since the forward pass)
-        return None, None, *ctx.fused.pull_back(ctx.batch, *cotangents)
+        grids = zip(ctx.fused.pull_back(ctx.batch, ctx.packed, *cotangents), ctx.saved_tensors, strict=True)
+        return None, None, *(torch.from_numpy(grid.reshape(weights.shape)) for grid, weights in grids)
 
 
 def _padded(tensor: Tensor, axes: int) -> Tensor:
@@ -133,7 +156,8 @@ def _padded(tensor: Tensor, axes: int) -> Tensor:
 
 
 def _grid(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().contiguous().numpy().reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+    array = np.ascontiguousarray(tensor.numpy(force=True))
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
 def _weights(grids: list[np.ndarray]) -> Weights:

@@ -24,7 +24,12 @@ class G1Layer(nn.Module):
         super().__init__()
         if n_features < 1 or not 0 < cutoff < math.inf:
             raise InputError(f"G1Layer needs a feature and a positive cutoff, not {n_features} and {cutoff}")
-        self.n_features, self.cutoff, self.charge, self.backend = n_features, float(cutoff), float(charge), backend
+        self.n_features, self.cutoff, self.charge, self.backend = (
+            n_features,
+            float(cutoff),
+            float(charge),
+            backend,
+        )
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         centers = torch.linspace(0.1, cutoff, n_features) + 0.01 * torch.rand(n_features, generator=generator)
         spacing = centers.diff().mean() if n_features > 1 else cutoff

@@ -11,19 +11,21 @@ from symmforce.ops.harmonics import degrees, harmonics, sphere_grid
 class Invariants(nn.Module):
     """With weights for each centre element and degree l, and X_0 = A:
 
-        A = B·W                               radial functions -> channels
-        X_n = (X_{n-1}·W1) ⊗ (A·W2)           the product of two functions on the sphere, up to l_product
+    A = B·W                               radial functions -> channels
+    X_n = (X_{n-1}·W1) ⊗ (A·W2)           the product of two functions on the sphere, up to l_product
 
-        features = B[l = 0]                   G1, 2-body
-                   Σ_m A_c·A_{c+s}            3-body, for each shift s; 0 where c + s is no channel
-                   Σ_m X_n·(A·W3), Σ_m X_n²   4- and 5-body for n = 1, and higher for each further product
+    features = B[l = 0]                   G1, 2-body
+               Σ_m A_c·A_{c+s}            3-body, for each shift s; 0 where c + s is no channel
+               Σ_m X_n·(A·W3), Σ_m X_n²   4- and 5-body for n = 1, and higher for each further product
     """
 
     def __init__(self, sizes: Architecture) -> None:
         super().__init__()
         self.sizes, rank, channels = sizes, sizes.element_rank, sizes.channels if sizes.l_max else 0
         self.embed = nn.Parameter(torch.zeros(rank, sizes.l_max + 1, sizes.radial, channels))
-        self.mix = nn.Parameter(torch.zeros(rank, 3 * sizes.products, sizes.l_product + 1, channels, channels))
+        self.mix = nn.Parameter(
+            torch.zeros(rank, 3 * sizes.products, sizes.l_product + 1, channels, channels)
+        )
         # Constants stay out of the state and in float64, so that a change of dtype cannot round them.
         with torch.device("cpu"):
             points, weights = sphere_grid(3 * sizes.l_product)
@@ -41,7 +43,9 @@ class Invariants(nn.Module):
 
         def linear(x: Tensor, weights: Tensor) -> Tensor:
             stacked = (coefficients[:, None, :, None] * x[:, :, None]).flatten(2)
-            return torch.einsum("nmk,mkc->nmc", stacked, weights.transpose(0, 1).flatten(1, 2)[degree[: x.shape[1]]])
+            return torch.einsum(
+                "nmk,mkc->nmc", stacked, weights.transpose(0, 1).flatten(1, 2)[degree[: x.shape[1]]]
+            )
 
         def sum_over_m(x: Tensor, l_max: int) -> Tensor:
             return (by_degree[: l_max + 1, : x.shape[1]] @ x).flatten(1)

@@ -43,5 +43,7 @@ class AtomicMLP(nn.Module):
         bias, head, skip, constant = (weights[element] for weights in self.small_weights(own))
         x = standard = (features - self.mean[element]) * (self.gain * self.live)[element]
         for layer, weights in enumerate([self.first, *self.deeper.unbind(1)]):
-            x = silu((low_rank[element, :, None] * x[:, None]).flatten(1) @ weights.flatten(0, 1) + bias[:, layer])
+            x = silu(
+                (low_rank[element, :, None] * x[:, None]).flatten(1) @ weights.flatten(0, 1) + bias[:, layer]
+            )
         return (x * head).sum(1) + (standard * skip).sum(1) + constant

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,18 +66,29 @@ class Potential(nn.Module):
     def elements(self) -> list[str]:
         return [chemical_symbols[number] for number in self.numbers]
 
-    def forward(self, batch: Batch, backend: str = "auto", threads: int | None = None) -> Prediction:
+    def forward(self, batch: Batch, backend: str = "auto") -> Prediction:
         """Energies, forces and strain gradients. With gradients enabled, a loss on them trains the model."""
-        if find_backend(backend, batch.vectors.device) == "numba" and not batch.vectors.requires_grad:
-            from symmforce.nn.fused import FusedPotential  # brings numba
+        if batch.vectors.requires_grad:
+            return self._by_autograd(batch, backend)
+        return self.bound(backend)(batch)
 
-            return FusedPotential(self, threads)(batch)
+    def bound(self, backend: str, threads: int | None = None) -> Callable[[Batch], Prediction]:
+        """`forward` for many calls in a row, with whatever a back end prepares made only once."""
+        if find_backend(backend, self.offsets.device) != "numba":
+            return partial(self._by_autograd, backend=backend)
+        from symmforce.nn.fused import FusedPotential  # brings numba
+
+        return FusedPotential(self, threads)
+
+    def _by_autograd(self, batch: Batch, backend: str) -> Prediction:
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             if not batch.vectors.requires_grad:
                 batch = replace(batch, vectors=batch.vectors.detach().requires_grad_())
             prediction = differentiate(self.site_energies(batch, backend), batch, create_graph)
-        return prediction if create_graph else Prediction(*(part.detach() for part in vars(prediction).values()))
+        return (
+            prediction if create_graph else Prediction(*(part.detach() for part in vars(prediction).values()))
+        )
 
     def features(self, batch: Batch, backend: str = "auto") -> Tensor:
         """(atoms, features), before they are standardised."""
@@ -106,7 +118,9 @@ class Potential(nn.Module):
         if not self.lone_range.any():
             return torch.zeros_like(self.isolated)
         element = torch.arange(len(self.numbers), device=self.isolated.device)
-        learned = self.mlp(torch.zeros_like(self.mlp.mean), element, self.mixing.own(), self.mixing.low_rank())
+        learned = self.mlp(
+            torch.zeros_like(self.mlp.mean), element, self.mixing.own(), self.mixing.low_rank()
+        )
         return (self.isolated - learned) * (self.lone_range > 0)
 
     def _apply(self, fn: Callable, recurse: bool = True) -> "Potential":
@@ -118,7 +132,19 @@ class Potential(nn.Module):
 
     def description(self) -> dict[str, Any]:
         """What a file holds besides the tensors."""
-        return {**self.metadata, "architecture": asdict(self.sizes), "elements": self.elements, "units": UNITS}
+        return {
+            **self.metadata,
+            "architecture": asdict(self.sizes),
+            "elements": self.elements,
+            "units": UNITS,
+        }
+
+    def summary(self) -> dict[str, Any]:
+        """What `symmforce inspect` shows."""
+        return self.description() | {
+            "parameters": sum(parameter.numel() for parameter in self.parameters()),
+            "mflop_per_atom": self.sizes.flops() / 1e6,
+        }
 
     def save(self, path: FilePath) -> None:
         """Write one safetensors file. An existing one is replaced in a single step."""
@@ -160,7 +186,8 @@ def outline(sizes: Architecture, numbers: Sequence[int], place: str) -> Potentia
         model = Potential(sizes, numbers)
     matrices = model.invariants.embed, model.invariants.mix, model.mlp.first, model.mlp.deeper
     count = sum(tensor.numel() for tensor in model.state_dict().values())
-    count += len(numbers) * sum(matrix[0].numel() for matrix in matrices)  # kernels get each element's own
+    if sizes.element_rank > 1:  # kernels get each element's own
+        count += len(numbers) * sum(matrix[0].numel() for matrix in matrices)
     if count > MAX_PARAMETERS:
         raise InputError(f"{place}: a model of {count:,} weights is past the limit of {MAX_PARAMETERS:,}")
     return model

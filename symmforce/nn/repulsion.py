@@ -16,13 +16,13 @@ SCREENING_LENGTH = 0.46850  # Å, divided by Z1^0.23 + Z2^0.23
 
 
 class Repulsion(nn.Module):
-    """V(r) = Z1·Z2·e² / r · φ(r / a) · fc(r / reach) + wall · (onset - r)³, the last only below `onset`.
+    """V(r) = Z1·Z2·e² / r · φ(r / a) · fc((r / reach)²) + wall · (onset - r)³, the last only below `onset`.
 
     The learned energy lets go of a neighbour between `fade` and half of it. That can cost less energy than
     ZBL gains, so the wall makes up the difference. All four are (pairs,), and 0 without `zbl`.
     """
 
-    reach: Tensor  # Å
+    reach: Tensor  # Å, at most `onset`
     onset: Tensor  # Å, the shortest distance in the data
     wall: Tensor  # eV/Å³
     fade: Tensor  # Å
@@ -45,4 +45,5 @@ class Repulsion(nn.Module):
         amplitudes, decays = self.terms()[:, pair]
         screened = (amplitudes * torch.exp(-(decays * distance[:, None]).clamp(max=80))).sum(1) / distance
         inside = (self.onset[pair] - distance).clamp(min=0)
-        return screened * smooth_cutoff(distance, self.reach[pair].clamp(min=1e-6)) + self.wall[pair] * inside**3
+        switch = smooth_cutoff(distance**2, self.reach[pair].clamp(min=1e-3) ** 2)
+        return screened * switch + self.wall[pair] * inside**3

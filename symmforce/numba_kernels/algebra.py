@@ -52,7 +52,9 @@ def matmul(out: Grid, a: Grid, b: Grid, shape: tuple[int, int, int], accumulate:
     if is_dual(a):
         _plain_matmul(highest_of(out), highest_of(a), values_of(b), rows, depth, columns, accumulate)
     if is_dual(b):
-        _plain_matmul(highest_of(out), values_of(a), highest_of(b), rows, depth, columns, accumulate or is_dual(a))
+        _plain_matmul(
+            highest_of(out), values_of(a), highest_of(b), rows, depth, columns, accumulate or is_dual(a)
+        )
 
 
 class Terms(NamedTuple):

@@ -21,7 +21,16 @@ from symmforce.ops.harmonics import degrees, gradient_coefficients
 BLOCK = 12  # atoms
 
 # Rows of `EdgeSpace.geometry`. UNIT and UNIT_BAR have three each; BAR marks a cotangent.
-UNIT, DISTANCE, ENVELOPE, ENVELOPE_SLOPE, FADE, DISTANCE_BAR, UNIT_BAR, GEOMETRY_ROWS = 0, 3, 4, 5, 6, 7, 8, 11
+UNIT, DISTANCE, ENVELOPE, ENVELOPE_SLOPE, FADE, DISTANCE_BAR, UNIT_BAR, GEOMETRY_ROWS = (
+    0,
+    3,
+    4,
+    5,
+    6,
+    7,
+    8,
+    11,
+)
 
 
 class Neighbors(NamedTuple):
@@ -54,11 +63,15 @@ def edge_space(neighbors: Neighbors, l_max: int, width: int) -> EdgeSpace:
     most = int((neighbors.first[1:] - neighbors.first[:-1]).max(initial=0))
     # Rows are an odd number of cache lines long, or a column would crowd into a few sets of the cache.
     slots = BLOCK * padded(most, 16) + 16
-    return _edge_space(get_ident(), neighbors.vectors.shape[:-2], neighbors.vectors.dtype, slots, l_max, width)
+    return _edge_space(
+        get_ident(), neighbors.vectors.shape[:-2], neighbors.vectors.dtype, slots, l_max, width
+    )
 
 
 @lru_cache(64)
-def _edge_space(thread: int, parts: tuple[int, ...], dtype: np.dtype, slots: int, l_max: int, width: int) -> EdgeSpace:
+def _edge_space(
+    thread: int, parts: tuple[int, ...], dtype: np.dtype, slots: int, l_max: int, width: int
+) -> EdgeSpace:
     lm = (l_max + 1) ** 2
     shapes = (GEOMETRY_ROWS, slots), (lm, slots), (lm, slots), (slots, width), (slots, width), (width, slots)
     grids = [aligned_zeros((*parts, *shape), dtype) for shape in shapes]
@@ -92,7 +105,11 @@ def expand_edges(space: EdgeSpace, neighbors: Neighbors, atoms: np.ndarray, para
     contract(window(harmonics, 1, 0, 1), lower, unit, space.raising, slots)
     pairs = len(neighbors.fade)
     for slot in range(slots):
-        distance, envelope, pair = item(geometry, DISTANCE, slot), item(geometry, ENVELOPE, slot), space.pair[slot]
+        distance, envelope, pair = (
+            item(geometry, DISTANCE, slot),
+            item(geometry, ENVELOPE, slot),
+            space.pair[slot],
+        )
         for k in range(0, parameters.shape[-1], WIDTH):
             offset = load(parameters, 2 * pairs + pair, k) - distance
             gaussian = exp(-1 * load(parameters, pairs + pair, k) * offset * offset)
@@ -180,7 +197,11 @@ def pull_radial(space: EdgeSpace, parameters: Grid, gradient: Grid | None) -> No
     """From the radial functions' cotangents to the distances', adding to the parameters' gradient if given."""
     geometry, pairs = space.geometry, parameters.shape[-2] // 3
     for slot in range(space.first[BLOCK]):
-        distance, envelope, pair = item(geometry, DISTANCE, slot), item(geometry, ENVELOPE, slot), space.pair[slot]
+        distance, envelope, pair = (
+            item(geometry, DISTANCE, slot),
+            item(geometry, ENVELOPE, slot),
+            space.pair[slot],
+        )
         envelope_slope = item(geometry, ENVELOPE_SLOPE, slot)
         distance_bar = zero_like(load(space.radial, slot, 0))
         for k in range(0, parameters.shape[-1], WIDTH):

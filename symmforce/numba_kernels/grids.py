@@ -42,12 +42,16 @@ class _Layout(NamedTuple):
         offset = builder.add(builder.mul(row, self.row), builder.mul(column, self.column))
         return builder.gep(self.data, [builder.add(offset, self.tangent) if part else offset], inbounds=True)
 
-    def load(self, builder: ir.IRBuilder, row: ir.Value, column: ir.Value, vector: ir.Type, part: int = 0) -> Any:
+    def load(
+        self, builder: ir.IRBuilder, row: ir.Value, column: ir.Value, vector: ir.Type, part: int = 0
+    ) -> Any:
         adjacent = self._replace(column=_index(1)) if vector.count > 1 else self
         pointer = builder.bitcast(adjacent.address(builder, row, column, part), vector.as_pointer())
         return builder.load(pointer, align=4)
 
-    def store(self, builder: ir.IRBuilder, row: ir.Value, column: ir.Value, value: ir.Value, part: int = 0) -> None:
+    def store(
+        self, builder: ir.IRBuilder, row: ir.Value, column: ir.Value, value: ir.Value, part: int = 0
+    ) -> None:
         pointer = self._replace(column=_index(1)).address(builder, row, column, part)
         builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=4)
 
@@ -84,7 +88,9 @@ def _lowering(emit: Callable) -> Callable:
 def window(typing: Any, grid: Grid, row: types.Integer, column: types.Integer, step: types.Integer) -> tuple:
     """grid[row::step, column:]"""
 
-    def emit(builder: ir.IRBuilder, layout: _Layout, row: ir.Value, column: ir.Value, step: ir.Value) -> _Layout:
+    def emit(
+        builder: ir.IRBuilder, layout: _Layout, row: ir.Value, column: ir.Value, step: ir.Value
+    ) -> _Layout:
         return layout._replace(data=layout.address(builder, row, column), row=builder.mul(layout.row, step))
 
     return Window(grid.dtype, _parts(grid))(grid, *[types.intp] * 3), _lowering(emit)
@@ -140,17 +146,23 @@ item, load, load_wide = _loader(1), _loader(WIDTH), _loader(WIDE)
 
 def _storer(accumulate: bool) -> Callable:
     @intrinsic
-    def store(typing: Any, grid: Grid, row: types.Integer, column: types.Integer, x: types.Type) -> tuple | None:
+    def store(
+        typing: Any, grid: Grid, row: types.Integer, column: types.Integer, x: types.Type
+    ) -> tuple | None:
         lanes = x if isinstance(x, Lanes) else Lanes(grid.dtype, 1, 1)
         if lanes.parts > _parts(grid):
             return None  # a tangent is never dropped in silence
 
         def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
-            def emit(builder: ir.IRBuilder, layout: _Layout, row: ir.Value, column: ir.Value, new: Any) -> None:
+            def emit(
+                builder: ir.IRBuilder, layout: _Layout, row: ir.Value, column: ir.Value, new: Any
+            ) -> None:
                 parts = [*unpack(context, builder, new, signature.args[3], lanes), lanes.vector(None)]
                 for part, value in enumerate(parts[: lanes.parts if accumulate else _parts(grid)]):
                     if accumulate:
-                        value = builder.fadd(value, layout.load(builder, row, column, value.type, part), flags=FUSE)
+                        value = builder.fadd(
+                            value, layout.load(builder, row, column, value.type, part), flags=FUSE
+                        )
                     layout.store(builder, row, column, value, part)
 
             return _lowering(emit)(context, builder, signature, values)
@@ -175,7 +187,9 @@ def tile_multiplier(height: int, width: int) -> Callable:
 
         def emit(builder: ir.IRBuilder, out: _Layout, a: _Layout, b: _Layout, *sizes: ir.Value) -> None:
             last, depth, accumulate = sizes
-            rows = [builder.select(builder.icmp_signed("<", k, last), k, last) for k in map(_index, range(height))]
+            rows = [
+                builder.select(builder.icmp_signed("<", k, last), k, last) for k in map(_index, range(height))
+            ]
             sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in rows]
             with builder.if_then(accumulate):
                 for row, running in zip(rows, sums, strict=True):
@@ -183,7 +197,9 @@ def tile_multiplier(height: int, width: int) -> Callable:
             with cgutils.for_range(builder, depth) as loop:
                 right = b.load(builder, loop.index, zero, vector)
                 for row, running in zip(rows, sums, strict=True):
-                    left = builder.extract_element(a.load(builder, row, loop.index, single), cgutils.int32_t(0))
+                    left = builder.extract_element(
+                        a.load(builder, row, loop.index, single), cgutils.int32_t(0)
+                    )
                     product = builder.fmul(broadcast(builder, left, width), right, flags=FUSE)
                     builder.store(builder.fadd(builder.load(running), product, flags=FUSE), running)
             for row, running in zip(rows, sums, strict=True):

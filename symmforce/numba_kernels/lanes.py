@@ -70,7 +70,9 @@ def _lowering(rule: Callable[..., Parts]) -> Callable:
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
         like = _common(*signature.args)
         assert like is not None
-        operands = [unpack(context, builder, *pair, like) for pair in zip(values, signature.args, strict=True)]
+        operands = [
+            unpack(context, builder, *pair, like) for pair in zip(values, signature.args, strict=True)
+        ]
         return cgutils.pack_array(builder, rule(builder, *operands))
 
     return lower

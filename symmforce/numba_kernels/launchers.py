@@ -26,7 +26,9 @@ MIN_EDGES_PER_THREAD = 4096  # fewer are done before a second thread has woken
 
 
 @kernel
-def density_sums(out: Grid, space: EdgeSpace, neighbors: Neighbors, atoms: np.ndarray, parameters: Grid) -> None:
+def density_sums(
+    out: Grid, space: EdgeSpace, neighbors: Neighbors, atoms: np.ndarray, parameters: Grid
+) -> None:
     """Write out[atom·lm, k] for the given atoms."""
     lm = space.harmonics.shape[-2]
     for start in range(0, len(atoms), BLOCK):
@@ -85,7 +87,9 @@ def pullback_dual(
     def work(atoms: np.ndarray) -> np.ndarray:
         space = edge_space(neighbors, edges.l_max, parameters.shape[-1])
         radial_bar = np.zeros(parameters.shape[-2:], parameters.dtype)
-        density_pullback((vectors_bar.numpy(), radial_bar), cotangent_rows, space, neighbors, atoms, parameters)
+        density_pullback(
+            (vectors_bar.numpy(), radial_bar), cotangent_rows, space, neighbors, atoms, parameters
+        )
         return radial_bar
 
     radial_bar = torch.from_numpy(np.sum(in_parallel(work, _shares(edges)), 0))
@@ -98,7 +102,9 @@ def _inputs(
     grid, parameters = vectors.numpy(), _rows(radial)
     if direction is not None:
         grid, parameters = np.stack([grid, direction[0].numpy()]), np.stack([parameters, _rows(direction[1])])
-    return Neighbors(grid, edges.first.numpy(), edges.pair.numpy(), edges.fade.numpy(), edges.cutoff), parameters
+    return Neighbors(
+        grid, edges.first.numpy(), edges.pair.numpy(), edges.fade.numpy(), edges.cutoff
+    ), parameters
 
 
 def _rows(tensor: Tensor) -> np.ndarray:

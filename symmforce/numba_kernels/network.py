@@ -33,8 +33,14 @@ class Sizes(NamedTuple):
     features: int
 
 
+class Block(NamedTuple):
+    element: int
+    stack: int  # which of the stacked `Matrices` are this element's
+    atoms: int  # padded to a multiple of 4, so that atoms · channels is a multiple of WIDE
+
+
 class Matrices(NamedTuple):
-    """Each element's matrices, stacked along the rows."""
+    """Each element's matrices stacked along the rows, or just one set if all share it."""
 
     embed: np.ndarray  # (elements · degrees · radial, channels)
     mix: np.ndarray  # (elements · 3·products · degrees · channels, channels)
@@ -91,25 +97,29 @@ def _gaunt(l_max: int, dtype: np.dtype) -> Terms:
 
 
 @step
-def invariants_forward(space: NetworkSpace, sizes: Sizes, matrices: Matrices, element: int, atoms: int) -> None:
-    """density -> features. `atoms` is a multiple of 4, so that atoms · channels is one of WIDE."""
-    states, channels = space.states, sizes.channels
+def invariants_forward(space: NetworkSpace, sizes: Sizes, matrices: Matrices, block: Block) -> None:
+    """density -> features."""
+    states, channels, stack, atoms = space.states, sizes.channels, block.stack, block.atoms
     for atom in range(atoms):
         for k in range(0, sizes.radial, WIDTH):
             store(space.features, atom, k, load(space.density, atom, k))
     if not sizes.l_max:
         return
     a, column = _slab(states, sizes, 0, atoms), sizes.radial
-    embed = window(matrices.embed, element * (sizes.l_max + 1) * sizes.radial, 0, 1)
+    embed = window(matrices.embed, stack * (sizes.l_max + 1) * sizes.radial, 0, 1)
     _linear(a, window(space.density, 0, 0, 1), embed, (sizes.l_max, atoms, sizes.radial, channels), False)
-    _clear(_slab(states, sizes, 1, atoms), channels)  # shifted loads run into this row, which may hold an old NaN
+    _clear(
+        _slab(states, sizes, 1, atoms), channels
+    )  # shifted loads run into this row, which may hold an old NaN
     for shift in range(sizes.shifts):
-        _sum_over_m(window(space.features, 0, column, 1), a, window(a, 0, shift, 1), sizes.l_max, atoms, channels)
+        _sum_over_m(
+            window(space.features, 0, column, 1), a, window(a, 0, shift, 1), sizes.l_max, atoms, channels
+        )
         column += (sizes.l_max + 1) * channels
     for product in range(sizes.products):
         for j in range(3):
             source = _slab(states, sizes, 0 if j else 4 * product, atoms)
-            weights = _mix(matrices, sizes, element, 3 * product + j)
+            weights = _mix(matrices, sizes, stack, 3 * product + j)
             target = _slab(states, sizes, 4 * product + 1 + j, atoms)
             _linear(target, source, weights, (sizes.l_product, atoms, channels, channels), False)
         left, right, third, x = _product_slabs(states, sizes, product, atoms)
@@ -121,12 +131,15 @@ def invariants_forward(space: NetworkSpace, sizes: Sizes, matrices: Matrices, el
 
 @step
 def invariants_backward(
-    space: NetworkSpace, sizes: Sizes, transposes: Matrices, gradient: Weights | None, element: int, atoms: int
+    space: NetworkSpace, sizes: Sizes, transposes: Matrices, gradient: Weights | None, block: Block
 ) -> None:
     """features_bar -> density_bar, adding to the weights' gradient if given."""
     states, states_bar, channels = space.states, space.states_bar, sizes.channels
+    stack, atoms = block.stack, block.atoms
     a, a_bar = _slab(states, sizes, 0, atoms), _slab(states_bar, sizes, 0, atoms)
-    _clear(a_bar, atoms * ((sizes.l_max + 1) ** 2 + 4 * sizes.products * (sizes.l_product + 1) ** 2) * channels)
+    _clear(
+        a_bar, atoms * ((sizes.l_max + 1) ** 2 + 4 * sizes.products * (sizes.l_product + 1) ** 2) * channels
+    )
     column, shape = sizes.features, (sizes.l_product, atoms, channels, channels)
     for product in range(sizes.products - 1, -1, -1):
         left, right, third, x = _product_slabs(states, sizes, product, atoms)
@@ -141,19 +154,21 @@ def invariants_backward(
         _tensor_product(right_bar, x_bar, left, space.gaunt, atoms, channels)
         for j in range(3):
             source, target_bar = 0 if j else 4 * product, _slab(states_bar, sizes, 4 * product + 1 + j, atoms)
-            weights = _mix(transposes, sizes, element, 3 * product + j)
+            weights = _mix(transposes, sizes, stack, 3 * product + j)
             _linear(_slab(states_bar, sizes, source, atoms), target_bar, weights, shape, True)
             if gradient is not None:
-                mix_bar = _mix(gradient.matrices, sizes, element, 3 * product + j)
+                mix_bar = _mix(gradient.matrices, sizes, stack, 3 * product + j)
                 _linear_gradient(mix_bar, _slab(states, sizes, source, atoms), target_bar, shape)
     for shift in range(sizes.shifts if sizes.l_max else 0):
         sums_bar = window(space.features_bar, 0, sizes.radial + shift * (sizes.l_max + 1) * channels, 1)
         _spread_over_m(a_bar, sums_bar, window(a, 0, shift, 1), sizes.l_max, atoms, channels)
         _spread_over_m(window(a_bar, 0, shift, 1), sums_bar, a, sizes.l_max, atoms, channels)
-    embed = window(transposes.embed, element * (sizes.l_max + 1) * channels, 0, 1)
-    _linear(window(space.density_bar, 0, 0, 1), a_bar, embed, (sizes.l_max, atoms, channels, sizes.radial), False)
+    embed = window(transposes.embed, stack * (sizes.l_max + 1) * channels, 0, 1)
+    _linear(
+        window(space.density_bar, 0, 0, 1), a_bar, embed, (sizes.l_max, atoms, channels, sizes.radial), False
+    )
     if gradient is not None:
-        embed_bar = window(gradient.matrices.embed, element * (sizes.l_max + 1) * sizes.radial, 0, 1)
+        embed_bar = window(gradient.matrices.embed, stack * (sizes.l_max + 1) * sizes.radial, 0, 1)
         shape = sizes.l_max, atoms, sizes.radial, channels
         _linear_gradient(embed_bar, window(space.density, 0, 0, 1), a_bar, shape)
     for atom in range(atoms):
@@ -163,9 +178,10 @@ def invariants_backward(
 
 @step
 def mlp_forward(
-    space: NetworkSpace, sizes: Sizes, weights: Weights, mean: Grid, gain: Grid, element: int, atoms: int
+    space: NetworkSpace, sizes: Sizes, weights: Weights, mean: Grid, gain: Grid, block: Block
 ) -> None:
     """features -> energy. The features are standardised in place; padding has a gain of 0."""
+    element, stack, atoms = block
     for atom in range(atoms):
         linear = zero_like(load(space.features, atom, 0))
         for f in range(0, sizes.features, WIDTH):
@@ -175,7 +191,7 @@ def mlp_forward(
         store(space.energy, atom, 0, total(linear))
     for layer in range(sizes.layers):
         source, width = _layer_input(space.features, space.hidden, sizes, layer)
-        matrix, start = _layer_matrix(weights.matrices, sizes, element, layer, sizes.features), layer * BLOCK
+        matrix, start = _layer_matrix(weights.matrices, sizes, stack, layer, sizes.features), layer * BLOCK
         matmul(window(space.hidden, start, 0, 1), source, matrix, (atoms, width, sizes.hidden), False)
         for row in range(start, start + atoms):
             for h in range(0, sizes.hidden, WIDTH):
@@ -197,10 +213,10 @@ def mlp_backward(
     transposes: Matrices,
     gain: Grid,
     gradient: Weights | None,
-    element: int,
-    atoms: int,
+    block: Block,
 ) -> None:
     """seed -> features_bar, adding to the weights' gradient if given."""
+    element, stack, atoms = block
     for atom in range(atoms):
         seed, row = item(space.seed, atom, 0), (sizes.layers - 1) * BLOCK + atom
         for h in range(0, sizes.hidden, WIDTH):
@@ -216,11 +232,11 @@ def mlp_backward(
                     add_to(gradient.bias, element * sizes.layers + layer, h, highest(x_bar))
         target_bar = window(space.hidden_bar, layer * BLOCK, 0, 1)
         source_bar, width = _layer_input(space.features_bar, space.hidden_bar, sizes, layer)
-        matrix = _layer_matrix(transposes, sizes, element, layer, sizes.hidden)
+        matrix = _layer_matrix(transposes, sizes, stack, layer, sizes.hidden)
         matmul(source_bar, target_bar, matrix, (atoms, sizes.hidden, width), False)
         if gradient is not None:
             source = transposed(_layer_input(space.features, space.hidden, sizes, layer)[0])
-            matrix_bar = _layer_matrix(gradient.matrices, sizes, element, layer, sizes.features)
+            matrix_bar = _layer_matrix(gradient.matrices, sizes, stack, layer, sizes.features)
             matmul(matrix_bar, source, target_bar, (width, atoms, sizes.hidden), True)
     for atom in range(atoms):
         seed = item(space.seed, atom, 0)
@@ -239,15 +255,17 @@ def _layer_input(features: Grid, hidden: Grid, sizes: Sizes, layer: int) -> tupl
 
 
 @step
-def _layer_matrix(matrices: Matrices, sizes: Sizes, element: int, layer: int, first_rows: int) -> Grid:
+def _layer_matrix(matrices: Matrices, sizes: Sizes, stack: int, layer: int, first_rows: int) -> Grid:
     if layer:
-        return window(matrices.deeper, (element * (sizes.layers - 1) + layer - 1) * sizes.hidden, 0, 1)
-    return window(matrices.first, element * first_rows, 0, 1)
+        return window(matrices.deeper, (stack * (sizes.layers - 1) + layer - 1) * sizes.hidden, 0, 1)
+    return window(matrices.first, stack * first_rows, 0, 1)
 
 
 @step
-def _mix(matrices: Matrices, sizes: Sizes, element: int, index: int) -> Grid:
-    return window(matrices.mix, (element * 3 * sizes.products + index) * (sizes.l_product + 1) * sizes.channels, 0, 1)
+def _mix(matrices: Matrices, sizes: Sizes, stack: int, index: int) -> Grid:
+    return window(
+        matrices.mix, (stack * 3 * sizes.products + index) * (sizes.l_product + 1) * sizes.channels, 0, 1
+    )
 
 
 @step
@@ -278,12 +296,20 @@ def _linear_gradient(weights_bar: Grid, x: Grid, out_bar: Grid, shape: tuple[int
     for degree in range(l_max + 1):
         row, rows = degree * degree * atoms, (2 * degree + 1) * atoms
         matrix_bar = window(weights_bar, degree * inputs, 0, 1)
-        matmul(matrix_bar, transposed(window(x, row, 0, 1)), window(out_bar, row, 0, 1), (inputs, rows, outputs), True)
+        matmul(
+            matrix_bar,
+            transposed(window(x, row, 0, 1)),
+            window(out_bar, row, 0, 1),
+            (inputs, rows, outputs),
+            True,
+        )
 
 
 @step
 def _tensor_product(out: Grid, x: Grid, y: Grid, gaunt: Terms, atoms: int, channels: int) -> None:
-    contract(window(out, 0, 0, atoms), window(x, 0, 0, atoms), window(y, 0, 0, atoms), gaunt, atoms * channels)
+    contract(
+        window(out, 0, 0, atoms), window(x, 0, 0, atoms), window(y, 0, 0, atoms), gaunt, atoms * channels
+    )
 
 
 @step

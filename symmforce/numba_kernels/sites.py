@@ -26,8 +26,9 @@ from symmforce.numba_kernels.edges import (
     sum_density,
 )
 from symmforce.numba_kernels.grids import Grid, add_to, item, load, store, window
-from symmforce.numba_kernels.lanes import clamp, exp, highest, scalar, total, zero_like
+from symmforce.numba_kernels.lanes import exp, highest, scalar, total, zero_like
 from symmforce.numba_kernels.network import (
+    Block,
     Matrices,
     NetworkSpace,
     Sizes,
@@ -50,6 +51,7 @@ class Model(NamedTuple):
     gain: np.ndarray  # (elements, features)
     repulsion: np.ndarray  # (pairs, 19)
     lone_range: np.ndarray  # (elements,)
+    matrices_of: np.ndarray  # (elements,) each one's place in the stacks of matrices
 
 
 class Share(NamedTuple):
@@ -62,7 +64,9 @@ class Share(NamedTuple):
 
 
 @kernel
-def energies_and_gradients(energies: Grid, gradient: Grid, model: Model, neighbors: Neighbors, share: Share) -> None:
+def energies_and_gradients(
+    energies: Grid, gradient: Grid, model: Model, neighbors: Neighbors, share: Share
+) -> None:
     """Write energies[atom, 0] and gradient[edge, axis] for a share of the atoms."""
     start = 0
     while start < len(share.atoms):
@@ -78,7 +82,9 @@ def energies_and_gradients(energies: Grid, gradient: Grid, model: Model, neighbo
 
 
 @kernel
-def training_gradient(gradient: Weights, seeds: Grid, model: Model, neighbors: Neighbors, share: Share) -> None:
+def training_gradient(
+    gradient: Weights, seeds: Grid, model: Model, neighbors: Neighbors, share: Share
+) -> None:
     """Add a share's part to the weights' gradient. `seeds` and the vectors are dual."""
     start = 0
     while start < len(share.atoms):
@@ -109,10 +115,11 @@ def _forward_and_back(
     expand_edges(edges, neighbors, block, weights.radial)
     for place in range(atoms):
         sum_density(window(network.density, place, 0, atoms), edges, place)
-    invariants_forward(network, sizes, weights.matrices, element, atoms)
-    mlp_forward(network, sizes, weights, model.mean, model.gain, element, atoms)
-    mlp_backward(network, sizes, weights, model.transposes, model.gain, gradient, element, atoms)
-    invariants_backward(network, sizes, model.transposes, gradient, element, atoms)
+    block_of = Block(element, model.matrices_of[element], atoms)
+    invariants_forward(network, sizes, weights.matrices, block_of)
+    mlp_forward(network, sizes, weights, model.mean, model.gain, block_of)
+    mlp_backward(network, sizes, weights, model.transposes, model.gain, gradient, block_of)
+    invariants_backward(network, sizes, model.transposes, gradient, block_of)
     for place in range(len(block)):
         spread_cotangent(window(network.density_bar, place, 0, atoms), edges, place, gradient is None)
     if gradient is None:
@@ -141,18 +148,24 @@ def _add_lone_energy(model: Model, share: Share, place: int, element: int, gradi
 
 @step
 def _repel(table: Grid, edges: EdgeSpace, energy: Grid) -> None:
-    """Add half of `nn.Repulsion` for each edge within its reach."""
+    """Add half of `nn.Repulsion` for each edge inside its pair's onset."""
     for place in range(BLOCK):
         for slot in range(edges.first[place], edges.first[place + 1]):
             distance, pair = item(edges.geometry, DISTANCE, slot), edges.pair[slot]
-            if scalar(distance) < scalar(item(table, pair, REACH)):
-                terms = load(table, pair, AMPLITUDES) * exp(-1 * load(table, pair, DECAYS) * distance) / distance
-                screened, screened_slope = total(terms), -1 * total(terms * (load(table, pair, DECAYS) + 1 / distance))
-                smooth, smooth_slope = smooth_cutoff(distance, 1 / item(table, pair, REACH))
-                inside = clamp(item(table, pair, ONSET) - distance, 0, np.inf)
+            if scalar(distance) < scalar(item(table, pair, ONSET)):
+                terms = (
+                    load(table, pair, AMPLITUDES) * exp(-1 * load(table, pair, DECAYS) * distance) / distance
+                )
+                screened, screened_slope = (
+                    total(terms),
+                    -1 * total(terms * (load(table, pair, DECAYS) + 1 / distance)),
+                )
+                reach = item(table, pair, REACH)
+                smooth, slope_in_square = smooth_cutoff(distance * distance, 1 / (reach * reach))
+                inside = item(table, pair, ONSET) - distance
                 wall = item(table, pair, WALL) * inside * inside
                 add_to(energy, place, 0, 0.5 * (screened * smooth + wall * inside))
-                slope = screened_slope * smooth + screened * smooth_slope - 3 * wall
+                slope = screened_slope * smooth + screened * slope_in_square * 2 * distance - 3 * wall
                 add_to(edges.geometry, DISTANCE_BAR, slot, 0.5 * slope)
 
 
@@ -178,7 +191,11 @@ def sum_forces(
 
 @kernel
 def spread_forces(
-    direction: np.ndarray, forces_bar: np.ndarray, strain_bar: np.ndarray, neighbors: Neighbors, neighbor: np.ndarray
+    direction: np.ndarray,
+    forces_bar: np.ndarray,
+    strain_bar: np.ndarray,
+    neighbors: Neighbors,
+    neighbor: np.ndarray,
 ) -> None:
     """The transpose of `sum_forces`: write the cotangent of g."""
     vectors = neighbors.vectors

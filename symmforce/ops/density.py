@@ -60,7 +60,9 @@ class Density(torch.autograd.Function):
 
 class Pullback(torch.autograd.Function):
     @staticmethod
-    def forward(vectors: Tensor, radial: Tensor, cotangent: Tensor, kernels: ModuleType, *edges: Any) -> tuple:
+    def forward(
+        vectors: Tensor, radial: Tensor, cotangent: Tensor, kernels: ModuleType, *edges: Any
+    ) -> tuple:
         return kernels.pullback(*_plain(vectors, radial, cotangent), Edges(*edges))
 
     @staticmethod
@@ -73,18 +75,26 @@ class Pullback(torch.autograd.Function):
         kernels, (vectors, radial, cotangent) = ctx.kernels, ctx.saved_tensors
         if torch.is_grad_enabled() or _needs_reference(vectors, radial, cotangent, *direction, wrapped=True):
             kernels = reference
+            # A view sheds the wrapper of a torch.func transform that has ended, as in jacrev(jacrev(f)).
+            vectors, radial, cotangent = (tensor.view_as(tensor) for tensor in (vectors, radial, cotangent))
         else:
             vectors, radial, cotangent = _plain(vectors, radial, cotangent)
             direction = _plain(*direction)
         gradients = kernels.pullback_dual(vectors, radial, cotangent, direction, ctx.edges)
-        tangent = kernels.density_dual(vectors, radial, direction, ctx.edges) if ctx.needs_input_grad[2] else None
+        tangent = (
+            kernels.density_dual(vectors, radial, direction, ctx.edges) if ctx.needs_input_grad[2] else None
+        )
         return *gradients, tangent, *_NO_GRADIENTS
 
     @staticmethod
     def vmap(
         info: Any, dims: tuple, vectors: Tensor, radial: Tensor, cotangent: Tensor, kernels: Any, *edges: Any
     ) -> tuple:
-        inputs = _fold(vectors, dims[0], 0, info), _fold(radial, dims[1], 1, info), _fold(cotangent, dims[2], 0, info)
+        inputs = (
+            _fold(vectors, dims[0], 0, info),
+            _fold(radial, dims[1], 1, info),
+            _fold(cotangent, dims[2], 0, info),
+        )
         gradients = Pullback.apply(*inputs, kernels, *_fields(Edges(*edges).repeated(info.batch_size)))
         samples = info.batch_size, -1
         return (gradients[0].unflatten(0, samples), gradients[1].unflatten(1, samples)), (0, 1)
@@ -106,7 +116,8 @@ def _needs_reference(*tensors: Tensor, wrapped: bool = False) -> bool:
     with `wrapped`, any of torch.func."""
     functorch = torch._C._functorch
     return forward_ad._current_level >= 0 or any(
-        functorch.is_legacy_batchedtensor(tensor) or (wrapped and functorch.is_functorch_wrapped_tensor(tensor))
+        functorch.is_legacy_batchedtensor(tensor)
+        or (wrapped and functorch.is_functorch_wrapped_tensor(tensor))
         for tensor in tensors
     )
 

@@ -48,7 +48,10 @@ class SymmForceCalculator(Calculator):
         return [name for name in names if not np.array_equal(getattr(atoms, name), getattr(self.atoms, name))]
 
     def calculate(
-        self, atoms: Atoms | None = None, properties: Sequence[str] = ("energy",), system_changes: Any = all_changes
+        self,
+        atoms: Atoms | None = None,
+        properties: Sequence[str] = ("energy",),
+        system_changes: Any = all_changes,
     ) -> None:
         self.results = {}  # a refusal must not leave the last structure's results behind
         if atoms is not None:

@@ -1,7 +1,7 @@
 """Making the model repulsive wherever two atoms come closer than the data ever has them.
 
-Three things see to it. ZBL is part of the fit. A few dimers join every batch, with a penalty if they
-attract. After training, a wall removes whatever attraction is left.
+Three things see to it. ZBL takes over from the learned energy. A few dimers join every batch, with a
+penalty if they attract. After training, a wall removes whatever attraction is left.
 """
 
 from collections.abc import Sequence
@@ -9,8 +9,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from ase.data import covalent_radii
-from torch import Tensor
-from tune import TUNE
 
 from symmforce.data.batch import Neighborhoods
 from symmforce.nn.evaluator import Evaluator
@@ -19,8 +17,10 @@ from symmforce.ops.backends import Compute
 from symmforce.training.dataset import Example
 
 CONTACT_GAP = 1.4  # Å beyond the sum of covalent radii; a pair that stays farther apart has not met
-REACH, FADE = 1.25, 0.8  # in units of the pair's shortest distance
-DIMERS = 4  # in each batch
+# In units of the pair's shortest distance. A ZBL that ended among the data's distances would leave a shoulder
+# there, and cancelling it costs a molecule a third of its accuracy.
+REACH, FADE = 0.92, 0.8
+DIMERS, DIMER_WEIGHT = 4, 1e-3  # in each batch
 MIN_PUSH = 0.1  # eV/Å
 
 
@@ -39,7 +39,7 @@ def closest_approach(examples: Sequence[Example], numbers: Sequence[int], cutoff
 def set_repulsion(model: Potential, shortest: np.ndarray) -> None:
     onset = torch.from_numpy(shortest).flatten()
     model.repulsion.onset.copy_(onset)
-    model.repulsion.reach.copy_((TUNE.get("reach", REACH) * onset).clamp(max=model.cutoff))
+    model.repulsion.reach.copy_(REACH * onset)
     model.repulsion.fade.copy_(FADE * onset)
 
 
@@ -50,9 +50,12 @@ def random_dimers(onset: np.ndarray, rng: np.random.Generator, compute: Compute)
     return Neighborhoods.dimers(pair, distance, round(len(onset) ** 0.5), compute)
 
 
-def attraction_penalty(forces: Tensor) -> Tensor:
-    """For a batch that ends with `random_dimers`."""
-    return TUNE.get("hinge", 1e-3) * (5 * MIN_PUSH - forces[1 - 2 * DIMERS :: 2, 0]).clamp(min=0).square().mean()
+def attraction_penalty(forces: np.ndarray, gradient: np.ndarray) -> float:
+    """The penalty for a batch that ends with `random_dimers`. Its gradient in the forces is written too."""
+    pushes = np.s_[1 - 2 * DIMERS :: 2, 0]
+    lacking, weight = (5 * MIN_PUSH - forces[pushes]).clip(min=0), DIMER_WEIGHT / DIMERS
+    gradient[pushes] = -2 * weight * lacking
+    return weight * float(lacking @ lacking)
 
 
 def raise_walls(model: Potential, compute: Compute) -> None:
@@ -61,7 +64,10 @@ def raise_walls(model: Potential, compute: Compute) -> None:
     depths = np.linspace(0.02, 1 - FADE / 2, 60)  # farther in, only ZBL and the wall are left
     pairs = np.flatnonzero(np.triu(np.ones((elements, elements))))
     model.repulsion.wall.zero_()
-    curves = (Neighborhoods.dimers(np.full(len(depths), pair), onset[pair] * (1 - depths), elements, compute) for pair in pairs)
+    curves = (
+        Neighborhoods.dimers(np.full(len(depths), pair), onset[pair] * (1 - depths), elements, compute)
+        for pair in pairs
+    )
     walls = np.zeros((elements, elements))
     for pair, result in zip(pairs, Evaluator(model, compute)(curves), strict=True):
         # The wall pushes with 3 · wall · depth². The margin covers the gaps between the distances tried.

@@ -1,6 +1,7 @@
 """Labelled frames with their neighbour lists, built once."""
 
 import hashlib
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,8 +10,12 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from symmforce.data.batch import Neighborhoods
 from symmforce.data.frames import Frame
+from symmforce.errors import InputError
 from symmforce.nn.evaluator import Result
 from symmforce.ops.backends import Compute
+from symmforce.options import FitOptions
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,8 +54,32 @@ class Example:
 
 
 def label_weights(frame: Frame) -> np.ndarray:
-    present = [label is not None and len(frame.atoms) > 0 for label in (frame.energy, frame.forces, frame.stress)]
+    present = [
+        label is not None and len(frame.atoms) > 0 for label in (frame.energy, frame.forces, frame.stress)
+    ]
     return frame.weight * np.array(frame.label_weights) * present
+
+
+def usable(frames: list[Frame], options: FitOptions) -> list[Frame]:
+    """The frames that have a label with any weight in the loss."""
+    loss_weights = options.energy_weight, options.forces_weight, options.stress_weight
+    kept = [frame for frame in frames if label_weights(frame) @ loss_weights > 0]
+    if not kept:
+        files = ", ".join(dict.fromkeys(frame.file for frame in frames))
+        raise InputError(f"{files}: no frame has an energy, forces or a stress with a weight above 0")
+    if len(kept) < len(frames):
+        logger.info(
+            "%d of %d frames have no label or no weight, and are left out.",
+            len(frames) - len(kept),
+            len(frames),
+        )
+    return kept
+
+
+def force_scale(examples: Sequence[Example]) -> float:
+    """The size of a typical force in eV/Å, which is also that of a site energy's variation in eV."""
+    squares = [np.mean(example.forces**2) for example in examples if example.weights[1]]
+    return float(np.clip(np.sqrt(np.mean(squares)), 0.05, 5)) if squares else 1.0
 
 
 def is_isolated(frame: Frame, cutoff: float) -> bool:
@@ -72,7 +101,9 @@ def split(frames: list[Frame], fraction: float, seed: int, cutoff: float) -> tup
         if (remaining[numbers] > 2).all() and not is_isolated(frames[index], cutoff):
             remaining[numbers] -= 1
             held_out.add(int(index))
-    return [frame for index, frame in enumerate(frames) if index not in held_out], [frames[i] for i in sorted(held_out)]
+    return [frame for index, frame in enumerate(frames) if index not in held_out], [
+        frames[i] for i in sorted(held_out)
+    ]
 
 
 def fingerprint(*sets: Sequence[Frame]) -> str:

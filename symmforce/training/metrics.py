@@ -19,11 +19,17 @@ def label_pairs(frame: Frame, result: Result) -> dict[str, tuple[np.ndarray, np.
     """For each label that the frame has, its values and the model's, in UNITS."""
     atoms, pairs = frame.atoms, {}
     if frame.energy is not None and len(atoms):
-        pairs["energy"] = np.array([frame.energy]) * 1000 / len(atoms), np.array([result.energy]) * 1000 / len(atoms)
+        pairs["energy"] = (
+            np.array([frame.energy]) * 1000 / len(atoms),
+            np.array([result.energy]) * 1000 / len(atoms),
+        )
     if frame.forces is not None and len(atoms):
         pairs["forces"] = 1000 * frame.forces, 1000 * result.forces
     if frame.stress is not None and atoms.cell.volume > 0:
-        pairs["stress"] = full_3x3_to_voigt_6_stress(frame.stress)[None] / GPa, result.stress(atoms)[None] / GPa
+        pairs["stress"] = (
+            full_3x3_to_voigt_6_stress(frame.stress)[None] / GPa,
+            result.stress(atoms)[None] / GPa,
+        )
     return pairs
 
 

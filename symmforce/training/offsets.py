@@ -31,7 +31,9 @@ def set_isolated_atoms(model: Potential, examples: Sequence[Example], compute: C
         energies = [example.energy for example in group]
         if np.ptp(energies) > 1e-3:
             message = f"{group[0].frame.place}: the isolated {model.elements[element]} atoms' energies differ"
-            warnings.warn(f"{message} by {np.ptp(energies):.3g} eV; their mean is used", DataWarning, stacklevel=2)
+            warnings.warn(
+                f"{message} by {np.ptp(energies):.3g} eV; their mean is used", DataWarning, stacklevel=2
+            )
         model.offsets[element] = np.average(energies, weights=[example.weights[0] for example in group])
         model.lone_range[element] = (0.7 * lowest[element]).nan_to_num(posinf=0).clamp(min=MIN_LONE_RANGE)
 
@@ -42,11 +44,17 @@ def refit_offsets(model: Potential, examples: Sequence[Example], results: Sequen
     Where compositions leave the answer open, as when all are the same, the elements move alike.
     Isolated atoms keep their energies.
     """
-    fitted = [pair for pair in zip(examples, results, strict=True) if pair[0].weights[0] and not _is_reference(pair[0])]
+    fitted = [
+        pair
+        for pair in zip(examples, results, strict=True)
+        if pair[0].weights[0] and not _is_reference(pair[0])
+    ]
     if not fitted:
         return
     elements = len(model.numbers)
-    fractions = np.array([np.bincount(e.neighborhoods.element, minlength=elements) / e.size for e, _ in fitted])
+    fractions = np.array(
+        [np.bincount(e.neighborhoods.element, minlength=elements) / e.size for e, _ in fitted]
+    )
     missing = np.array([(example.energy - result.energy) / example.size for example, result in fitted])
     weights = np.array([example.weights[0] for example, _ in fitted])
     common, root = np.average(missing, weights=weights), np.sqrt(weights)

@@ -1,54 +1,52 @@
 """SOAP (Vyas et al., arXiv:2409.11321): Adam in the eigenbases of each matrix's gradient covariances.
 
-Features are strongly correlated, which slows plain Adam down many times. Here a parameter's leading axes
-(element, degree) each get bases of their own.
+Features are strongly correlated, which slows plain Adam down many times.
 """
 
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from tune import TUNE
 
-MOMENTUM, MEMORY = 0.95, 0.99  # how slowly the first moment forgets, and the second moments
-REFRESH = 25  # steps between updates of the bases
+MOMENTUM, MEMORY = 0.95, 0.98  # how slowly the first moment forgets, and the second
+COVARIANCE_MEMORY = 0.99
+# Steps between updates of the covariances, and of the bases. Both change quickly at first, and then settle.
+EARLY_STEPS, EARLY_INTERVALS, LATE_INTERVALS = 200, (1, 20), (4, 60)
 
 
 class Soap:
-    """The optimiser of one parameter, seen as a stack of matrices of shape `matrix`."""
+    """The optimiser of a stack of matrices, each with bases of its own. It changes `weights` in place."""
 
-    def __init__(self, parameter: Tensor, matrix: tuple[int, int], decay: float) -> None:
-        self.parameter, self.decay = parameter, decay
-        self.weights = parameter.detach().view(-1, *matrix)
-        self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)  # in the bases
-        self.left, self.right = (self.weights.new_zeros(len(self.weights), size, size) for size in matrix)
+    def __init__(self, weights: Tensor) -> None:
+        self.weights, (stack, *matrix) = weights, weights.shape
+        self.mean, self.square = (
+            weights.new_zeros(weights.shape),
+            weights.new_zeros(weights.shape),
+        )  # in the bases
+        self.left, self.right = (weights.new_zeros(stack, size, size) for size in matrix)
         self.u, self.v = torch.zeros_like(self.left), torch.zeros_like(self.right)
 
     def state(self) -> Mapping[str, Tensor]:
         return {name: getattr(self, name) for name in ("mean", "square", "left", "right", "u", "v")}
 
-    def step(self, count: int, learning_rate: float) -> None:
+    def step(self, gradient: Tensor, count: int, learning_rate: float) -> None:
         """`count` is the number of steps before this one."""
-        assert self.parameter.grad is not None
-        MOMENTUM, MEMORY, REFRESH = TUNE.get("b1", 0.95), TUNE.get("b2", 0.99), TUNE.get("refresh", 25)
-        gradient = self.parameter.grad.reshape(self.weights.shape)
-        every = TUNE.get("cov", 1)
-        if count % every == 0 or count < 50:
-            keep = TUNE.get("b3", MEMORY) ** every
+        interval, refresh = EARLY_INTERVALS if count < EARLY_STEPS else LATE_INTERVALS
+        if count % interval == 0:
+            keep = COVARIANCE_MEMORY**interval
             self.left.baddbmm_(gradient, gradient.mT, beta=keep, alpha=1 - keep)
             self.right.baddbmm_(gradient.mT, gradient, beta=keep, alpha=1 - keep)
         if count == 0:
             self.u.copy_(_eigenvectors(self.left))
             self.v.copy_(_eigenvectors(self.right))
-        elif count % (REFRESH if count > 300 else 20) == 0:
+        elif count % refresh == 0:
             self._refresh()
         rotated = self.u.mT.bmm(gradient).bmm(self.v)
         self.mean.lerp_(rotated, 1 - MOMENTUM)
         self.square.mul_(MEMORY).addcmul_(rotated, rotated, value=1 - MEMORY)
         direction = (self.mean / self.square.sqrt().add_(1e-8)).bmm(self.v.mT)
         unbias = (1 - MEMORY ** (count + 1)) ** 0.5 / (1 - MOMENTUM ** (count + 1))
-        keep = max(0.0, 1 - learning_rate * self.decay)
-        self.weights.baddbmm_(self.u, direction, beta=keep, alpha=-learning_rate * unbias)
+        self.weights.sub_(self.u.bmm(direction), alpha=learning_rate * unbias)
 
     def _refresh(self) -> None:
         """One power iteration. The second moments follow the eigenvectors into their new order."""
@@ -63,9 +61,9 @@ class Soap:
 
 def _conditioned(covariance: Tensor) -> Tensor:
     """Scaled to trace one, plus a little of the identity: directions with no gradient then stay as they are."""
-    trace = covariance.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]
-    identity = torch.eye(covariance.shape[1], dtype=covariance.dtype, device=covariance.device)
-    return covariance / (trace + 1e-30) + 1e-10 * identity
+    scaled = covariance / (covariance.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-30)
+    scaled.diagonal(dim1=1, dim2=2).add_(1e-10)
+    return scaled
 
 
 def _eigenvectors(covariance: Tensor) -> Tensor:

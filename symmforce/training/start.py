@@ -1,38 +1,24 @@
-"""The untrained model: its cutoff, radial functions, scales and offsets, all set from the data."""
+"""The untrained model: its radial functions, scales and offsets, all set from the data."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from tune import TUNE
 
 from symmforce.data.batch import Batch, in_chunks
-from symmforce.data.frames import Frame
-from symmforce.data.neighbors import find_neighbors
 from symmforce.nn.architecture import Architecture
 from symmforce.nn.potential import Potential
 from symmforce.ops.backends import Compute
 from symmforce.training.close_range import closest_approach, set_repulsion
-from symmforce.training.dataset import Example
+from symmforce.training.dataset import Example, force_scale
 from symmforce.training.offsets import set_isolated_atoms
 
+ENERGY_SCALE = 0.2  # Å: the MLP's unit of energy, over the size of the forces
+MIN_GROUP, OUTER, OVERLAP = 5, 0.9, 0.6  # of the starting Gaussians
+PRIOR_ATOMS = 10  # the weight of all elements' statistics in each one's own
 SAMPLE_ATOMS = 6000  # enough for a mean and a deviation
 TRUSTED_ATOMS = 200  # an element with this many atoms in the data relies half on its own weights
-CUTOFF_RANGE, MOLECULAR_CUTOFF, NEIGHBORS = (4.5, 7.0), 5.0, 34
-
-
-def choose_cutoff(frames: Sequence[Frame]) -> float:
-    """The radius that holds NEIGHBORS atoms around the median atom, within CUTOFF_RANGE."""
-    radii = []
-    for frame in frames[:: max(1, sum(len(frame.atoms) for frame in frames) // 2000)]:
-        found = find_neighbors(frame.atoms, CUTOFF_RANGE[1], place=frame.place)
-        counts, distance = np.bincount(found.center, minlength=len(frame.atoms)), np.linalg.norm(found.vectors, axis=1)
-        places = (counts.cumsum() - counts + NEIGHBORS)[counts > NEIGHBORS]
-        radii += distance[np.lexsort((distance, found.center))][places].tolist()
-        sparse = CUTOFF_RANGE[1] if frame.atoms.pbc.all() and len(distance) >= 8 * len(counts) else MOLECULAR_CUTOFF
-        radii += [sparse] * (len(counts) - len(places))
-    return round(float(np.clip(np.median(radii), *CUTOFF_RANGE)), 1)
 
 
 @torch.no_grad()
@@ -45,12 +31,17 @@ def start_model(
     shortest = closest_approach(examples, model.numbers, sizes.cutoff)
 
     model.mixing.trust[:, 0] = torch.from_numpy(counts / (counts + TRUSTED_ATOMS)).sqrt()
-    model.mixing.proportions.copy_(_proportions(len(numbers), sizes.element_rank - 1, generator))
+    model.mixing.proportions.copy_(_proportions(counts, sizes.element_rank - 1, generator))
     model.radial.start.copy_(_radial_start(sizes, torch.from_numpy(shortest), generator))
     model.radial.scale.fill_(max(1.0, edges / counts.sum()) ** -0.5)
-    for stack, gain in ((model.invariants.embed, 1), (model.invariants.mix, 1), (model.mlp.first, 0.5), (model.mlp.deeper, 1)):
+    for stack, gain in (
+        (model.invariants.embed, 1),
+        (model.invariants.mix, 1),
+        (model.mlp.first, 0.5),
+        (model.mlp.deeper, 1),
+    ):
         stack[0].normal_(0, gain / max(1, stack.shape[-2]) ** 0.5, generator=generator)
-    model.mlp.scale.fill_(TUNE.get("scale", 0.2) * _force_scale(examples))
+    model.mlp.scale.fill_(ENERGY_SCALE * force_scale(examples))
     if sizes.zbl:
         set_repulsion(model, shortest)
     model.to(compute.device, compute.dtype)
@@ -59,36 +50,31 @@ def start_model(
     return model
 
 
-def _proportions(elements: int, parts: int, generator: torch.Generator) -> Tensor:
-    if elements <= parts:
-        return torch.eye(elements, parts)
-    return torch.randn(elements, parts, generator=generator) / max(1, parts) ** 0.5
+def _proportions(counts: np.ndarray, parts: int, generator: torch.Generator) -> Tensor:
+    """If there are enough parts, each element gets its own, but for the commonest, which has the shared one."""
+    if len(counts) == parts + 1:
+        return torch.eye(len(counts))[:, np.argsort(counts, kind="stable")[:parts]]
+    return torch.randn(len(counts), parts, generator=generator) / max(1, parts) ** 0.5
 
 
 def _radial_start(sizes: Architecture, shortest: Tensor, generator: torch.Generator) -> Tensor:
-    """Gaussians from just inside each pair's shortest distance to the cutoff, each as wide as their spacing.
+    """Gaussians from just inside each pair's shortest distance to near the cutoff, a little wider than their spacing.
 
     They are dealt out to a few groups. With few elements, each group sums over one neighbour element.
     With more, the first sums over all, and the others weight the elements at random.
     """
     elements, k = len(shortest), torch.arange(sizes.radial)
-    groups = max(1, min(elements, sizes.radial // TUNE.get("group", 5)))
+    groups = max(1, min(elements, sizes.radial // MIN_GROUP))
     weights = torch.eye(elements)
     if groups < elements:
         weights = torch.randn(elements, groups, generator=generator)
         weights[:, 0] = 1
     inner = 0.85 * shortest[..., None]
-    spacing = (sizes.cutoff * TUNE.get("outer", 1.0) - inner) / sizes.radial
+    spacing = (OUTER * sizes.cutoff - inner) / sizes.radial
     centers = inner + spacing * k
-    log_eta = (-2 * (TUNE.get("width", 1.0) * groups * spacing).log()).expand_as(centers)
+    log_eta = (-2 * ((groups + OVERLAP) * spacing).log()).expand_as(centers)
     weight = weights[:, k % groups].expand_as(centers)
     return torch.cat([weight, log_eta, centers], 2)
-
-
-def _force_scale(examples: Sequence[Example]) -> float:
-    """The size of a typical force in eV/Å, which is also that of a site energy's variation in eV."""
-    squares = [np.mean(example.forces**2) for example in examples if example.weights[1]]
-    return float(np.clip(np.sqrt(np.mean(squares)), 0.05, 5)) if squares else 1.0
 
 
 def _sample(examples: Sequence[Example], elements: int, seed: int) -> list[Example]:
@@ -109,12 +95,16 @@ def _standardize(model: Potential, sample: Sequence[Example], compute: Compute) 
         batch = Batch.join(chunk, compute.device)
         x = model.features(batch, compute.backend).double()
         sums.index_add_(0, batch.element, torch.stack([torch.ones_like(x), x, x * x], 1))
-    sums += TUNE.get("prior", 10) * sums.sum(0) / sums[:, 0].sum(0)
+    sums += PRIOR_ATOMS * sums.sum(0) / sums[:, 0].sum(0)
     mean, square = sums[:, 1] / sums[:, 0], sums[:, 2] / sums[:, 0]
     deviation = (square - mean**2).clamp(min=0).sqrt()
     # Some features hardly vary in the data, and must not be blown up for the structures where they do.
-    degree = torch.cat([torch.zeros(model.sizes.radial), *(torch.arange(n).repeat_interleave(model.sizes.channels) for n in model.sizes.feature_groups)])
-    norm = (2 * degree + 1).sqrt()
-    floor = TUNE.get("floor", 0.1) * norm * (deviation / norm).mean(1, keepdim=True) + 1e-3 * square.mean(1, keepdim=True).sqrt()
+    degrees = [
+        torch.arange(count).repeat_interleave(model.sizes.channels) for count in model.sizes.feature_groups
+    ]
+    terms = (
+        (2 * torch.cat([torch.zeros(model.sizes.radial), *degrees]) + 1).sqrt().to(mean)
+    )  # a sum over m has 2l + 1
+    floor = terms * (deviation / terms).mean(1, keepdim=True) + 1e-3 * square.mean(1, keepdim=True).sqrt()
     model.mlp.mean.copy_(mean)
-    model.mlp.gain.copy_(torch.where(floor > 1e-6, 1 / (deviation + floor), 1) * TUNE.get("lprior", 1.0) ** degree)
+    model.mlp.gain.copy_(torch.where(floor > 1e-6, 1 / (deviation + floor), 1))

@@ -1,7 +1,5 @@
 """The fused kernels against the model's definition in plain PyTorch."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from helpers import ODD_SIZES, alloy, batch_of, random_model
@@ -60,7 +58,7 @@ def test_any_sizes_elements_and_cells_match_the_reference(options, elements, len
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_matches_the_reference(preset):
-    model = random_model(replace(PRESETS[preset], cutoff=3.2))
+    model = random_model(choose_architecture(ModelOptions(preset), 3, 3.6))
     with torch.no_grad():
         model.invariants.mix *= 0.1  # or products of wide random layers reach 10⁴ eV
     assert_same_as_reference(model, batch_of(model, [alloy()]), "numba")
@@ -78,7 +76,9 @@ def test_threads_add_up_to_the_same_gradient():
     model = random_model()
     batch = batch_of(model, [alloy(repeat=(3, 3, 4))])
     one, three = (
-        torch.autograd.grad(FusedPotential(model, threads)(batch).forces.square().sum(), list(model.parameters()))
+        torch.autograd.grad(
+            FusedPotential(model, threads)(batch).forces.square().sum(), list(model.parameters())
+        )
         for threads in (1, 3)
     )
     torch.testing.assert_close(one, three)

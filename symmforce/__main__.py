@@ -1,0 +1,3 @@
+from symmforce.cli import main
+
+main()

@@ -1,0 +1,42 @@
+"""Flags made from the declarations in `symmforce.options`."""
+
+from collections.abc import Callable
+from dataclasses import Field, fields
+from inspect import Parameter, signature
+from pathlib import Path
+from typing import Annotated, get_args
+
+import typer
+
+from symmforce.options import value_type
+
+ModelFile = Annotated[Path, typer.Argument(help="A model from `symmforce train`.")]
+DataFiles = Annotated[list[Path], typer.Argument(help="extxyz, input.data, or anything that ASE reads.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing output.")]
+
+
+def with_flags(*groups: type) -> Callable[[Callable], Callable]:
+    """Give a command's `**options` one flag for each field. A flag that is not given arrives as None."""
+
+    def add(command: Callable) -> Callable:
+        declared = signature(command)
+        own = [
+            parameter for parameter in declared.parameters.values() if parameter.kind != Parameter.VAR_KEYWORD
+        ]
+        flags = [_flag(entry) for group in groups for entry in fields(group)]
+        command.__signature__ = declared.replace(parameters=own + flags)  # type: ignore[attr-defined]
+        command.__annotations__ |= {flag.name: flag.annotation for flag in flags}
+        return command
+
+    return add
+
+
+def _flag(entry: Field) -> Parameter:
+    kind, text = value_type(entry), entry.metadata["help"]
+    choices = "|".join(get_args(kind)) or None
+    if entry.default is not None:
+        text += f"  [default: {entry.default}]"
+    option = typer.Option(help=text, metavar=choices, show_default=False)
+    annotation = Annotated[(str if choices else kind) | None, option]  # type: ignore[valid-type]
+    return Parameter(entry.name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

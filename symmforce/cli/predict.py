@@ -1,0 +1,25 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from symmforce.cli.flags import ModelFile, Overwrite, with_flags
+from symmforce.cli.terminal import say
+from symmforce.options import ComputeOptions, DataOptions
+
+
+@with_flags(DataOptions, ComputeOptions)
+def predict(
+    model: ModelFile,
+    file: Annotated[Path, typer.Argument(help="Structures, with or without labels.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The extxyz file to write.")],
+    overwrite: Overwrite = False,
+    **options: Any,
+) -> None:
+    """Copy structures, with the model's results added.
+
+    The results are symmforce_energy, symmforce_energies, symmforce_forces and symmforce_stress, in eV and Å.
+    """
+    from symmforce.simulation import apply
+
+    say(f"Wrote {apply.predict(model, file, output, overwrite, **options)} frames to {output}")

@@ -1,0 +1,60 @@
+"""Everything that the commands print. Text from users' files stays text: no markup, no escape codes."""
+
+import json
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+from symmforce.errors import DataWarning
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    text = "".join(
+        letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text
+    )
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+
+
+def say_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def say_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def say_errors(sets: Mapping[str, Mapping[str, Any]]) -> None:
+    """A table of `training.metrics.errors` for each named set."""
+    rows = [["set", "label", "frames", "RMSE", "MAE", "unit"]]
+    for name, table in sets.items():
+        for label in ("energy", "forces", "stress"):
+            if row := table.get(label):
+                counted = f"{row['frames']} of {table['frames']}"
+                rows.append([name, label, counted, f"{row['rmse']:.4g}", f"{row['mae']:.4g}", row["unit"]])
+    say_table(rows)
+
+
+class _ToStandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), sys.stderr)
+
+
+@contextmanager
+def showing_messages() -> Iterator[None]:
+    """Show the library's log and warnings as plain lines on standard error."""
+    logger, handler = logging.getLogger("symmforce"), _ToStandardError()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        with warnings.catch_warnings(action="default", category=DataWarning):
+            warnings.showwarning = lambda message, *_: say(f"Warning: {message}", sys.stderr)  # type: ignore[assignment]
+            yield
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from symmforce.cli.flags import DataFiles, Overwrite, with_flags
+from symmforce.cli.terminal import say, say_errors
+from symmforce.options import TRAINING_GROUPS, read_config
+
+
+@with_flags(*TRAINING_GROUPS)
+def train(
+    files: DataFiles,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The model's file.  [default: model.safetensors]")
+    ] = None,
+    valid: Annotated[list[Path] | None, typer.Option(help="A file to validate on; may be repeated.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file of options. Flags win over it.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the output's checkpoint.")] = False,
+    overwrite: Overwrite = False,
+    **options: Any,
+) -> None:
+    """Fit a model to energies, forces and stresses."""
+    target = output or (read_config(config) if config else {}).get("output", "model.safetensors")
+
+    from symmforce.cli.progress import showing_progress
+    from symmforce.training import run
+
+    with showing_progress() as progress:
+        settings = {"config": config, "resume": resume, "overwrite": overwrite, "progress": progress}
+        model = run.train(files, valid or None, output=target, **settings, **options)  # type: ignore[arg-type]
+    say_errors(model.metadata["errors"])
+    say(f"Wrote {target}")

@@ -1,0 +1,145 @@
+"""The training loop: rounds of steps, each ending in a validation and a snapshot."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from time import monotonic
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from symmforce.errors import InputError
+from symmforce.nn.evaluator import Evaluator
+from symmforce.training.checkpoint import Snapshot
+from symmforce.training.dataset import Example
+from symmforce.training.history import Progress, Record
+from symmforce.training.metrics import UNITS, errors
+from symmforce.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+ROUND_STEPS = 40, 1000  # a round is whole epochs, as long as that keeps it in this range
+BACK_OFF = 0.3  # what each rollback multiplies the learning rate by
+# A later model has been trained more finely, and a small validation set is noisy, so a near tie goes to it.
+TIE = 1.05
+
+
+class Loop:
+    """Drives a `Trainer` to the end of its schedule. `snapshot` is whole at every moment."""
+
+    def __init__(self, trainer: Trainer, valid: Sequence[Example], resumed: Snapshot | None) -> None:
+        self.trainer, examples = trainer, trainer.examples
+        self.valid = valid or examples[:: math.ceil(len(examples) / 50)]
+        self.step, self.rollbacks, self.seconds, self.learning_rate = 0, 0, 0.0, 0.0
+        if resumed:
+            self.snapshot, last = resumed, resumed.history[-1]
+            self.step, self.rollbacks, self.seconds = last.step, last.rollbacks, last.seconds
+        else:
+            worst = trainer.loss.by_frame(examples, self._predict(examples)).max()
+            record = self._validate([])
+            limits = 20 * math.sqrt(worst) + 1, 5 * record.valid_loss + 1
+            if not all(map(math.isfinite, limits)):
+                raise InputError("the labels or the weights of the loss are too large to compute with")
+            self.snapshot = Snapshot(
+                _copy(trainer.state()), _copy(trainer.model.state_dict()), 0, limits, (record,)
+            )
+        self._restore()
+
+    @property
+    def fraction(self) -> float:
+        """Of the epochs or of the time, whichever runs out first."""
+        epochs, seconds = self.trainer.options.epochs or math.inf, self.trainer.options.time or math.inf
+        return min(1.0, max(self.step / (epochs * self.trainer.steps_per_epoch), self.seconds / seconds))
+
+    def rounds(self, report: Callable[[Progress], None]) -> Iterator[None]:
+        """Train, and yield after each new snapshot."""
+        self.trainer.gradient(self.step, 0)  # kernels compile here, off the clock
+        origin = monotonic() - self.seconds
+        while self.fraction < 1:
+            losses, stop = [], self.step + self._round_steps()
+            while self.step < stop and self.fraction < 1:
+                loss = self.trainer.gradient(self.step, self.fraction)
+                if loss <= self.snapshot.limits[0]:
+                    caution, penalty = BACK_OFF**self.rollbacks, self.snapshot.history[-1].penalty
+                    self.learning_rate = self.trainer.update(self.updates, self.fraction, caution, penalty)
+                    self.updates += 1
+                    losses.append(loss)
+                else:
+                    self._roll_back(loss)
+                self.step, self.seconds = self.step + 1, monotonic() - origin
+                report(Progress(self.fraction, self.seconds, self.snapshot.history[-1]))
+            record = self._validate(losses)
+            if not record.valid_loss <= self.snapshot.limits[1]:
+                self._roll_back(record.valid_loss)
+                record = self._validate(losses)
+            best = _copy(self.trainer.model.state_dict()) if self._is_best(record) else self.snapshot.best
+            history = (*self.snapshot.history, record)
+            self.snapshot = Snapshot(
+                _copy(self.trainer.state()), best, self.updates, self.snapshot.limits, history
+            )
+            report(Progress(self.fraction, self.seconds, record))
+            yield
+
+    def load_best(self) -> None:
+        """Leave the model at its best weights, which after an interruption may be newer than the snapshot."""
+        if self.step == self.snapshot.history[-1].step or not self._is_best(self._validate([])):
+            self.trainer.model.load_state_dict(self.snapshot.best)
+
+    def _is_best(self, record: Record) -> bool:
+        return record.valid_loss <= TIE * min(earlier.valid_loss for earlier in self.snapshot.history)
+
+    def _round_steps(self) -> int:
+        """Short runs validate after every epoch, and long ones ever more rarely."""
+        epoch, epochs = self.trainer.steps_per_epoch, self.trainer.options.epochs or math.inf
+        wanted = max(ROUND_STEPS[0] if epochs > 100 else 1, self.step // 100)
+        return min(epoch * math.ceil(wanted / epoch), ROUND_STEPS[1])
+
+    def _roll_back(self, loss: float) -> None:
+        self.rollbacks += 1
+        logger.warning(
+            "Training diverged at step %d (loss %.3g). Rolled back to step %d, with a smaller learning rate.",
+            *(self.step, loss, self.snapshot.history[-1].step),
+        )
+        self._restore()
+
+    def _restore(self) -> None:
+        live, stored = self.trainer.state(), self.snapshot.tensors
+        if {name: live[name].shape for name in live} != {name: stored[name].shape for name in stored}:
+            raise InputError("the checkpoint is damaged: its tensors do not fit its model")
+        with torch.no_grad():
+            for name, tensor in live.items():
+                tensor.copy_(stored[name])
+        self.updates = self.snapshot.updates
+
+    def _predict(self, examples: Sequence[Example]) -> list:
+        return list(Evaluator(self.trainer.model, self.trainer.compute)(e.neighborhoods for e in examples))
+
+    def _validate(self, losses: list[float]) -> Record:
+        with np.errstate(all="ignore"):  # a diverged model overflows
+            results = self._predict(self.valid)
+            loss = math.sqrt(self.trainer.loss.by_frame(self.valid, results).mean())
+            table = errors([example.frame for example in self.valid], results)
+        rmse = [table[label]["rmse"] if label in table else None for label in UNITS]
+        epoch, train_loss = (
+            self.step / self.trainer.steps_per_epoch,
+            float(np.mean(losses)) if losses else None,
+        )
+        penalty = self.trainer.penalty(
+            (table["forces"]["mae"] / 1000 if "forces" in table else loss) / self.trainer.force_scale
+        )
+        return Record(
+            epoch,
+            self.step,
+            self.seconds,
+            self.learning_rate,
+            penalty,
+            self.rollbacks,
+            train_loss,
+            loss,
+            *rmse,
+        )
+
+
+def _copy(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in tensors.items()}

@@ -1,0 +1,138 @@
+"""Runs that are killed, stopped, resumed, or diverge."""
+
+import csv
+import signal
+import subprocess
+import sys
+import time
+
+import ase.io
+import pytest
+import torch
+from helpers import TINY, alloy_frames
+
+import symmforce
+from symmforce import InputError
+from symmforce.training.checkpoint import read_checkpoint
+from symmforce.training.trainer import Trainer
+
+OPTIONS = TINY | {"device": "cpu", "threads": 2, "batch_size": 8}
+
+
+@pytest.fixture
+def data(tmp_path):
+    ase.io.write(tmp_path / "data.xyz", alloy_frames(20))
+    return tmp_path / "data.xyz"
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def history(output):
+    with output.with_name("model.history.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def interrupt_at(fraction):
+    def progress(now):
+        if now.fraction >= fraction:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("fraction", [0.01, 0.52, 1.0])
+def test_an_interrupted_run_leaves_a_model_and_resumes_to_the_same_weights(data, output, fraction):
+    with pytest.raises(KeyboardInterrupt):
+        symmforce.train(data, output=output, epochs=20, progress=interrupt_at(fraction), **OPTIONS)
+    assert symmforce.load(output).metadata["training"]["epochs"] == pytest.approx(20 * fraction, abs=0.4)
+    symmforce.train(data, output=output, resume=True, device="cpu", threads=2)
+    assert_same_weights(symmforce.load(output), symmforce.train(data, epochs=20, **OPTIONS))
+    assert [float(row["epoch"]) for row in history(output)] == list(range(21))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_a_process_survives_kill_sigterm_and_ctrl_c_in_turn(data, output):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (OPTIONS | {"epochs": 600}).items()]
+    command, checkpoint = (
+        [sys.executable, "-m", "symmforce", "train", data, "-o", output, "--resume", *flags],
+        output.with_suffix(".checkpoint"),
+    )
+    expected = symmforce.train(data, epochs=600, **OPTIONS)
+    for number, status in ((signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)):
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            lines = (line for line in process.stderr if "epoch" in line)
+            next(lines), next(lines)
+            time.sleep(0.013)
+            process.send_signal(number)
+            assert "Traceback" not in process.stderr.read()
+        assert process.returncode == status
+        assert not read_checkpoint(checkpoint).finished
+        assert (
+            number == signal.SIGKILL
+            or symmforce.load(output).metadata["errors"]["valid"]["forces"]["rmse"] < 200
+        )
+    subprocess.run(command, check=True, capture_output=True)
+    assert_same_weights(symmforce.load(output), expected)
+
+
+def test_resuming_on_other_data_or_options_is_refused_and_harms_nothing(data, output):
+    symmforce.train(data, output=output, epochs=2, **OPTIONS)
+    before = {path: path.read_bytes() for path in output.parent.iterdir()}
+    frames = symmforce.read(data)
+    frames[3].calc.results["energy"] += 1e-6
+    with pytest.raises(InputError, match="other data"):
+        symmforce.train(frames, output=output, resume=True)
+    with pytest.raises(InputError, match="seed = 0, and cannot go on with 1"):
+        symmforce.train(data, output=output, resume=True, seed=1)
+    assert {path: path.read_bytes() for path in output.parent.iterdir()} == before
+    assert symmforce.train(data, output=output, resume=True, epochs=3).metadata["training"]["epochs"] == 3
+
+
+def test_nothing_is_replaced_without_overwrite(data, output):
+    with pytest.raises(KeyboardInterrupt):
+        symmforce.train(data, output=output, epochs=4, progress=interrupt_at(0.5), **OPTIONS)
+    with pytest.raises(InputError, match=r"model\.safetensors: exists already.*--overwrite"):
+        symmforce.train(data, output=output)
+    output.unlink()
+    with pytest.raises(InputError, match="unfinished run; go on with --resume"):
+        symmforce.train(data, output=output)
+    with pytest.raises(InputError, match="is an input"):
+        symmforce.train(data, output=data, overwrite=True)
+    symmforce.train(data, output=output, overwrite=True, epochs=1, **OPTIONS)
+    assert len(history(output)) == 2
+    output.with_suffix(".checkpoint").unlink()
+    with pytest.raises(InputError, match="exists already"):
+        symmforce.train(data, output=output, resume=True)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, 1e6])
+@pytest.mark.parametrize("when", [10, 11], ids=["within a round", "at its end"])
+def test_a_diverging_step_is_rolled_back_and_reported(data, output, monkeypatch, caplog, poison, when):
+    update, calls = Trainer.update, iter(range(10**6))
+
+    def poisoned(trainer, *arguments):
+        rate = update(trainer, *arguments)
+        if next(calls) == when:
+            trainer.model.mlp.first.data.fill_(poison)
+        return rate
+
+    monkeypatch.setattr(Trainer, "update", poisoned)
+    symmforce.train(data, output=output, epochs=30, **OPTIONS)
+    rows = history(output)
+    assert caplog.text.count("Rolled back to step 9") == int(rows[-1]["rollbacks"]) == 1
+    assert float(rows[-1]["valid_loss"]) < 0.5 * float(rows[0]["valid_loss"])
+
+
+def test_an_absurd_learning_rate_still_ends_in_a_finite_model(data, output, caplog):
+    symmforce.train(data, output=output, epochs=30, learning_rate=1e4, **OPTIONS)
+    assert "diverged" in caplog.text
+    assert symmforce.load(output).metadata["errors"]["valid"]["forces"]["rmse"] <= 1.1 * float(
+        history(output)[0]["forces_rmse"]
+    )
