@@ -69,7 +69,8 @@ class Terms(NamedTuple):
 def sparse_terms(table: np.ndarray, dtype: np.dtype) -> Terms:
     a, b, c = table.nonzero()
     first = np.searchsorted(a, np.arange(len(table) + 1))
-    return Terms(*(index.astype(np.uint32) for index in (first, b, c)), table[a, b, c].astype(dtype))
+    first, left, right = (index.astype(np.uint32) for index in (first, b, c))
+    return Terms(first, left, right, table[a, b, c].astype(dtype))
 
 
 @step

@@ -59,7 +59,7 @@ def _find_device(options: ComputeOptions) -> torch.device:
         return torch.device("cpu")
     if int(number or 0) >= torch.cuda.device_count():
         raise InputError(f"device {options.device}: torch finds no such CUDA GPU here; use --device cpu")
-    return torch.device(kind, int(number) if number else None)
+    return torch.device(kind, int(number)) if number else torch.device(kind)
 
 
 def find_backend(name: str, device: torch.device) -> str:

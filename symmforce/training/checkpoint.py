@@ -77,9 +77,9 @@ class RunFiles:
         outputs = self.model, self.checkpoint, self.history
         for path in outputs:
             check_output(path, overwrite=True)
-        for path in inputs:
-            if Path(path).resolve() in map(Path.resolve, outputs):
-                raise InputError(f"{path}: is an input, and cannot be an output too")
+        for name in inputs:
+            if Path(name).resolve() in map(Path.resolve, outputs):
+                raise InputError(f"{name}: is an input, and cannot be an output too")
         if resume and self.checkpoint.exists():
             return read_checkpoint(self.checkpoint)
         check_output(self.model, overwrite)

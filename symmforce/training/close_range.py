@@ -25,7 +25,7 @@ MIN_PUSH = 0.1  # eV/Å
 
 
 def closest_approach(examples: Sequence[Example], numbers: Sequence[int], cutoff: float) -> np.ndarray:
-    """(elements, elements) Å: the shortest distance in the data, or for a pair that never met, an estimate."""
+    """(elements, elements) Å: the shortest distance in the data, estimated for a pair that never met."""
     shortest = np.full(len(numbers) ** 2, np.inf)
     for example in examples:
         around = example.neighborhoods

@@ -125,9 +125,8 @@ class Loop:
             self.step / self.trainer.steps_per_epoch,
             float(np.mean(losses)) if losses else None,
         )
-        penalty = self.trainer.penalty(
-            (table["forces"]["mae"] / 1000 if "forces" in table else loss) / self.trainer.force_scale
-        )
+        noise = table["forces"]["mae"] / 1000 if "forces" in table else loss
+        penalty = self.trainer.penalty(noise, self.fraction)
         return Record(
             epoch,
             self.step,

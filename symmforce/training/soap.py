@@ -60,7 +60,7 @@ class Soap:
 
 
 def _conditioned(covariance: Tensor) -> Tensor:
-    """Scaled to trace one, plus a little of the identity: directions with no gradient then stay as they are."""
+    """Scaled to trace one, plus a little of the identity, which keeps directions with no gradient still."""
     scaled = covariance / (covariance.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-30)
     scaled.diagonal(dim1=1, dim2=2).add_(1e-10)
     return scaled

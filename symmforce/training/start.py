@@ -51,14 +51,14 @@ def start_model(
 
 
 def _proportions(counts: np.ndarray, parts: int, generator: torch.Generator) -> Tensor:
-    """If there are enough parts, each element gets its own, but for the commonest, which has the shared one."""
+    """With a part for each element but one, the commonest is left with the shared part alone."""
     if len(counts) == parts + 1:
         return torch.eye(len(counts))[:, np.argsort(counts, kind="stable")[:parts]]
     return torch.randn(len(counts), parts, generator=generator) / max(1, parts) ** 0.5
 
 
 def _radial_start(sizes: Architecture, shortest: Tensor, generator: torch.Generator) -> Tensor:
-    """Gaussians from just inside each pair's shortest distance to near the cutoff, a little wider than their spacing.
+    """Overlapping Gaussians, from just inside each pair's shortest distance to near the cutoff.
 
     They are dealt out to a few groups. With few elements, each group sums over one neighbour element.
     With more, the first sums over all, and the others weight the elements at random.
@@ -89,7 +89,7 @@ def _sample(examples: Sequence[Example], elements: int, seed: int) -> list[Examp
 
 
 def _standardize(model: Potential, sample: Sequence[Example], compute: Compute) -> None:
-    """Each element's mean and deviation of the features, leaning on those of all elements where it is rare."""
+    """Each element's mean and deviation of the features. A rare one leans on those of all elements."""
     sums = model.offsets.new_zeros(len(model.numbers), 3, model.sizes.features)
     for chunk in in_chunks((example.neighborhoods for example in sample), 20_000):
         batch = Batch.join(chunk, compute.device)

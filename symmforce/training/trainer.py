@@ -21,11 +21,11 @@ from symmforce.training.optimizer import Optimizer
 BATCH_ATOMS = 256
 WARM_UP = 30  # steps
 MAX_GRADIENT = 100.0  # only spikes are clipped; a limit near the usual norm slows the fit by a third
-PENALTY, MAX_PENALTY, PENALTY_ATOMS = 0.5, 3e-3, 8000
+PENALTY, MAX_PENALTY, PENALTY_ATOMS = 11.0, 3e-3, 8000
 
 
 class Trainer:
-    """Which frames a step sees follows from the seed and its number alone, so a run can go on from any step."""
+    """A step's frames follow from the seed and the step's number alone, so a run can go on from any step."""
 
     def __init__(
         self, model: Potential, examples: Sequence[Example], options: FitOptions, compute: Compute
@@ -73,19 +73,17 @@ class Trainer:
         self._optimizer.step(self._gradients, count, rate, penalty)
         return rate
 
-    def penalty(self, error: float) -> float:
-        """The L2 penalty for a validation error, given as a fraction of the forces' size.
+    def penalty(self, error: float, progress: float) -> float:
+        """The L2 penalty for a mean absolute error of the validation forces, in eV/Å.
 
-        What no local model explains acts as noise. Like a Bayesian prior, the penalty grows with that noise's
-        square and shrinks with more data: it holds a metal's fit back, and lets a molecule's go on improving.
+        What no local model explains acts as noise. Like a Bayesian prior, the penalty grows with that noise
+        and shrinks with more data: it holds a metal's fit back, and lets a molecule's go on improving.
+        It starts from 0, because early errors come from an unfinished fit, not from noise.
         """
+        noise = min(1.0, error / self.force_scale)
         plenty = max(1, self.loss.mean_size * len(self.examples) / PENALTY_ATOMS)
-        return (
-            self.options.regularization
-            * self.force_scale
-            * min(MAX_PENALTY, PENALTY * error * error)
-            / plenty
-        )
+        strength = min(MAX_PENALTY, PENALTY * noise**3) * self.force_scale / plenty
+        return self.options.regularization * progress * strength
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors of the model and the optimiser."""

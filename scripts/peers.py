@@ -1,0 +1,95 @@
+"""Train NEP or MACE for a while, and write its forces on a test file as JSON.
+
+benchmark_accuracy.py runs this with the peers' own Python, which needs torchnep and mace-torch.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from time import perf_counter, sleep
+
+import ase.io
+import torch
+from ase.calculators.calculator import Calculator
+
+
+def nep(train: Path, folder: Path, seconds: float) -> Iterator[tuple[float, Calculator]]:
+    """Runs of the tuned schedule, which is counted in epochs: a short one, then one stretched to `seconds`."""
+    from torchnep import train_nep
+    from torchnep.ase_calculator import NEP
+
+    frames = ase.io.read(train, ":")
+    elements = sorted({symbol for atoms in frames for symbol in atoms.symbols})
+
+    def run(epochs: int) -> tuple[float, Calculator]:
+        lines = [
+            f"type {len(elements)} {' '.join(elements)}",
+            "cutoff 5 5",
+            "basis_size 8 8",
+            "l_max 4 2 0",
+            "batch 2",
+        ]
+        lines += [f"epoch {epochs}", "lr_scheduler step", f"scheduler_patience {max(1, epochs // 8)}"]
+        (folder / "nep.in").write_text("\n".join([*lines, "stage2 1", f"start_stage2 {3 * epochs // 4}", ""]))
+        output, started = folder / str(epochs), perf_counter()
+        train_nep(str(folder / "nep.in"), str(train), str(output), device="cpu", run_seed=1, restart=False)
+        return perf_counter() - started, NEP(str(output / "nep_best.txt"))
+
+    short = run(8)
+    yield short
+    yield run(round(8 * seconds / short[0]))
+
+
+def mace(train: Path, folder: Path, seconds: float) -> Iterator[tuple[float, Calculator]]:
+    """One run of MACE 32x0e, stopped after `seconds`. Each checkpoint is its best model so far."""
+    from mace.calculators import MACECalculator
+
+    options = "--name m --energy_key energy --forces_key forces --stress_key stress --E0s average --r_max 5.0"
+    options += (
+        " --hidden_irreps 32x0e --batch_size 2 --default_dtype float32 --valid_fraction 0.05 --ema --seed 1"
+    )
+    command = [sys.executable, "-m", "mace.cli.run_train", "--train_file", str(train), *options.split()]
+    subprocess.run(
+        [*command, "--max_num_epochs", "0", "--save_cpu"], cwd=folder, check=True
+    )  # the empty model
+    started, times = perf_counter(), {}
+    with subprocess.Popen(
+        [*command, "--keep_checkpoints", "--checkpoints_dir", "run"], cwd=folder
+    ) as process:
+        while perf_counter() - started < seconds and process.poll() is None:
+            sleep(1)
+            times = dict.fromkeys(folder.glob("run/*.pt"), perf_counter() - started) | times
+        process.kill()
+    for path, elapsed in sorted(times.items(), key=lambda item: item[1]):
+        model = torch.load(folder / "m.model", weights_only=False)
+        with suppress(RuntimeError, EOFError):  # the last checkpoint may be cut off
+            model.load_state_dict(torch.load(path, weights_only=False)["model"])
+            yield elapsed, MACECalculator(models=[model], default_dtype="float32")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=["nep", "mace"])
+    for name in ("train", "test", "folder"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("seconds", type=float)
+    options = parser.parse_args()
+    os.environ["TORCHNEP_PREPROC_WORKERS"] = "1"
+    test, fit = ase.io.read(options.test, ":"), {"nep": nep, "mace": mace}[options.peer]
+    results = [
+        {
+            "seconds": seconds,
+            "forces": [row for atoms in test for row in calculator.get_forces(atoms.copy()).tolist()],
+        }
+        for seconds, calculator in fit(options.train.resolve(), options.folder, options.seconds)
+    ]
+    (options.folder / "forces.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
