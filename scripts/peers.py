@@ -9,7 +9,6 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from time import perf_counter, sleep
 
@@ -54,22 +53,19 @@ def mace(train: Path, folder: Path, seconds: float) -> Iterator[tuple[float, Cal
         " --hidden_irreps 32x0e --batch_size 2 --default_dtype float32 --valid_fraction 0.05 --ema --seed 1"
     )
     command = [sys.executable, "-m", "mace.cli.run_train", "--train_file", str(train), *options.split()]
-    subprocess.run(
-        [*command, "--max_num_epochs", "0", "--save_cpu"], cwd=folder, check=True
-    )  # the empty model
+    command += ["--keep_checkpoints", "--checkpoints_dir", "run"]
     started, times = perf_counter(), {}
-    with subprocess.Popen(
-        [*command, "--keep_checkpoints", "--checkpoints_dir", "run"], cwd=folder
-    ) as process:
+    with subprocess.Popen(command, cwd=folder) as process:
         while perf_counter() - started < seconds and process.poll() is None:
             sleep(1)
             times = dict.fromkeys(folder.glob("run/*.pt"), perf_counter() - started) | times
         process.kill()
+    # With no epochs left to run, MACE writes the whole model that the checkpoints' weights belong to.
+    subprocess.run([*command, "--restart_latest", "--max_num_epochs", "0"], cwd=folder, check=True)
     for path, elapsed in sorted(times.items(), key=lambda item: item[1]):
         model = torch.load(folder / "m.model", weights_only=False)
-        with suppress(RuntimeError, EOFError):  # the last checkpoint may be cut off
-            model.load_state_dict(torch.load(path, weights_only=False)["model"])
-            yield elapsed, MACECalculator(models=[model], default_dtype="float32")
+        model.load_state_dict(torch.load(path, weights_only=False)["model"])
+        yield elapsed, MACECalculator(models=[model], default_dtype="float32")
 
 
 def main() -> None:

@@ -47,7 +47,7 @@ def summarize(frames: Sequence[Frame], cutoff: float | None = None) -> dict[str,
     }
 
 
-def composition_residuals(structures: Sequence[Atoms], energies: Sequence[float]) -> np.ndarray:
+def _composition_residuals(structures: Sequence[Atoms], energies: Sequence[float]) -> np.ndarray:
     """Each energy per atom, less what a constant for each element explains."""
     counts = np.array([np.bincount(atoms.numbers, minlength=len(chemical_symbols)) for atoms in structures])
     sizes = counts.sum(1)
@@ -113,7 +113,7 @@ def _outliers(label: str, values: dict[Frame, np.ndarray]) -> list[dict[str, Any
     if label == "energy":
         energies = [frame.energy or 0.0 for frame in frames]
         measure, what = (
-            composition_residuals([frame.atoms for frame in frames], energies),
+            _composition_residuals([frame.atoms for frame in frames], energies),
             "energy above its composition's",
         )
     else:

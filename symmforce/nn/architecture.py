@@ -60,13 +60,13 @@ class Architecture:
         return neighbors * edge + 4 * dense + self.channels * sparse
 
 
-# radial, channels, l_max, shifts, products, l_product, hidden, layers: for one element, and for several.
-# One element is best served by angular detail; several need radial functions to tell the neighbours apart.
+# radial, channels, l_max, shifts, products, l_product, hidden, layers: for one or two elements, and for more.
+# Few elements are best served by angular detail; more need radial functions to tell the neighbours apart.
 PRESETS = {
     "g1": ((16, 1, 0, 1, 0, 0, 32, 2), (32, 1, 0, 1, 0, 0, 32, 2)),
     "fast": ((8, 8, 4, 3, 1, 2, 16, 1), (16, 8, 2, 4, 1, 2, 16, 1)),
-    "balanced": ((16, 16, 4, 3, 1, 3, 32, 1), (24, 16, 3, 3, 1, 3, 32, 2)),
-    "accurate": ((16, 16, 6, 4, 2, 4, 32, 2), (48, 32, 4, 2, 1, 3, 64, 2)),
+    "balanced": ((16, 8, 4, 5, 1, 4, 32, 1), (24, 16, 3, 3, 1, 3, 32, 2)),
+    "accurate": ((16, 16, 6, 4, 2, 4, 32, 2), (32, 16, 4, 3, 2, 4, 32, 2)),
 }
 MAX_OWN_MATRICES = 4  # with more elements than this, all share one set, so that a step's cost stays level
 
@@ -74,7 +74,7 @@ MAX_OWN_MATRICES = 4  # with more elements than this, all share one set, so that
 def choose_architecture(options: ModelOptions, elements: int, cutoff: float) -> Architecture:
     """The preset, adapted to the data, with the sizes that the user gave."""
     rank = elements if elements <= MAX_OWN_MATRICES else 1
-    sizes = replace(Architecture(cutoff, *PRESETS[options.preset][elements > 1]), element_rank=rank)
+    sizes = replace(Architecture(cutoff, *PRESETS[options.preset][elements > 2]), element_rank=rank)
     given = {name: value for name, value in asdict(options).items() if value is not None and name != "preset"}
     sizes = replace(sizes, **given)
     return replace(

@@ -6,12 +6,13 @@ the wrong sign or order. That part then fits much better once it is put right.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import permutations
+from itertools import permutations, product
 
 import numpy as np
+from ase.data import covalent_radii
 
 from symmforce.data.frames import Frame
-from symmforce.data.summary import composition_residuals
+from symmforce.data.neighbors import find_neighbors
 from symmforce.nn.evaluator import Result
 from symmforce.training.metrics import UNITS, label_pairs
 
@@ -43,56 +44,55 @@ def convention_doubts(frames: Sequence[Frame], results: Sequence[Result]) -> lis
 
 def _doubts(group: list[tuple[Frame, Result]]) -> Iterator[tuple[str, str]]:
     pairs = [label_pairs(*member) for member in group]
-    if _energies_run_backwards(group):
-        yield "forces", "the forces have the opposite sign to what the energies need; are they gradients?"
+    if _squeezed_pairs_attract([frame for frame, _ in group]):
+        yield "forces", "the forces pull the closest atoms together, so they need the opposite sign"
     for label, noun in (("forces", "forces"), ("stress", "stresses")):
         if not (present := [pair[label] for pair in pairs if label in pair]):
             continue
         given, predicted = map(np.concatenate, zip(*present, strict=True))
-        candidates = [(given, -given, predicted, "with the opposite sign")]
-        if label == "stress":
-            shear, expected = given[:, 3:], predicted[:, 3:]
-            for order in map(list, list(permutations(range(3)))[1:]):
-                moved = SHEARS[np.not_equal(order, range(3))]
-                how = (
-                    " and ".join(moved) + " swapped"
-                    if len(moved) == 2
-                    else "swapped to " + " ".join(SHEARS[order])
-                )
-                how = f"with the shear components {how}"
-                candidates.append((shear, shear[:, order], expected, how))
-                candidates.append(
-                    (
-                        given,
-                        -np.hstack([given[:, :3], shear[:, order]]),
-                        predicted,
-                        f"with the opposite sign, and {how}",
-                    )
-                )
-        scored = [
-            (
-                _rms(changed - model) / before,
-                f"RMSE {_rms(changed - model):.3g} against {before:.3g} {UNITS[label]}",
-                how,
+        if advice := _better_reading(given, predicted, label):
+            yield label, f"the {noun} fit far better {advice}"
+
+
+def _better_reading(given: np.ndarray, predicted: np.ndarray, label: str) -> str | None:
+    readings = [("with the opposite sign", "RMSE", given, -given, predicted)]
+    if label == "stress":
+        # A model can learn a wrong pressure, but the forces fix its shear stresses, so those are judged alone.
+        shear = given[:, 3:]
+        for sign, order in list(product((1, -1), map(list, permutations(range(3)))))[1:]:
+            moved = SHEARS[np.not_equal(order, range(3))]
+            swap = (
+                " and ".join(moved) + " swapped"
+                if len(moved) == 2
+                else "swapped to " + " ".join(SHEARS[order])
             )
-            for values, changed, model, how in candidates
-            if values.size >= MIN_VALUES and (before := _rms(values - model)) > 0
-        ]
-        if scored and (best := min(scored, key=lambda score: round(score[0], 1)))[0] < FAR_BETTER:
-            yield label, f"the {noun} fit far better {best[2]} ({best[1]})"
+            how = ["with the opposite sign"] * (sign < 0) + [f"with the shear components {swap}"] * bool(
+                len(moved)
+            )
+            readings.append(
+                (", and ".join(how), "shear RMSE", shear, sign * shear[:, order], predicted[:, 3:])
+            )
+    advice, best = None, FAR_BETTER
+    for how_read, measure, values, changed, expected in readings:
+        before, after = _rms(values - expected), _rms(changed - expected)
+        if values.size >= MIN_VALUES and after < best * before:
+            advice = f"{how_read} ({measure} {after:.3g} against {before:.3g} {UNITS[label]})"
+            best = 0.8 * after / before  # a more involved reading must be clearly better than a simpler one
+    return advice
 
 
-def _energies_run_backwards(group: list[tuple[Frame, Result]]) -> bool:
-    """If all forces are flipped, the model may follow them, and it is the energies that do not fit."""
-    both = [
-        (frame, result) for frame, result in group if frame.energy is not None and frame.forces is not None
-    ]
-    if len(both) < MIN_VALUES:
-        return False
-    structures = [frame.atoms for frame, _ in both]
-    given = composition_residuals(structures, [frame.energy or 0.0 for frame, _ in both])
-    predicted = composition_residuals(structures, [result.energy for _, result in both])
-    return _rms(given) > 1e-6 and _rms(given + predicted) < FAR_BETTER * _rms(given - predicted)
+def _squeezed_pairs_attract(frames: list[Frame]) -> bool:
+    """If all forces are flipped, the model follows them. But the most compressed bonds must still repel."""
+    frames, pushes = [frame for frame in frames if len(frame.atoms) > 3], []
+    for frame in frames[:: len(frames) // 200 + 1]:
+        found, radii = find_neighbors(frame.atoms, 3.5), covalent_radii[frame.atoms.numbers]
+        if frame.forces is not None and len(found.center):
+            lengths = np.linalg.norm(found.vectors, axis=1) / (radii[found.center] + radii[found.neighbor])
+            k = lengths.argmin()
+            apart = frame.forces[found.neighbor[k]] - frame.forces[found.center[k]]
+            pushes.append((lengths[k], apart @ found.vectors[k]))
+    tightest = [push for _, push in sorted(pushes)[: max(MIN_VALUES, len(pushes) // 4)]]
+    return len(tightest) >= MIN_VALUES and np.mean(np.less(tightest, -0.1)) > 0.8
 
 
 def _rms(values: np.ndarray) -> float:

@@ -95,7 +95,7 @@ def split(frames: list[Frame], fraction: float, seed: int, cutoff: float) -> tup
     remaining = np.bincount(np.concatenate([np.unique(frame.atoms.numbers) for frame in frames]))
     held_out: set[int] = set()
     for index in np.random.default_rng(seed).permutation(len(frames)):
-        if len(held_out) >= np.ceil(fraction * len(frames)):
+        if len(held_out) >= round(fraction * len(frames)):
             break
         numbers = np.unique(frames[index].atoms.numbers)
         if (remaining[numbers] > 2).all() and not is_isolated(frames[index], cutoff):

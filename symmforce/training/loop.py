@@ -20,7 +20,7 @@ from symmforce.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 ROUND_STEPS = 40, 1000  # a round is whole epochs, as long as that keeps it in this range
-BACK_OFF = 0.3  # what each rollback multiplies the learning rate by
+BACK_OFF = 0.5  # what each rollback multiplies the learning rate by
 # A later model has been trained more finely, and a small validation set is noisy, so a near tie goes to it.
 TIE = 1.05
 
@@ -126,7 +126,7 @@ class Loop:
             float(np.mean(losses)) if losses else None,
         )
         noise = table["forces"]["mae"] / 1000 if "forces" in table else loss
-        penalty = self.trainer.penalty(noise, self.fraction)
+        penalty = self.trainer.penalty(noise, epoch)
         return Record(
             epoch,
             self.step,

@@ -21,7 +21,7 @@ from symmforce.training.optimizer import Optimizer
 BATCH_ATOMS = 256
 WARM_UP = 30  # steps
 MAX_GRADIENT = 100.0  # only spikes are clipped; a limit near the usual norm slows the fit by a third
-PENALTY, MAX_PENALTY, PENALTY_ATOMS = 11.0, 3e-3, 8000
+PENALTY, MAX_PENALTY, PENALTY_ATOMS, PENALTY_EPOCHS = 11.0, 3e-3, 8000, 30
 
 
 class Trainer:
@@ -73,17 +73,17 @@ class Trainer:
         self._optimizer.step(self._gradients, count, rate, penalty)
         return rate
 
-    def penalty(self, error: float, progress: float) -> float:
+    def penalty(self, error: float, epoch: float) -> float:
         """The L2 penalty for a mean absolute error of the validation forces, in eV/Å.
 
         What no local model explains acts as noise. Like a Bayesian prior, the penalty grows with that noise
         and shrinks with more data: it holds a metal's fit back, and lets a molecule's go on improving.
-        It starts from 0, because early errors come from an unfinished fit, not from noise.
+        It rises from 0 over the first epochs, whose errors come from an unfinished fit and not from noise.
         """
         noise = min(1.0, error / self.force_scale)
         plenty = max(1, self.loss.mean_size * len(self.examples) / PENALTY_ATOMS)
         strength = min(MAX_PENALTY, PENALTY * noise**3) * self.force_scale / plenty
-        return self.options.regularization * progress * strength
+        return self.options.regularization * min(1, epoch / PENALTY_EPOCHS) * strength
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors of the model and the optimiser."""

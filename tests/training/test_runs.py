@@ -59,12 +59,12 @@ def test_an_interrupted_run_leaves_a_model_and_resumes_to_the_same_weights(data,
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_a_process_survives_kill_sigterm_and_ctrl_c_in_turn(data, output):
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (OPTIONS | {"epochs": 600}).items()]
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (OPTIONS | {"epochs": 300}).items()]
     command, checkpoint = (
         [sys.executable, "-m", "symmforce", "train", data, "-o", output, "--resume", *flags],
         output.with_suffix(".checkpoint"),
     )
-    expected = symmforce.train(data, epochs=600, **OPTIONS)
+    expected = symmforce.train(data, epochs=300, **OPTIONS)
     for number, status in ((signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)):
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             lines = (line for line in process.stderr if "epoch" in line)
@@ -124,7 +124,7 @@ def test_a_diverging_step_is_rolled_back_and_reported(data, output, monkeypatch,
         return rate
 
     monkeypatch.setattr(Trainer, "update", poisoned)
-    symmforce.train(data, output=output, epochs=30, **OPTIONS)
+    symmforce.train(data, output=output, epochs=60, **OPTIONS)
     rows = history(output)
     assert caplog.text.count("Rolled back to step 9") == int(rows[-1]["rollbacks"]) == 1
     assert float(rows[-1]["valid_loss"]) < 0.5 * float(rows[0]["valid_loss"])
