@@ -69,8 +69,9 @@ def main() -> None:
     alone, borrowing = (
         symmforce.train(data, epochs=epochs) for data, epochs in ((few, 200), (few + others, 40))
     )
+    seen = sum(atoms.symbols.count("Pd") for atoms in few)
     print(
-        f"Pd from {sum(atoms.symbols.count('Pd') for atoms in few)} atoms: {force_error(alone, test, 'Pd'):.1f}%; "
+        f"Pd from {seen} atoms: {force_error(alone, test, 'Pd'):.1f}%; "
         f"with 200 more frames that hold no Pd: {force_error(borrowing, test, 'Pd'):.1f}%"
     )
 
@@ -78,9 +79,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         table.save(path := Path(folder, "model.safetensors"))
         slowdown = table.metadata["training"]["seconds"] / 2 / one[0]
-        print(
-            f"{len(table.elements)} elements: {path.stat().st_size / 1e6:.1f} MB, training step {slowdown:.1f}×"
-        )
+        megabytes = path.stat().st_size / 1e6
+        print(f"{len(table.elements)} elements: {megabytes:.1f} MB, training step {slowdown:.1f}×")
 
 
 if __name__ == "__main__":

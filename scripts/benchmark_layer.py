@@ -2,8 +2,8 @@
 
     python scripts/benchmark_layer.py [--atoms 10000] [--device cuda]
 
-A step is the layer, a quadratic read-out, forces, a loss on them, its gradient and an Adam update. The unfused
-stack is the usual one: every edge's terms as a tensor, summed by torch-scatter's `scatter_add` if that is
+A step is the layer, a quadratic read-out, forces, a loss on them, its gradient and an Adam update.
+The unfused stack holds every edge's terms as a tensor, summed by torch-scatter's `scatter_add` if that is
 installed and by `index_add` if not. The contestants take turns, and the quickest step of each counts. Memory
 is the peak of a step above the resting level, each in a process of its own.
 """

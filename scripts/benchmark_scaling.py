@@ -38,9 +38,8 @@ def main() -> None:
             _, status, usage = os.wait4(process.pid, 0)
         if status:
             sys.exit(f"training on {size} atoms failed")
-        print(
-            f"{copies * sample_atoms:>9} atoms: {perf_counter() - started:.0f} s, {usage.ru_maxrss * 1024 / 1e9:.2f} GB"
-        )
+        seconds, gigabytes = perf_counter() - started, usage.ru_maxrss * 1024 / 1e9
+        print(f"{copies * sample_atoms:>9} atoms: {seconds:.0f} s, {gigabytes:.2f} GB")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from ase.calculators.calculator import Calculator
 
 
 def nep(train: Path, folder: Path, seconds: float) -> Iterator[tuple[float, Calculator]]:
-    """Runs of the tuned schedule, which is counted in epochs: a short one, then one stretched to `seconds`."""
+    """Two runs of the tuned schedule, which counts epochs: a short one, then one stretched to `seconds`."""
     from torchnep import train_nep
     from torchnep.ase_calculator import NEP
 

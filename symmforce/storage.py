@@ -21,14 +21,10 @@ KEY = "symmforce"  # of the description in the safetensors metadata
 
 def write(path: FilePath, kind: str, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    header = {
-        "kind": kind,
-        "format_version": FORMAT_VERSION,
-        "written_by": __version__,
-        "crc32": _crc(tensors),
-    }
+    header = {**description, "kind": kind, "format_version": FORMAT_VERSION, "written_by": __version__}
+    header["crc32"] = _checksum(tensors, header)
     with replacing(path) as temporary:
-        temporary.write_bytes(save(tensors, {KEY: json.dumps({**description, **header})}))
+        temporary.write_bytes(save(tensors, {KEY: json.dumps(header)}))
 
 
 def read(path: FilePath, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -41,8 +37,8 @@ def read(path: FilePath, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (no dict)
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path}: is damaged, or is no SymmForce {kind} ({error})") from error
-    if description.get("crc32") != _crc(tensors):
-        raise InputError(f"{path}: is damaged: its tensors do not match their checksum")
+    if description.get("crc32") != _checksum(tensors, description):
+        raise InputError(f"{path}: is damaged: it does not match its checksum")
     return tensors, description
 
 
@@ -63,8 +59,8 @@ def _description(path: FilePath, kind: str, metadata: dict[str, str]) -> dict[st
     return description
 
 
-def _crc(tensors: Mapping[str, Tensor]) -> int:
-    checksum = 0
+def _checksum(tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> int:
+    checksum = zlib.crc32(json.dumps({**description, "crc32": None}, sort_keys=True).encode())
     for name in sorted(tensors):
         checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
     return checksum

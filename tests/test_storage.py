@@ -5,10 +5,10 @@ import pytest
 import torch
 from helpers import ROOT, random_model
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import symmforce
-from symmforce import InputError, SymmForceCalculator
+from symmforce import InputError, SymmForceCalculator, storage
 from symmforce.storage import FORMAT_VERSION
 from symmforce.training.checkpoint import read_checkpoint
 
@@ -25,9 +25,10 @@ def description_of(path):
 
 
 def redescribe(path, change):
-    description, tensors = description_of(path), {name: x.clone() for name, x in load_file(path).items()}
+    """Change the description, with a checksum to match."""
+    tensors, description = storage.read(path, "model")
     change(description)
-    save_file(tensors, path, {"symmforce": json.dumps(description)})
+    storage.write(path, "model", tensors, description)
 
 
 def test_a_model_comes_back_whole_with_its_description(trained, tmp_path):
@@ -47,8 +48,6 @@ def test_a_model_comes_back_whole_with_its_description(trained, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(format_version=FORMAT_VERSION + 1), "newer format version"),
-        (lambda d: d.update(kind="checkpoint"), "is a checkpoint, not a model"),
         (lambda d: d.pop("elements"), "damaged"),
         (lambda d: d.update(elements=["H", "H", "Qq"]), "damaged"),
         (lambda d: d["architecture"].update(hidden=10**12), "hidden must be"),
@@ -62,6 +61,21 @@ def test_a_model_comes_back_whole_with_its_description(trained, tmp_path):
 )
 def test_a_wrong_description_is_refused(path, change, message):
     redescribe(path, change)
+    with pytest.raises(InputError, match=f"model.safetensors: .*{message}"):
+        symmforce.load(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": FORMAT_VERSION + 1}, "newer format version"),
+        ({"kind": "checkpoint"}, "is a checkpoint, not a model"),
+        ({"elements": ["H", "Ag", "Au"]}, "does not match its checksum"),
+    ],
+)
+def test_a_newer_an_edited_or_another_kind_of_file_is_refused(path, change, message):
+    tensors = storage.read(path, "model")[0]
+    save_file(tensors, path, {"symmforce": json.dumps(description_of(path) | change)})
     with pytest.raises(InputError, match=f"model.safetensors: .*{message}"):
         symmforce.load(path)
 

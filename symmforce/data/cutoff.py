@@ -7,24 +7,25 @@ import numpy as np
 from symmforce.data.frames import Frame
 from symmforce.data.neighbors import find_neighbors
 
-CUTOFF_RANGE, MOLECULAR_CUTOFF, NEIGHBORS = (4.5, 7.0), 5.0, 34
+NEIGHBORS = 34
+SHORTEST, LONGEST = 4.5, 7.0  # Å
+MOLECULAR = 5.0  # Å, for an atom of a small molecule, which never has that many neighbours
+MAX_VOLUME = 150  # Å³ for each atom of a solid
+MIN_SPACING = 2.0  # Å between the atoms of an open crystal
+SAMPLE_ATOMS = 2000
 
 
 def choose_cutoff(frames: Sequence[Frame]) -> float:
-    """The radius that holds NEIGHBORS atoms around the median atom, within CUTOFF_RANGE."""
+    """The radius that holds NEIGHBORS atoms around the median atom, from SHORTEST to LONGEST."""
     radii = []
-    for frame in frames[:: max(1, sum(len(frame.atoms) for frame in frames) // 2000)]:
-        found = find_neighbors(frame.atoms, CUTOFF_RANGE[1], place=frame.place)
-        counts, distance = (
-            np.bincount(found.center, minlength=len(frame.atoms)),
-            np.linalg.norm(found.vectors, axis=1),
-        )
+    for frame in frames[:: max(1, sum(len(frame.atoms) for frame in frames) // SAMPLE_ATOMS)]:
+        found = find_neighbors(frame.atoms, LONGEST, place=frame.place)
+        counts = np.bincount(found.center, minlength=len(frame.atoms))
+        distance = np.linalg.norm(found.vectors, axis=1)
         places = (counts.cumsum() - counts + NEIGHBORS)[counts > NEIGHBORS]
         radii += distance[np.lexsort((distance, found.center))][places].tolist()
-        sparse = (
-            CUTOFF_RANGE[1]
-            if frame.atoms.pbc.all() and len(distance) >= 8 * len(counts)
-            else MOLECULAR_CUTOFF
-        )
-        radii += [sparse] * (len(counts) - len(places))
-    return round(float(np.clip(np.median(radii), *CUTOFF_RANGE)), 1)
+        # An open crystal such as caesium's has few neighbours too, but no vacuum and no short bonds.
+        crystal = frame.atoms.pbc.all() and frame.atoms.cell.volume < MAX_VOLUME * len(counts)
+        crystal = crystal and len(distance) > 0 and distance.min() > MIN_SPACING
+        radii += [LONGEST if crystal else MOLECULAR] * (len(counts) - len(places))
+    return round(float(np.clip(np.median(radii), SHORTEST, LONGEST)), 1)

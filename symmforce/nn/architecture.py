@@ -36,11 +36,9 @@ class Architecture:
     def live_features(self) -> np.ndarray:
         """(features,) False for the 3-body products A_c·A_{c+s} in which c + s is no channel."""
         live = np.ones(self.features, bool)
-        for shift in range(self.shifts if self.l_max else 0):
-            group = live[self.radial :].reshape(-1, self.channels)[shift * (self.l_max + 1) :][
-                : self.l_max + 1
-            ]
-            group[:, self.channels - shift :] = False
+        rows, degrees = live[self.radial :].reshape(-1, self.channels), self.l_max + 1
+        for shift in range(self.shifts):
+            rows[shift * degrees : (shift + 1) * degrees, self.channels - shift :] = False
         return live
 
     def flops(self, neighbors: float = 30) -> float:

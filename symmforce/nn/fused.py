@@ -1,4 +1,4 @@
-"""A `Potential` on the CPU's fused kernel: its weights in the kernel's layout, and the rule that trains them."""
+"""A `Potential` on the CPU's fused kernel: its weights in the kernel's layout, and their gradient."""
 
 import math
 from typing import TYPE_CHECKING, Any

@@ -11,7 +11,8 @@ from symmforce.ops.edges import Edges
 
 
 class G1Layer(nn.Module):
-    """G1_k = 0.1 · charge · Σ_j fc(r_j) · exp(-eta_k · (r_j - Fs_k)²), with fc(r) = exp(1 - 1 / (1 - (r / cutoff)²)).
+    """G1_k = 0.1 · charge · Σ_j fc(r_j) · exp(-eta_k · (r_j - Fs_k)²), where
+    fc(r) = exp(1 - 1 / (1 - (r / cutoff)²)).
 
     Maps distances (..., neighbors) to (..., n_features). Any distance at or past the cutoff is padding.
     The widths `eta` and the centres `Fs` are trained. Derivatives of every order are right; the first two

@@ -31,7 +31,7 @@ class AtomicMLP(nn.Module):
         self.output = nn.Parameter(torch.zeros(stack, hidden + sizes.features + 1))
 
     def small_weights(self, own: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For each element: biases (layers, hidden), and in eV the head (hidden,), skip (features,) and constant."""
+        """Each element's biases (layers, hidden), and its head, skip and constant in eV."""
         head, skip, constant = (self.scale * per_element(own, self.output)).split(
             [self.sizes.hidden, self.sizes.features, 1], 1
         )

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 # Kernels allocate nothing, so they need no reference counts on their arrays.
 _SETTINGS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
-# numba notices only changes to a kernel's own file, so the cache's name depends on every file that it inlines.
+# numba notices only changes to a kernel's own file, so the cache's name depends on all that it inlines.
 _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "ops" / "edges.py"]
 _FINGERPRINT = hashlib.sha256(b"".join(source.read_bytes() for source in _SOURCES)).hexdigest()[:12]
 

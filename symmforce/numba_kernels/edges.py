@@ -194,7 +194,7 @@ def spread_cotangent(cotangent: Grid, space: EdgeSpace, place: int, angular: boo
 
 @step
 def pull_radial(space: EdgeSpace, parameters: Grid, gradient: Grid | None) -> None:
-    """From the radial functions' cotangents to the distances', adding to the parameters' gradient if given."""
+    """From the radial functions' cotangents to the distances', adding to `gradient` if it is given."""
     geometry, pairs = space.geometry, parameters.shape[-2] // 3
     for slot in range(space.first[BLOCK]):
         distance, envelope, pair = (

@@ -17,7 +17,7 @@ class Edges:
 
     With `vectors` (edges, 3) and `radial` (3, pairs, K) = weight, eta and Fs, the density is
 
-        B[i, lm, k] = Σ_e weight[p, k] · envelope(r) · exp(-eta[p, k] · (r - Fs[p, k])²) · Y_lm(vectors[e] / r)
+        B[i, lm, k] = Σ_e weight[p, k]·envelope(r)·exp(-eta[p, k]·(r - Fs[p, k])²)·Y_lm(vectors[e] / r)
 
     over the edges e of atom i, where r = |vectors[e]| and p = pair[e]. With l_max = 0, `vectors` may be
     (edges, 1) instead and holds r itself, of any sign and size.

@@ -87,7 +87,7 @@ class RunFiles:
             check_output(self.history, overwrite)
         elif not read_checkpoint(self.checkpoint).finished:
             raise InputError(
-                f"{self.checkpoint}: holds an unfinished run; go on with --resume, or start anew with --overwrite"
+                f"{self.checkpoint}: is an unfinished run; go on with --resume, or give --overwrite"
             )
         return None
 

@@ -57,7 +57,7 @@ def _doubts(group: list[tuple[Frame, Result]]) -> Iterator[tuple[str, str]]:
 def _better_reading(given: np.ndarray, predicted: np.ndarray, label: str) -> str | None:
     readings = [("with the opposite sign", "RMSE", given, -given, predicted)]
     if label == "stress":
-        # A model can learn a wrong pressure, but the forces fix its shear stresses, so those are judged alone.
+        # A model can learn a wrong pressure, but the forces fix its shear stresses, so they are judged alone.
         shear = given[:, 3:]
         for sign, order in list(product((1, -1), map(list, permutations(range(3)))))[1:]:
             moved = SHEARS[np.not_equal(order, range(3))]

@@ -11,7 +11,8 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from symmforce.data.batch import Neighborhoods
 from symmforce.data.frames import Frame
 from symmforce.errors import InputError
-from symmforce.nn.evaluator import Result
+from symmforce.nn.evaluator import Evaluator, Result
+from symmforce.nn.potential import Potential
 from symmforce.ops.backends import Compute
 from symmforce.options import FitOptions
 
@@ -53,6 +54,10 @@ class Example:
         return np.array([energy**2, np.mean((result.forces - self.forces) ** 2), np.mean(strain**2)])
 
 
+def predict(model: Potential, examples: Sequence[Example], compute: Compute) -> list[Result]:
+    return list(Evaluator(model, compute)(example.neighborhoods for example in examples))
+
+
 def label_weights(frame: Frame) -> np.ndarray:
     present = [
         label is not None and len(frame.atoms) > 0 for label in (frame.energy, frame.forces, frame.stress)
@@ -78,8 +83,18 @@ def usable(frames: list[Frame], options: FitOptions) -> list[Frame]:
 
 def force_scale(examples: Sequence[Example]) -> float:
     """The size of a typical force in eV/Å, which is also that of a site energy's variation in eV."""
-    squares = [np.mean(example.forces**2) for example in examples if example.weights[1]]
-    return float(np.clip(np.sqrt(np.mean(squares)), 0.05, 5)) if squares else 1.0
+    weights = [example.weights[1] for example in examples]
+    if not any(weights):
+        return 1.0
+    square = np.average([np.mean(example.forces**2) for example in examples], weights=weights)
+    return float(np.clip(np.sqrt(square), 0.05, 5))
+
+
+def force_error(examples: Sequence[Example], forces: np.ndarray) -> float | None:
+    """The weighted MAE in eV/Å of `forces`, whose leading atoms are the examples'; None without labels."""
+    weights = np.repeat([example.weights[1] for example in examples], [example.size for example in examples])
+    errors = abs(forces[: len(weights)] - np.concatenate([example.forces for example in examples]))
+    return float((weights @ errors).mean() / weights.sum()) if weights.any() else None
 
 
 def is_isolated(frame: Frame, cutoff: float) -> bool:

@@ -10,19 +10,18 @@ import torch
 from torch import Tensor
 
 from symmforce.errors import InputError
-from symmforce.nn.evaluator import Evaluator
 from symmforce.training.checkpoint import Snapshot
-from symmforce.training.dataset import Example
+from symmforce.training.dataset import Example, force_error, predict
 from symmforce.training.history import Progress, Record
 from symmforce.training.metrics import UNITS, errors
-from symmforce.training.trainer import Trainer
+from symmforce.training.trainer import Step, Trainer
 
 logger = logging.getLogger(__name__)
 
 ROUND_STEPS = 40, 1000  # a round is whole epochs, as long as that keeps it in this range
 BACK_OFF = 0.5  # what each rollback multiplies the learning rate by
 # A later model has been trained more finely, and a small validation set is noisy, so a near tie goes to it.
-TIE = 1.05
+TIE = 1.1
 
 
 class Loop:
@@ -36,7 +35,7 @@ class Loop:
             self.snapshot, last = resumed, resumed.history[-1]
             self.step, self.rollbacks, self.seconds = last.step, last.rollbacks, last.seconds
         else:
-            worst = trainer.loss.by_frame(examples, self._predict(examples)).max()
+            worst = trainer.loss.by_frame(examples, predict(trainer.model, examples, trainer.compute)).max()
             record = self._validate([])
             limits = 20 * math.sqrt(worst) + 1, 5 * record.valid_loss + 1
             if not all(map(math.isfinite, limits)):
@@ -57,22 +56,22 @@ class Loop:
         self.trainer.gradient(self.step, 0)  # kernels compile here, off the clock
         origin = monotonic() - self.seconds
         while self.fraction < 1:
-            losses, stop = [], self.step + self._round_steps()
+            steps, stop = [], self.step + self._round_steps()
             while self.step < stop and self.fraction < 1:
-                loss = self.trainer.gradient(self.step, self.fraction)
-                if loss <= self.snapshot.limits[0]:
+                taken = self.trainer.gradient(self.step, self.fraction)
+                if taken.loss <= self.snapshot.limits[0]:
                     caution, penalty = BACK_OFF**self.rollbacks, self.snapshot.history[-1].penalty
                     self.learning_rate = self.trainer.update(self.updates, self.fraction, caution, penalty)
                     self.updates += 1
-                    losses.append(loss)
+                    steps.append(taken)
                 else:
-                    self._roll_back(loss)
+                    self._roll_back(taken.loss)
                 self.step, self.seconds = self.step + 1, monotonic() - origin
                 report(Progress(self.fraction, self.seconds, self.snapshot.history[-1]))
-            record = self._validate(losses)
+            record = self._validate(steps)
             if not record.valid_loss <= self.snapshot.limits[1]:
                 self._roll_back(record.valid_loss)
-                record = self._validate(losses)
+                record = self._validate(steps)
             best = _copy(self.trainer.model.state_dict()) if self._is_best(record) else self.snapshot.best
             history = (*self.snapshot.history, record)
             self.snapshot = Snapshot(
@@ -81,10 +80,16 @@ class Loop:
             report(Progress(self.fraction, self.seconds, record))
             yield
 
-    def load_best(self) -> None:
-        """Leave the model at its best weights, which after an interruption may be newer than the snapshot."""
-        if self.step == self.snapshot.history[-1].step or not self._is_best(self._validate([])):
-            self.trainer.model.load_state_dict(self.snapshot.best)
+    def return_to_best(self) -> bool:
+        """Put the best weights in the model, unless the latest are the best, and say whether it changed."""
+        if self._is_best(self._validate([])):
+            return False
+        lowest = min(self.snapshot.history, key=lambda record: record.valid_loss)
+        logger.info(
+            "The validation loss was lowest at epoch %.0f, so an earlier model is kept.", lowest.epoch
+        )
+        self.trainer.model.load_state_dict(self.snapshot.best)
+        return True
 
     def _is_best(self, record: Record) -> bool:
         return record.valid_loss <= TIE * min(earlier.valid_loss for earlier in self.snapshot.history)
@@ -112,31 +117,25 @@ class Loop:
                 tensor.copy_(stored[name])
         self.updates = self.snapshot.updates
 
-    def _predict(self, examples: Sequence[Example]) -> list:
-        return list(Evaluator(self.trainer.model, self.trainer.compute)(e.neighborhoods for e in examples))
-
-    def _validate(self, losses: list[float]) -> Record:
+    def _validate(self, steps: list[Step]) -> Record:
+        trainer = self.trainer
         with np.errstate(all="ignore"):  # a diverged model overflows
-            results = self._predict(self.valid)
-            loss = math.sqrt(self.trainer.loss.by_frame(self.valid, results).mean())
+            results = predict(trainer.model, self.valid, trainer.compute)
+            # The mean of the roots, so that one hard frame does not decide which model is kept.
+            loss = float(np.sqrt(trainer.loss.by_frame(self.valid, results)).mean())
+            error = force_error(self.valid, np.concatenate([result.forces for result in results]))
             table = errors([example.frame for example in self.valid], results)
-        rmse = [table[label]["rmse"] if label in table else None for label in UNITS]
-        epoch, train_loss = (
-            self.step / self.trainer.steps_per_epoch,
-            float(np.mean(losses)) if losses else None,
-        )
-        noise = table["forces"]["mae"] / 1000 if "forces" in table else loss
-        penalty = self.trainer.penalty(noise, epoch)
+        epoch = self.step / trainer.steps_per_epoch
         return Record(
-            epoch,
-            self.step,
-            self.seconds,
-            self.learning_rate,
-            penalty,
-            self.rollbacks,
-            train_loss,
-            loss,
-            *rmse,
+            epoch=epoch,
+            step=self.step,
+            seconds=self.seconds,
+            learning_rate=self.learning_rate,
+            penalty=trainer.penalty(loss if error is None else error, steps, epoch),
+            rollbacks=self.rollbacks,
+            train_loss=float(np.mean([taken.loss for taken in steps])) if steps else None,
+            valid_loss=loss,
+            **{f"{label}_rmse": table[label]["rmse"] if label in table else None for label in UNITS},  # type: ignore[arg-type]
         )
 
 

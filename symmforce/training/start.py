@@ -1,12 +1,12 @@
 """The untrained model: its radial functions, scales and offsets, all set from the data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from symmforce.data.batch import Batch, in_chunks
+from symmforce.data.batch import Batch, Neighborhoods, in_chunks
 from symmforce.nn.architecture import Architecture
 from symmforce.nn.potential import Potential
 from symmforce.ops.backends import Compute
@@ -17,7 +17,7 @@ from symmforce.training.offsets import set_isolated_atoms
 ENERGY_SCALE = 0.2  # Å: the MLP's unit of energy, over the size of the forces
 MIN_GROUP, OUTER, OVERLAP = 5, 0.9, 0.6  # of the starting Gaussians
 PRIOR_ATOMS = 10  # the weight of all elements' statistics in each one's own
-SAMPLE_ATOMS = 6000  # enough for a mean and a deviation
+SAMPLE_ATOMS, MAX_SAMPLE_OF_FRAME = 6000, 1000  # enough for a mean and a deviation, in little memory
 TRUSTED_ATOMS = 200  # an element with this many atoms in the data relies half on its own weights
 
 
@@ -77,21 +77,24 @@ def _radial_start(sizes: Architecture, shortest: Tensor, generator: torch.Genera
     return torch.cat([weight, log_eta, centers], 2)
 
 
-def _sample(examples: Sequence[Example], elements: int, seed: int) -> list[Example]:
-    """Frames at random, going on for the rarer elements until each has its share of SAMPLE_ATOMS."""
-    counts, sample = np.zeros(elements, int), []
-    for index in np.random.default_rng(seed).permutation(len(examples)):
-        element = examples[index].neighborhoods.element
-        if counts[element].min() < SAMPLE_ATOMS / elements:
-            counts += np.bincount(element, minlength=elements)
-            sample.append(examples[index])
-    return sample
+def _sample(examples: Sequence[Example], elements: int, seed: int) -> Iterator[Neighborhoods]:
+    """Atoms at random, until each element has its share. Their neighbours' indices no longer hold."""
+    rng, counts = np.random.default_rng(seed), np.zeros(elements, int)
+    for index in rng.permutation(len(examples)):
+        whole = examples[index].neighborhoods
+        wanted = np.flatnonzero(counts[whole.element] < SAMPLE_ATOMS / elements)
+        if len(wanted):
+            atoms = np.isin(np.arange(len(whole.element)), rng.permutation(wanted)[:MAX_SAMPLE_OF_FRAME])
+            edges = atoms.repeat(whole.counts)
+            counts += np.bincount(whole.element[atoms], minlength=elements)
+            per_edge = whole.neighbor[edges], whole.pair[edges], whole.vectors[edges]
+            yield Neighborhoods(whole.element[atoms], whole.counts[atoms], *per_edge)
 
 
-def _standardize(model: Potential, sample: Sequence[Example], compute: Compute) -> None:
+def _standardize(model: Potential, sample: Iterable[Neighborhoods], compute: Compute) -> None:
     """Each element's mean and deviation of the features. A rare one leans on those of all elements."""
     sums = model.offsets.new_zeros(len(model.numbers), 3, model.sizes.features)
-    for chunk in in_chunks((example.neighborhoods for example in sample), 20_000):
+    for chunk in in_chunks(sample, 20_000):
         batch = Batch.join(chunk, compute.device)
         x = model.features(batch, compute.backend).double()
         sums.index_add_(0, batch.element, torch.stack([torch.ones_like(x), x, x * x], 1))

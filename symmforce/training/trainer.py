@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from symmforce.nn.potential import Potential
 from symmforce.ops.backends import Compute
 from symmforce.options import FitOptions
 from symmforce.training.close_range import attraction_penalty, random_dimers
-from symmforce.training.dataset import Example, force_scale
+from symmforce.training.dataset import Example, force_error, force_scale
 from symmforce.training.loss import Loss
 from symmforce.training.optimizer import Optimizer
 
@@ -22,6 +23,12 @@ BATCH_ATOMS = 256
 WARM_UP = 30  # steps
 MAX_GRADIENT = 100.0  # only spikes are clipped; a limit near the usual norm slows the fit by a third
 PENALTY, MAX_PENALTY, PENALTY_ATOMS, PENALTY_EPOCHS = 11.0, 3e-3, 8000, 30
+UNSEEN_OVER_SEEN = 1.1, 1.3  # the plausible range of errors on new frames, over those on training frames
+
+
+class Step(NamedTuple):
+    loss: float  # NaN if the gradient is not finite
+    force_error: float | None  # `dataset.force_error`
 
 
 class Trainer:
@@ -41,8 +48,8 @@ class Trainer:
         self._onset = model.repulsion.onset.cpu().numpy()
         self._gradients: Sequence[Tensor] = ()
 
-    def gradient(self, step: int, progress: float) -> float:
-        """Compute a step's gradient, and return its loss, or NaN if either is not finite."""
+    def gradient(self, step: int, progress: float) -> Step:
+        """Compute the gradient that `update` will follow."""
         (epoch, place), seed = divmod(step, self.steps_per_epoch), self.options.seed
         chosen = [
             self.examples[i] for i in _batches(len(self.examples), self.steps_per_epoch, seed, epoch)[place]
@@ -65,7 +72,9 @@ class Trainer:
         norm = torch.nn.utils.get_total_norm(self._gradients, foreach=True).item()
         if norm > MAX_GRADIENT:
             self._gradients = [gradient * (MAX_GRADIENT / norm) for gradient in self._gradients]
-        return math.sqrt(squared) if math.isfinite(norm) else math.nan
+        return Step(
+            math.sqrt(squared) if math.isfinite(norm) else math.nan, force_error(chosen, result.forces)
+        )
 
     def update(self, count: int, progress: float, caution: float, penalty: float) -> float:
         """Move the weights, after `count` earlier updates, and return the learning rate."""
@@ -73,13 +82,16 @@ class Trainer:
         self._optimizer.step(self._gradients, count, rate, penalty)
         return rate
 
-    def penalty(self, error: float, epoch: float) -> float:
-        """The L2 penalty for a mean absolute error of the validation forces, in eV/Å.
+    def penalty(self, error: float, steps: Sequence[Step], epoch: float) -> float:
+        """The L2 penalty for a `force_error` of the validation frames, after the given steps.
 
         What no local model explains acts as noise. Like a Bayesian prior, the penalty grows with that noise
         and shrinks with more data: it holds a metal's fit back, and lets a molecule's go on improving.
         It rises from 0 over the first epochs, whose errors come from an unfinished fit and not from noise.
         """
+        if fitted := [step.force_error for step in steps if step.force_error is not None]:
+            # A few validation frames may be much easier or harder than the rest.
+            error = float(np.clip(error, *np.multiply(UNSEEN_OVER_SEEN, np.mean(fitted))))
         noise = min(1.0, error / self.force_scale)
         plenty = max(1, self.loss.mean_size * len(self.examples) / PENALTY_ATOMS)
         strength = min(MAX_PENALTY, PENALTY * noise**3) * self.force_scale / plenty

@@ -1,0 +1,100 @@
+"""What a run is asked to do: its arguments, its config file and its checkpoint, merged and checked."""
+
+import logging
+import os
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.data.frames import Source
+from symmforce.errors import InputError
+from symmforce.files import FilePath
+from symmforce.ops.backends import Compute
+from symmforce.options import (
+    TRAINING_GROUPS,
+    DataOptions,
+    FitOptions,
+    ModelOptions,
+    choose,
+    read_config,
+    refuse_unknown,
+)
+from symmforce.training.checkpoint import Checkpoint, RunFiles
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_SCHEDULE = {"epochs": 1000, "time": 240.0}
+
+
+@dataclass(frozen=True)
+class Plan:
+    data: list[FilePath | Atoms]
+    valid: list[FilePath | Atoms]
+    reading: DataOptions
+    model: ModelOptions
+    fit: FitOptions
+    compute: Compute
+    files: RunFiles | None
+    resumed: Checkpoint | None
+
+    def options(self) -> dict[str, Any]:
+        """As a model's metadata keeps them: all but the hardware."""
+        return (
+            asdict(self.reading) | asdict(self.model) | asdict(self.fit) | {"dtype": self.compute.numpy_dtype}
+        )
+
+
+def make_plan(
+    data: Source,
+    valid: Source | None,
+    output: FilePath | None,
+    config: FilePath | None,
+    resume: bool,
+    overwrite: bool,
+    options: dict[str, Any],
+) -> Plan:
+    """Arguments win over the config file. Everything that can be refused without reading the data is."""
+    refuse_unknown(options, TRAINING_GROUPS)
+    given = (read_config(config) if config else {}) | _without_none(options)
+    train, held_out = _listed(data), _listed(given.get("valid", []) if valid is None else valid)
+    files, resumed = None, None
+    if output := output or given.get("output"):
+        files = RunFiles(output)
+        inputs = [item for item in (*train, *held_out, config) if isinstance(item, str | os.PathLike)]
+        if resumed := files.claim(inputs, resume, overwrite):
+            given = _options_to_resume(given, resumed, files)
+        elif resume:
+            logger.info("There is no checkpoint yet, so the run starts from the beginning.")
+    elif resume:
+        raise InputError("resume needs the output of the run to go on with")
+    if not given.keys() & DEFAULT_SCHEDULE:
+        given |= DEFAULT_SCHEDULE
+    reading, model, fit = choose(DataOptions, given), choose(ModelOptions, given), choose(FitOptions, given)
+    return Plan(train, held_out, reading, model, fit, Compute.choose(**given), files, resumed)
+
+
+def _options_to_resume(given: dict[str, Any], resumed: Checkpoint, files: RunFiles) -> dict[str, Any]:
+    """The checkpoint's options. The run's length and the hardware may change; the data has its own check."""
+    stored = dict(resumed.model.metadata["options"])
+    if given.keys() & DEFAULT_SCHEDULE:
+        stored |= dict.fromkeys(DEFAULT_SCHEDULE)
+    free = {*DEFAULT_SCHEDULE, *(entry.name for entry in fields(DataOptions))}
+    for name in sorted(stored.keys() & given.keys() - free):
+        if given[name] != stored[name]:
+            was = f"the default {name}" if stored[name] is None else f"{name} = {stored[name]!r}"
+            raise InputError(
+                f"{files.checkpoint}: was trained with {was}, and cannot go on with {given[name]!r}"
+            )
+    logger.info("Resuming from step %d of %s.", resumed.snapshot.history[-1].step, files.checkpoint)
+    return _without_none(stored) | given
+
+
+def _without_none(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _listed(source: Any) -> list:
+    single = isinstance(source, str | os.PathLike | Atoms) or not np.iterable(source)
+    return [source] if single else list(source)
