@@ -17,30 +17,37 @@ from symmforce.ops.backends import Compute
 from symmforce.training.dataset import Example
 
 CONTACT_GAP = 1.4  # Å beyond the sum of covalent radii; a pair that stays farther apart has not met
-# In units of the pair's shortest distance. A ZBL that ended among the data's distances would leave a shoulder
+# In units of the pair's expected distance. A ZBL that ended among the data's distances would leave a shoulder
 # there, and cancelling it costs a molecule a third of its accuracy.
 REACH, FADE = 0.92, 0.8
 DIMERS, DIMER_WEIGHT = 4, 1e-3  # in each batch
 MIN_PUSH = 0.1  # eV/Å
 
 
-def closest_approach(examples: Sequence[Example], numbers: Sequence[int], cutoff: float) -> np.ndarray:
-    """(elements, elements) Å: the shortest distance in the data, estimated for a pair that never met."""
-    shortest = np.full(len(numbers) ** 2, np.inf)
+def closest_approach(
+    examples: Sequence[Example], numbers: Sequence[int], cutoff: float, known: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two (elements, elements) tables in Å: the shortest distance in the data, and the one to expect.
+
+    A pair that never met gets an estimate from the others and the covalent radii. A rare element has had few
+    chances to come close, so the less it is `known`, from 1 to 0, the more that estimate is expected.
+    """
+    shortest = np.full((len(numbers),) * 2, np.inf)
     for example in examples:
         around = example.neighborhoods
-        np.minimum.at(shortest, around.pair, np.linalg.norm(around.vectors, axis=1).astype(float))
-    bond = np.add.outer(*[covalent_radii[list(numbers)]] * 2).ravel()
+        np.minimum.at(shortest.ravel(), around.pair, np.linalg.norm(around.vectors, axis=1).astype(float))
+    bond, weight = np.add.outer(*[covalent_radii[list(numbers)]] * 2), np.minimum.outer(known, known)
     met = shortest < bond + CONTACT_GAP
-    ratio = min(1.0, np.median((shortest / bond)[met])) if met.any() else 0.8
-    return np.minimum(np.where(met, shortest, ratio * bond), 0.9 * cutoff).reshape(len(numbers), -1)
+    best_known = met & (weight >= 0.5 * weight[met].max(initial=0))
+    estimate = bond * (min(1.0, np.median((shortest / bond)[best_known])) if met.any() else 0.8)
+    shortest = np.minimum(np.where(met, shortest, estimate), 0.9 * cutoff)
+    return shortest, np.minimum(shortest, weight * shortest + (1 - weight) * estimate)
 
 
-def set_repulsion(model: Potential, shortest: np.ndarray) -> None:
-    onset = torch.from_numpy(shortest).flatten()
-    model.repulsion.onset.copy_(onset)
-    model.repulsion.reach.copy_(REACH * onset)
-    model.repulsion.fade.copy_(FADE * onset)
+def set_repulsion(model: Potential, shortest: np.ndarray, expected: np.ndarray) -> None:
+    model.repulsion.onset.copy_(torch.from_numpy(shortest).flatten())
+    model.repulsion.reach.copy_(REACH * torch.from_numpy(expected).flatten())
+    model.repulsion.fade.copy_(FADE * torch.from_numpy(expected).flatten())
 
 
 def random_dimers(onset: np.ndarray, rng: np.random.Generator, compute: Compute) -> Neighborhoods:
@@ -61,7 +68,8 @@ def attraction_penalty(forces: np.ndarray, gradient: np.ndarray) -> float:
 def raise_walls(model: Potential, compute: Compute) -> None:
     """Set each pair's wall just high enough that its dimer's energy rises all the way in."""
     elements, onset = len(model.numbers), model.repulsion.onset.cpu().numpy()
-    depths = np.linspace(0.02, 1 - FADE / 2, 60)  # farther in, only ZBL and the wall are left
+    innermost = (model.repulsion.fade / model.repulsion.onset).min().item() / 2
+    depths = np.linspace(0.02, 1 - innermost, 60)  # farther in, only ZBL and the wall are left
     pairs = np.flatnonzero(np.triu(np.ones((elements, elements))))
     model.repulsion.wall.zero_()
     curves = (

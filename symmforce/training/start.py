@@ -28,11 +28,14 @@ def start_model(
     model, generator = Potential(sizes, numbers), torch.Generator().manual_seed(seed)
     counts = np.bincount(np.concatenate([e.neighborhoods.element for e in examples]), minlength=len(numbers))
     edges = sum(len(example.neighborhoods.pair) for example in examples)
-    shortest = closest_approach(examples, model.numbers, sizes.cutoff)
+    known = np.minimum(1, counts / TRUSTED_ATOMS)  # below 1, an element starts partly as the average one
+    shortest, expected = closest_approach(examples, model.numbers, sizes.cutoff, known)
 
     model.mixing.trust[:, 0] = torch.from_numpy(counts / (counts + TRUSTED_ATOMS)).sqrt()
     model.mixing.proportions.copy_(_proportions(counts, sizes.element_rank - 1, generator))
-    model.radial.start.copy_(_radial_start(sizes, torch.from_numpy(shortest), generator))
+    model.radial.start.copy_(
+        _radial_start(sizes, torch.from_numpy(expected), torch.from_numpy(known), generator)
+    )
     model.radial.scale.fill_(max(1.0, edges / counts.sum()) ** -0.5)
     for stack, gain in (
         (model.invariants.embed, 1),
@@ -43,9 +46,9 @@ def start_model(
         stack[0].normal_(0, gain / max(1, stack.shape[-2]) ** 0.5, generator=generator)
     model.mlp.scale.fill_(ENERGY_SCALE * force_scale(examples))
     if sizes.zbl:
-        set_repulsion(model, shortest)
+        set_repulsion(model, shortest, expected)
     model.to(compute.device, compute.dtype)
-    _standardize(model, _sample(examples, len(numbers), seed), compute)
+    _standardize(model, _sample(examples, len(numbers), seed), known, compute)
     set_isolated_atoms(model, examples, compute)
     return model
 
@@ -57,7 +60,7 @@ def _proportions(counts: np.ndarray, parts: int, generator: torch.Generator) -> 
     return torch.randn(len(counts), parts, generator=generator) / max(1, parts) ** 0.5
 
 
-def _radial_start(sizes: Architecture, shortest: Tensor, generator: torch.Generator) -> Tensor:
+def _radial_start(sizes: Architecture, shortest: Tensor, known: Tensor, generator: torch.Generator) -> Tensor:
     """Overlapping Gaussians, from just inside each pair's shortest distance to near the cutoff.
 
     They are dealt out to a few groups. With few elements, each group sums over one neighbour element.
@@ -69,6 +72,7 @@ def _radial_start(sizes: Architecture, shortest: Tensor, generator: torch.Genera
     if groups < elements:
         weights = torch.randn(elements, groups, generator=generator)
         weights[:, 0] = 1
+    weights = (known @ weights.double() / known.sum()).lerp(weights.double(), known[:, None])
     inner = 0.85 * shortest[..., None]
     spacing = (OUTER * sizes.cutoff - inner) / sizes.radial
     centers = inner + spacing * k
@@ -91,14 +95,17 @@ def _sample(examples: Sequence[Example], elements: int, seed: int) -> Iterator[N
             yield Neighborhoods(whole.element[atoms], whole.counts[atoms], *per_edge)
 
 
-def _standardize(model: Potential, sample: Iterable[Neighborhoods], compute: Compute) -> None:
+def _standardize(
+    model: Potential, sample: Iterable[Neighborhoods], known: np.ndarray, compute: Compute
+) -> None:
     """Each element's mean and deviation of the features. A rare one leans on those of all elements."""
     sums = model.offsets.new_zeros(len(model.numbers), 3, model.sizes.features)
     for chunk in in_chunks(sample, 20_000):
         batch = Batch.join(chunk, compute.device)
         x = model.features(batch, compute.backend).double()
         sums.index_add_(0, batch.element, torch.stack([torch.ones_like(x), x, x * x], 1))
-    sums += PRIOR_ATOMS * sums.sum(0) / sums[:, 0].sum(0)
+    prior = torch.from_numpy(PRIOR_ATOMS + (1 - known) * TRUSTED_ATOMS).to(sums)
+    sums += prior[:, None, None] * sums.sum(0) / sums[:, 0].sum(0)
     mean, square = sums[:, 1] / sums[:, 0], sums[:, 2] / sums[:, 0]
     deviation = (square - mean**2).clamp(min=0).sqrt()
     # Some features hardly vary in the data, and must not be blown up for the structures where they do.
