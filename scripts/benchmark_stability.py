@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from ase import Atoms, units
 from ase.build import bulk
+from ase.data import covalent_radii
 from ase.filters import UnitCellFilter
 from ase.md.bussi import Bussi
 from ase.md.verlet import VelocityVerlet
@@ -40,8 +41,8 @@ def shortest_distance(atoms: Atoms) -> float:
 
 def acac(atoms: Atoms, seed: int) -> tuple[bool, str]:
     """100 ps at 600 K. The enol's proton may hop, so its bond is the one to the nearer oxygen."""
-    bonded, oxygen = np.triu(atoms.get_all_distances() < 1.6, 1), atoms.numbers == 8
-    bonded &= (atoms.get_all_distances() < 1.2) | (np.minimum.outer(atoms.numbers, atoms.numbers) > 1)
+    radii, oxygen = covalent_radii[atoms.numbers], atoms.numbers == 8
+    bonded = np.triu(atoms.get_all_distances() < 1.25 * np.add.outer(radii, radii), 1)
     proton = (atoms.numbers == 1) & (atoms.get_all_distances()[oxygen].min(0) < 1.3)
     bonded[proton], bonded[:, proton], lengths = False, False, []
 

@@ -99,7 +99,7 @@ AWKWARD = {
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_sets_train_to_finite_results(name, caplog):
     frames = AWKWARD[name]()
-    calculator = SymmForceCalculator(symmforce.train(frames, epochs=30, **TINY))
+    calculator = SymmForceCalculator(symmforce.train(frames, epochs=150, **TINY))
     for atoms in frames:
         assert np.isfinite(calculator.get_forces(atoms)).all()
         assert calculator.get_potential_energy(atoms) == pytest.approx(
