@@ -47,7 +47,7 @@ def inspect(
 
 def _rows(name: str, value: Any) -> list[list[str]]:
     """One row for a plain entry, and one for each member of a nested entry."""
-    if isinstance(value, Mapping) and any(isinstance(member, Mapping) for member in value.values()):
+    if isinstance(value, Mapping) and any(isinstance(member, Mapping | list) for member in value.values()):
         lines = [f"{key}: {_text(member)}" for key, member in value.items()]
     elif isinstance(value, list) and value and not isinstance(value[0], str):
         lines = [_text(member) for member in value[:SHOWN]] + [f"and {len(value) - SHOWN} more"] * (
