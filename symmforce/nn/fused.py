@@ -109,10 +109,8 @@ class FusedPotential:
         grids = *packed.weights.matrices, *packed.weights[1:]
 
         def work(chosen: np.ndarray) -> list[np.ndarray]:
-            gradient, share = (
-                [np.zeros(grid.shape, grid.dtype) for grid in grids],
-                self._share(chosen, batch, neighbors),
-            )
+            gradient = [np.zeros(grid.shape, grid.dtype) for grid in grids]
+            share = self._share(chosen, batch, neighbors)
             sites.training_gradient(_weights(gradient), seeds, packed, neighbors, share)
             return gradient
 

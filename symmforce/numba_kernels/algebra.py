@@ -68,8 +68,8 @@ class Terms(NamedTuple):
 
 def sparse_terms(table: np.ndarray, dtype: np.dtype) -> Terms:
     a, b, c = table.nonzero()
-    first = np.searchsorted(a, np.arange(len(table) + 1))
-    first, left, right = (index.astype(np.uint32) for index in (first, b, c))
+    starts = np.searchsorted(a, np.arange(len(table) + 1))
+    first, left, right = (index.astype(np.uint32) for index in (starts, b, c))
     return Terms(first, left, right, table[a, b, c].astype(dtype))
 
 

@@ -92,7 +92,7 @@ def _squeezed_pairs_attract(frames: list[Frame]) -> bool:
             apart = frame.forces[found.neighbor[k]] - frame.forces[found.center[k]]
             pushes.append((lengths[k], apart @ found.vectors[k]))
     tightest = [push for _, push in sorted(pushes)[: max(MIN_VALUES, len(pushes) // 4)]]
-    return len(tightest) >= MIN_VALUES and np.mean(np.less(tightest, -0.1)) > 0.8
+    return len(tightest) >= MIN_VALUES and bool(np.mean(np.less(tightest, -0.1)) > 0.8)
 
 
 def _rms(values: np.ndarray) -> float:

@@ -108,13 +108,10 @@ def _standardize(
     sums += prior[:, None, None] * sums.sum(0) / sums[:, 0].sum(0)
     mean, square = sums[:, 1] / sums[:, 0], sums[:, 2] / sums[:, 0]
     deviation = (square - mean**2).clamp(min=0).sqrt()
+    sizes = model.sizes
+    degrees = [torch.arange(count).repeat_interleave(sizes.channels) for count in sizes.feature_groups]
+    terms = (2 * torch.cat([torch.zeros(sizes.radial), *degrees]) + 1).sqrt().to(mean)  # √(terms in Σ_m)
     # Some features hardly vary in the data, and must not be blown up for the structures where they do.
-    degrees = [
-        torch.arange(count).repeat_interleave(model.sizes.channels) for count in model.sizes.feature_groups
-    ]
-    terms = (
-        (2 * torch.cat([torch.zeros(model.sizes.radial), *degrees]) + 1).sqrt().to(mean)
-    )  # a sum over m has 2l + 1
     floor = terms * (deviation / terms).mean(1, keepdim=True) + 1e-3 * square.mean(1, keepdim=True).sqrt()
     model.mlp.mean.copy_(mean)
     model.mlp.gain.copy_(torch.where(floor > 1e-6, 1 / (deviation + floor), 1))
