@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import fields
 
 import ase.io
@@ -67,16 +68,15 @@ def test_train_reports_keys_progress_and_errors_and_flags_win_over_the_config(ru
 def test_a_terminal_gets_a_progress_bar(run):
     screen, terminal = os.openpty()
     command = [sys.executable, "-m", "symmforce", "train", "data.xyz", "--epochs=3"]
-    subprocess.run(
-        command,
-        stderr=terminal,
-        check=True,
-        env=os.environ | {"TERM": "xterm", "COLUMNS": "100"},
-        timeout=600,
-    )
-    os.close(terminal)
-    with os.fdopen(screen, "rb", buffering=0) as stream:
-        shown = stream.read(1 << 16).decode(errors="replace")
+    environment, chunks = os.environ | {"TERM": "xterm", "COLUMNS": "100"}, []
+    with subprocess.Popen(command, stderr=terminal, env=environment) as process:
+        os.close(terminal)
+        with suppress(OSError):  # how Linux says that the other end has closed
+            while chunk := os.read(screen, 4096):
+                chunks.append(chunk)
+    os.close(screen)
+    shown = b"".join(chunks).decode(errors="replace")
+    assert process.returncode == 0
     assert "━" in shown
     assert "left  valid E" in shown
 

@@ -74,10 +74,9 @@ def test_a_process_survives_kill_sigterm_and_ctrl_c_in_turn(data, output):
             assert "Traceback" not in process.stderr.read()
         assert process.returncode == status
         assert not read_checkpoint(checkpoint).finished
-        assert (
-            number == signal.SIGKILL
-            or symmforce.load(output).metadata["errors"]["valid"]["forces"]["rmse"] < 200
-        )
+        if number != signal.SIGKILL:  # how far the run got depends on timing, but it is past its start
+            error = symmforce.load(output).metadata["errors"]["valid"]["forces"]["rmse"]
+            assert error < 0.5 * float(history(output)[0]["forces_rmse"])
     subprocess.run(command, check=True, capture_output=True)
     assert_same_weights(symmforce.load(output), expected)
 
