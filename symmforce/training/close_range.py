@@ -18,7 +18,7 @@ from symmforce.training.dataset import Example
 
 CONTACT_GAP = 1.4  # Å beyond the sum of covalent radii; a pair that stays farther apart has not met
 # In units of the pair's expected distance. A ZBL that ended among the data's distances would leave a shoulder
-# there, and cancelling it costs a molecule a third of its accuracy.
+# there, and cancelling it raises a molecule's force error by a quarter.
 REACH, FADE = 0.92, 0.8
 DIMERS, DIMER_WEIGHT = 4, 1e-3  # in each batch
 MIN_PUSH = 0.1  # eV/Å
