@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import symmforce
-from symmforce.nn.architecture import PRESETS
+from symmforce.model.architecture import PRESETS
 
 SETS = {name: (f"mlearn/{name}_train.xyz", f"mlearn/{name}_test.xyz") for name in ("Si", "Mo", "Li")}
 SETS["acac"] = "acac/train_300K.xyz", "acac/test_MD_300K.xyz", "acac/test_MD_600K.xyz"

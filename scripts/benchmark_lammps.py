@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmark_speed import HOT, dynamics, interleaved
 
-from symmforce.simulation.export import export
+from symmforce.interfaces.lammps_export import export
 
 ATOMS = 8000
 INPUT = """

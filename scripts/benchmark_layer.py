@@ -21,11 +21,11 @@ import torch
 from ase.build import bulk
 from torch import Tensor
 
+from symmforce.backends import get_backend
 from symmforce.data.neighbors import find_neighbors
-from symmforce.ops.density import density
-from symmforce.ops.edges import Edges
-from symmforce.ops.harmonics import harmonics
-from symmforce.ops.reference import smooth_cutoff
+from symmforce.model.density import Edges
+from symmforce.model.envelopes import smooth_cutoff
+from symmforce.model.harmonics import harmonics
 
 CUTOFF, RADIAL = 5.0, 16
 
@@ -41,11 +41,12 @@ def segment_sum(terms: Tensor, index: Tensor, size: int) -> Tensor:
 def make_step(fused: bool, l_max: int, count: int, device: str) -> Callable[[], float]:
     atoms = bulk("Si", cubic=True).repeat(int(np.ceil((count / 8) ** (1 / 3))))[:count]
     atoms.rattle(0.1)
-    found = find_neighbors(atoms, CUTOFF)
-    center, neighbor = (torch.tensor(index, device=device).long() for index in (found.center, found.neighbor))
+    *indices, separations = find_neighbors(atoms, CUTOFF)
+    center, neighbor = (torch.tensor(index, device=device).long() for index in indices)
+    density = get_backend("auto", center.device).density
     first = torch.searchsorted(center, torch.arange(count + 1, device=device))
     edges = Edges(first, torch.zeros_like(center).int(), torch.zeros(1, device=device), CUTOFF, l_max)
-    vectors = torch.tensor(found.vectors, dtype=torch.float32, device=device, requires_grad=True)
+    vectors = torch.tensor(separations, dtype=torch.float32, device=device, requires_grad=True)
     eta = torch.full((RADIAL,), 4.0, device=device, requires_grad=True)
     centers = torch.linspace(2, CUTOFF, RADIAL, device=device, requires_grad=True)
     head = torch.full(((l_max + 1) ** 2 * RADIAL,), 0.01, device=device, requires_grad=True)

@@ -16,8 +16,8 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
-from symmforce.data.frames import read
-from symmforce.data.structures import read_structures
+from symmforce.data.formats import read_structures
+from symmforce.data.reading import read
 
 READERS: dict[str, Callable[[Path], object]] = {
     "ase.io.read": lambda path: ase.io.read(path, ":"),

@@ -26,8 +26,8 @@ from ase.build import bulk
 from ase.calculators.calculator import Calculator
 
 import symmforce
+from symmforce.backends.cpu.kernels.profile import Phase
 from symmforce.data.neighbors import find_neighbors
-from symmforce.numba_kernels.profile import Stage
 
 FILES = {
     "Si": ("mlearn/Si_train.xyz", "mlearn/Si_test.xyz"),
@@ -197,7 +197,7 @@ def startup(options: argparse.Namespace) -> None:
 def stages(options: argparse.Namespace) -> None:
     path, matrix = trajectory(model_file(options, "Si"), crystal(8), **HOT), np.ones((1024, 1024), np.float32)
     for preset in ("balanced", "fast"):
-        calculator, clock = ours(options, "Si", preset), np.zeros(len(Stage) + 1, np.int64)
+        calculator, clock = ours(options, "Si", preset), np.zeros(len(Phase) + 1, np.int64)
         calculator.engine.clock = clock
         timer = replay(calculator, crystal(8), path, 200)
         timer()
@@ -207,12 +207,12 @@ def stages(options: argparse.Namespace) -> None:
         for _ in range(20):
             matrix @ matrix
         peak = 20 * 2 * 1024**3 / (perf_counter() - started)
-        neighbors = len(find_neighbors(calculator.atoms, calculator.model.cutoff).center) / 4096
+        neighbors = len(find_neighbors(calculator.atoms, calculator.model.cutoff)[0]) / 4096
         rate = 4096 * calculator.model.sizes.flops(neighbors) / seconds
         print(
             f"\n{preset}, {neighbors:.0f} neighbours: {rate / 1e9:.0f} GFLOP/s; BLAS reaches {peak / 1e9:.0f}"
         )
-        print(", ".join(f"{stage.name.lower()} {shares[stage]:.0%}" for stage in Stage))
+        print(", ".join(f"{phase.name.lower()} {shares[phase]:.0%}" for phase in Phase))
 
 
 def main() -> None:

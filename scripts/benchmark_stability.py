@@ -36,7 +36,7 @@ def run_hot(atoms: Atoms, kelvin: float, femtoseconds: float, steps: int, watch:
 
 
 def shortest_distance(atoms: Atoms) -> float:
-    return float(np.linalg.norm(find_neighbors(atoms, 3.0).vectors, axis=1).min(initial=3.0))
+    return float(np.linalg.norm(find_neighbors(atoms, 3.0)[2], axis=1).min(initial=3.0))
 
 
 def acac(atoms: Atoms, seed: int) -> tuple[bool, str]:

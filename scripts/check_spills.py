@@ -25,13 +25,13 @@ import triton
 from ase import Atoms
 from triton.backends.compiler import GPUTarget
 
-from symmforce.engine.base import Motion
-from symmforce.engine.cuda import CudaEngine
-from symmforce.nn.architecture import PRESETS, choose_architecture
-from symmforce.nn.potential import Potential
-from symmforce.nn.uncertainty import Uncertainty
-from symmforce.ops.backends import Compute
+from symmforce.backends.gpu.engine import GpuEngine
+from symmforce.backends.integrator import Motion
+from symmforce.compute import Compute
+from symmforce.model.architecture import PRESETS, choose_architecture
+from symmforce.model.uncertainty import Uncertainty
 from symmforce.options import ModelOptions
+from symmforce.potential import Potential
 
 EVERY_CASE = [",".join(case) for case in product(PRESETS, "13", ("80", "90"), ("float32", "float64"))]
 
@@ -43,7 +43,7 @@ def run_engine(preset: str, elements: int, dtype: str, bare: bool) -> None:
     model.lone_range.fill_(not bare)
     model.uncertainty = None if bare else Uncertainty(elements, sizes.features)
     compute = Compute(torch.device("cpu"), getattr(torch, dtype), "triton", 1, "vesin")
-    engine, atoms, zeros = CudaEngine(model, compute), Atoms("H"), np.zeros((1, 3))
+    engine, atoms, zeros = GpuEngine(model, compute), Atoms("H"), np.zeros((1, 3))
     engine.advance(Motion(atoms, zeros, engine(atoms), 0, 1.0, zeros, 1.0, zeros, 0), 1)
 
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from symmforce.errors import DataWarning, InputError, SimulationError, UncertaintyError, UncertaintyWarning
 
 if TYPE_CHECKING:
-    from symmforce.data.frames import read
-    from symmforce.nn.g1 import G1Layer
-    from symmforce.nn.potential import Potential, load
-    from symmforce.simulation.calculator import SymmForceCalculator
-    from symmforce.simulation.dynamics import md
-    from symmforce.simulation.selection import select
+    from symmforce.data.reading import read
+    from symmforce.dynamics.run import md
+    from symmforce.g1 import G1Layer
+    from symmforce.interfaces.calculator import SymmForceCalculator
+    from symmforce.potential import Potential, load
     from symmforce.training.run import train
+    from symmforce.workflows.select import select
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,13 +35,13 @@ __all__ = [
 ]
 
 _MODULES = {
-    "G1Layer": "nn.g1",
-    "Potential": "nn.potential",
-    "SymmForceCalculator": "simulation.calculator",
-    "load": "nn.potential",
-    "md": "simulation.dynamics",
-    "read": "data.frames",
-    "select": "simulation.selection",
+    "G1Layer": "g1",
+    "Potential": "potential",
+    "SymmForceCalculator": "interfaces.calculator",
+    "load": "potential",
+    "md": "dynamics.run",
+    "read": "data.reading",
+    "select": "workflows.select",
     "train": "training.run",
 }
 

@@ -6,7 +6,7 @@ This module imports nothing heavy, because `symmforce --help` reads it.
 import difflib
 import numbers
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from types import NoneType, UnionType
@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from symmforce.errors import InputError
 from symmforce.files import FilePath
+from symmforce.labels import LABELS, Label, all_forms, label_of
 
 Group = TypeVar("Group")
 
@@ -23,16 +24,33 @@ def option(default: Any, text: str, low: float | None = None, high: float | None
     return field(default=default, metadata={"help": text, "low": low, "high": high})
 
 
-@dataclass(frozen=True)
-class DataOptions:
-    """Which keys hold the labels, and in which units."""
+def with_fields(extra: Mapping[str, tuple[Any, Any]]) -> Callable[[type[Group]], type[Group]]:
+    """Add fields, each given as its type and its default, to a class that is about to become a dataclass."""
 
-    energy_key: str | None = option(None, "Key of the energy. Found by itself unless candidates differ.")
-    forces_key: str | None = option(
-        None, "Column of the forces. Any key may be `none`, to leave that label out."
-    )
-    stress_key: str | None = option(None, "Key of the stress (tension positive).")
-    virial_key: str | None = option(None, "Key of the virial (-stress × volume).")
+    def add(group: type[Group]) -> type[Group]:
+        for name, (kind, default) in extra.items():
+            group.__annotations__[name] = kind
+            setattr(group, name, default)
+        return group
+
+    return add
+
+
+def _key_option(form: str) -> Any:
+    label = label_of(form)
+    what = label.description if form == label.name else f"the {form}, if files have it for the {label.name}"
+    return option(None, f"Key of {what}. Needed only if candidates differ; `none` leaves the label out.")
+
+
+def _weight_option(label: Label) -> Any:
+    return option(label.weight, f"Weight of {label.description} in the loss.", 0, 1e9)
+
+
+@dataclass(frozen=True)
+@with_fields({f"{form}_key": (str | None, _key_option(form)) for form in all_forms()})
+class DataOptions:
+    """The units of a file's numbers and, as `energy_key` and so on, the keys that hold the labels."""
+
     energy_unit: str | None = option(
         None, "Unit of energies: eV (default; Hartree in input.data), meV, Hartree, Ry, kcal/mol or kJ/mol."
     )
@@ -40,6 +58,9 @@ class DataOptions:
         None, "Unit of lengths: Angstrom (default; Bohr in input.data), Bohr or nm."
     )
     stress_unit: str | None = option(None, "Unit of stresses: energy/length³ (default), GPa, kbar or bar.")
+
+    def key_of(self, form: str) -> str | None:
+        return getattr(self, f"{form}_key")
 
 
 @dataclass(frozen=True)
@@ -57,27 +78,30 @@ class ModelOptions:
     hidden: int | None = option(None, "Width of the atomic MLP.", 1, 1024)
     layers: int | None = option(None, "Hidden layers of the atomic MLP.", 1, 8)
     element_rank: int | None = option(None, "Weight matrices that the elements mix their own from.", 1, 32)
-    zbl: bool = option(True, "ZBL repulsion, and no learned energy far below the data's distances.")
+    zbl: bool = option(True, "ZBL repulsion below the data's distances, and the priors that go with it.")
 
 
 @dataclass(frozen=True)
+@with_fields({f"{name}_weight": (float, _weight_option(label)) for name, label in LABELS.items()})
 class FitOptions:
-    """The loss and the schedule."""
+    """The schedule, the priors and, as `energy_weight` and so on, the weights of the labels in the loss."""
 
     epochs: int | None = option(None, "Passes over the data.", 1, 1e9)
     time: float | None = option(
         None, "Seconds to train for. Without --epochs or --time: up to 240.", 1e-3, 1e9
     )
     valid_fraction: float = option(0.05, "Share of frames held out when there is no --valid.", 0, 0.9)
-    energy_weight: float = option(30.0, "Weight of the energy per atom in the loss.", 0, 1e9)
-    forces_weight: float = option(1.0, "Weight of the forces.", 0, 1e9)
-    stress_weight: float = option(0.1, "Weight of the stress, taken as virial per atom.", 0, 1e9)
     batch_size: int | None = option(None, "Frames in a step. Default: about 256 atoms.", 1, 1e6)
     learning_rate: float = option(0.01, "Largest learning rate.", 1e-9, 1e9)
     regularization: float = option(
         1.0, "Factor on the L2 penalty, which follows the validation error.", 0, 1e3
     )
     seed: int = option(0, "Seed of the split, the starting weights and the order of frames.", 0, 2**63 - 1)
+    dimer_prior: bool | None = option(None, "Train close dimers to repel. Default: as --zbl.")
+    bond_prior: bool | None = option(None, "Train bonds to hold when stretched. Default: as --zbl.")
+
+    def weight_of(self, label: str) -> float:
+        return getattr(self, f"{label}_weight")
 
 
 @dataclass(frozen=True)
@@ -193,8 +217,9 @@ def value_type(entry: Field) -> Any:
 
 
 def _checked(entry: Field, value: Any, origin: str) -> Any:
-    kind, low, high = value_type(entry), entry.metadata["low"], entry.metadata["high"]
+    kind = value_type(entry)
     if kind in (int, float):
+        low, high = entry.metadata["low"], entry.metadata["high"]
         wanted = f"{'a whole number' if kind is int else 'a number'} from {low:g} to {high:g}"
         is_number = isinstance(value, numbers.Integral if kind is int else numbers.Real)
         if is_number and not isinstance(value, bool) and low <= value <= high:

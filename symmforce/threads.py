@@ -23,11 +23,11 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 def in_parallel(
-    work: Callable[[Task], Result], tasks: Sequence[Task], dismiss: Callable[[], None] = lambda: None
+    work: Callable[[Task], Result], tasks: Sequence[Task], cancel: Callable[[], None] = lambda: None
 ) -> list[Result]:
-    """`work` on every task at once; the calling thread takes the first.
+    """Run `work` on every task at once. The calling thread takes the first task.
 
-    After an error or an interruption, `dismiss` is called to end tasks that wait for the first.
+    After an error or an interruption, `cancel` is called to end tasks that wait for the first.
     """
     if len(tasks) == 1:
         return [work(tasks[0])]
@@ -37,8 +37,8 @@ def in_parallel(
             others.append(_pool(os.getpid()).submit(work, task))
         return [work(task) for task in tasks[:1]] + [other.result() for other in others]
     except BaseException:
-        dismiss()
-        wait(others)  # they write to arrays that the caller is about to drop
+        cancel()
+        wait(others)  # They write to arrays that the caller is about to drop.
         raise
 
 

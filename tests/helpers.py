@@ -1,6 +1,7 @@
 """Random models and small labelled data sets."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,13 +11,17 @@ from ase.calculators.emt import EMT
 from ase.calculators.singlepoint import SinglePointCalculator
 from hypothesis import strategies as st
 
+from symmforce.backends import autograd
 from symmforce.cli import main
+from symmforce.compute import Compute
 from symmforce.data.batch import Batch, Neighborhoods
-from symmforce.nn.architecture import Architecture
-from symmforce.nn.evaluator import Evaluator
-from symmforce.nn.potential import Potential
-from symmforce.ops.backends import Compute
+from symmforce.data.reading import load_frames
+from symmforce.inference.evaluator import Evaluator
+from symmforce.model.architecture import Architecture
+from symmforce.model.density import plain_density
 from symmforce.options import ModelOptions
+from symmforce.potential import Potential
+from symmforce.training.examples import ExampleSet
 
 ROOT = Path(__file__).parents[1]
 ODD_SIZES = Architecture(
@@ -24,6 +29,13 @@ ODD_SIZES = Architecture(
 )
 TINY = {"radial": 8, "channels": 4, "l_max": 2, "hidden": 8, "cutoff": 4.5, "threads": 1}
 
+# The four functions of a back end's density, in plain PyTorch.
+PLAIN_KERNELS = SimpleNamespace(
+    density=plain_density,
+    density_dual=autograd.plain_density_dual,
+    pullback=autograd.plain_pullback,
+    pullback_dual=autograd.plain_pullback_dual,
+)
 
 MODEL_OPTIONS = st.builds(
     ModelOptions,
@@ -113,3 +125,10 @@ def batch_of(model, structures, device="cpu"):
         Neighborhoods.around(atoms, model.numbers, model.cutoff, compute, "test") for atoms in structures
     ]
     return Batch.join(parts, compute.device)
+
+
+def examples_of(source, numbers, cutoff=5.0):
+    compute = Compute.choose(device="cpu", dtype="float64")
+    return ExampleSet.distribute(
+        load_frames(source), lambda frame: Neighborhoods.around(frame.atoms, numbers, cutoff, compute, "test")
+    )

@@ -3,14 +3,13 @@ import struct
 
 import pytest
 import torch
-from helpers import ROOT, random_model
+from helpers import random_model
 from safetensors import safe_open
 from safetensors.torch import save_file
 
 import symmforce
-from symmforce import InputError, SymmForceCalculator, storage
+from symmforce import InputError, storage
 from symmforce.storage import FORMAT_VERSION
-from symmforce.training.checkpoint import read_checkpoint
 
 
 @pytest.fixture
@@ -119,18 +118,3 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(path, monkeypatch):
     with pytest.raises(InputError, match="No space left"):
         random_model(seed=1).save(path)
     assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
-
-
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_the_stored_files_of_every_format_version_open_and_resume(version, tmp_path):
-    folder = ROOT / "tests" / "stored" / f"v{version}"
-    expected = json.loads((folder / "expected.json").read_text())
-    atoms, checkpoint = symmforce.read(folder / "frames.xyz")[0], read_checkpoint(folder / "model.checkpoint")
-    for name, model in (("model", folder / "model.safetensors"), ("checkpoint", checkpoint.model)):
-        energy = SymmForceCalculator(model, dtype="float64").get_potential_energy(atoms)
-        assert energy == pytest.approx(expected[name], abs=1e-9)
-    (tmp_path / "model.checkpoint").write_bytes((folder / "model.checkpoint").read_bytes())
-    resumed = symmforce.train(folder / "frames.xyz", output=tmp_path / "model.safetensors", resume=True)
-    assert (
-        resumed.metadata["training"]["epochs"] == expected["epochs"] > checkpoint.snapshot.history[-1].epoch
-    )

@@ -3,11 +3,19 @@
 import triton
 import triton.language as tl
 
+from symmforce.backends import weights as packed
 from symmforce.triton_kernels.gradient import learned_gradient
 from symmforce.triton_kernels.steps import density_row, edge_range, envelopes, geometry
 
+AMPLITUDES = tl.constexpr(packed.AMPLITUDES)
+DECAYS = tl.constexpr(packed.DECAYS)
+REACH = tl.constexpr(packed.REACH)
+ONSET = tl.constexpr(packed.ONSET)
+WALL = tl.constexpr(packed.WALL)
+COLUMNS = tl.constexpr(packed.REPULSION_COLUMNS)
 
-@triton.jit(do_not_specialize=["seats", "pairs", "stresses"])
+
+@triton.jit(do_not_specialize=["rows", "pairs", "stresses"])
 def forces_kernel(
     energies: tl.tensor,
     forces: tl.tensor,
@@ -16,18 +24,20 @@ def forces_kernel(
     edges: tl.tuple,
     order: tl.tensor,
     elements: tl.tensor,
-    terms: tl.tuple,
-    seats: tl.tensor,
+    weights: tl.tuple,
+    constants: tl.tuple,
+    cutoff_pointer: tl.tensor,
+    rows: tl.tensor,
     pairs: tl.tensor,
     stresses: tl.tensor,
     LAYOUT: tl.constexpr,
     ZBL: tl.constexpr,
     LONE: tl.constexpr,
     FLOOR: tl.constexpr,
-    SEATS: tl.constexpr,
+    ROWS: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
-    """Find g = ∂E/∂(neighbour vector) for a chunk of seats, and add up what follows from it.
+    """Find g = ∂E/∂(neighbour vector) for a chunk of rows, and add up what follows from it.
 
     g comes from the density's `cotangent`, the repulsion and the lone-atom term. Adds to `energies`,
     `forces` (atoms, 3) and `strain` (atoms, 6), all in float64. An edge's r ⊗ g is shared by its two atoms
@@ -36,28 +46,33 @@ def forces_kernel(
     A warp takes an atom and a thread an edge, so g never reaches memory. The centre's share is summed on
     chip, and an edge costs three atomics, which wait for no answer.
     """
-    seat = tl.program_id(0) * SEATS + tl.arange(0, SEATS)[:, None, None]
-    atom, cutoff = tl.load(order + seat), tl.load(terms.cutoff)
-    cotangent += density_row(seat, 0, (LAYOUT.l_max + 1) * (LAYOUT.l_max + 1), LAYOUT.atoms) * LAYOUT.radial
-    edge, end, remaining = edge_range(edges.first, edges.last, seat, seats, SLOTS)
-    zero = tl.full((SEATS, SLOTS, 1), 0, cutoff.dtype)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    atom = tl.load(order + row)
+    cutoff = tl.load(cutoff_pointer)
+    cotangent += density_row(row, 0, (LAYOUT.l_max + 1) * (LAYOUT.l_max + 1), LAYOUT.atoms) * LAYOUT.radial
+    edge, end, remaining = edge_range(edges.first, edges.last, row, rows, SLOTS)
+    zero = tl.full((ROWS, SLOTS, 1), 0, cutoff.dtype)
     energy, force, virial = zero, (zero, zero, zero), (zero, zero, zero, zero, zero, zero)
     if LONE:
         element = tl.load(elements + atom, atom >= 0, 0)
-        lone, coordination_bar = lone_energy(edges, terms, element, edge, end, remaining, FLOOR)
+        lone, coordination_bar = lone_energy(
+            edges, weights, constants, cutoff, element, edge, end, remaining, FLOOR
+        )
         energy += tl.where(tl.arange(0, SLOTS)[None, :, None] == 0, lone, 0)
 
     while remaining > 0:
         live = edge < end
         distance, _d_distance, unit, _d_unit = geometry(edges.vectors, None, edge, live, cutoff, 3, False)
         pair = tl.load(edges.pair + edge, live, 0)
-        envelope, slope, _curvature = envelopes(distance, cutoff, tl.load(terms.fade + pair), FLOOR, False)
-        radial = terms.radial + pair * LAYOUT.radial, pairs * LAYOUT.radial, distance, envelope, slope
+        envelope, slope, _curvature = envelopes(
+            distance, cutoff, tl.load(constants.fade + pair), FLOOR, False
+        )
+        radial = weights.radial + pair * LAYOUT.radial, pairs * LAYOUT.radial, distance, envelope, slope
         distance_bar, unit_bar = learned_gradient(cotangent, radial, live, unit, FLOOR, LAYOUT)
         if LONE:
             distance_bar += coordination_bar * slope
         if ZBL:
-            potential, potential_slope = repulsion(terms.repulsion, pair, distance, FLOOR)
+            potential, potential_slope = repulsion(constants.repulsion, pair, distance, FLOOR)
             energy += tl.where(live, 0.5 * potential, 0)
             distance_bar += tl.where(live, 0.5 * potential_slope, 0)
         g = vector_gradient(distance, unit, distance_bar, unit_bar)
@@ -85,7 +100,9 @@ def smooth_cutoff(x: tl.tensor, limit: tl.tensor, FLOOR: tl.constexpr) -> tl.tup
 @triton.jit
 def lone_energy(
     edges: tl.tuple,
-    terms: tl.tuple,
+    weights: tl.tuple,
+    constants: tl.tuple,
+    cutoff: tl.tensor,
     element: tl.tensor,
     edge: tl.tensor,
     end: tl.tensor,
@@ -93,33 +110,35 @@ def lone_energy(
     FLOOR: tl.constexpr,
 ) -> tl.tuple:
     """lone·fc(coordination / lone_range) of each atom, and its slope in the coordination."""
-    cutoff = tl.load(terms.cutoff)
     total = tl.full(edge.shape, 0, cutoff.dtype)
     while remaining > 0:
         live = edge < end
         distance = geometry(edges.vectors, None, edge, live, cutoff, 3, False)[0]
-        fade = tl.load(terms.fade + tl.load(edges.pair + edge, live, 0))
+        fade = tl.load(constants.fade + tl.load(edges.pair + edge, live, 0))
         total += envelopes(distance, cutoff, fade, FLOOR, False)[0]
         edge += edge.shape[1]
         remaining -= edge.shape[1]
-    lone, lone_range = tl.load(terms.lone + 2 * element), tl.load(terms.lone + 2 * element + 1)
+    lone = tl.load(weights.lone + element)
+    lone_range = tl.maximum(tl.load(constants.lone_range + element), 1e-6)
     alone, slope = smooth_cutoff(tl.sum(total, 1, keep_dims=True), lone_range, FLOOR)
     return lone * alone, lone * slope
 
 
 @triton.jit
 def repulsion(table: tl.tensor, pair: tl.tensor, distance: tl.tensor, FLOOR: tl.constexpr) -> tl.tuple:
-    """`nn.Repulsion` and its slope. A row of the table is 4 amplitudes, 4 decays, reach, onset and wall."""
-    row, inverse = table + 11 * pair, 1 / distance
+    """`Repulsion.pair_energy` and its slope, from the table `Constants.repulsion`."""
+    entries = table + COLUMNS * pair
+    inverse = 1 / distance
     screened, screened_slope = 0.0, 0.0
     for i in tl.static_range(4):
-        decay = tl.load(row + 4 + i)
-        term = tl.load(row + i) * tl.exp(-tl.minimum(decay * distance, 80)) * inverse
+        decay = tl.load(entries + DECAYS + i)
+        term = tl.load(entries + AMPLITUDES + i) * tl.exp(-tl.minimum(decay * distance, 80)) * inverse
         screened += term
         screened_slope -= term * (decay + inverse)
-    reach, inside = tl.load(row + 8), tl.maximum(tl.load(row + 9) - distance, 0)
+    reach = tl.load(entries + REACH)
+    inside = tl.maximum(tl.load(entries + ONSET) - distance, 0)
     switch, switch_slope = smooth_cutoff(distance * distance, reach * reach, FLOOR)
-    wall = tl.load(row + 10) * inside * inside
+    wall = tl.load(entries + WALL) * inside * inside
     slope = screened_slope * switch + screened * switch_slope * 2 * distance - 3 * wall
     return screened * switch + wall * inside, slope
 

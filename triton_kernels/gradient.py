@@ -24,7 +24,7 @@ def learned_gradient(
     """The cotangents of the distance and of the unit vector in Σ C[lm, k]·R_k·Y_lm.
 
     `cotangent` points at the atom's C[0, 0], and `edge` is what `radial_sums` takes. The harmonics come by
-    the recurrence of `ops.harmonics.gradient_coefficients`: each degree's gradients from the degree below,
+    the recurrence of `model.harmonics.gradient_coefficients`: each degree's gradients from the degree below,
     and l·Y = unit·∇Y.
     """
     SWEPT: tl.constexpr = min(LAYOUT.l_max, SWEEP_DEGREE) + 1

@@ -1,4 +1,4 @@
-"""`nn.Invariants` for a block of atoms, and its pullback. `name_bar` is the cotangent of `name`.
+"""`model.Invariants` for a block of atoms, and its pullback. `name_bar` is the cotangent of `name`.
 
 Arrays with an angular index are laid out as (lm, atom, channel). The rows of one degree are then one matrix,
 and the steps that keep channels apart see (atom, channel) as one long vector.

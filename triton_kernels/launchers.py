@@ -1,4 +1,4 @@
-"""The Triton back end: the four functions of `symmforce.ops.reference`, on fused kernels.
+"""The density alone on a GPU: the four functions that `symmforce.backends.autograd` asks for.
 
 Tensors are contiguous and on one CUDA device, or on the CPU under TRITON_INTERPRET=1.
 """
@@ -12,7 +12,8 @@ import torch
 import triton
 from torch import Tensor
 
-from symmforce.ops.edges import EXPONENT_FLOOR, Edges
+from symmforce.model.density import Edges
+from symmforce.model.envelopes import EXPONENT_FLOOR
 from symmforce.triton_kernels.density import density_kernel
 from symmforce.triton_kernels.factors import harmonic_factors
 from symmforce.triton_kernels.pullback import pullback_kernel
@@ -66,7 +67,7 @@ class Tile:
 
 
 def choose_tile(radial: Tensor, count: int, l_max: int) -> Tile:
-    """For `count` atoms."""
+    """The tile for a launch on `count` atoms."""
     k = min(triton.next_power_of_2(radial.shape[2]), 32)
     if l_max == 0:
         atoms, lm, warps = 4, 1, 4
@@ -136,7 +137,7 @@ def shared_arguments(
     l_max: int,
     tile: Tile,
 ) -> dict[str, Any]:
-    """The part of that which does not depend on how the edges are stored."""
+    """The arguments of both kernels that do not depend on how the edges are stored."""
     d_vectors, d_radial = direction or (vectors, radial)  # a plain kernel never reads them
     cutoff_pointer, factors = _constants(cutoff, l_max, vectors.dtype, vectors.device)
     return {

@@ -3,31 +3,14 @@
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from symmforce.ops.harmonics import degrees, gaunt_coefficients, gradient_coefficients
+from symmforce.model.architecture import Architecture
+from symmforce.model.harmonics import degrees, gaunt_coefficients, gradient_coefficients
 
 BLOCK = 16  # atoms in a program of the network kernel, all of one element
 WARPS = 4
-
-
-class Weights(NamedTuple):
-    """The network's weights. Matrices are stacks with a set for each element, or one set that all share."""
-
-    embed: Tensor  # (sets, l_max + 1, radial, channels)
-    mix: Tensor  # (sets, 3·products, l_product + 1, channels, channels)
-    first: Tensor  # (sets, features, hidden)
-    deeper: Tensor  # (sets, layers - 1, hidden, hidden)
-    bias: Tensor  # (elements, layers, hidden)
-    head: Tensor  # (elements, hidden)
-    skip: Tensor  # (elements, features)
-    mean: Tensor  # (elements, features)
-    gain: Tensor  # (elements, features), 0 for a feature that does not exist
-    probe: Tensor  # (elements, features, heads)
-    offsets: Tensor  # (elements,) eV in float64, with the MLP's constant
 
 
 @dataclass(frozen=True)
@@ -66,16 +49,33 @@ class Layout:
     threads: int = 32 * WARPS
 
     @classmethod
-    def of(cls, weights: Weights, shifts: int) -> "Layout":
-        sets, levels, radial, channels = weights.embed.shape
-        products, l_product = weights.mix.shape[1] // 3, weights.mix.shape[2] - 1
-        (_, layers, hidden), (_, features, heads) = weights.bias.shape, weights.probe.shape
-        slab = levels**2 * BLOCK * channels
-        states = (1 + 4 * products) * slab
-        widths = features, features, layers * hidden, hidden, hidden, heads
-        at = Scratch(*accumulate([0, states, states, *(BLOCK * width for width in widths)]))
-        sizes = radial, channels, levels - 1, shifts, products, l_product, hidden, layers, features, heads
-        return cls(*sizes, sets > 1, slab, at)
+    def of(cls, sizes: Architecture, heads: int) -> "Layout":
+        channels = sizes.channels if sizes.l_max else 0
+        slab = (sizes.l_max + 1) ** 2 * BLOCK * channels
+        states = (1 + 4 * sizes.products) * slab
+        widths = (
+            sizes.features,
+            sizes.features,
+            sizes.layers * sizes.hidden,
+            sizes.hidden,
+            sizes.hidden,
+            heads,
+        )
+        return cls(
+            radial=sizes.radial,
+            channels=channels,
+            l_max=sizes.l_max,
+            shifts=sizes.shifts,
+            products=sizes.products,
+            l_product=sizes.l_product,
+            hidden=sizes.hidden,
+            layers=sizes.layers,
+            features=sizes.features,
+            heads=heads,
+            own_matrices=sizes.element_rank > 1,
+            slab=slab,
+            at=Scratch(*accumulate([0, states, states, *(BLOCK * width for width in widths)])),
+        )
 
     @property
     def gaunt(self) -> tuple:

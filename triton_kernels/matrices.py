@@ -32,8 +32,8 @@ def multiply(
             for first in range(0, INPUTS, INNER):
                 across, down = first + tl.arange(0, INNER)[None, :], first + tl.arange(0, INNER)[:, None]
                 values = tl.load(x + row * INPUTS + across, (row < rows) & (across < INPUTS), 0)
-                place = column * INPUTS + down if TRANSPOSED else down * OUTPUTS + column
-                weights = tl.load(matrix + place, (down < INPUTS) & (column < OUTPUTS), 0)
+                index = column * INPUTS + down if TRANSPOSED else down * OUTPUTS + column
+                weights = tl.load(matrix + index, (down < INPUTS) & (column < OUTPUTS), 0)
                 total = tl.dot(values, weights, total, input_precision="ieee", out_dtype=total.dtype)
             tl.store(target, total, inside)
         start += ROWS

@@ -1,4 +1,7 @@
-"""`nn.AtomicMLP` for a block of atoms of one element, and its pullback. Arrays have a row for each atom."""
+"""`model.AtomicMLP` for a block of atoms of one element, and its pullback.
+
+Arrays have a row for each atom.
+"""
 
 import triton
 import triton.language as tl
@@ -10,14 +13,22 @@ COLUMNS = tl.constexpr(32)  # that an elementwise step takes at a time
 
 @triton.jit
 def mlp_forward(
-    scratch: tl.tensor, weights: tl.tuple, element: tl.tensor, stack: tl.tensor, LAYOUT: tl.constexpr
+    scratch: tl.tensor,
+    weights: tl.tuple,
+    constants: tl.tuple,
+    element: tl.tensor,
+    stack: tl.tensor,
+    LAYOUT: tl.constexpr,
 ) -> tl.tensor:
-    """features -> each atom's energy, without the constant. `stack` is the element's set of matrices."""
+    """From the features to each atom's energy, without the constant.
+
+    `stack` is the element's set of matrices.
+    """
     F: tl.constexpr = LAYOUT.features
     H: tl.constexpr = LAYOUT.hidden
     ATOMS: tl.constexpr = LAYOUT.atoms
     standard, sums, units = scratch + LAYOUT.at.standard, scratch + LAYOUT.at.sums, scratch + LAYOUT.at.units
-    standardise(standard, scratch + LAYOUT.at.features, weights, element, LAYOUT)
+    standardise(standard, scratch + LAYOUT.at.features, constants, element, LAYOUT)
     multiply(sums, standard, weights.first + stack * F * H, ATOMS, 0, F, H, False, ATOMS)
     for layer in range(LAYOUT.layers):
         activate(
@@ -42,9 +53,14 @@ def novelty(scratch: tl.tensor, probe: tl.tensor, LAYOUT: tl.constexpr) -> tl.te
 
 @triton.jit
 def mlp_backward(
-    scratch: tl.tensor, weights: tl.tuple, element: tl.tensor, stack: tl.tensor, LAYOUT: tl.constexpr
+    scratch: tl.tensor,
+    weights: tl.tuple,
+    constants: tl.tuple,
+    element: tl.tensor,
+    stack: tl.tensor,
+    LAYOUT: tl.constexpr,
 ) -> None:
-    """Write ∂energy/∂features in the place of the standardised features."""
+    """Write ∂energy/∂features over the standardised features."""
     F: tl.constexpr = LAYOUT.features
     H: tl.constexpr = LAYOUT.hidden
     ATOMS: tl.constexpr = LAYOUT.atoms
@@ -59,25 +75,25 @@ def mlp_backward(
             matrix = weights.deeper + (stack * (LAYOUT.layers - 1) + layer - 1) * H * H
             multiply(units_bar, sums_bar, matrix, ATOMS, 0, H, H, True, ATOMS)
     multiply(standard_bar, sums_bar, weights.first + stack * F * H, ATOMS, 0, H, F, True, ATOMS)
-    standardise_pullback(scratch + LAYOUT.at.standard, standard_bar, weights, element, LAYOUT)
+    standardise_pullback(scratch + LAYOUT.at.standard, standard_bar, weights, constants, element, LAYOUT)
 
 
 @triton.jit
 def tile(left: tl.tensor, WIDTH: tl.constexpr, ATOMS: tl.constexpr) -> tl.tuple:
-    """The columns from `left` on of an (atom, WIDTH) array: their places, numbers and mask."""
+    """The columns from `left` on of an (atom, WIDTH) array: their indices, numbers and mask."""
     column = left + tl.arange(0, COLUMNS)[None, :]
     return tl.arange(0, ATOMS)[:, None] * WIDTH + column, column, column < WIDTH
 
 
 @triton.jit
 def standardise(
-    standard: tl.tensor, features: tl.tensor, weights: tl.tuple, element: tl.tensor, LAYOUT: tl.constexpr
+    standard: tl.tensor, features: tl.tensor, constants: tl.tuple, element: tl.tensor, LAYOUT: tl.constexpr
 ) -> None:
     for left in range(0, LAYOUT.features, COLUMNS):
-        place, column, mask = tile(left, LAYOUT.features, LAYOUT.atoms)
+        index, column, mask = tile(left, LAYOUT.features, LAYOUT.atoms)
         own = element * LAYOUT.features + column
-        mean, gain = tl.load(weights.mean + own, mask, 0), tl.load(weights.gain + own, mask, 0)
-        tl.store(standard + place, (tl.load(features + place, mask, 0) - mean) * gain, mask)
+        mean, gain = tl.load(constants.mean + own, mask, 0), tl.load(constants.gain + own, mask, 0)
+        tl.store(standard + index, (tl.load(features + index, mask, 0) - mean) * gain, mask)
     tl.debug_barrier()
 
 
@@ -86,15 +102,16 @@ def standardise_pullback(
     features_bar: tl.tensor,
     standard_bar: tl.tensor,
     weights: tl.tuple,
+    constants: tl.tuple,
     element: tl.tensor,
     LAYOUT: tl.constexpr,
 ) -> None:
     """This adds the linear skip's part as well."""
     for left in range(0, LAYOUT.features, COLUMNS):
-        place, column, mask = tile(left, LAYOUT.features, LAYOUT.atoms)
+        index, column, mask = tile(left, LAYOUT.features, LAYOUT.atoms)
         own = element * LAYOUT.features + column
-        skip, gain = tl.load(weights.skip + own, mask, 0), tl.load(weights.gain + own, mask, 0)
-        tl.store(features_bar + place, (tl.load(standard_bar + place, mask, 0) + skip) * gain, mask)
+        skip, gain = tl.load(weights.skip + own, mask, 0), tl.load(constants.gain + own, mask, 0)
+        tl.store(features_bar + index, (tl.load(standard_bar + index, mask, 0) + skip) * gain, mask)
     tl.debug_barrier()
 
 
@@ -108,9 +125,9 @@ def silu(x: tl.tensor) -> tl.tuple:
 @triton.jit
 def activate(units: tl.tensor, sums: tl.tensor, bias: tl.tensor, LAYOUT: tl.constexpr) -> None:
     for left in range(0, LAYOUT.hidden, COLUMNS):
-        place, column, mask = tile(left, LAYOUT.hidden, LAYOUT.atoms)
-        value, _slope = silu(tl.load(sums + place, mask, 0) + tl.load(bias + column, mask, 0))
-        tl.store(units + place, value, mask)
+        index, column, mask = tile(left, LAYOUT.hidden, LAYOUT.atoms)
+        value, _slope = silu(tl.load(sums + index, mask, 0) + tl.load(bias + column, mask, 0))
+        tl.store(units + index, value, mask)
     tl.debug_barrier()
 
 
@@ -125,9 +142,9 @@ def activate_pullback(
 ) -> None:
     atom = tl.arange(0, LAYOUT.atoms)[:, None]
     for left in range(0, LAYOUT.hidden, COLUMNS):
-        place, column, mask = tile(left, LAYOUT.hidden, LAYOUT.atoms)
-        _value, slope = silu(tl.load(sums + place, mask, 0) + tl.load(bias + column, mask, 0))
-        tl.store(sums_bar + place, slope * tl.load(units_bar + atom * stride + column, mask, 0), mask)
+        index, column, mask = tile(left, LAYOUT.hidden, LAYOUT.atoms)
+        _value, slope = silu(tl.load(sums + index, mask, 0) + tl.load(bias + column, mask, 0))
+        tl.store(sums_bar + index, slope * tl.load(units_bar + atom * stride + column, mask, 0), mask)
     tl.debug_barrier()
 
 
@@ -138,7 +155,7 @@ def row_products(
     """Σ x·y along each atom's row. With a stride of 0, y is one row for all."""
     atom, total = tl.arange(0, ATOMS)[:, None], tl.full((ATOMS, COLUMNS), 0, x.dtype.element_ty)
     for left in range(0, WIDTH, COLUMNS):
-        place, column, mask = tile(left, WIDTH, ATOMS)
-        total += tl.load(x + place, mask, 0) * tl.load(y + atom * Y_STRIDE + column, mask, 0)
+        index, column, mask = tile(left, WIDTH, ATOMS)
+        total += tl.load(x + index, mask, 0) * tl.load(y + atom * Y_STRIDE + column, mask, 0)
     tl.debug_barrier()
     return tl.sum(total, 1)

@@ -1,8 +1,9 @@
 """The kernels that build a Verlet list, follow the atoms with it, and turn it into edges.
 
 A point is an atom or one of its periodic images, in float64. Points are sorted by bin, so an atom's
-neighbours lie close together in memory. A seat is a place in `order`, which names an atom or is -1.
-Tiles are (seats, slots), with a slot for each candidate, so neighbouring threads read neighbouring words.
+neighbours lie close together in memory. The atoms are taken in the rows of `order`, each of which names an
+atom or is -1 as padding. Tiles are (rows, slots), with a slot for each candidate, so neighbouring threads
+read neighbouring words.
 """
 
 import triton
@@ -23,42 +24,42 @@ def search_kernel(
     neighbors: tl.tensor,
     first: tl.tensor,
     points: tl.tensor,
-    home: tl.tensor,
+    own_point: tl.tensor,
     starts: tl.tensor,
     ends: tl.tensor,
     reach: tl.tensor,
     FILL: tl.constexpr,
-    SEATS: tl.constexpr,
+    ROWS: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
-    """Count the points within `reach` of each seat's `home` point or, if FILL, list them from `first` on.
+    """Count the points within `reach` of each row's own point or, if FILL, list them from `first` on.
 
-    The candidates are the runs from `starts` to `ends` (seats, RUNS). A prefix sum gives each find its
-    place, so there is no atomic and the list's order is always the same.
+    The candidates are the runs from `starts` to `ends` (rows, RUNS). A prefix sum gives each of them its
+    index, so there is no atomic and the list's order is always the same.
     """
-    seat = tl.program_id(0).to(tl.int64) * SEATS + tl.arange(0, SEATS)[:, None]
-    center = tl.load(home + seat)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    center = tl.load(own_point + row)
     origin = load_triple(points + 3 * center.to(tl.int64), 1, center >= 0)
-    limit, found = tl.load(reach) * tl.load(reach), tl.full((SEATS, 1), 0, tl.int32)
+    limit, found = tl.load(reach) * tl.load(reach), tl.full((ROWS, 1), 0, tl.int32)
     for run in range(RUNS):
-        start = tl.load(starts + seat * RUNS + run, center >= 0, 0)
-        end = tl.load(ends + seat * RUNS + run, center >= 0, 0)
+        start = tl.load(starts + row * RUNS + run, center >= 0, 0)
+        end = tl.load(ends + row * RUNS + run, center >= 0, 0)
         point, remaining = start + tl.arange(0, SLOTS)[None, :], tl.max(end - start)
         while remaining > 0:
             _vector, square = separation(points, point, origin, point < end)
             near = (point < end) & (point != center) & (square < limit)
             if FILL:
-                place = tl.load(first + seat) + found + tl.cumsum(near.to(tl.int32), 1) - 1
-                tl.store(neighbors + place, point, near)
+                index = tl.load(first + row) + found + tl.cumsum(near.to(tl.int32), 1) - 1
+                tl.store(neighbors + index, point, near)
             found += tl.sum(near.to(tl.int32), 1, keep_dims=True)
             point += SLOTS
             remaining -= SLOTS
     if not FILL:
-        tl.store(counts + seat, found)
+        tl.store(counts + row, found)
 
 
 @triton.jit(do_not_specialize=["count"])
-def place_kernel(
+def move_kernel(
     points: tl.tensor,
     status: tl.tensor,
     positions: tl.tensor,
@@ -71,8 +72,8 @@ def place_kernel(
 ) -> None:
     """points = positions[owners] + shifts·cell, with a thread for each point.
 
-    `box` holds the cell, and the deformation D and the leeway of `verlet.leeway`. The list is STALE if an
-    atom lies further than that from anchor·D, where its anchor is its position when the list was built.
+    `box` holds the cell, and the deformation D and the distance of `verlet.allowed_motion`. The list is STALE
+    if an atom lies further than that from anchor·D, where its anchor is its position when the list was built.
     """
     point = tl.program_id(0).to(tl.int64) * POINTS + tl.arange(0, POINTS)
     live = point < count
@@ -84,8 +85,8 @@ def place_kernel(
         tl.store(points + 3 * point + axis, position[axis] + times_column(shift, box + axis), live)
         moved = position[axis] - times_column(anchor, box + 9 + axis)
         square += moved * moved
-    leeway = tl.load(box + 18)
-    tl.store(status + STALE + 0 * point, 1, live & ~(square <= leeway * leeway))
+    allowed = tl.load(box + 18)
+    tl.store(status + STALE + 0 * point, 1, live & ~(square <= allowed * allowed))
 
 
 @triton.jit(do_not_specialize=["atoms", "species", "capacity"])
@@ -93,7 +94,7 @@ def edges_kernel(
     edges: tl.tuple,
     status: tl.tensor,
     order: tl.tensor,
-    home: tl.tensor,
+    own_point: tl.tensor,
     first: tl.tensor,
     neighbors: tl.tensor,
     points: tl.tensor,
@@ -103,22 +104,23 @@ def edges_kernel(
     atoms: tl.tensor,
     species: tl.tensor,
     capacity: tl.tensor,
-    SEATS: tl.constexpr,
+    ROWS: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
-    """Write `edges` for a chunk of seats: the listed neighbours that are within the cutoff at present.
+    """Write `edges` for a chunk of rows: the listed neighbours that are within the cutoff at present.
 
-    Vectors are formed in float64 and then rounded. A seat has room for `capacity` edges, and they are packed
+    Vectors are formed in float64 and then rounded. A row has room for `capacity` edges, and they are packed
     at its start, so that the costly kernels do no work for the skin. A stale list gives no edges.
     """
-    seat = tl.program_id(0) * SEATS + tl.arange(0, SEATS)[:, None]
-    atom, center = tl.load(order + seat), tl.load(home + seat)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    atom, center = tl.load(order + row), tl.load(own_point + row)
     origin = load_triple(points + 3 * center.to(tl.int64), 1, atom >= 0)
-    row, limit = tl.load(elements + atom, atom >= 0, 0) * species, tl.load(cutoff) * tl.load(cutoff)
-    start, end = tl.load(first + seat), tl.load(first + seat + 1)
+    first_pair = tl.load(elements + atom, atom >= 0, 0) * species
+    limit = tl.load(cutoff) * tl.load(cutoff)
+    start, end = tl.load(first + row), tl.load(first + row + 1)
     entry = start + tl.arange(0, SLOTS)[None, :]
     remaining = tl.where(tl.load(status + STALE) == 0, tl.max(end - start), 0)
-    filled = seat * capacity
+    filled = row * capacity
     while remaining > 0:
         point = tl.load(neighbors + entry, entry < end, 0)
         vector, square = separation(points, point, origin, entry < end)
@@ -133,13 +135,13 @@ def edges_kernel(
         for axis in tl.static_range(3):
             tl.store(edges.vectors + 3 * edge + axis, vector[axis].to(edges.vectors.dtype.element_ty), near)
         tl.store(edges.neighbor + edge, neighbor, near)
-        tl.store(edges.pair + edge, row + tl.load(elements + neighbor, near, 0), near)
+        tl.store(edges.pair + edge, first_pair + tl.load(elements + neighbor, near, 0), near)
         filled += tl.sum(near.to(tl.int32), 1, keep_dims=True)
         entry += SLOTS
         remaining -= SLOTS
-    tl.store(edges.first + seat, seat * capacity)
-    tl.store(edges.last + seat, filled)
-    tl.store(status + CROWDED + 0 * seat, 1, filled - seat * capacity > MOST_NEIGHBORS)
+    tl.store(edges.first + row, row * capacity)
+    tl.store(edges.last + row, filled)
+    tl.store(status + CROWDED + 0 * row, 1, filled - row * capacity > MOST_NEIGHBORS)
 
 
 @triton.jit

@@ -16,6 +16,8 @@ def network_kernel(
     order: tl.tensor,
     elements: tl.tensor,
     weights: tl.tuple,
+    constants: tl.tuple,
+    offsets: tl.tensor,
     LAYOUT: tl.constexpr,
 ) -> None:
     """The learned energy of each atom, and its gradient in the density: invariants, MLP, and the way back.
@@ -41,11 +43,11 @@ def network_kernel(
     mix = weights.mix + stack * 3 * LAYOUT.products * (LAYOUT.l_product + 1) * C * C
 
     invariants_forward(scratch, density, embed, mix, LAYOUT)
-    energy = mlp_forward(scratch, weights, element, stack, LAYOUT)
+    energy = mlp_forward(scratch, weights, constants, element, stack, LAYOUT)
     atom = tl.load(order + tl.arange(0, LAYOUT.atoms))
-    tl.store(energies + atom, energy.to(tl.float64) + tl.load(weights.offsets + element), atom >= 0)
+    tl.store(energies + atom, energy.to(tl.float64) + tl.load(offsets + element), atom >= 0)
     if LAYOUT.heads > 0:
-        probe = weights.probe + element * LAYOUT.features * LAYOUT.heads
+        probe = constants.probe + element * LAYOUT.features * LAYOUT.heads
         tl.store(novelties + atom, novelty(scratch, probe, LAYOUT).to(tl.float64), atom >= 0)
-    mlp_backward(scratch, weights, element, stack, LAYOUT)
+    mlp_backward(scratch, weights, constants, element, stack, LAYOUT)
     invariants_backward(scratch, density, embed, mix, LAYOUT)

@@ -7,26 +7,26 @@ from symmforce.triton_kernels.forces import over_slots, scatter
 from symmforce.triton_kernels.steps import edge_range, geometry
 
 
-@triton.jit(do_not_specialize=["seats"])
-def spread_kernel(
+@triton.jit(do_not_specialize=["rows"])
+def novelty_kernel(
     sums: tl.tensor,
     novelties: tl.tensor,
     edges: tl.tuple,
     order: tl.tensor,
     cutoffs: tl.tensor,
-    seats: tl.tensor,
-    SEATS: tl.constexpr,
+    rows: tl.tensor,
+    ROWS: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
-    """Add to the four `sums` (atoms, 4) of `nn.uncertainty.neighborhood_sums`, for a chunk of seats.
+    """Add to the four `sums` (atoms, 4) of `model.uncertainty.novelty_sums`, for a chunk of rows.
 
     A neighbour's novelty may belong to a later chunk, so each atom hands its own out along its edges.
     """
-    seat = tl.program_id(0) * SEATS + tl.arange(0, SEATS)[:, None, None]
-    atom, cutoff = tl.load(order + seat), tl.load(cutoffs)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    atom, cutoff = tl.load(order + row), tl.load(cutoffs)
     own = tl.load(novelties + atom, atom >= 0, 0)
-    edge, end, remaining = edge_range(edges.first, edges.last, seat, seats, SLOTS)
-    weights = tl.full((SEATS, SLOTS, 1), 0, cutoff.dtype)
+    edge, end, remaining = edge_range(edges.first, edges.last, row, rows, SLOTS)
+    weights = tl.full((ROWS, SLOTS, 1), 0, cutoff.dtype)
     count = weights
     while remaining > 0:
         live = edge < end

@@ -13,7 +13,7 @@ import triton.language as tl
 
 @triton.jit
 def lanes(start: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
-    """Each thread's place in an (atom, channel) and an (atom, feature) array, its channel, and its mask."""
+    """Each thread's index in an (atom, channel) and an (atom, feature) array, its channel, and its mask."""
     lane = start + tl.arange(0, LAYOUT.threads)
     atom, channel = lane // LAYOUT.channels, lane % LAYOUT.channels
     return lane, atom * LAYOUT.features + channel, channel, atom < LAYOUT.atoms

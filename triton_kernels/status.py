@@ -1,4 +1,4 @@
-"""The places in `status`, a few float64 words by which kernels tell the host to step in. All is well at 0."""
+"""The entries of `status`, a few float64 words by which kernels report a problem, or else 0."""
 
 import triton.language as tl
 

@@ -13,7 +13,7 @@ reaches a result is exact in float32.
 import triton
 import triton.language as tl
 
-from symmforce.ops.edges import CUTOFF_EPS
+from symmforce.model.envelopes import CUTOFF_EPS
 
 EPS = tl.constexpr(CUTOFF_EPS)
 

@@ -18,6 +18,6 @@ def export(
     **options: Any,
 ) -> None:
     """Write a model for LAMMPS's `pair_style mliap unified`, and print the input lines that use it."""
-    from symmforce.simulation.export import export
+    from symmforce.interfaces.lammps_export import export
 
     say(export(model, output, overwrite, **options))

@@ -26,12 +26,12 @@ def inspect(
     if any(map(is_safetensors, files)):
         if len(files) > 1:
             raise InputError("inspect takes data files or one model, not both")
-        from symmforce.nn.potential import load
+        from symmforce.potential import load
 
         description = load(files[0]).summary()
     else:
-        from symmforce.data.frames import load_frames
-        from symmforce.data.summary import summarize
+        from symmforce.data.checks.summary import summarize
+        from symmforce.data.reading import load_frames
 
         frames = load_frames(files, choose(DataOptions, options))
         description = summarize(frames, choose(ModelOptions, {"cutoff": cutoff}).cutoff)
@@ -50,9 +50,9 @@ def _rows(name: str, value: Any) -> list[list[str]]:
     if isinstance(value, Mapping) and any(isinstance(member, Mapping | list) for member in value.values()):
         lines = [f"{key}: {_text(member)}" for key, member in value.items()]
     elif isinstance(value, list) and value and not isinstance(value[0], str):
-        lines = [_text(member) for member in value[:SHOWN]] + [f"and {len(value) - SHOWN} more"] * (
-            len(value) > SHOWN
-        )
+        lines = [_text(member) for member in value[:SHOWN]]
+        if len(value) > SHOWN:
+            lines.append(f"and {len(value) - SHOWN} more")
     else:
         lines = [_text(value)]
     return [["" if index else name, line] for index, line in enumerate(lines)]

@@ -19,8 +19,8 @@ def md(
 ) -> None:
     """Run molecular dynamics, in NVE or under a Langevin thermostat."""
     from symmforce.cli.progress import showing_dynamics
-    from symmforce.simulation import dynamics
+    from symmforce.dynamics import run
 
     with showing_dynamics() as progress:
-        dynamics.md(model, start, output, resume=resume, overwrite=overwrite, progress=progress, **options)
+        run.md(model, start, output, resume=resume, overwrite=overwrite, progress=progress, **options)
     say(f"Wrote {output}")

@@ -20,6 +20,6 @@ def predict(
 
     The results are symmforce_energy, _energies, _forces, _stress and _uncertainty, in eV and Å.
     """
-    from symmforce.simulation import apply
+    from symmforce.workflows.predict import predict
 
-    say(f"Wrote {apply.predict(model, file, output, overwrite, **options)} frames to {output}")
+    say(f"Wrote {predict(model, file, output, overwrite, **options)} frames to {output}")

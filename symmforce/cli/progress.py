@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from symmforce.cli.terminal import is_follower, say
+from symmforce.cli.terminal import is_silent_process, say
+from symmforce.labels import LABELS
 
 if TYPE_CHECKING:
-    from symmforce.simulation import dynamics
-    from symmforce.training import history
+    from symmforce.dynamics.run import DynamicsProgress
+    from symmforce.training.history import TrainingProgress
 
 
 @contextmanager
-def showing_training() -> Iterator[Callable[["history.Progress"], None]]:
-    def report(progress: "history.Progress") -> None:
+def showing_training() -> Iterator[Callable[["TrainingProgress"], None]]:
+    def report(progress: "TrainingProgress") -> None:
         record = progress.latest
-        errors = (
-            ("E", record.energy_rmse, "meV/atom"),
-            ("F", record.forces_rmse, "meV/Å"),
-            ("S", record.stress_rmse, "GPa"),
+        shown = " ".join(
+            f"{name[0].upper()} {rmse:.3g} {label.error_unit}"
+            for name, label in LABELS.items()
+            if (rmse := record.rmse(name)) is not None
         )
-        shown = " ".join(f"{name} {value:.3g} {unit}" for name, value, unit in errors if value is not None)
         left = timedelta(seconds=round(progress.seconds_left or 0))
         text = f"epoch {record.epoch:.0f}  {left} left  valid {shown}"
         show(progress.fraction, text, record.seconds == progress.seconds)
@@ -36,8 +36,8 @@ def showing_training() -> Iterator[Callable[["history.Progress"], None]]:
 
 
 @contextmanager
-def showing_dynamics() -> Iterator[Callable[["dynamics.Progress"], None]]:
-    def report(progress: "dynamics.Progress") -> None:
+def showing_dynamics() -> Iterator[Callable[["DynamicsProgress"], None]]:
+    def report(progress: "DynamicsProgress") -> None:
         now = progress.latest
         text = f"{now.time_fs / 1000:.3f} ps  {now.temperature_K:.0f} K  total {now.total_eV:.4f} eV"
         show(progress.fraction, f"{text}  {progress.ns_per_day:,.3f} ns/day", True)
@@ -48,8 +48,8 @@ def showing_dynamics() -> Iterator[Callable[["dynamics.Progress"], None]]:
 
 @contextmanager
 def _showing() -> Iterator[Callable[[float, str, bool], None]]:
-    """Yields a function of the fraction done, a text, and whether that text is news."""
-    if is_follower() or not sys.stderr.isatty():
+    """Yields a function of the fraction done, a text, and whether that text has new figures."""
+    if is_silent_process() or not sys.stderr.isatty():
         yield _Lines()
         return
     columns = BarColumn(bar_width=None), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
@@ -59,12 +59,12 @@ def _showing() -> Iterator[Callable[[float, str, bool], None]]:
 
 
 class _Lines:
-    """The first line, and then one for news whenever another twentieth of the job or a minute has passed."""
+    """It prints the first line, and then one for each twentieth of the job, or at least each minute."""
 
     def __init__(self) -> None:
         self.twentieth, self.due = -1, 0.0
 
-    def __call__(self, fraction: float, text: str, news: bool) -> None:
-        if self.twentieth < 0 or (news and (int(20 * fraction) > self.twentieth or monotonic() > self.due)):
+    def __call__(self, fraction: float, text: str, is_new: bool) -> None:
+        if self.twentieth < 0 or (is_new and (int(20 * fraction) > self.twentieth or monotonic() > self.due)):
             self.twentieth, self.due = int(20 * fraction), monotonic() + 60
             say(f"{fraction:4.0%}  {text}", sys.stderr)

@@ -18,6 +18,6 @@ def select(
     **options: Any,
 ) -> None:
     """Pick frames to label: uncertain ones that are unlike each other, the most valuable first."""
-    from symmforce.simulation import selection
+    from symmforce.workflows.select import select
 
-    say(f"Wrote {len(selection.select(model, pool, count, output, overwrite, **options))} frames to {output}")
+    say(f"Wrote {len(select(model, pool, count, output, overwrite, **options))} frames to {output}")

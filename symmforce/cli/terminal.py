@@ -10,15 +10,16 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 from symmforce.errors import DataWarning
+from symmforce.labels import LABELS
 
 
-def is_follower() -> bool:
+def is_silent_process() -> bool:
     """Under `torchrun`, rank 0 alone prints."""
     return "WORLD_SIZE" in os.environ and os.environ.get("RANK", "0") != "0"
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
-    if is_follower():
+    if is_silent_process():
         return
     stream = stream or sys.stdout
     text = "".join(
@@ -42,7 +43,7 @@ def say_errors(sets: Mapping[str, Mapping[str, Any]]) -> None:
     """A table of `metrics.errors` for each named set."""
     rows = [["set", "label", "frames", "RMSE", "MAE", "unit"]]
     for name, table in sets.items():
-        for label in ("energy", "forces", "stress"):
+        for label in LABELS:
             if row := table.get(label):
                 counted = f"{row['frames']} of {table['frames']}"
                 rows.append([name, label, counted, f"{row['rmse']:.4g}", f"{row['mae']:.4g}", row["unit"]])

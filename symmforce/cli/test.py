@@ -19,8 +19,8 @@ def test(
     **options: Any,
 ) -> None:
     """Show a model's errors on labelled frames."""
-    from symmforce.data.frames import describe_keys
-    from symmforce.simulation.apply import score
+    from symmforce.data.reading import describe_keys
+    from symmforce.workflows.test import score
 
     frames, errors = score(model, files, report, overwrite, **options)
     for line in describe_keys(frames):

@@ -28,13 +28,16 @@ def train(
     from symmforce.training import run
 
     with showing_training() as progress:
-        settings = {
-            "config": config,
-            "init": init,
-            "resume": resume,
-            "overwrite": overwrite,
-            "progress": progress,
-        }
-        model = run.train(files, valid or None, output=target, **settings, **options)  # type: ignore[arg-type]
+        model = run.train(
+            files,
+            valid or None,
+            output=target,
+            config=config,
+            init=init,
+            resume=resume,
+            overwrite=overwrite,
+            progress=progress,
+            **options,
+        )
     say_errors(model.metadata["errors"])
     say(f"Wrote {target}")

@@ -1,1 +1,1 @@
-"""From files to batches: structures, labels, neighbour lists."""
+"""From files to labelled frames, and from frames to the batches that a model takes."""

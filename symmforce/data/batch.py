@@ -1,7 +1,8 @@
-"""Structures as the model takes them: the vectors from each atom to its neighbours."""
+"""Structures as a model takes them. An edge is the vector from a centre atom to one of its neighbours."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 
 import numpy as np
 import torch
@@ -9,98 +10,163 @@ from ase import Atoms
 from ase.data import chemical_symbols
 from torch import Tensor
 
+from symmforce.compute import Compute
 from symmforce.data.neighbors import find_neighbors
 from symmforce.errors import InputError
-from symmforce.ops.backends import Compute
+
+DIMER_SPACING = 1000.0  # Å between the dimers of `Neighborhoods.dimers`
+EDGES_PER_ATOM = 10  # An atom's features take about as much memory as this many edges.
 
 
 @dataclass(frozen=True)
 class Neighborhoods:
-    """One structure, packed once and kept on the host. Edges are sorted by centre."""
+    """One structure with its edges, packed once and kept on the host. Edges are sorted by centre.
+
+    A local model reads only the edges, so the last four fields may be left out for it.
+    """
 
     element: np.ndarray  # (atoms,) index into the model's elements
-    counts: np.ndarray  # (atoms,) edges of each atom
-    neighbor: np.ndarray  # (edges,) int32
+    counts: np.ndarray  # (atoms,) the number of each atom's edges
+    neighbor: np.ndarray  # (edges,) int32, the atom at the far end
     pair: np.ndarray  # (edges,) int32, the centre's element · elements + the neighbour's
     vectors: np.ndarray  # (edges, 3) Å
+    positions: np.ndarray | None = None  # (atoms, 3) Å, in float64
+    cell: np.ndarray | None = None  # (3, 3) Å, in float64, with a vector in each row
+    pbc: np.ndarray | None = None  # (3,) whether each cell vector is periodic
+    total_charge: float = 0.0  # e
 
     @classmethod
     def around(
         cls, atoms: Atoms, numbers: Sequence[int], cutoff: float, compute: Compute, place: str
     ) -> "Neighborhoods":
-        """For a model of the elements `numbers`. `place` names the structure in a refusal."""
+        """For a model of the atomic `numbers`. `place` is what a refusal calls the structure."""
         element = element_indices(atoms, numbers, place)
-        found = find_neighbors(atoms, cutoff, compute.neighbor_list, place)
-        pair = (element[found.center] * len(numbers) + element[found.neighbor]).astype(np.int32)
-        vectors = found.vectors.astype(compute.numpy_dtype, copy=False)
-        return cls(element, np.bincount(found.center, minlength=len(element)), found.neighbor, pair, vectors)
-
-    def of_atoms(self, kept: np.ndarray) -> "Neighborhoods":
-        """Those where `kept` is true. Their neighbours' indices no longer hold, so they give no forces."""
-        edges = kept.repeat(self.counts)
-        return Neighborhoods(
-            self.element[kept], self.counts[kept], self.neighbor[edges], self.pair[edges], self.vectors[edges]
+        center, neighbor, vectors = find_neighbors(atoms, cutoff, compute.neighbor_list, place)
+        return cls(
+            element=element,
+            counts=np.bincount(center, minlength=len(element)),
+            neighbor=neighbor,
+            pair=(element[center] * len(numbers) + element[neighbor]).astype(np.int32),
+            vectors=vectors.astype(compute.numpy_dtype, copy=False),
+            positions=atoms.positions.copy(),
+            cell=atoms.cell.array.copy(),
+            pbc=atoms.pbc.copy(),
+            total_charge=total_charge(atoms),
         )
-
-    def in_parts(self, atoms: int = 5000) -> Iterator["Neighborhoods"]:
-        """`of_atoms` for so many at a time, to bound the memory of a large structure's features."""
-        part = np.arange(len(self.element)) // atoms
-        return (self.of_atoms(part == k) for k in range(part.max(initial=0) + 1))
 
     @classmethod
     def dimers(
         cls, pair: np.ndarray, distance: np.ndarray, elements: int, compute: Compute
     ) -> "Neighborhoods":
-        """Dimers that do not see each other. Each has its second atom at +distance along x."""
+        """Dimers that are too far apart to see each other. Each has its second atom at +distance along x."""
         element = np.stack(np.divmod(pair, elements), 1).ravel()
         partner = np.arange(len(element), dtype=np.int32) ^ 1
-        vectors = np.zeros((len(element), 3), compute.numpy_dtype)
-        vectors[::2, 0], vectors[1::2, 0] = distance, -distance
-        pairs = (element * elements + element[partner]).astype(np.int32)
-        return cls(element, np.ones_like(element), partner, pairs, vectors)
+        positions = np.zeros((len(element), 3))
+        positions[1::2, 0] = distance
+        positions[:, 1] = DIMER_SPACING * (np.arange(len(element)) // 2)
+        return cls(
+            element=element,
+            counts=np.ones_like(element),
+            neighbor=partner,
+            pair=(element * elements + element[partner]).astype(np.int32),
+            vectors=(positions[partner] - positions).astype(compute.numpy_dtype),
+            positions=positions,
+        )
+
+    @property
+    def center(self) -> np.ndarray:
+        """(edges,) the atom that owns each edge."""
+        return np.arange(len(self.element)).repeat(self.counts)
+
+    @property
+    def distances(self) -> np.ndarray:
+        """(edges,) Å"""
+        return np.linalg.norm(self.vectors, axis=1)
+
+    def of_atoms(self, kept: np.ndarray) -> "Neighborhoods":
+        """The atoms where `kept` is true, with their edges.
+
+        Their neighbours' indices no longer hold, so they give local features but no forces.
+        """
+        edges = kept.repeat(self.counts)
+        return replace(
+            self,
+            element=self.element[kept],
+            counts=self.counts[kept],
+            neighbor=self.neighbor[edges],
+            pair=self.pair[edges],
+            vectors=self.vectors[edges],
+            positions=None if self.positions is None else self.positions[kept],
+        )
+
+    def in_parts(self, atoms: int = 5000) -> Iterator["Neighborhoods"]:
+        """`of_atoms` for so many at a time, which bounds the memory of a large structure's features."""
+        part = np.arange(len(self.element)) // atoms
+        return (self.of_atoms(part == k) for k in range(part.max(initial=0) + 1))
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Several structures end to end, on the model's device."""
+    """Several structures end to end, on the model's device. Every stage of a model reads this."""
 
     frames: int
-    frame: Tensor  # (atoms,)
+    frame: Tensor  # (atoms,) the structure that each atom belongs to
     element: Tensor  # (atoms,)
-    first: Tensor  # (atoms + 1,) atom i owns edges first[i] to first[i + 1]
+    first: Tensor  # (atoms + 1,) Atom i owns the edges from first[i] up to first[i + 1].
     neighbor: Tensor  # (edges,) int32
     pair: Tensor  # (edges,) int32
     vectors: Tensor  # (edges, 3) Å
+    positions: Tensor | None = None  # (atoms, 3) Å, in float64
+    cells: Tensor | None = None  # (frames, 3, 3) Å, in float64
+    pbc: Tensor | None = None  # (frames, 3)
+    total_charges: Tensor | None = None  # (frames,) e, in float64
 
     @classmethod
     def join(cls, parts: Sequence[Neighborhoods], device: torch.device) -> "Batch":
         sizes = [len(part.element) for part in parts]
         starts = np.cumsum([0, *sizes[:-1]], dtype=np.int32)
-        columns = (
-            np.repeat(np.arange(len(parts)), sizes),
-            np.concatenate([part.element for part in parts]),
-            np.concatenate([[0], *(part.counts for part in parts)]).cumsum(),
-            np.concatenate([part.neighbor + start for part, start in zip(parts, starts, strict=True)]),
-            np.concatenate([part.pair for part in parts]),
-            np.concatenate([part.vectors for part in parts]),
-        )
-        return cls(len(parts), *(torch.from_numpy(column).to(device) for column in columns))
+        neighbors = [part.neighbor + start for part, start in zip(parts, starts, strict=True)]
+        arrays = {
+            "frame": np.repeat(np.arange(len(parts)), sizes),
+            "element": np.concatenate([part.element for part in parts]),
+            "first": np.concatenate([[0], *(part.counts for part in parts)]).cumsum(),
+            "neighbor": np.concatenate(neighbors),
+            "pair": np.concatenate([part.pair for part in parts]),
+            "vectors": np.concatenate([part.vectors for part in parts]),
+            "cells": np.array([np.zeros((3, 3)) if part.cell is None else part.cell for part in parts]),
+            "pbc": np.array([np.zeros(3, bool) if part.pbc is None else part.pbc for part in parts]),
+            "total_charges": np.array([part.total_charge for part in parts], float),
+        }
+        positions = [part.positions for part in parts if part.positions is not None]
+        if len(positions) == len(parts):
+            arrays["positions"] = np.concatenate(positions)
+        return cls(len(parts), **{name: torch.from_numpy(array).to(device) for name, array in arrays.items()})
 
     @property
     def center(self) -> Tensor:
         """(edges,) the atom that owns each edge."""
         return torch.repeat_interleave(self.first.diff(), output_size=len(self.pair))
 
+    @property
+    def distances(self) -> Tensor:
+        """(edges,) Å"""
+        return self.vectors.square().sum(1).sqrt()
+
     def sum_by_frame(self, values: Tensor) -> Tensor:
+        """(atoms, ...) -> (frames, ...)"""
         return values.new_zeros(self.frames, *values.shape[1:]).index_add(0, self.frame, values)
+
+    def sum_by_center(self, values: Tensor) -> Tensor:
+        """(edges, ...) -> (atoms, ...)"""
+        return values.new_zeros(len(self.element), *values.shape[1:]).index_add(0, self.center, values)
 
 
 def in_chunks(structures: Iterable[Neighborhoods], size: int = 100_000) -> Iterator[list[Neighborhoods]]:
-    """Runs of structures with about `size` atoms and edges, to bound the memory of a batch."""
+    """Group the structures so that a batch of each group takes about the memory of `size` edges."""
     chunk, filled = [], 0
     for structure in structures:
         chunk.append(structure)
-        filled += len(structure.pair) + 10 * len(structure.element)
+        filled += len(structure.pair) + EDGES_PER_ATOM * len(structure.element)
         if filled >= size:
             yield chunk
             chunk, filled = [], 0
@@ -108,19 +174,29 @@ def in_chunks(structures: Iterable[Neighborhoods], size: int = 100_000) -> Itera
         yield chunk
 
 
-def element_indices(atoms: Atoms, numbers: Sequence[int], place: str) -> np.ndarray:
-    """Each atom's place among the atomic numbers that a model knows."""
+def batches_of(
+    structures: Iterable[Neighborhoods], device: torch.device, size: int = 100_000
+) -> Iterator[Batch]:
+    return (Batch.join(chunk, device) for chunk in in_chunks(structures, size))
+
+
+def total_charge(atoms: Atoms) -> float:
+    """The field `charge` or `total_charge` of a structure, in e, or else 0."""
+    value = atoms.info.get("charge", atoms.info.get("total_charge"))
+    return float(value) if isinstance(value, Real) else 0.0
+
+
+def element_indices(atoms: Atoms, numbers: Sequence[int], location: str) -> np.ndarray:
+    """Each atom's index into the atomic numbers that a model knows."""
     lookup = np.full(len(chemical_symbols), -1)
     lookup[list(numbers)] = range(len(numbers))
     element = lookup[atoms.numbers]
     if (element < 0).any():
-        present, known = (
-            [chemical_symbols[z] for z in group] for group in (np.unique(atoms.numbers), numbers)
-        )
-        raise unknown_elements(place, present, known)
+        present = [chemical_symbols[number] for number in np.unique(atoms.numbers)]
+        raise unknown_elements(location, present, [chemical_symbols[number] for number in numbers])
     return element
 
 
-def unknown_elements(place: str, present: Sequence[str], known: Sequence[str]) -> InputError:
+def unknown_elements(location: str, present: Sequence[str], known: Sequence[str]) -> InputError:
     unknown = ", ".join(symbol for symbol in present if symbol not in known)
-    return InputError(f"{place} holds {unknown}, which the model never saw; it knows {', '.join(known)}")
+    return InputError(f"{location} holds {unknown}, which the model never saw; it knows {', '.join(known)}")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 
+from symmforce.labels import LABELS, all_forms
+
 
 class Certainty(Enum):
     SURE = auto()  # `energy`, `dft_energy`: a label, so a value of the wrong shape is an error
@@ -14,7 +16,7 @@ class Certainty(Enum):
 
 @dataclass(frozen=True)
 class Meaning:
-    quantity: str  # energy, forces, stress or virial
+    form: str  # the name of a label, or of another form of one
     certainty: Certainty
     is_free_energy: bool = False
 
@@ -23,15 +25,9 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_NOUNS = {
-    "energy": _words("energy energies ener etot etotal epot toten"),
-    "forces": _words("force forces frc"),
-    "stress": _words("stress stresses"),
-    "virial": _words("virial virials"),
-}
+_OTHER_FORMS = {"virial": ("virial", "virials")}
 _SHORT_NAMES = {
-    **dict.fromkeys(_words("pe e_tot e_total e_pot e_dft e_ref"), Meaning("energy", Certainty.LIKELY)),
-    **dict.fromkeys(_words("f f_dft f_ref"), Meaning("forces", Certainty.LIKELY)),
+    **{key: Meaning(name, Certainty.LIKELY) for name, label in LABELS.items() for key in label.short_keys},
     **dict.fromkeys(_words("fx f_x grad gradient gradients"), Meaning("forces", Certainty.RELATED)),
 }
 _GLUED = re.compile(r"(tot|total|pot|potential|free|dft|ref|qm)(energy|forces?|stress|virials?)")
@@ -51,31 +47,35 @@ _RELATED_QUANTITY = _words(
 )
 
 
+def words_of(form: str) -> tuple[str, ...]:
+    """The words that name a quantity in a key."""
+    return LABELS[form].words if form in LABELS else _OTHER_FORMS[form]
+
+
 @lru_cache(maxsize=4096)
 def meaning_of(key: str) -> Meaning | None:
     """The label that a key stands for, in any case and with any prefix or suffix."""
-    if key == "E":  # CP2K's; a small e may be anything
+    if key == "E":  # This is CP2K's energy. A small e may be anything.
         return Meaning("energy", Certainty.LIKELY)
     if key.lower() in _SHORT_NAMES:
         return _SHORT_NAMES[key.lower()]
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|(?<=[A-Z]{2})(?=[A-Z][a-z]{3})", " ", key).lower()
-    spaced = re.sub(
-        r"sigma[\W_]*0", "sigma0", spaced
-    )  # VASP's energy(sigma->0) is an energy, not an error bar
+    # VASP's energy(sigma->0) is an energy, not an error bar.
+    spaced = re.sub(r"sigma[\W_]*0", "sigma0", spaced)
     words = re.findall(r"[a-z]+\d*|\d+", _GLUED.sub(r"\1 \2", spaced))
     if _OTHER_QUANTITY.intersection(words):
         return None
-    # Virials go last, so that `virial_stress` is a stress.
-    quantity = next((name for name, nouns in _NOUNS.items() if nouns.intersection(words)), None)
-    if quantity is None:
+    # The virial comes after the stress, so `virial_stress` is a stress.
+    form = next((form for form in all_forms() if set(words_of(form)).intersection(words)), None)
+    if form is None:
         return None
     if _RELATED_QUANTITY.intersection(words):
         certainty = Certainty.RELATED
-    elif words[-1] in _NOUNS[quantity] and words[-1] not in ("energies", "stresses"):
+    elif words[-1] in words_of(form) and words[-1] not in ("energies", "stresses"):
         certainty = Certainty.SURE
     else:
         certainty = Certainty.LIKELY
-    return Meaning(quantity, certainty, quantity == "energy" and "free" in words)
+    return Meaning(form, certainty, is_free_energy=form == "energy" and "free" in words)
 
 
 def may_be_forces(key: str) -> bool:

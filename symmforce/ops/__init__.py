@@ -1,1 +1,1 @@
-"""The differentiable density, and the choice of its back end."""
+"""An import path that released programs use."""

@@ -11,15 +11,18 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from symmforce import __version__
+from symmforce.compute import Compute
 from symmforce.files import FilePath, replacing
-from symmforce.metrics import UNITS, differences, tabulate
-from symmforce.nn.evaluator import Evaluator
-from symmforce.nn.potential import Potential
-from symmforce.ops.backends import Compute
+from symmforce.inference.evaluator import Evaluator
+from symmforce.inference.metrics import error_sums, label_pairs, sums_of, tabulate
+from symmforce.labels import FORCES, LABELS
+from symmforce.potential import Potential
 from symmforce.report import plots
 from symmforce.report.plots import Sets
 
-WORST, MAX_ROWS, DPI = 10, 200, 120
+WORST = 10  # frames that are listed for each label
+MAX_ROWS = 200  # of a table
+DPI = 120
 HEAD = """<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
@@ -34,7 +37,7 @@ div { overflow-x: auto; }
 table { border-collapse: collapse; margin-bottom: 1em; font-variant-numeric: tabular-nums; }
 th, td { padding: 0.2em 1.4em 0.2em 0; border-bottom: 1px solid #ddd; text-align: left; }
 </style>"""
-COLUMNS = [f"{label}, {unit}" for label, unit in UNITS.items()]
+COLUMNS = {name: f"{name}, {label.error_unit}" for name, label in LABELS.items()}
 
 
 def write_report(path: FilePath, title: str, model: Potential, sets: Sets, compute: Compute) -> None:
@@ -43,15 +46,15 @@ def write_report(path: FilePath, title: str, model: Potential, sets: Sets, compu
             HEAD,
             _tag("title", title),
             _tag("h1", title),
-            *_sections(Evaluator(model, compute), sets),
+            *_sections(model, sets, compute),
             "</html>\n",
         ]
     with replacing(path) as temporary:
         temporary.write_text("\n".join(parts), "utf-8", errors="replace")
 
 
-def _sections(evaluator: Evaluator, sets: Sets) -> Iterator[str]:
-    model = evaluator.model
+def _sections(model: Potential, sets: Sets, compute: Compute) -> Iterator[str]:
+    evaluator = Evaluator(model, compute)
     sizes = f"cutoff {model.cutoff:g} Å; {model.summary()['parameters']:,} weights"
     yield _tag(
         "p",
@@ -96,35 +99,38 @@ def _sections(evaluator: Evaluator, sets: Sets) -> Iterator[str]:
 def _by_group(sets: Sets, by_type: bool) -> str:
     groups = defaultdict(list)
     for set_name, members in sets.items():
-        for frame, result in members:
-            key = (frame.config_type or "(none)",) * by_type + (set_name,)
-            groups[key].append(differences(frame, result))
+        for frame, outputs in members:
+            key = (frame.config_type or "(none)", set_name) if by_type else (set_name,)
+            groups[key].append(error_sums(frame, outputs))
     rows = []
     for key in sorted(groups):
         table = tabulate(groups[key])
-        rows.append([*key, str(table["frames"]), *(_errors(table, label) for label in UNITS)])
-    return _table(["config_type"] * by_type + ["set", "frames", *COLUMNS], rows)
+        rows.append([*key, str(table["frames"]), *(_errors(table, label) for label in LABELS)])
+    names = ["config_type", "set"] if by_type else ["set"]
+    return _table([*names, "frames", *COLUMNS.values()], rows)
 
 
 def _by_element(model: Potential, sets: Sets) -> str:
     groups = defaultdict(list)
     for name, members in sets.items():
-        for frame, result in members:
-            if (forces := differences(frame, result).get("forces")) is not None:
+        for frame, outputs in members:
+            if frame.forces is not None:
+                given, predicted = label_pairs(frame, outputs)[FORCES.name]
                 for number in np.unique(frame.atoms.numbers):
-                    groups[number, name].append(forces[(frame.atoms.numbers == number).repeat(3)])
+                    groups[number, name].append(sums_of((predicted - given)[frame.atoms.numbers == number]))
     rows = []
-    for (number, name), parts in sorted(groups.items()):
-        errors = _errors(tabulate([{"forces": part} for part in parts]), "forces")
-        rows.append(
-            [model.elements[model.numbers.index(number)], name, str(sum(map(len, parts)) // 3), errors]
-        )
-    return _table(["element", "set", "atoms", COLUMNS[1]], rows)
+    for (number, name), sums in sorted(groups.items()):
+        errors = _errors(tabulate({FORCES.name: part} for part in sums), FORCES.name)
+        atoms = round(sum(count for count, _, _ in sums) / FORCES.components)
+        rows.append([model.elements[model.numbers.index(number)], name, str(atoms), errors])
+    return _table(["element", "set", "atoms", COLUMNS[FORCES.name]], rows)
 
 
 def _worst(sets: Sets) -> Iterator[str]:
     frames = [
-        (name, frame, tabulate([differences(frame, result)])) for name in sets for frame, result in sets[name]
+        (name, frame, tabulate([error_sums(frame, outputs)]))
+        for name in sets
+        for frame, outputs in sets[name]
     ]
     for label in ("forces", "energy"):
         ranked = sorted(
@@ -132,12 +138,12 @@ def _worst(sets: Sets) -> Iterator[str]:
         )
         rows = [
             [frame.file, str(frame.index), name, frame.config_type, frame.atoms.get_chemical_formula()]
-            + [_number(table[each]["rmse"]) if each in table else "" for each in UNITS]
+            + [_number(table[each]["rmse"]) if each in table else "" for each in LABELS]
             for name, frame, table in ranked[:WORST]
         ]
         if rows:
             yield _tag("h3", f"In {label}") + _table(
-                ["file", "index", "set", "config_type", "atoms", *COLUMNS], rows
+                ["file", "index", "set", "config_type", "atoms", *COLUMNS.values()], rows
             )
 
 

@@ -9,23 +9,27 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from symmforce.data.batch import Neighborhoods
-from symmforce.data.frames import Frame
-from symmforce.metrics import UNITS, force_errors, label_pairs
-from symmforce.nn.evaluator import Evaluator, Result
-from symmforce.ops.reference import fade_in, smooth_cutoff
+from symmforce.data.frame import Frame
+from symmforce.inference.evaluator import Evaluator
+from symmforce.inference.metrics import Evaluated, force_errors, label_pairs
+from symmforce.labels import ENERGY, LABELS
+from symmforce.model.envelopes import envelope
 
-Sets = Mapping[str, Sequence[tuple[Frame, Result]]]  # by name: train, valid or test
+Sets = Mapping[str, Sequence[Evaluated]]  # by name: train, valid or test
 
-MAX_POINTS, MAX_PAIRS, SAMPLE_ATOMS = 20_000, 9, 20_000
-COLUMNS, PANEL = 3, (3.6, 2.9)  # inches
+MAX_POINTS = 20_000  # in a scatter plot
+MAX_PAIRS = 9  # of elements, that get a panel
+SAMPLE_ATOMS = 20_000  # whose distances are shown
+COLUMNS = 3  # of panels
+PANEL = 3.6, 2.9  # inches
 DOTS: dict = {"linestyle": "", "marker": ".", "markersize": 4, "markeredgewidth": 0, "alpha": 0.6}
 
 
 def learning_curves(history: Mapping[str, list]) -> Figure:
     curves = {"loss": {"train": "train_loss", "valid": "valid_loss"}}
-    for label, unit in UNITS.items():
-        if any(history[f"{label}_rmse"]):
-            curves[f"{label} RMSE, {unit}"] = {"valid": f"{label}_rmse"}
+    for name, label in LABELS.items():
+        if any(history.get(f"{name}_rmse", [])):
+            curves[f"{name} RMSE, {label.error_unit}"] = {"valid": f"{name}_rmse"}
     figure, panels = _panels(len(curves), 2 if len(curves) == 4 else COLUMNS)
     for axes, (title, columns) in zip(panels, curves.items(), strict=True):
         for name, column in columns.items():
@@ -41,33 +45,37 @@ def learning_curves(history: Mapping[str, list]) -> Figure:
 
 def parity(sets: Sets, offsets: Mapping[int, float]) -> Figure:
     """Energies are shown above the model's offsets, or compositions would dwarf everything else."""
-    points: dict[str, dict[str, list]] = {label: {} for label in UNITS}
+    points: dict[str, dict[str, list]] = {label: {} for label in LABELS}
     for name, members in sets.items():
-        for frame, result in members:
-            for label, pair in label_pairs(frame, result).items():
-                zero = 1000 * np.mean([offsets[z] for z in frame.atoms.numbers]) if label == "energy" else 0
-                points[label].setdefault(name, []).append(np.reshape(pair, (2, -1)) - zero)
-    shown = [label for label in UNITS if points[label]]
+        for frame, outputs in members:
+            for label, pair in label_pairs(frame, outputs).items():
+                zero = np.mean([offsets[z] for z in frame.atoms.numbers]) if label == ENERGY.name else 0
+                points[label].setdefault(name, []).append(_in_value_unit(pair, label) - zero)
+    shown = [label for label in LABELS if points[label]]
     figure, panels = _panels(len(shown))
     for axes, label in zip(panels, shown, strict=True):
         for name, parts in points[label].items():
-            given, found = np.concatenate(parts, 1) / (1000 if label == "forces" else 1)
+            given, found = np.concatenate(parts, 1)
             kept = _thinned(abs(found - given))
             axes.plot(given[kept], found[kept], color=f"C{list(sets).index(name)}", label=name, **DOTS)
         axes.axline((given[0], given[0]), slope=1, color="0.3", linewidth=0.6)
-        unit = "eV/Å" if label == "forces" else UNITS[label]
+        unit = LABELS[label].value_unit
         axes.set(title=label, xlabel=f"label, {unit}", ylabel=f"model, {unit}")
     panels[0].legend()
     return figure
+
+
+def _in_value_unit(pair: tuple[np.ndarray, np.ndarray], label: str) -> np.ndarray:
+    return np.reshape(pair, (2, -1)) * LABELS[label].value_scale / LABELS[label].error_scale
 
 
 def uncertainty(sets: Sets) -> Figure | None:
     figure, (by_atom, by_frame) = _panels(2)
     for color, (name, members) in enumerate(sets.items()):
         frames = [
-            1000 * np.stack([result.uncertainty, force_errors(frame, result)]).clip(min=1e-4)
-            for frame, result in members
-            if frame.forces is not None and result.uncertainty is not None and len(frame.atoms)
+            1000 * np.stack([outputs.uncertainty, force_errors(frame, outputs)]).clip(min=1e-4)
+            for frame, outputs in members
+            if frame.forces is not None and outputs.uncertainty is not None and len(frame.atoms)
         ]
         if frames:
             atoms = np.concatenate(frames, 1)
@@ -86,9 +94,9 @@ def uncertainty(sets: Sets) -> Figure | None:
 def distances_by_pair(evaluator: Evaluator, frames: Sequence[Frame]) -> dict[int, np.ndarray]:
     """For the commonest pairs of elements in a sample of the frames; of a pair's two orders, the first."""
     sample = frames[:: sum(len(frame.atoms) for frame in frames) // SAMPLE_ATOMS + 1]
-    found = [evaluator.prepare(frame.atoms, frame.place) for frame in sample]
-    pair = np.concatenate([around.pair for around in found])
-    distance = np.concatenate([np.linalg.norm(around.vectors, axis=1) for around in found])
+    found = [evaluator.prepare(frame.atoms, frame.location) for frame in sample]
+    pair = np.concatenate([structure.pair for structure in found])
+    distance = np.concatenate([structure.distances for structure in found])
     elements = len(evaluator.model.numbers)
     counts = np.bincount(pair, minlength=elements**2)
     ranked = [p for p in np.argsort(-counts, kind="stable").tolist() if p // elements <= p % elements]
@@ -96,13 +104,14 @@ def distances_by_pair(evaluator: Evaluator, frames: Sequence[Frame]) -> dict[int
 
 
 def dimers(evaluator: Evaluator, distances: Mapping[int, np.ndarray]) -> Figure:
-    model, (figure, panels) = evaluator.model, _panels(len(distances))
+    model = evaluator.model
+    figure, panels = _panels(len(distances))
     r = np.linspace(0.3, model.cutoff, 200)
     for axes, (pair, seen) in zip(panels, distances.items(), strict=True):
-        (result,) = evaluator(
+        (outputs,) = evaluator(
             [Neighborhoods.dimers(np.full(len(r), pair), r, len(model.numbers), evaluator.compute)]
         )
-        energy = result.energies.reshape(-1, 2).sum(1)
+        energy = outputs.energies.reshape(-1, 2).sum(1)
         energy -= energy[-1]
         axes.plot(r, energy)
         axes.axvspan(0, seen.min(initial=model.cutoff), color="0.9")
@@ -113,17 +122,13 @@ def dimers(evaluator: Evaluator, distances: Mapping[int, np.ndarray]) -> Figure:
 
 
 def radial_functions(evaluator: Evaluator, distances: Mapping[int, np.ndarray]) -> Figure:
-    model, (figure, panels) = evaluator.model, _panels(len(distances))
+    model = evaluator.model
+    figure, panels = _panels(len(distances))
     table, fade = model.radial(model.mixing.own()).cpu(), model.repulsion.fade.cpu()
     r = torch.linspace(0, model.cutoff, 200, dtype=table.dtype)[:, None]
     for axes, (pair, seen) in zip(panels, distances.items(), strict=True):
         weight, eta, centers = table[:, pair]
-        curves = (
-            smooth_cutoff(r, model.cutoff)
-            * fade_in(r, fade[pair])
-            * weight
-            * (-eta * (r - centers) ** 2).exp()
-        ).numpy()
+        curves = (weight * envelope(r, model.cutoff, fade[pair]) * (-eta * (r - centers) ** 2).exp()).numpy()
         counts, edges = np.histogram(seen, 80, (0, model.cutoff))
         axes.stairs(counts * abs(curves).max() / max(1, counts.max()), edges, fill=True, color="0.85")
         axes.plot(r.numpy(), curves, linewidth=0.9)
@@ -135,7 +140,8 @@ def radial_functions(evaluator: Evaluator, distances: Mapping[int, np.ndarray]) 
 def _panels(count: int, columns: int = COLUMNS) -> tuple[Figure, list[Axes]]:
     """Placed by hand, since matplotlib's own layouts would take longer than all the drawing."""
     columns = min(count, columns)
-    rows, (width, height) = -(-count // columns), PANEL
+    rows = -(-count // columns)
+    width, height = PANEL
     figure = Figure((columns * width, rows * height))
     boxes = [((k % columns + 0.23) / columns, (rows - k // columns - 0.83) / rows) for k in range(count)]
     return figure, [figure.add_axes((*corner, 0.73 / columns, 0.72 / rows)) for corner in boxes]

@@ -1,1 +1,1 @@
-"""Running a potential."""
+"""An import path that released exports for LAMMPS use."""

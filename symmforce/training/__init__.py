@@ -1,1 +1,1 @@
-"""Fitting a potential: loss, optimiser, loop, checkpoints and metrics."""
+"""Fitting a potential. `run.py` is the place to start."""

@@ -1,4 +1,4 @@
-"""Giving a trained model its `nn.Uncertainty`."""
+"""Giving a trained model its `Uncertainty`, whose docstring has the formulas and the meaning of C."""
 
 import math
 from copy import deepcopy
@@ -7,92 +7,105 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from symmforce.data.batch import Batch, in_chunks
-from symmforce.nn.potential import Potential
-from symmforce.nn.uncertainty import HEADS, Uncertainty, neighborhood_sums
-from symmforce.ops.backends import Compute
-from symmforce.training.close_range import shortest_distances
-from symmforce.training.dataset import evaluate
-from symmforce.training.loss import force_scale
-from symmforce.training.share import Share
+from symmforce.compute import Compute
+from symmforce.data.batch import batches_of
+from symmforce.inference.evaluator import Evaluator
+from symmforce.model.outputs import Outputs
+from symmforce.model.uncertainty import HEADS, Uncertainty, smooth_neighbor_count
+from symmforce.potential import Potential
+from symmforce.training.dataset import Dataset
+from symmforce.training.examples import Example, ExampleSet
 
+# The matrices C.
+MAX_ATOMS = 200_000  # Of a larger set, only every so many frames are used.
+MAX_FEATURES = 2048  # A larger model uses a random part of its features,
+MAX_ENTRIES = 3e7  # and so does one whose matrices would hold more numbers than this.
 RIDGE = 1e-4  # of the features' mean square. From 10⁻³ to 10⁻⁶, the ranking of atoms hardly changes.
-MOVED_RIDGE = 1e-3  # after a fine-tuning, which has moved the features of the old data a little
-MAX_ATOMS = 200_000  # of a larger set, every so many frames are used
-MAX_FEATURES, MAX_ENTRIES = 2048, 3e7  # of the matrices C; a larger model uses a random part of its features
+FINE_TUNING_RIDGE = 1e-3  # It is larger, because the features of the parent's data have moved a little.
+
+# The size of the uncertainty.
 PRIOR_ATOMS = 10  # the weight of all elements' factor in each one's own
-DEFICIT_SLOPE = 6.0  # times the forces' scale; it puts a crystal's surface above the hottest of its liquid
-UNLABELLED_ERROR = 0.2  # of the forces' scale, where no frame has forces to calibrate with
+DEFICIT_SLOPE = 6.0  # times the RMS force. It puts a crystal's surface above the hottest of its liquid.
+UNLABELLED_ERROR = 0.2  # times the RMS force, for data with no forces to calibrate on
 
 
 @torch.no_grad()
-def calibrate(model: Potential, examples: Share, checks: Share, compute: Compute) -> None:
-    """If the model has an uncertainty already, what that one knew stays known."""
-    elements, features, generator = len(model.numbers), model.sizes.features, torch.Generator().manual_seed(0)
-    uncertainty, live = Uncertainty(elements, features), model.mlp.live.cpu().nonzero()[:, 0]
+def calibrate(model: Potential, dataset: Dataset, compute: Compute) -> None:
+    """If the model has an uncertainty already, as after a fine-tuning, what that one knew stays known."""
+    elements, statistics = len(model.numbers), dataset.statistics
+    generator = torch.Generator().manual_seed(0)
+    live = model.mlp.live.cpu().nonzero()[:, 0]
     most = min(MAX_FEATURES, int((MAX_ENTRIES / elements) ** 0.5))
     used = live[torch.randperm(len(live), generator=generator)][:most]
-    atoms = sum(examples.gather(example.size for example in examples))
-    sample = examples.every(math.ceil(atoms / MAX_ATOMS))
+    sample = dataset.training.every(math.ceil(statistics.atoms / MAX_ATOMS))
+
+    uncertainty = Uncertainty(elements, model.sizes.features)
+    _set_ranges(uncertainty, dataset, model.cutoff)
     moments = _second_moments(model, sample, used, compute)
-    uncertainty.shortest.copy_(
-        torch.from_numpy(shortest_distances(examples, elements)).clamp(max=model.cutoff)
-    )
-    counts = torch.from_numpy(_neighbor_counts(examples, elements, model.cutoff))
-    uncertainty.neighbors.copy_(counts[:, :2])
-    uncertainty.sparsest.copy_(counts[:, 2])
     ridge = RIDGE
     if model.uncertainty is not None:
-        moments, ridge = _inherit(uncertainty, moments, deepcopy(model.uncertainty).cpu(), used), MOVED_RIDGE
-
-    values, vectors = torch.linalg.eigh(moments)
-    values, vectors, rank = (
-        values.flip(1).clamp(min=0),
-        vectors.flip(2),
-        min(len(used), uncertainty.span.shape[2]),
-    )
-    uncertainty.span[:, used, :rank] = (vectors * values.sqrt()[:, None])[..., :rank].float()
-    # For an element with no atoms, the ridge is all there is.
-    ridge *= moments.mean(0).diagonal().median().clamp(min=1e-6).item()
-    whitening = (vectors * (values + ridge).rsqrt()[:, None]) @ vectors.mT
-    draws = torch.randn(max(len(used), HEADS), HEADS, generator=generator, dtype=torch.float64)
-    directions = torch.linalg.qr(draws)[0][: len(used)]  # at right angles, they estimate a length better
-    uncertainty.probe[:, used] = (whitening @ directions).float()
-
+        moments = _inherit(uncertainty, moments, deepcopy(model.uncertainty).cpu(), used)
+        ridge = FINE_TUNING_RIDGE
+    _draw_heads(uncertainty, moments, used, ridge, generator)
     model.uncertainty = uncertainty.to(compute.device, compute.dtype)
-    scale, inherited = force_scale(examples), uncertainty.factor.cpu().numpy() > 0
-    uncertainty.factor[uncertainty.factor == 0] = UNLABELLED_ERROR * scale / HEADS**0.5
+
+    is_inherited = uncertainty.factor.cpu().numpy() > 0
+    uncertainty.factor[uncertainty.factor == 0] = UNLABELLED_ERROR * statistics.force_scale / HEADS**0.5
     uncertainty.probe.mul_(uncertainty.factor[:, None, None])
-    for _ in range(2):  # an element's factor also changes its neighbours' uncertainty
-        change = _corrections(model, checks, inherited, compute)
-        if change is None:
-            change = _corrections(model, sample, inherited, compute)
-        if change is not None:
-            uncertainty.factor.mul_(change)
-            uncertainty.probe.mul_(change[:, None, None])
-    uncertainty.slope.fill_(DEFICIT_SLOPE * scale)
-    examples.ranks.follow_leader(list(uncertainty.buffers()))
+    for _ in range(2):  # An element's factor also changes the uncertainty of its neighbours.
+        correction = _corrections(model, dataset.validation, is_inherited, compute)
+        if correction is None:
+            correction = _corrections(model, sample, is_inherited, compute)
+        if correction is not None:
+            uncertainty.factor.mul_(correction)
+            uncertainty.probe.mul_(correction[:, None, None])
+    uncertainty.slope.fill_(DEFICIT_SLOPE * statistics.force_scale)
+    dataset.training.processes.copy_from_main(
+        list(uncertainty.buffers())
+    )  # Unlike machines round differently.
 
 
-def _second_moments(model: Potential, sample: Share, used: Tensor, compute: Compute) -> Tensor:
+def _set_ranges(uncertainty: Uncertainty, dataset: Dataset, cutoff: float) -> None:
+    """Note the shortest distances and the numbers of neighbours. An element with no atoms gets zeros."""
+
+    def lowest_counts(examples: list[Example]) -> np.ndarray:
+        lowest = np.full((len(dataset.numbers), 3), np.inf)
+        for batch in batches_of((example.neighborhoods for example in examples), torch.device("cpu")):
+            counts = batch.first.diff()
+            # The lowest of the negated counts gives the highest count.
+            columns = np.stack([counts, -counts, smooth_neighbor_count(batch, cutoff)], 1)
+            np.minimum.at(lowest, batch.element.numpy(), columns)
+        return lowest
+
+    counts = torch.from_numpy(abs(np.nan_to_num(dataset.training.minimum(lowest_counts), posinf=0)))
+    uncertainty.neighbors.copy_(counts[:, :2])
+    uncertainty.sparsest.copy_(counts[:, 2])
+    uncertainty.shortest.copy_(torch.from_numpy(dataset.statistics.shortest).clamp(max=cutoff))
+
+
+def _second_moments(model: Potential, examples: ExampleSet, used: Tensor, compute: Compute) -> Tensor:
     """(elements, used, used) C."""
-    sums = torch.zeros(len(model.numbers), len(used), len(used), dtype=torch.float64)
-    counts = sums.new_zeros(len(sums))
-    for chunk in in_chunks((part for example in sample for part in example.neighborhoods.in_parts()), 50_000):
-        batch = Batch.join(chunk, compute.device)
-        standard = model.standard_features(batch, compute.backend).cpu()[:, used].double()
-        for kind in batch.element.unique().tolist():
-            rows = standard[batch.element.cpu() == kind]
-            sums[kind] += rows.T @ rows
-            counts[kind] += len(rows)
-    sums, counts = sample.ranks.add_up([sums, counts])
-    return sums / counts.clamp(min=1)[:, None, None]
+    elements = len(model.numbers)
+
+    def products(some: list[Example]) -> np.ndarray:
+        sums = torch.zeros(elements, len(used), len(used), dtype=torch.float64)
+        parts = (part for example in some for part in example.neighborhoods.in_parts())
+        for batch in batches_of(parts, compute.device, size=50_000):
+            features = model.standard_features(batch, compute.backend).cpu()[:, used].double()
+            for element in batch.element.unique().tolist():
+                rows = features[batch.element.cpu() == element]
+                sums[element] += rows.T @ rows
+        return sums.numpy()
+
+    counts = np.sum(examples.map(lambda example: example.composition(elements)), 0)
+    return torch.from_numpy(examples.sum(products) / np.maximum(counts, 1)[:, None, None])
 
 
 def _inherit(uncertainty: Uncertainty, moments: Tensor, old: Uncertainty, used: Tensor) -> Tensor:
-    """Widen the ranges by the old ones, and return C with an equal part of the old data's."""
+    """Widen the ranges by the parent's, and return C with an equal part of the parent's data."""
     span = old.span[:, used].double()
-    seen_now, seen_before = moments.flatten(1).any(1), span.flatten(1).any(1)
+    seen_now = moments.flatten(1).any(1)
+    seen_before = span.flatten(1).any(1)
     uncertainty.factor.copy_(old.factor)
     uncertainty.shortest.copy_(uncertainty.shortest.minimum(old.shortest))
     uncertainty.neighbors[:, 1] = uncertainty.neighbors[:, 1].maximum(old.neighbors[:, 1])
@@ -104,33 +117,43 @@ def _inherit(uncertainty: Uncertainty, moments: Tensor, old: Uncertainty, used: 
     return (moments + span @ span.mT) / (1 + (seen_now & seen_before))[:, None, None]
 
 
-def _neighbor_counts(examples: Share, elements: int, cutoff: float) -> np.ndarray:
-    """(elements, 3) the fewest, the most, and the lowest smooth count; 0 for an element with no atoms."""
-    lowest = np.full((elements, 3), np.inf)
-    for chunk in in_chunks(example.neighborhoods for example in examples):
-        batch = Batch.join(chunk, torch.device("cpu"))
-        counts, smooth = (
-            batch.first.diff(),
-            neighborhood_sums(batch.vectors.new_zeros(len(batch.element)), batch, cutoff)[:, 3],
-        )
-        np.minimum.at(lowest, batch.element.numpy(), np.stack([counts, -counts, smooth], 1))
-    return abs(np.nan_to_num(np.min(examples.ranks.gather(lowest), 0), posinf=0))
+def _draw_heads(
+    uncertainty: Uncertainty, moments: Tensor, used: Tensor, ridge: float, generator: torch.Generator
+) -> None:
+    """Set the span from C, and the probe to C^(-1/2) times random directions."""
+    values, vectors = torch.linalg.eigh(moments)
+    values = values.flip(1).clamp(min=0)
+    vectors = vectors.flip(2)
+    rank = min(len(used), uncertainty.span.shape[2])
+    uncertainty.span[:, used, :rank] = (vectors * values.sqrt()[:, None])[..., :rank].float()
+    ridge *= moments.mean(0).diagonal().median().clamp(min=1e-6).item()
+    whitening = (vectors * (values + ridge).rsqrt()[:, None]) @ vectors.mT
+    draws = torch.randn(max(len(used), HEADS), HEADS, generator=generator, dtype=torch.float64)
+    directions = torch.linalg.qr(draws)[0][: len(used)]  # At right angles, they estimate a length better.
+    uncertainty.probe[:, used] = (whitening @ directions).float()
 
 
-def _corrections(model: Potential, frames: Share, inherited: np.ndarray, compute: Compute) -> Tensor | None:
-    """The likeliest ratio of each element's errors to its uncertainty; None if no frame has forces.
+def _corrections(
+    model: Potential, examples: ExampleSet, is_inherited: np.ndarray, compute: Compute
+) -> Tensor | None:
+    """The likeliest ratio of each element's errors to its uncertainty, or None if no frame has forces.
 
-    With few atoms it leans on that of all elements or, if its factor is inherited, on 1.
+    An element with few atoms leans on the ratio of all elements or, if its factor is inherited, on 1.
     """
-    sums = np.zeros((2, len(model.numbers)))
-    for example, result in zip(frames, evaluate(model, frames, compute), strict=True):
-        assert result.uncertainty is not None
-        squares, element = ((result.forces - example.forces) ** 2).sum(1), example.neighborhoods.element
-        if example.weights[1]:
-            np.add.at(sums[0], element, squares / np.maximum(result.uncertainty**2, 1e-12))
-            np.add.at(sums[1], element, 1)
-    ratios, counts = np.sum(frames.ranks.gather(sums), 0)
+    elements = len(model.numbers)
+
+    def sums(example: Example, outputs: Outputs) -> np.ndarray:
+        if not example.frame.weight_of("forces"):
+            return np.zeros((2, elements))
+        assert outputs.uncertainty is not None
+        squares = np.square(outputs.forces - example.targets["forces"]).sum(1)
+        ratios = squares / np.maximum(outputs.uncertainty**2, 1e-12)
+        return np.stack(
+            [np.bincount(example.neighborhoods.element, ratios, elements), example.composition(elements)]
+        )
+
+    ratios, counts = sum(examples.map_outputs(Evaluator(model, compute), sums), np.zeros((2, elements)))
     if not ratios.any():
         return None
-    prior = np.where(inherited, 1, ratios.sum() / counts.sum())
+    prior = np.where(is_inherited, 1, ratios.sum() / counts.sum())
     return torch.tensor(np.sqrt((ratios + PRIOR_ATOMS * prior) / (counts + PRIOR_ATOMS))).to(model.isolated)

@@ -1,15 +1,22 @@
 """Everything that a run needs to go on as if it had never stopped."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from symmforce import storage
 from symmforce.errors import InputError
 from symmforce.files import FilePath
-from symmforce.nn.potential import Potential, rebuild
+from symmforce.potential import Potential, restore_potential
 from symmforce.training.history import Record
+
+
+class LossLimits(NamedTuple):
+    """The losses past which a run has diverged."""
+
+    step: float
+    validation: float
 
 
 @dataclass(frozen=True)
@@ -18,15 +25,15 @@ class Snapshot:
 
     tensors: dict[str, Tensor]  # `Trainer.state`
     best: dict[str, Tensor]  # the state of the best model so far
-    updates: int  # steps that were not rolled back
-    limits: tuple[float, float]  # losses of a step and of a validation past which the run has diverged
-    history: tuple[Record, ...]  # the last record is of this moment
+    updates: int  # the steps that were not rolled back
+    limits: LossLimits
+    history: tuple[Record, ...]  # The last record is of this moment.
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    model: Potential  # its metadata has the run's options
-    data: str  # `dataset.fingerprint`
+    model: Potential  # Its metadata has the run's options.
+    digest: str  # of the data
     snapshot: Snapshot
     finished: bool = False
 
@@ -34,7 +41,7 @@ class Checkpoint:
 def write_checkpoint(path: FilePath, checkpoint: Checkpoint) -> None:
     snapshot = checkpoint.snapshot
     run = {
-        "data": checkpoint.data,
+        "data": checkpoint.digest,
         "finished": checkpoint.finished,
         "updates": snapshot.updates,
         "limits": snapshot.limits,
@@ -45,17 +52,17 @@ def write_checkpoint(path: FilePath, checkpoint: Checkpoint) -> None:
 
 
 def read_checkpoint(path: FilePath) -> Checkpoint:
+    """Its model has the best weights so far."""
     tensors, description = storage.read(path, "checkpoint")
     best = {
         name.removeprefix("best/"): tensors.pop(name) for name in list(tensors) if name.startswith("best/")
     }
     try:
         run: dict[str, Any] = description["run"]
-        step_limit, valid_limit = map(float, run["limits"])
+        limits = LossLimits(*map(float, run["limits"]))
         history = tuple(Record(**record) for record in run["history"])
-        snapshot = Snapshot(tensors, best, int(run["updates"]), (step_limit, valid_limit), history)
-        return Checkpoint(
-            rebuild(best, description["model"], str(path)), run["data"], snapshot, run["finished"]
-        )
+        snapshot = Snapshot(tensors, best, int(run["updates"]), limits, history)
+        model = restore_potential(best, description["model"], str(path))
+        return Checkpoint(model, run["data"], snapshot, run["finished"])
     except (KeyError, TypeError) as error:
         raise InputError(f"{path}: is damaged: its description lacks or garbles {error}") from error

@@ -7,90 +7,107 @@ the wrong sign or order. That part then fits much better once it is put right.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import permutations, product
+from typing import NamedTuple
 
 import numpy as np
 from ase.data import covalent_radii
 
-from symmforce.data.frames import Frame
+from symmforce.data.frame import Frame
 from symmforce.data.neighbors import find_neighbors
-from symmforce.metrics import UNITS, label_pairs
-from symmforce.nn.evaluator import Result
+from symmforce.inference.metrics import Evaluated, label_pairs
+from symmforce.labels import FORCES, STRESS, Label
 
 FAR_BETTER = 0.5  # the ratio of RMSEs that earns a warning
-MIN_VALUES = 12  # fewer could agree by chance
+CLEARLY_BETTER = 0.8  # the ratio by which a more involved correction must beat a simpler one
+MIN_VALUES = 12  # Fewer could agree by chance.
 SHEARS = np.array(["yz", "xz", "xy"])
 
 
-def convention_doubts(evaluated: Sequence[tuple[Frame, Result]]) -> list[str]:
+class Correction(NamedTuple):
+    """Another way to read a label."""
+
+    description: str
+    components: slice  # those that it is judged on
+    values: np.ndarray  # of those components, corrected
+
+
+def convention_warnings(evaluated: Sequence[Evaluated]) -> list[str]:
     """One message for each label of a file, or else of a config_type in it, that looks wrong."""
-    files: dict[str, list[tuple[Frame, Result]]] = defaultdict(list)
-    for frame, result in evaluated:
-        files[frame.file].append((frame, result))
+    files: dict[str, list[Evaluated]] = defaultdict(list)
+    for frame, outputs in evaluated:
+        files[frame.file].append((frame, outputs))
     messages = []
     for file, members in files.items():
         types = defaultdict(list)
-        for member in members:
-            types[member[0].config_type].append(member)
-        by_type = {name: dict(_doubts(group)) for name, group in types.items()} if len(types) > 1 else {}
-        whole = dict(_doubts(members))
-        for label in ("forces", "stress"):
-            found = {name: doubts[label] for name, doubts in by_type.items() if label in doubts}
+        for frame, outputs in members:
+            types[frame.config_type].append((frame, outputs))
+        by_type = {name: _problems(group) for name, group in types.items()} if len(types) > 1 else {}
+        whole = _problems(members)
+        for label in (FORCES.name, STRESS.name):
+            found = {name: problems[label] for name, problems in by_type.items() if label in problems}
             if label in whole and len(found) in (0, len(types)):
                 messages.append(f"{file}: {whole[label]}")
             else:
-                messages += [f"{file}, config_type {name!r}: {doubt}" for name, doubt in found.items()]
+                messages += [f"{file}, config_type {name!r}: {problem}" for name, problem in found.items()]
     return messages
 
 
-def _doubts(group: list[tuple[Frame, Result]]) -> Iterator[tuple[str, str]]:
-    pairs = [label_pairs(*member) for member in group]
+def _problems(group: list[Evaluated]) -> dict[str, str]:
+    """What looks wrong in a group of frames, by label."""
+    problems = {}
     if _squeezed_pairs_attract([frame for frame, _ in group]):
-        yield "forces", "the forces pull the closest atoms together, so they need the opposite sign"
-    for label, noun in (("forces", "forces"), ("stress", "stresses")):
-        if not (present := [pair[label] for pair in pairs if label in pair]):
-            continue
-        given, predicted = map(np.concatenate, zip(*present, strict=True))
-        if advice := _better_reading(given, predicted, label):
-            yield label, f"the {noun} fit far better {advice}"
+        problems[FORCES.name] = "the forces pull the closest atoms together, so they need the opposite sign"
+    pairs = [label_pairs(frame, outputs) for frame, outputs in group]
+    for label, noun in ((FORCES, "forces"), (STRESS, "stresses")):
+        if present := [pair[label.name] for pair in pairs if label.name in pair]:
+            given, predicted = map(np.concatenate, zip(*present, strict=True))
+            if advice := _best_correction(given, predicted, label):
+                problems[label.name] = f"the {noun} fit far better {advice}"
+    return problems
 
 
-def _better_reading(given: np.ndarray, predicted: np.ndarray, label: str) -> str | None:
-    readings = [("with the opposite sign", "RMSE", given, -given, predicted)]
-    if label == "stress":
-        # A model can learn a wrong pressure, but the forces fix its shear stresses, so they are judged alone.
-        shear = given[:, 3:]
-        for sign, order in list(product((1, -1), map(list, permutations(range(3)))))[1:]:
-            moved = SHEARS[np.not_equal(order, range(3))]
-            swap = (
-                " and ".join(moved) + " swapped"
-                if len(moved) == 2
-                else "swapped to " + " ".join(SHEARS[order])
-            )
-            how = ["with the opposite sign"] * (sign < 0) + [f"with the shear components {swap}"] * bool(
-                len(moved)
-            )
-            readings.append(
-                (", and ".join(how), "shear RMSE", shear, sign * shear[:, order], predicted[:, 3:])
-            )
-    advice, best = None, FAR_BETTER
-    for how_read, measure, values, changed, expected in readings:
-        before, after = _rms(values - expected), _rms(changed - expected)
-        if values.size >= MIN_VALUES and after < best * before:
-            advice = f"{how_read} ({measure} {after:.3g} against {before:.3g} {UNITS[label]})"
-            best = 0.8 * after / before  # a more involved reading must be clearly better than a simpler one
+def _best_correction(given: np.ndarray, predicted: np.ndarray, label: Label) -> str | None:
+    advice = None
+    ratio_to_beat = FAR_BETTER
+    for description, components, values in _corrections(given, label):
+        before = _rms(given[:, components] - predicted[:, components])
+        after = _rms(values - predicted[:, components])
+        if values.size >= MIN_VALUES and after < ratio_to_beat * before:
+            measure = "RMSE" if values.shape == given.shape else "shear RMSE"
+            advice = f"{description} ({measure} {after:.3g} against {before:.3g} {label.error_unit})"
+            ratio_to_beat = CLEARLY_BETTER * after / before
     return advice
+
+
+def _corrections(given: np.ndarray, label: Label) -> Iterator[Correction]:
+    """The simplest comes first."""
+    yield Correction("with the opposite sign", slice(None), -given)
+    if label is not STRESS:
+        return
+    # A model can learn a wrong pressure, but the forces fix its shear stresses, so those are judged alone.
+    for sign, order in product((1, -1), map(list, permutations(range(3)))):
+        changes = ["with the opposite sign"] if sign < 0 else []
+        moved = SHEARS[np.not_equal(order, range(3))]
+        if len(moved) == 2:
+            changes.append(f"with the shear components {' and '.join(moved)} swapped")
+        elif len(moved) == 3:
+            changes.append(f"with the shear components swapped to {' '.join(SHEARS[order])}")
+        if changes:
+            yield Correction(", and ".join(changes), slice(3, None), sign * given[:, 3:][:, order])
 
 
 def _squeezed_pairs_attract(frames: list[Frame]) -> bool:
     """If all forces are flipped, the model follows them. But the most compressed bonds must still repel."""
-    frames, pushes = [frame for frame in frames if len(frame.atoms) > 3], []
+    frames = [frame for frame in frames if len(frame.atoms) > 3]
+    pushes = []
     for frame in frames[:: len(frames) // 200 + 1]:
-        found, radii = find_neighbors(frame.atoms, 3.5), covalent_radii[frame.atoms.numbers]
-        if frame.forces is not None and len(found.center):
-            lengths = np.linalg.norm(found.vectors, axis=1) / (radii[found.center] + radii[found.neighbor])
+        center, neighbor, vectors = find_neighbors(frame.atoms, 3.5)
+        if frame.forces is not None and len(center):
+            radii = covalent_radii[frame.atoms.numbers]
+            lengths = np.linalg.norm(vectors, axis=1) / (radii[center] + radii[neighbor])
             k = lengths.argmin()
-            apart = frame.forces[found.neighbor[k]] - frame.forces[found.center[k]]
-            pushes.append((lengths[k], apart @ found.vectors[k]))
+            apart = frame.forces[neighbor[k]] - frame.forces[center[k]]
+            pushes.append((lengths[k], apart @ vectors[k]))
     tightest = [push for _, push in sorted(pushes)[: max(MIN_VALUES, len(pushes) // 4)]]
     return len(tightest) >= MIN_VALUES and bool(np.mean(np.less(tightest, -0.1)) > 0.8)
 

@@ -1,127 +1,143 @@
-"""Labelled frames with their neighbour lists, built once."""
+"""Loading the data of a run: reading it, splitting it, and finding its neighbours once."""
 
 import hashlib
 import logging
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from ase.stress import full_3x3_to_voigt_6_stress
+from ase.stress import voigt_6_to_full_3x3_stress
 
 from symmforce.data.batch import Neighborhoods
-from symmforce.data.frames import Frame
-from symmforce.errors import InputError
-from symmforce.nn.evaluator import Evaluator, Result
-from symmforce.nn.potential import Potential
-from symmforce.ops.backends import Compute
-from symmforce.options import FitOptions
+from symmforce.data.cutoff import choose_cutoff
+from symmforce.data.frame import Frame, is_from_md
+from symmforce.data.reading import Source, describe_keys, load_frames
+from symmforce.errors import DataWarning, InputError
+from symmforce.labels import LABELS, STRESS
+from symmforce.model.architecture import Architecture, choose_architecture, widen_architecture
+from symmforce.model.definition import checked_shapes
+from symmforce.training.examples import ExampleSet
+from symmforce.training.plan import Plan
+from symmforce.training.statistics import Statistics
 
 logger = logging.getLogger(__name__)
 
+MIN_TRAINING_FRAMES = 2  # of each element, which are never held out
+
 
 @dataclass(frozen=True)
-class Example:
-    """A frame as the loss takes it. A missing label is 0, with a weight of 0."""
+class Dataset:
+    training: ExampleSet
+    validation: ExampleSet  # It may be empty.
+    statistics: Statistics  # of the training set
+    numbers: list[int]  # the atomic numbers of the model that the neighbour lists were made for,
+    sizes: Architecture  # and its sizes
+    digest: str  # `fingerprint`
 
-    frame: Frame
-    neighborhoods: Neighborhoods
-    energy: float  # eV
-    forces: np.ndarray  # (atoms, 3) eV/Å
-    strain_gradient: np.ndarray  # (6,) eV, stress × volume
-    weights: np.ndarray  # (3,) of energy, forces and stress
+    def shard_alone(self) -> "Dataset":
+        return replace(self, training=self.training.shard_alone(), validation=self.validation.shard_alone())
 
-    @classmethod
-    def of(cls, frame: Frame, numbers: Sequence[int], cutoff: float, compute: Compute) -> "Example":
-        atoms = frame.atoms
-        stress = np.zeros(6) if frame.stress is None else full_3x3_to_voigt_6_stress(frame.stress)
-        return cls(
-            frame,
-            Neighborhoods.around(atoms, numbers, cutoff, compute, frame.place),
-            frame.energy or 0.0,
-            np.zeros((len(atoms), 3)) if frame.forces is None else frame.forces,
-            stress * atoms.cell.volume,
-            label_weights(frame),
+
+def load_dataset(plan: Plan) -> Dataset:
+    """Every process reads all frames, and keeps only its shard."""
+    processes = plan.processes
+    training = processes.run_on_each(lambda: _read(plan.training, plan))
+    validation = processes.run_on_each(lambda: _read(plan.validation, plan) if plan.validation else [])
+    digest = fingerprint(training, validation)
+    if len(set(processes.gather(digest))) > 1:
+        raise InputError("the processes have read different data; every node needs the same files")
+    if plan.resumed and digest != plan.resumed.digest:
+        checkpoint = plan.files.checkpoint if plan.files else "the checkpoint"
+        raise InputError(
+            f"{checkpoint}: was trained on other data; give the same, or start anew with --overwrite"
         )
+    numbers, sizes = _elements_and_sizes(training, plan)
+    if not validation:
+        training, validation = split(training, plan.fit.valid_fraction, plan.fit.seed, sizes.cutoff)
 
-    @property
-    def size(self) -> int:
-        return len(self.forces)
+    def search(frame: Frame) -> Neighborhoods:
+        return Neighborhoods.around(frame.atoms, numbers, sizes.cutoff, plan.compute, frame.location)
 
-    def squared_errors(self, result: Result) -> np.ndarray:
-        """(3,) mean squares of the errors in energy per atom, forces, and virial per atom."""
-        energy = (result.energy - self.energy) / self.size
-        strain = (result.strain_gradients.sum(0) - self.strain_gradient) / self.size
-        return np.array([energy**2, np.mean((result.forces - self.forces) ** 2), np.mean(strain**2)])
-
-
-def evaluate(model: Potential, examples: Sequence[Example], compute: Compute) -> list[Result]:
-    return list(Evaluator(model, compute)(example.neighborhoods for example in examples))
+    examples = ExampleSet.distribute(training, search, processes)
+    held_out = ExampleSet.distribute(validation, search, processes)
+    return Dataset(examples, held_out, Statistics.of(examples, len(numbers)), numbers, sizes, digest)
 
 
-def label_weights(frame: Frame) -> np.ndarray:
-    present = [
-        label is not None and len(frame.atoms) > 0 for label in (frame.energy, frame.forces, frame.stress)
-    ]
-    return frame.weight * np.array(frame.label_weights) * present
-
-
-def usable(frames: list[Frame], options: FitOptions) -> list[Frame]:
+def _read(source: Source, plan: Plan) -> list[Frame]:
     """The frames that have a label with any weight in the loss."""
-    loss_weights = options.energy_weight, options.forces_weight, options.stress_weight
-    kept = [frame for frame in frames if label_weights(frame) @ loss_weights > 0]
+    frames = load_frames(source, plan.reading)
+    for line in describe_keys(frames):
+        logger.info("%s", line)
+    for file in dict.fromkeys(frame.file for frame in frames if is_from_md(frame.atoms, frame.energy)):
+        message = f"{file}: has frames from `symmforce md`, whose energies and forces are a model's own"
+        warnings.warn(message, DataWarning, stacklevel=2)
+    kept = [
+        frame for frame in frames if any(frame.weight_of(name) * plan.fit.weight_of(name) for name in LABELS)
+    ]
     if not kept:
         files = ", ".join(dict.fromkeys(frame.file for frame in frames))
-        raise InputError(f"{files}: no frame has an energy, forces or a stress with a weight above 0")
-    if len(kept) < len(frames):
-        logger.info(
-            "%d of %d frames have no label or no weight, and are left out.",
-            len(frames) - len(kept),
-            len(frames),
-        )
+        raise InputError(f"{files}: no frame has an {' or '.join(LABELS)} with a weight above 0")
+    if left_out := len(frames) - len(kept):
+        logger.info("%d of %d frames have no label or no weight, and are left out.", left_out, len(frames))
     return kept
 
 
-def force_misfit(examples: Sequence[Example], forces: np.ndarray) -> np.ndarray:
-    """(2,) for `forces` whose leading atoms are the examples': the weighted sum of errors, and of weights.
-
-    Their ratio is the MAE in eV/Å.
-    """
-    weights = np.repeat([example.weights[1] for example in examples], [example.size for example in examples])
-    labels = np.concatenate([forces[:0], *(example.forces for example in examples)])
-    return np.array([(weights @ abs(forces[: len(weights)] - labels)).mean(), weights.sum()])
-
-
-def is_isolated(frame: Frame, cutoff: float) -> bool:
-    """Whether a frame is one atom that sees no image of itself."""
-    atoms = frame.atoms
-    return len(atoms) == 1 and (
-        not atoms.pbc.any() or bool((atoms.cell.minkowski_reduce()[0].lengths()[atoms.pbc] >= cutoff).all())
-    )
+def _elements_and_sizes(frames: list[Frame], plan: Plan) -> tuple[list[int], Architecture]:
+    numbers = np.unique(np.concatenate([frame.atoms.numbers for frame in frames])).tolist()
+    if earlier := plan.resumed.model if plan.resumed else plan.parent:
+        numbers = sorted({*numbers, *earlier.numbers})
+        sizes = widen_architecture(earlier.sizes, len(earlier.numbers), len(numbers))
+    else:
+        cutoff = plan.model.cutoff or choose_cutoff(frames, plan.model.preset)
+        sizes = choose_architecture(plan.model, len(numbers), cutoff)
+    checked_shapes(sizes, numbers, "the options")
+    return numbers, sizes
 
 
 def split(frames: list[Frame], fraction: float, seed: int, cutoff: float) -> tuple[list[Frame], list[Frame]]:
-    """Frames for training and for validation. Isolated atoms train, and so do two frames of each element."""
+    """The frames for training and those for validation. Isolated atoms are never held out."""
     remaining = np.bincount(np.concatenate([np.unique(frame.atoms.numbers) for frame in frames]))
     held_out: set[int] = set()
     for index in np.random.default_rng(seed).permutation(len(frames)):
         if len(held_out) >= round(fraction * len(frames)):
             break
         numbers = np.unique(frames[index].atoms.numbers)
-        if (remaining[numbers] > 2).all() and not is_isolated(frames[index], cutoff):
+        if (remaining[numbers] > MIN_TRAINING_FRAMES).all() and not _is_isolated(frames[index], cutoff):
             remaining[numbers] -= 1
             held_out.add(int(index))
-    return [frame for index, frame in enumerate(frames) if index not in held_out], [
-        frames[i] for i in sorted(held_out)
-    ]
+    training = [frame for index, frame in enumerate(frames) if index not in held_out]
+    return training, [frames[index] for index in sorted(held_out)]
+
+
+def _is_isolated(frame: Frame, cutoff: float) -> bool:
+    """Whether a frame is one atom that sees no image of itself."""
+    atoms = frame.atoms
+    if len(atoms) > 1:
+        return False
+    return not atoms.pbc.any() or bool(
+        (atoms.cell.minkowski_reduce()[0].lengths()[atoms.pbc] >= cutoff).all()
+    )
 
 
 def fingerprint(*sets: Sequence[Frame]) -> str:
-    """A digest of everything in the data that training depends on. File names are no part of it."""
+    """A digest of everything in the data that training depends on. File names are no part of it.
+
+    Checkpoints hold it, so the same data must give the same digest in every release.
+    """
     digest = hashlib.sha256()
     for frames in sets:
         digest.update(b"set")
         for frame in frames:
-            atoms, labels = frame.atoms, (frame.energy, frame.forces, frame.stress, label_weights(frame))
-            for part in (atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, *labels):
+            atoms = frame.atoms
+            stress = (
+                voigt_6_to_full_3x3_stress(frame.labels[STRESS.name]) if STRESS.name in frame.labels else None
+            )
+            weights = [frame.weight_of(name) for name in ("energy", "forces", "stress")]
+            parts = [atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc]
+            parts += [frame.energy, frame.forces, stress, weights]
+            for name in sorted(frame.labels.keys() - {"energy", "forces", "stress"}):
+                parts += [frame.labels[name], frame.weight_of(name)]
+            for part in parts:
                 digest.update(np.asarray(part, float).tobytes())
     return digest.hexdigest()

@@ -1,50 +1,67 @@
-"""From a loop that has ended to the model that the user gets."""
+"""From a fit that has ended to the model and the files that the user gets."""
 
 import numpy as np
 
-from symmforce.data.frames import Frame
-from symmforce.metrics import errors
-from symmforce.nn.evaluator import Result
+from symmforce.inference.evaluator import Evaluator
+from symmforce.inference.metrics import error_sums, tabulate
+from symmforce.potential import Potential
 from symmforce.training.calibration import calibrate
-from symmforce.training.close_range import raise_walls
-from symmforce.training.conventions import convention_doubts
-from symmforce.training.dataset import evaluate
-from symmforce.training.history import curve
+from symmforce.training.conventions import convention_warnings
+from symmforce.training.dataset import Dataset
+from symmforce.training.examples import ExampleSet
+from symmforce.training.history import learning_curve
 from symmforce.training.loop import Loop
 from symmforce.training.offsets import refit_offsets
-from symmforce.training.run_files import RunFiles
-from symmforce.training.share import Share
+from symmforce.training.plan import Plan
+from symmforce.training.repulsion import raise_walls
 
 
-def finish(loop: Loop, examples: Share, checks: Share, files: RunFiles | None) -> list[str]:
-    """Complete and write the best model and its report, and return the doubts about the labels."""
-    model, compute = loop.trainer.model, loop.trainer.compute
-    model.uncertainty = loop.inherited  # an ending that was interrupted may have replaced it
+def finish(loop: Loop, dataset: Dataset) -> list[str]:
+    """Make the loop's model the best one, and complete it. The result is the warnings about the labels."""
+    model, compute = loop.model, loop.plan.compute
+    model.uncertainty = loop.parent_uncertainty  # An earlier call that was interrupted may have replaced it.
 
-    def on_leader(share: Share, results: list[Result] | None = None) -> list[tuple[Frame, Result]]:
-        results = evaluate(model, share, compute) if results is None else results
-        return share.gather(zip((example.frame for example in share), results, strict=True), on_leader=True)
+    # The latest weights check the labels, since wrong validation labels make an untrained model look best.
+    latest = Evaluator(model, compute)
+    with np.errstate(all="ignore"):  # An interruption may have caught the weights diverging.
+        messages = convention_warnings(
+            dataset.training.evaluated(latest) + dataset.validation.evaluated(latest)
+        )
 
-    # The latest weights judge the labels, since wrong validation labels make an untrained model look best.
-    results = evaluate(model, examples, compute)
-    with np.errstate(all="ignore"):  # an interruption may have caught them diverging
-        doubts = convention_doubts(on_leader(examples, results) + on_leader(checks))
-    if loop.return_to_best(checks, examples):
-        results = evaluate(model, examples, compute)
-    refit_offsets(model, examples, results)
+    loop.restore_best_model(dataset)
+    refit_offsets(model, dataset.training, compute)
     if model.sizes.zbl:
         raise_walls(model, compute)
-    calibrate(model, examples, checks, compute)
-    sets = {name: on_leader(share) for name, share in (("train", examples), ("valid", checks)) if share.total}
-    model.metadata = model.metadata | {
-        "errors": examples.ranks.by_leader(lambda: {name: errors(members) for name, members in sets.items()}),
-        "training": {"epochs": loop.step / loop.trainer.steps_per_epoch, "seconds": loop.seconds},
-        "history": curve(loop.snapshot.history),
-    }
-    if files:
-        model.save(files.model)
-    if files and files.report:
-        from symmforce.report.page import write_report  # brings matplotlib
+    calibrate(model, dataset, compute)
 
-        write_report(files.report, files.model.name, model, sets, compute)
-    return doubts
+    final = Evaluator(model, compute)
+    errors = {
+        name: tabulate(
+            examples.map_outputs(final, lambda example, outputs: error_sums(example.frame, outputs))
+        )
+        for name, examples in _named_sets(dataset).items()
+    }
+    model.metadata = model.metadata | {
+        "errors": errors,
+        "training": {"epochs": loop.epoch, "seconds": loop.seconds},
+        "history": learning_curve(loop.snapshot.history),
+    }
+    return messages
+
+
+def write_results(model: Potential, dataset: Dataset, plan: Plan) -> None:
+    """Write the model and its report, if the run has an output."""
+    if plan.files:
+        model.save(plan.files.model)
+    if plan.has_report:
+        evaluator = Evaluator(model, plan.compute)
+        sets = {name: examples.evaluated(evaluator) for name, examples in _named_sets(dataset).items()}
+        if plan.files and plan.files.report:
+            from symmforce.report.page import write_report  # It brings matplotlib, which is slow to import.
+
+            write_report(plan.files.report, plan.files.model.name, model, sets, plan.compute)
+
+
+def _named_sets(dataset: Dataset) -> dict[str, ExampleSet]:
+    sets = {"train": dataset.training, "valid": dataset.validation}
+    return {name: examples for name, examples in sets.items() if examples.size}

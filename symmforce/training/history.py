@@ -6,11 +6,16 @@ from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
 from symmforce.files import replacing
+from symmforce.labels import LABELS
+from symmforce.options import with_fields
+
+CURVE_ROWS = 100  # of the history, that a model keeps as its learning curve
 
 
 @dataclass(frozen=True)
+@with_fields({f"{name}_rmse": (float | None, None) for name in LABELS})
 class Record:
-    """One validation, and one row of the history. Errors are RMSEs, None where no frame has the label."""
+    """One validation, and one row of the history. It ends with `energy_rmse` and so on for each label."""
 
     epoch: float
     step: int
@@ -18,15 +23,16 @@ class Record:
     learning_rate: float
     penalty: float  # on the weights, until the next row
     rollbacks: int
-    train_loss: float | None  # mean over the steps since the last row
+    train_loss: float | None  # the mean over the steps since the last row
     valid_loss: float
-    energy_rmse: float | None  # meV/atom
-    forces_rmse: float | None  # meV/Å
-    stress_rmse: float | None  # GPa
+
+    def rmse(self, label: str) -> float | None:
+        """The validation error in the label's `error_unit`, or None if no frame has the label."""
+        return getattr(self, f"{label}_rmse")
 
 
 @dataclass(frozen=True)
-class Progress:
+class TrainingProgress:
     """What `train` passes to its `progress` function after each step."""
 
     fraction: float  # of the schedule, from 0 to 1
@@ -38,11 +44,11 @@ class Progress:
         return self.seconds * (1 - self.fraction) / self.fraction if self.fraction > 0 else None
 
 
-def curve(records: Sequence[Record], most: int = 100) -> dict[str, list]:
-    """The columns of the history that a model keeps, at up to `most` evenly spread rows."""
-    rows = sorted({round(k * (len(records) - 1) / (most - 1)) for k in range(most)})
-    names = "epoch", "train_loss", "valid_loss", "energy_rmse", "forces_rmse", "stress_rmse"
-    return {name: [getattr(records[row], name) for row in rows] for name in names}
+def learning_curve(records: Sequence[Record]) -> dict[str, list]:
+    """The losses and errors by epoch, at evenly spread rows of the history."""
+    rows = sorted({round(k * (len(records) - 1) / (CURVE_ROWS - 1)) for k in range(CURVE_ROWS)})
+    columns = "epoch", "train_loss", "valid_loss", *(f"{name}_rmse" for name in LABELS)
+    return {column: [getattr(records[row], column) for row in rows] for column in columns}
 
 
 def write_history(path: Path, records: Sequence[Record]) -> None:

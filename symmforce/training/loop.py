@@ -1,8 +1,8 @@
-"""The training loop: rounds of steps, each ending in a validation and a snapshot."""
+"""The training loop: runs of steps, each of which ends in a validation and a snapshot."""
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 import numpy as np
@@ -10,112 +10,178 @@ import torch
 from torch import Tensor
 
 from symmforce.errors import InputError
-from symmforce.metrics import UNITS, differences, tabulate
-from symmforce.training.checkpoint import Snapshot
-from symmforce.training.dataset import evaluate, force_misfit
-from symmforce.training.history import Progress, Record
-from symmforce.training.share import Share
-from symmforce.training.trainer import Step, Trainer
+from symmforce.inference.evaluator import Evaluator
+from symmforce.inference.metrics import error_sums, tabulate
+from symmforce.labels import LABELS
+from symmforce.model.outputs import Outputs
+from symmforce.potential import Potential
+from symmforce.training.checkpoint import Checkpoint, LossLimits, Snapshot
+from symmforce.training.dataset import Dataset
+from symmforce.training.examples import Example, ExampleSet
+from symmforce.training.history import Record, TrainingProgress
+from symmforce.training.loss import force_error_sums
+from symmforce.training.plan import Plan
+from symmforce.training.schedule import Schedule
+from symmforce.training.trainer import StepErrors, Trainer
 
 logger = logging.getLogger(__name__)
 
-ROUND_STEPS = 40, 1000  # a round is whole epochs, as long as that keeps it in this range
-BACK_OFF = 0.5  # what each rollback multiplies the learning rate by
-# A later model has been trained more finely, and a small validation set is noisy, so a near tie goes to it.
-TIE = 1.1
+# Validations come after whole epochs, and ever more rarely as a run goes on, so that they cost little.
+SHORT_RUN_EPOCHS = 100  # A run of up to this many epochs validates after each.
+MIN_VALIDATION_STEPS, MAX_VALIDATION_STEPS = 40, 1000  # between the validations of a longer run
+STAND_IN_FRAMES = 50  # training frames that serve for validation if none is held out
+# A later model has been trained more finely, and a small validation set is noisy. So it counts as the best
+# unless its loss is more than this many times the lowest.
+NEAR_TIE = 1.1
+
+# A run has diverged when a loss is this many times what it was at the start.
+STEP_DIVERGENCE = 20  # for a step, against the worst single frame
+VALIDATION_DIVERGENCE = 5
+RATE_AFTER_ROLLBACK = 0.5  # Each rollback multiplies the learning rate by this.
+
+CHECKPOINT_SECONDS = 2.0  # at least, between checkpoints
+CHECKPOINT_SHARE = 0.02  # at most, of the time, that is spent on writing them
 
 
 class Loop:
-    """Drives a `Trainer` to the end of its schedule. `snapshot` is whole at every moment."""
+    """It drives a `Trainer` to the end of its schedule. `snapshot` is complete at every moment."""
 
-    def __init__(self, trainer: Trainer, valid: Share, resumed: Snapshot | None) -> None:
-        self.trainer, examples = trainer, trainer.examples
-        self.inherited = trainer.model.uncertainty  # from the model that is being fine-tuned
-        self.valid = _or_stand_ins(valid, examples)
-        self.step, self.rollbacks, self.seconds, self.learning_rate = 0, 0, 0.0, 0.0
-        if resumed:
-            self.snapshot, last = resumed, resumed.history[-1]
-            self.step = round(last.epoch * trainer.steps_per_epoch)  # that depends on the number of processes
-            self.rollbacks, self.seconds = last.rollbacks, last.seconds
+    def __init__(self, model: Potential, dataset: Dataset, plan: Plan) -> None:
+        self.model = model
+        self.plan = plan
+        self.parent_uncertainty = model.uncertainty  # of the model that is being fine-tuned, if any
+        self.trainer = Trainer(model, dataset, plan)
+        self.schedule = Schedule(plan.fit, dataset.statistics, plan.is_fine_tuning)
+        self.step = 0
+        self.rollbacks = 0
+        self.seconds = 0.0
+        self.learning_rate = 0.0
+        self._digest = dataset.digest
+        self._validation = _validation_set(dataset)
+        self._checkpoint_due = 0.0
+        if plan.resumed:
+            self.snapshot = plan.resumed.snapshot
+            last = self.snapshot.history[-1]
+            self.step = round(last.epoch * self.trainer.steps_per_epoch)  # More processes take fewer steps.
+            self.rollbacks = last.rollbacks
+            self.seconds = last.seconds
         else:
-            results = evaluate(trainer.model, examples, trainer.compute)
-            worst = np.max(examples.gather(trainer.loss.by_frame(examples, results)))
-            record = self._validate([], self.valid)
-            limits = 20 * math.sqrt(worst) + 1, 5 * record.valid_loss + 1
-            if not all(map(math.isfinite, limits)):
-                raise InputError("the labels or the weights of the loss are too large to compute with")
-            self.snapshot = Snapshot(
-                _copy(trainer.state()), _copy(trainer.model.state_dict()), 0, limits, (record,)
-            )
-        self._restore()
+            self.snapshot = self._first_snapshot()
+        self._restore_snapshot()
 
     @property
-    def fraction(self) -> float:
+    def epoch(self) -> float:
+        return self.step / self.trainer.steps_per_epoch
+
+    @property
+    def fraction_done(self) -> float:
         """Of the epochs or of the time, whichever runs out first."""
-        epochs, seconds = self.trainer.options.epochs or math.inf, self.trainer.options.time or math.inf
-        return min(1.0, max(self.step / (epochs * self.trainer.steps_per_epoch), self.seconds / seconds))
+        options = self.plan.fit
+        return min(
+            1.0, max(self.epoch / (options.epochs or math.inf), self.seconds / (options.time or math.inf))
+        )
 
-    def rounds(self, report: Callable[[Progress], None]) -> Iterator[None]:
-        """Train, and yield after each new snapshot."""
-        self.trainer.gradient(self.step, 0)  # kernels compile here, off the clock
-        origin, clock = monotonic() - self.seconds, torch.zeros(1, dtype=torch.float64)
-        while self.fraction < 1:
-            steps, stop = [], self.step + self._round_steps()
-            while self.step < stop and self.fraction < 1:
-                taken = self.trainer.gradient(self.step, self.fraction)
-                if taken.loss <= self.snapshot.limits[0]:
-                    caution, latest = BACK_OFF**self.rollbacks, self.snapshot.history[-1]
-                    self.learning_rate = self.trainer.update(self.updates, self.fraction, caution, latest)
-                    self.updates += 1
-                    steps.append(taken)
-                else:
-                    self._roll_back(taken.loss)
-                clock[0] = monotonic() - origin
-                self.trainer.ranks.follow_leader([clock])  # all must end on the same step
-                self.step, self.seconds = self.step + 1, clock.item()
-                report(Progress(self.fraction, self.seconds, self.snapshot.history[-1]))
-            record = self._validate(steps, self.valid)
-            if not record.valid_loss <= self.snapshot.limits[1]:
-                self._roll_back(record.valid_loss)
-                record = self._validate(steps, self.valid)
-            best = _copy(self.trainer.model.state_dict()) if self._is_best(record) else self.snapshot.best
-            history = (*self.snapshot.history, record)
-            self.snapshot = Snapshot(
-                _copy(self.trainer.state()), best, self.updates, self.snapshot.limits, history
-            )
-            report(Progress(self.fraction, self.seconds, record))
-            yield
+    def fit(self, progress: Callable[[TrainingProgress], None] | None) -> None:
+        """Train to the end of the schedule, and keep the checkpoint up to date."""
 
-    def return_to_best(self, valid: Share, examples: Share) -> bool:
-        """Put the best weights in the model, unless the latest are the best, and say whether it changed."""
-        whole = valid.ranks == self.trainer.ranks  # a part's loss does not compare with the history
-        if whole and self._is_best(self._validate([], _or_stand_ins(valid, examples))):
-            return False
+        def report() -> None:
+            if progress:
+                progress(TrainingProgress(self.fraction_done, self.seconds, self.snapshot.history[-1]))
+
+        self.save_checkpoint()
+        self.trainer.compute_gradient(self.step, 0)  # The kernels compile here, off the clock.
+        origin = monotonic() - self.seconds
+        while self.fraction_done < 1:
+            steps = []
+            stop = self.step + self._steps_to_next_validation()
+            while self.step < stop and self.fraction_done < 1:
+                if errors := self._take_step():
+                    steps.append(errors)
+                self.step += 1
+                # All processes go by one clock, so that they end on the same step.
+                self.seconds = self.plan.processes.number_from_main(monotonic() - origin)
+                report()
+            self._take_snapshot(steps)
+            report()
+            if monotonic() >= self._checkpoint_due:
+                self.save_checkpoint()
+        self.save_checkpoint()
+
+    def save_checkpoint(self, finished: bool = False) -> None:
+        started = monotonic()
+        if self.plan.files:
+            self.plan.files.save(Checkpoint(self.model, self._digest, self.snapshot, finished))
+        now = monotonic()
+        self._checkpoint_due = now + max(CHECKPOINT_SECONDS, (now - started) / CHECKPOINT_SHARE)
+
+    def restore_best_model(self, dataset: Dataset) -> None:
+        """Put the best weights into the model, unless the latest ones are the best."""
+        validation = _validation_set(dataset)
+        # The loss of one shard does not compare with the history.
+        if validation.is_whole and self._is_best(self._validate(validation)):
+            return
         lowest = min(self.snapshot.history, key=lambda record: record.valid_loss)
         logger.info(
             "The validation loss was lowest at epoch %.0f, so an earlier model is kept.", lowest.epoch
         )
-        self.trainer.model.load_state_dict(self.snapshot.best)
-        return True
+        self.model.load_state_dict(self.snapshot.best)
+
+    def _take_step(self) -> StepErrors | None:
+        """The step's errors, or None if it diverged and the run was rolled back."""
+        errors = self.trainer.compute_gradient(self.step, self.fraction_done)
+        if not errors.loss <= self.snapshot.limits.step:
+            self._roll_back(errors.loss)
+            return None
+        latest = self.snapshot.history[-1]
+        rate = self.schedule.learning_rate(self.updates, self.fraction_done, latest)
+        self.learning_rate = rate * RATE_AFTER_ROLLBACK**self.rollbacks
+        self.trainer.update(self.updates, self.learning_rate, latest.penalty)
+        self.updates += 1
+        return errors
+
+    def _steps_to_next_validation(self) -> int:
+        per_epoch = self.trainer.steps_per_epoch
+        is_short = (self.plan.fit.epochs or math.inf) <= SHORT_RUN_EPOCHS
+        wanted = max(1 if is_short else MIN_VALIDATION_STEPS, self.step // SHORT_RUN_EPOCHS)
+        return min(per_epoch * math.ceil(wanted / per_epoch), MAX_VALIDATION_STEPS)
+
+    def _first_snapshot(self) -> Snapshot:
+        evaluator = Evaluator(self.model, self.plan.compute)
+        worst = np.max(self.trainer.examples.map_outputs(evaluator, self.trainer.loss.of_frame))
+        record = self._validate(self._validation)
+        limits = LossLimits(
+            STEP_DIVERGENCE * math.sqrt(worst) + 1, VALIDATION_DIVERGENCE * record.valid_loss + 1
+        )
+        if not all(map(math.isfinite, limits)):
+            raise InputError("the labels or the weights of the loss are too large to compute with")
+        return Snapshot(_copy(self.trainer.state()), _copy(self.model.state_dict()), 0, limits, (record,))
+
+    def _take_snapshot(self, steps: Sequence[StepErrors]) -> None:
+        last = self.snapshot
+        record = self._validate(self._validation, steps)
+        if not record.valid_loss <= last.limits.validation:
+            self._roll_back(record.valid_loss)
+            record = self._validate(self._validation, steps)
+        best = _copy(self.model.state_dict()) if self._is_best(record) else last.best
+        self.snapshot = Snapshot(
+            _copy(self.trainer.state()), best, self.updates, last.limits, (*last.history, record)
+        )
+
+    def _lowest_loss(self) -> float:
+        return min(record.valid_loss for record in self.snapshot.history)
 
     def _is_best(self, record: Record) -> bool:
-        return record.valid_loss <= TIE * min(earlier.valid_loss for earlier in self.snapshot.history)
-
-    def _round_steps(self) -> int:
-        """Short runs validate after every epoch, and long ones ever more rarely."""
-        epoch, epochs = self.trainer.steps_per_epoch, self.trainer.options.epochs or math.inf
-        wanted = max(ROUND_STEPS[0] if epochs > 100 else 1, self.step // 100)
-        return min(epoch * math.ceil(wanted / epoch), ROUND_STEPS[1])
+        return record.valid_loss <= NEAR_TIE * self._lowest_loss()
 
     def _roll_back(self, loss: float) -> None:
         self.rollbacks += 1
-        logger.warning(
-            "Training diverged at step %d (loss %.3g). Rolled back to step %d, with a smaller learning rate.",
-            *(self.step, loss, self.snapshot.history[-1].step),
+        message = (
+            "Training diverged at step %d (loss %.3g). Rolled back to step %d, with a smaller learning rate."
         )
-        self._restore()
+        logger.warning(message, self.step, loss, self.snapshot.history[-1].step)
+        self._restore_snapshot()
 
-    def _restore(self) -> None:
+    def _restore_snapshot(self) -> None:
         live, stored = self.trainer.state(), self.snapshot.tensors
         if {name: live[name].shape for name in live} != {name: stored[name].shape for name in stored}:
             raise InputError("the checkpoint is damaged: its tensors do not fit its model")
@@ -124,40 +190,50 @@ class Loop:
                 tensor.copy_(stored[name])
         self.updates = self.snapshot.updates
 
-    def _validate(self, steps: list[Step], valid: Share) -> Record:
-        trainer = self.trainer
-        with np.errstate(all="ignore"):  # a diverged model overflows
-            results = evaluate(trainer.model, valid, trainer.compute)
-            rows = valid.gather(
-                (loss, force_misfit([example], result.forces), differences(example.frame, result))
-                for example, result, loss in zip(
-                    valid, results, trainer.loss.by_frame(valid, results), strict=True
-                )
+    def _validate(self, examples: ExampleSet, steps: Sequence[StepErrors] = ()) -> Record:
+        """The record of this moment, after the given steps."""
+
+        def measure(example: Example, outputs: Outputs) -> tuple:
+            squared_loss = self.trainer.loss.of_frame(example, outputs)
+            return (
+                squared_loss,
+                force_error_sums([example], outputs.forces),
+                error_sums(example.frame, outputs),
             )
-            # The mean of the roots, so that one hard frame does not decide which model is kept.
-            loss = float(np.sqrt([row[0] for row in rows]).mean())
-            misfit, weight = np.sum([row[1] for row in rows], 0).tolist()
-            table = tabulate([row[2] for row in rows])
-        epoch = self.step / trainer.steps_per_epoch
-        penalty = trainer.penalty(misfit / weight if weight else loss, steps, epoch)
+
+        with np.errstate(all="ignore"):  # A diverged model overflows.
+            rows = examples.map_outputs(Evaluator(self.model, self.plan.compute), measure)
+            squared_losses, force_sums, sums = zip(*rows, strict=True)
+            # The mean of the roots is taken, so that one hard frame does not decide which model is kept.
+            loss = float(np.sqrt(squared_losses).mean())
+            force_errors, force_weights = np.sum(force_sums, 0).tolist()
+            table = tabulate(sums)
+        training_errors = [step.force_mae for step in steps if step.force_mae is not None]
+        penalty = self.schedule.penalty(
+            validation_error=force_errors / force_weights if force_weights else loss,
+            training_error=float(np.mean(training_errors)) if training_errors else None,
+            epoch=self.epoch,
+        )
         # The penalty follows the training error too, and must not ease off as the fit starts to learn noise.
-        if steps and loss > min(record.valid_loss for record in self.snapshot.history):
+        if steps and loss > self._lowest_loss():
             penalty = max(penalty, self.snapshot.history[-1].penalty)
         return Record(
-            epoch=epoch,
+            epoch=self.epoch,
             step=self.step,
             seconds=self.seconds,
             learning_rate=self.learning_rate,
             penalty=penalty,
             rollbacks=self.rollbacks,
-            train_loss=float(np.mean([taken.loss for taken in steps])) if steps else None,
+            train_loss=float(np.mean([step.loss for step in steps])) if steps else None,
             valid_loss=loss,
-            **{f"{label}_rmse": table[label]["rmse"] if label in table else None for label in UNITS},  # type: ignore[arg-type]
+            **{f"{name}_rmse": table[name]["rmse"] for name in LABELS if name in table},
         )
 
 
-def _or_stand_ins(valid: Share, examples: Share) -> Share:
-    return valid if valid.total else examples.every(math.ceil(examples.total / 50))
+def _validation_set(dataset: Dataset) -> ExampleSet:
+    if dataset.validation.size:
+        return dataset.validation
+    return dataset.training.every(math.ceil(dataset.training.size / STAND_IN_FRAMES))
 
 
 def _copy(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

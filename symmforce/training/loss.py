@@ -1,65 +1,90 @@
-"""The loss: the square root of a weighted sum of mean squared errors.
+"""The loss, which is the square root of a weighted sum of each label's mean squared error.
 
-The root keeps the gradient's size steady as the errors fall. The energy's weight rises through the run,
-since forces shape the model quickest and energies are what is left to fit at the end.
+The root keeps the gradient's size steady as the errors fall. A label of the whole frame counts by its error
+per atom, and a label of each atom counts every atom of the set alike.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from symmforce.nn.evaluator import Result
+from symmforce.labels import ENERGY, LABELS, Label
+from symmforce.model.outputs import Outputs
 from symmforce.options import FitOptions
-from symmforce.training.dataset import Example
-from symmforce.training.share import Share
+from symmforce.training.examples import Example
+from symmforce.training.statistics import Statistics
+
+# The energy's weight starts at this share of the option, and rises by the whole option through the run.
+# Forces shape the model quickest, and energies are what is left to fit at the end.
+FIRST_ENERGY_WEIGHT = 0.1
 
 
 class Loss:
-    def __init__(self, options: FitOptions, examples: Share) -> None:
-        self.label_weights = np.array([options.energy_weight, options.forces_weight, options.stress_weight])
-        self.label_weights /= np.mean(examples.gather(example.frame.weight for example in examples))
-        self.mean_size = np.mean(examples.gather(example.size for example in examples))
+    def __init__(self, options: FitOptions, statistics: Statistics) -> None:
+        self._weights = {name: options.weight_of(name) / statistics.mean_weight for name in LABELS}
+        self._mean_size = statistics.mean_size
 
-    def squared(
-        self, result: Result, examples: Sequence[Example], progress: float, frames: int
-    ) -> tuple[float, Result]:
-        """The examples' part of the loss before its root, and its gradient in `result`, which they lead.
+    def of_batch(
+        self, examples: Sequence[Example], outputs: Outputs[np.ndarray], frames: int, fraction_done: float
+    ) -> tuple[float, Outputs[np.ndarray]]:
+        """The squared loss of the labelled frames, which come first in the batch, and its gradient.
 
-        `frames` counts the batch's frames on all processes.
-
-        By hand and on the host, since autograd would take longer over it than the kernels over the model.
+        `frames` counts the batch's labelled frames on all processes. The gradient is written out by hand,
+        because autograd would take longer over it than the kernels take over the model.
         """
-        gradient = Result(*map(np.zeros_like, (result.energies, result.forces, result.strain_gradients)))
-        if not examples:
-            return 0.0, gradient
-        sizes = np.array([example.size for example in examples])
-        starts, atoms = sizes.cumsum() - sizes, sizes.sum()
-        weights = np.array([example.weights for example in examples]) * self.label_weights / frames
-        energy = np.add.reduceat(result.energies[:atoms], starts) - [example.energy for example in examples]
-        forces = result.forces[:atoms] - np.concatenate([example.forces for example in examples])
-        strain = np.add.reduceat(result.strain_gradients[:atoms], starts) - [
-            e.strain_gradient for e in examples
-        ]
-        energy_bar = energy * weights[:, 0] * (0.1 + progress) / sizes**2
-        forces_bar = forces * weights[:, 1:2].repeat(sizes, 0) / (3 * self.mean_size)
-        strain_bar = strain * weights[:, 2:] / (6 * sizes[:, None] ** 2)
-        gradient.energies[:atoms] = 2 * energy_bar.repeat(sizes)
-        gradient.forces[:atoms] = 2 * forces_bar
-        gradient.strain_gradients[:atoms] = 2 * strain_bar.repeat(sizes, 0)
-        return float(
-            energy @ energy_bar + (forces * forces_bar).sum() + (strain * strain_bar).sum()
-        ), gradient
+        gradient = outputs.map(np.zeros_like)
+        total = 0.0
+        sizes = np.array([example.size for example in examples], int)
+        for label in LABELS.values():
+            if not any(label.name in example.targets for example in examples):
+                continue
+            ramp = FIRST_ENERGY_WEIGHT + fraction_done if label is ENERGY else 1.0
+            errors, weights = self._errors(label, examples, sizes, outputs)
+            slopes = errors * weights * (ramp / frames)
+            total += np.vdot(errors, slopes)
+            by_atom = slopes if label.per_atom else slopes.repeat(sizes, 0)
+            getattr(gradient, label.output)[: len(by_atom)] += 2 * by_atom.reshape(-1, *label.shape)
+        return float(total), gradient
 
-    def by_frame(self, examples: Sequence[Example], results: Sequence[Result]) -> np.ndarray:
-        """Each frame's squared loss, with the energy at its full weight."""
-        errors = np.array(
-            [example.squared_errors(result) for example, result in zip(examples, results, strict=True)]
-        ).reshape(-1, 3)
-        errors[:, 1] *= [example.size / self.mean_size for example in examples]
-        return (errors * np.reshape([example.weights for example in examples], (-1, 3))) @ self.label_weights
+    def of_frame(self, example: Example, outputs: Outputs[np.ndarray]) -> float:
+        """One frame's squared loss, with the energy at its full weight."""
+        total = 0.0
+        for name in example.targets:
+            errors, weights = self._errors(LABELS[name], [example], np.array([example.size]), outputs)
+            total += np.vdot(errors, errors * weights)
+        return float(total)
+
+    def _errors(
+        self, label: Label, examples: Sequence[Example], sizes: np.ndarray, outputs: Outputs[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A row of errors for each atom or each frame, and a column of the weights on their squares."""
+        predicted = getattr(outputs, label.output)[: sizes.sum()].reshape(-1, label.components)
+        targets = np.concatenate([_target_rows(label, example) for example in examples])
+        weights = np.array([example.frame.weight_of(label.name) for example in examples])
+        weights *= self._weights[label.name] / label.components
+        if label.per_atom:
+            return predicted - targets, weights.repeat(sizes)[:, None] / self._mean_size
+        sums = np.add.reduceat(predicted, sizes.cumsum() - sizes)
+        return sums - targets, (weights / sizes**2)[:, None]
 
 
-def force_scale(examples: Share) -> float:
-    """The size of a typical force in eV/Å, which is also that of a site energy's variation in eV."""
-    weights, squares = np.transpose(examples.gather((e.weights[1], np.mean(e.forces**2)) for e in examples))
-    return float(np.clip(np.sqrt(np.average(squares, weights=weights)), 0.05, 5)) if weights.any() else 1.0
+def _target_rows(label: Label, example: Example) -> np.ndarray:
+    """A missing label is zeros, which its weight of 0 keeps out of the loss."""
+    if label.name not in example.targets:
+        return np.zeros((example.size if label.per_atom else 1, label.components))
+    return example.targets[label.name].reshape(-1, label.components)
+
+
+def force_error_sums(examples: Sequence[Example], forces: np.ndarray) -> np.ndarray:
+    """(2,) the weighted sum of the force errors, and of the weights. Their ratio is the MAE in eV/Å.
+
+    `forces` starts with the atoms of the examples.
+    """
+    sums = np.zeros(2)
+    start = 0
+    for example in examples:
+        if weight := example.frame.weight_of("forces"):
+            errors = forces[start : start + example.size] - example.targets["forces"]
+            sums += weight * abs(errors).sum() / 3, weight * example.size
+        start += example.size
+    return sums

@@ -1,78 +1,93 @@
 """The energy of each element, around which the model only has to learn the variation."""
 
 import warnings
-from collections.abc import Sequence
+from collections import defaultdict
 
 import numpy as np
 import torch
 
-from symmforce.data.batch import Batch, in_chunks
+from symmforce.compute import Compute
+from symmforce.data.batch import batches_of
 from symmforce.errors import DataWarning
-from symmforce.nn.evaluator import Result
-from symmforce.nn.potential import Potential
-from symmforce.ops.backends import Compute
-from symmforce.training.dataset import Example
-from symmforce.training.share import Share
+from symmforce.inference.evaluator import Evaluator
+from symmforce.model.definition import Model
+from symmforce.model.outputs import Outputs
+from symmforce.training.examples import Example, ExampleSet
 
-MIN_LONE_RANGE = 1.0  # in coordination: where the data holds dimers, the term spreads over a whole bond
+LONE_RANGE_SHARE = 0.7  # The lone-atom term is gone at this share of the lowest coordination in the data,
+MIN_LONE_RANGE = 1.0  # but where the data holds dimers, it spreads over a whole bond.
+LONE_ENERGY_TOLERANCE = 1e-3  # eV, by which two isolated atoms of an element may differ without a warning
 
 
-def set_isolated_atoms(model: Potential, examples: Share, compute: Compute) -> np.ndarray:
-    """Start the offsets at the isolated atoms' energies, make the model give those, and say for which."""
-    alone: dict[int, list[Example]] = {}
-    for example in filter(None, examples.gather(e if _is_reference(e) else None for e in examples)):
-        alone.setdefault(int(example.neighborhoods.element[0]), []).append(example)
-    referenced = np.isin(np.arange(len(model.numbers)), list(alone))
-    if not alone:
-        return referenced
-    lowest = model.lone_range.new_full(model.lone_range.shape, torch.inf)
-    for chunk in in_chunks(example.neighborhoods for example in examples if not _is_reference(example)):
-        batch = Batch.join(chunk, compute.device)
-        lowest.scatter_reduce_(0, batch.element, model.coordination(batch), "amin")
-    lowest = torch.stack(examples.ranks.gather(lowest.cpu())).amin(0)
-    for element, group in alone.items():
-        energies = [example.energy for example in group]
-        if np.ptp(energies) > 1e-3:
-            message = f"{group[0].frame.place}: the isolated {model.elements[element]} atoms' energies differ"
-            warnings.warn(
-                f"{message} by {np.ptp(energies):.3g} eV; their mean is used", DataWarning, stacklevel=2
+def set_isolated_atoms(model: Model, examples: ExampleSet, compute: Compute) -> np.ndarray:
+    """Start the offsets at the energies of the data's isolated atoms, and make the model give those exactly.
+
+    The result says for each element whether the data has its isolated atom.
+    """
+    by_element = defaultdict(list)
+    for example in filter(None, examples.map(lambda example: example if _is_isolated(example) else None)):
+        by_element[int(example.neighborhoods.element[0])].append(example.frame)
+    if by_element:
+        lowest = examples.minimum(lambda some: _lowest_coordination(model, some, compute))
+    for element, frames in by_element.items():
+        energies = [frame.labels["energy"] for frame in frames]
+        if np.ptp(energies) > LONE_ENERGY_TOLERANCE:
+            message = (
+                f"the isolated {model.elements[element]} atoms' energies differ by {np.ptp(energies):.3g} eV"
             )
-        model.offsets[element] = np.average(energies, weights=[example.weights[0] for example in group])
+            warnings.warn(f"{frames[0].location}: {message}; their mean is used", DataWarning, stacklevel=2)
+        model.offsets[element] = np.average(energies, weights=[frame.weight_of("energy") for frame in frames])
         model.isolated[element] = 0
-        model.lone_range[element] = (0.7 * lowest[element]).nan_to_num(posinf=0).clamp(min=MIN_LONE_RANGE)
-    return referenced
+        coordination = float(np.nan_to_num(lowest[element], posinf=0))
+        model.lone_range[element] = max(LONE_RANGE_SHARE * coordination, MIN_LONE_RANGE)
+    return np.isin(np.arange(len(model.numbers)), list(by_element))
 
 
 def refit_offsets(
-    model: Potential, examples: Share, results: Sequence[Result], free: np.ndarray | None = None
+    model: Model, examples: ExampleSet, compute: Compute, free: np.ndarray | None = None
 ) -> None:
-    """Move the offsets, or those that are `free`, by least squares on the errors in energy per atom.
+    """Move the offsets, or only those that are `free`, by least squares on the errors in energy per atom.
 
     Where compositions leave the answer open, as when all are the same, the elements move alike.
     Isolated atoms keep their energies, and so do elements that are in no frame.
     """
-    rows = examples.gather(
-        (
-            np.bincount(example.neighborhoods.element, minlength=len(model.numbers)) / example.size,
-            (example.energy - result.energy) / example.size,
-            0 if _is_reference(example) else example.weights[0],
-        )
-        for example, result in zip(examples, results, strict=True)
-    )
-    if not (fitted := [row for row in rows if row[2]]):
+
+    def equation(example: Example, outputs: Outputs) -> tuple[np.ndarray, float, float] | None:
+        weight = example.frame.weight_of("energy")
+        if not weight or _is_isolated(example):
+            return None
+        composition = example.composition(len(model.numbers)) / example.size
+        return composition, (float(example.targets["energy"]) - outputs.energy) / example.size, weight
+
+    equations = list(filter(None, examples.map_outputs(Evaluator(model, compute), equation)))
+    if not equations:
         return
-    fractions, missing, weights = map(np.array, zip(*fitted, strict=True))
-    moving, root = fractions.any(0) & (True if free is None else free), np.sqrt(weights)
-    # Of all solutions, lstsq gives the one nearest to this.
-    common = np.average(missing, weights=weights) * moving * (free is None)
-    solution = np.linalg.lstsq(
-        root[:, None] * fractions * moving, root * (missing - fractions @ common), rcond=1e-9
-    )[0]
+    compositions, missing, weights = map(np.array, zip(*equations, strict=True))
+    moving = compositions.any(0) if free is None else compositions.any(0) & free
+    # Of all solutions, lstsq gives the one that is nearest to this common shift.
+    common = np.average(missing, weights=weights) * moving if free is None else np.zeros(len(model.numbers))
+    root = np.sqrt(weights)
+    matrix = root[:, None] * compositions * moving
+    solution = np.linalg.lstsq(matrix, root * (missing - compositions @ common), rcond=1e-9)[0]
     change = torch.from_numpy(common + solution).to(model.offsets)
-    known = model.offsets + model.isolated
-    model.isolated.sub_(change * (model.lone_range > 0))
-    model.offsets.copy_(torch.where(model.lone_range > 0, known - model.isolated, model.offsets + change))
+    has_isolated_atom = model.lone_range > 0
+    isolated_energy = model.offsets + model.isolated
+    model.isolated.sub_(change * has_isolated_atom)
+    # `isolated` may be float32, so the offset takes up its rounding.
+    model.offsets.copy_(
+        torch.where(has_isolated_atom, isolated_energy - model.isolated, model.offsets + change)
+    )
 
 
-def _is_reference(example: Example) -> bool:
-    return example.size == 1 and not len(example.neighborhoods.pair) and example.weights[0] > 0
+def _lowest_coordination(model: Model, examples: list[Example], compute: Compute) -> np.ndarray:
+    """(elements,) over all atoms but the isolated ones."""
+    lowest = torch.full_like(model.lone_range, torch.inf)
+    structures = (example.neighborhoods for example in examples if not _is_isolated(example))
+    for batch in batches_of(structures, compute.device):
+        lowest.scatter_reduce_(0, batch.element, model.coordination(batch), "amin")
+    return lowest.cpu().numpy()
+
+
+def _is_isolated(example: Example) -> bool:
+    """Whether it is a single atom with no neighbours, whose energy counts."""
+    return example.size == 1 and not len(example.neighborhoods.pair) and example.frame.weight_of("energy") > 0

@@ -19,7 +19,7 @@ class RunFiles:
         self.history = self.model.parent / f"{stem}.history.csv"
         self.report = self.model.parent / f"{stem}.report.html" if report else None
 
-    def claim(self, inputs: Iterable[object], resume: bool, overwrite: bool) -> Checkpoint | None:
+    def prepare(self, inputs: Iterable[object], resume: bool, overwrite: bool) -> Checkpoint | None:
         """Refuse outputs that must not be written, and return the checkpoint to go on from, if any."""
         records = [self.history, *filter(None, [self.report])]
         outputs = self.model, self.checkpoint, *records

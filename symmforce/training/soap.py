@@ -8,7 +8,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-MOMENTUM, MEMORY = 0.95, 0.98  # how slowly the first moment forgets, and the second
+# How much of each running mean is kept in a step.
+MOMENTUM = 0.95  # of the gradient
+MEMORY = 0.98  # of its square
 COVARIANCE_MEMORY = 0.99
 # Steps between updates of the covariances, and of the bases. Both change quickly at first, and then settle.
 EARLY_STEPS, EARLY_INTERVALS, LATE_INTERVALS = 200, (1, 20), (4, 60)
@@ -18,38 +20,43 @@ class Soap:
     """The optimiser of a stack of matrices, each with bases of its own. It changes `weights` in place."""
 
     def __init__(self, weights: Tensor) -> None:
-        self.weights, (stack, *matrix) = weights, weights.shape
-        self.mean, self.square = (
-            weights.new_zeros(weights.shape),
-            weights.new_zeros(weights.shape),
-        )  # in the bases
-        self.left, self.right = (weights.new_zeros(stack, size, size) for size in matrix)
-        self.u, self.v = torch.zeros_like(self.left), torch.zeros_like(self.right)
+        matrices, rows, columns = weights.shape
+        self.weights = weights
+        # Adam's moments, in the eigenbases.
+        self.mean = weights.new_zeros(weights.shape)
+        self.square = weights.new_zeros(weights.shape)
+        # The covariances of the gradient's rows and columns, and their eigenvectors u and v.
+        self.left = weights.new_zeros(matrices, rows, rows)
+        self.right = weights.new_zeros(matrices, columns, columns)
+        self.u = torch.zeros_like(self.left)
+        self.v = torch.zeros_like(self.right)
 
     def state(self) -> Mapping[str, Tensor]:
         return {name: getattr(self, name) for name in ("mean", "square", "left", "right", "u", "v")}
 
-    def step(self, gradient: Tensor, count: int, learning_rate: float) -> None:
-        """`count` is the number of steps before this one."""
-        interval, refresh = EARLY_INTERVALS if count < EARLY_STEPS else LATE_INTERVALS
-        if count % interval == 0:
+    def step(self, gradient: Tensor, steps_taken: int, learning_rate: float) -> None:
+        interval, refresh = EARLY_INTERVALS if steps_taken < EARLY_STEPS else LATE_INTERVALS
+        if steps_taken % interval == 0:
             keep = COVARIANCE_MEMORY**interval
             self.left.baddbmm_(gradient, gradient.mT, beta=keep, alpha=1 - keep)
             self.right.baddbmm_(gradient.mT, gradient, beta=keep, alpha=1 - keep)
-        if count == 0:
+        if steps_taken == 0:
             self.u.copy_(_eigenvectors(self.left))
             self.v.copy_(_eigenvectors(self.right))
-        elif count % refresh == 0:
+        elif steps_taken % refresh == 0:
             self._refresh()
         rotated = self.u.mT.bmm(gradient).bmm(self.v)
         self.mean.lerp_(rotated, 1 - MOMENTUM)
         self.square.mul_(MEMORY).addcmul_(rotated, rotated, value=1 - MEMORY)
         direction = (self.mean / self.square.sqrt().add_(1e-8)).bmm(self.v.mT)
-        unbias = (1 - MEMORY ** (count + 1)) ** 0.5 / (1 - MOMENTUM ** (count + 1))
+        unbias = (1 - MEMORY ** (steps_taken + 1)) ** 0.5 / (1 - MOMENTUM ** (steps_taken + 1))
         self.weights.sub_(self.u.bmm(direction), alpha=learning_rate * unbias)
 
     def _refresh(self) -> None:
-        """One power iteration. The second moments follow the eigenvectors into their new order."""
+        """Improve the bases by one power iteration.
+
+        The second moments follow the eigenvectors into their new order.
+        """
         mean = self.u @ self.mean @ self.v.mT
         for covariance, basis, axis in ((self.left, self.u, 1), (self.right, self.v, 2)):
             moved = _conditioned(covariance) @ basis

@@ -1,124 +1,145 @@
 """The untrained model: its radial functions, scales and offsets, all set from the data."""
 
-from collections.abc import Iterator, Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from symmforce.data.batch import Batch, Neighborhoods, in_chunks
-from symmforce.nn.architecture import Architecture
-from symmforce.nn.potential import Potential
-from symmforce.ops.backends import Compute
-from symmforce.training.close_range import closest_approach, set_repulsion
-from symmforce.training.loss import force_scale
-from symmforce.training.offsets import set_isolated_atoms
-from symmforce.training.share import Share
+from symmforce.compute import Compute
+from symmforce.data.batch import batches_of
+from symmforce.model.architecture import Architecture
+from symmforce.potential import Potential
+from symmforce.training.dataset import Dataset
+from symmforce.training.examples import Example, ExampleSet
+from symmforce.training.offsets import refit_offsets, set_isolated_atoms
+from symmforce.training.repulsion import closest_approach, set_repulsion
 
-ENERGY_SCALE = 0.2  # Å: the MLP's unit of energy, over the size of the forces
-MIN_GROUP, OUTER, OVERLAP = 5, 0.9, 0.6  # of the starting Gaussians
+# An element with this many atoms in the data relies half on its own weights. One with fewer also starts
+# partly as the average element.
+TRUSTED_ATOMS = 200
+ENERGY_SCALE = 0.2  # Å, the MLP's unit of energy over the RMS force
+FIRST_LAYER_GAIN = 0.5  # The first layer starts this much smaller than the other matrices.
+
+# The starting Gaussians.
+INNERMOST = 0.85  # The first is centred at this share of a pair's shortest distance,
+OUTERMOST = 0.9  # and they end at this share of the cutoff, where the envelope has nearly closed.
+MIN_GROUP = (
+    5  # Each group of them, which sees its own mixture of elements, needs this many to cover the range.
+)
+OVERLAP = 0.6  # Their width is the spacing within a group plus this share of the overall spacing.
+
+# The standardisation of the features.
+SAMPLE_ATOMS = 6000  # enough for a mean and a deviation
+MAX_SAMPLE_OF_FRAME = 1000  # so that one large frame neither decides them nor fills the memory
 PRIOR_ATOMS = 10  # the weight of all elements' statistics in each one's own
-SAMPLE_ATOMS, MAX_SAMPLE_OF_FRAME = 6000, 1000  # enough for a mean and a deviation, in little memory
-TRUSTED_ATOMS = 200  # an element with this many atoms in the data relies half on its own weights
+
+
+def new_model(dataset: Dataset, compute: Compute, seed: int) -> Potential:
+    model = random_start(dataset, compute, seed)
+    refit_offsets(model, dataset.training, compute)
+    return model
 
 
 @torch.no_grad()
-def start_model(
-    sizes: Architecture, numbers: Sequence[int], examples: Share, compute: Compute, seed: int
-) -> Potential:
-    model, generator = Potential(sizes, numbers), torch.Generator().manual_seed(seed)
-    counts = _counts(examples, len(numbers))
-    edges = sum(examples.gather(len(example.neighborhoods.pair) for example in examples))
-    known = np.minimum(1, counts / TRUSTED_ATOMS)  # below 1, an element starts partly as the average one
-    shortest, expected = closest_approach(examples, model.numbers, sizes.cutoff, known)
+def random_start(dataset: Dataset, compute: Compute, seed: int) -> Potential:
+    """All of a new model but the fit of its offsets."""
+    sizes, statistics = dataset.sizes, dataset.statistics
+    model = Potential(sizes, dataset.numbers)
+    generator = torch.Generator().manual_seed(seed)
+    counts = statistics.atoms_by_element
+    known = _how_well_known(counts)
+    approach = closest_approach(statistics.shortest, model.numbers, sizes.cutoff, known)
 
     model.mixing.trust[:, 0] = torch.from_numpy(counts / (counts + TRUSTED_ATOMS)).sqrt()
     model.mixing.proportions.copy_(_proportions(counts, sizes.element_rank - 1, generator))
     model.radial.start.copy_(
-        _radial_start(sizes, torch.from_numpy(expected), torch.from_numpy(known), generator)
+        _gaussians(sizes, torch.from_numpy(approach.expected), torch.from_numpy(known), generator)
     )
-    model.radial.scale.fill_(max(1.0, edges / counts.sum()) ** -0.5)
-    for stack, gain in (
-        (model.invariants.embed, 1),
-        (model.invariants.mix, 1),
-        (model.mlp.first, 0.5),
-        (model.mlp.deeper, 1),
-    ):
+    model.radial.scale.fill_(max(1.0, statistics.mean_neighbors) ** -0.5)
+    for name, stack in model.matrices.items():
+        gain = FIRST_LAYER_GAIN if name == "first" else 1
         stack[0].normal_(0, gain / max(1, stack.shape[-2]) ** 0.5, generator=generator)
-    model.mlp.scale.fill_(ENERGY_SCALE * force_scale(examples))
+    model.mlp.scale.fill_(ENERGY_SCALE * statistics.force_scale)
     if sizes.zbl:
-        set_repulsion(model, shortest, expected)
+        set_repulsion(model, approach)
     model.to(compute.device, compute.dtype)
-    standardize(model, examples, compute, seed)
-    set_isolated_atoms(model, examples, compute)
+    standardize(model, dataset, compute, seed)
+    set_isolated_atoms(model, dataset.training, compute)
     return model
 
 
-def _counts(examples: Share, elements: int) -> np.ndarray:
-    return np.sum(
-        examples.gather(np.bincount(e.neighborhoods.element, minlength=elements) for e in examples), 0
-    )
+def standardize(model: Potential, dataset: Dataset, compute: Compute, seed: int) -> None:
+    """Set each element's mean and deviation of the features. A rare element leans on those of all."""
+    sizes, elements = model.sizes, len(model.numbers)
+    sample = _sample_atoms(dataset.training, elements, seed)
 
+    def moments(examples: list[Example]) -> np.ndarray:
+        """(elements, 3, features) the sums of 1, x and x²."""
+        sums = model.offsets.new_zeros(elements, 3, sizes.features)
+        structures = (e.neighborhoods.of_atoms(sample[e.id]) for e in examples if e.id in sample)
+        for batch in batches_of(structures, compute.device, size=20_000):
+            x = model.features(batch, compute.backend).double()
+            sums.index_add_(0, batch.element, torch.stack([torch.ones_like(x), x, x * x], 1))
+        return sums.cpu().numpy()
 
-def _proportions(counts: np.ndarray, parts: int, generator: torch.Generator) -> Tensor:
-    """With a part for each element but one, the commonest is left with the shared part alone."""
-    if len(counts) == parts + 1:
-        return torch.eye(len(counts))[:, np.argsort(counts, kind="stable")[:parts]]
-    return torch.randn(len(counts), parts, generator=generator) / max(1, parts) ** 0.5
-
-
-def _radial_start(sizes: Architecture, shortest: Tensor, known: Tensor, generator: torch.Generator) -> Tensor:
-    """Overlapping Gaussians, from just inside each pair's shortest distance to near the cutoff.
-
-    They are dealt out to a few groups. With few elements, each group sums over one neighbour element.
-    With more, the first sums over all, and the others weight the elements at random.
-    """
-    elements, k = len(shortest), torch.arange(sizes.radial)
-    groups = max(1, min(elements, sizes.radial // MIN_GROUP))
-    weights = torch.eye(elements)
-    if groups < elements:
-        weights = torch.randn(elements, groups, generator=generator)
-        weights[:, 0] = 1
-    weights = (known @ weights.double() / known.sum()).lerp(weights.double(), known[:, None])
-    inner = 0.85 * shortest[..., None]
-    spacing = (OUTER * sizes.cutoff - inner) / sizes.radial
-    centers = inner + spacing * k
-    log_eta = (-2 * ((groups + OVERLAP) * spacing).log()).expand_as(centers)
-    weight = weights[:, k % groups].expand_as(centers)
-    return torch.cat([weight, log_eta, centers], 2)
-
-
-def _sample(examples: Share, elements: int, seed: int) -> Iterator[Neighborhoods]:
-    """Atoms of the whole set at random, until each element has enough. This yields the process's own."""
-    own = dict(zip(examples.places, examples, strict=True))
-    frames = examples.gather(example.neighborhoods.element for example in examples)
-    rng, counts = np.random.default_rng(seed), np.zeros(elements, int)
-    for place in rng.permutation(len(frames)):
-        wanted = rng.permutation(np.flatnonzero(counts[frames[place]] < SAMPLE_ATOMS / elements))[
-            :MAX_SAMPLE_OF_FRAME
-        ]
-        counts += np.bincount(frames[place][wanted], minlength=elements)
-        if len(wanted) and place in own:
-            yield own[place].neighborhoods.of_atoms(np.isin(np.arange(len(frames[place])), wanted))
-
-
-def standardize(model: Potential, examples: Share, compute: Compute, seed: int) -> None:
-    """Each element's mean and deviation of the features. A rare one leans on those of all elements."""
-    sums = model.offsets.new_zeros(len(model.numbers), 3, model.sizes.features)
-    for chunk in in_chunks(_sample(examples, len(model.numbers), seed), 20_000):
-        batch = Batch.join(chunk, compute.device)
-        x = model.features(batch, compute.backend).double()
-        sums.index_add_(0, batch.element, torch.stack([torch.ones_like(x), x, x * x], 1))
-    (sums,) = examples.ranks.add_up([sums])
-    known = np.minimum(1, _counts(examples, len(model.numbers)) / TRUSTED_ATOMS)
-    prior = torch.from_numpy(PRIOR_ATOMS + (1 - known) * TRUSTED_ATOMS).to(sums)
-    sums += prior[:, None, None] * sums.sum(0) / sums[:, 0].sum(0)
-    mean, square = sums[:, 1] / sums[:, 0], sums[:, 2] / sums[:, 0]
+    sums = torch.from_numpy(dataset.training.sum(moments))
+    borrowed_atoms = PRIOR_ATOMS + (1 - _how_well_known(dataset.statistics.atoms_by_element)) * TRUSTED_ATOMS
+    sums += torch.from_numpy(borrowed_atoms)[:, None, None] * sums.sum(0) / sums[:, 0].sum(0)
+    mean = sums[:, 1] / sums[:, 0]
+    square = sums[:, 2] / sums[:, 0]
     deviation = (square - mean**2).clamp(min=0).sqrt()
-    sizes = model.sizes
     degrees = [torch.arange(count).repeat_interleave(sizes.channels) for count in sizes.feature_groups]
     terms = (2 * torch.cat([torch.zeros(sizes.radial), *degrees]) + 1).sqrt().to(mean)  # √(terms in Σ_m)
     # Some features hardly vary in the data, and must not be blown up for the structures where they do.
     floor = terms * (deviation / terms).mean(1, keepdim=True) + 1e-3 * square.mean(1, keepdim=True).sqrt()
     model.mlp.mean.copy_(mean)
     model.mlp.gain.copy_(torch.where(floor > 1e-6, 1 / (deviation + floor), 1))
+
+
+def _how_well_known(atoms_by_element: np.ndarray) -> np.ndarray:
+    return np.minimum(1, atoms_by_element / TRUSTED_ATOMS)
+
+
+def _proportions(counts: np.ndarray, parts: int, generator: torch.Generator) -> Tensor:
+    """If there is a part for each element but one, the commonest is left with the shared part alone."""
+    if len(counts) == parts + 1:
+        return torch.eye(len(counts))[:, np.argsort(counts, kind="stable")[:parts]]
+    return torch.randn(len(counts), parts, generator=generator) / max(1, parts) ** 0.5
+
+
+def _gaussians(sizes: Architecture, shortest: Tensor, known: Tensor, generator: torch.Generator) -> Tensor:
+    """Overlapping Gaussians, from just inside each pair's shortest distance to near the cutoff.
+
+    They belong to a few groups in turn. With few elements, each group sums over one neighbour element. With
+    more, the first sums over all, and the others weight the elements at random.
+    """
+    elements = len(shortest)
+    k = torch.arange(sizes.radial)
+    groups = max(1, min(elements, sizes.radial // MIN_GROUP))
+    weights = torch.eye(elements)
+    if groups < elements:
+        weights = torch.randn(elements, groups, generator=generator)
+        weights[:, 0] = 1
+    average = known @ weights.double() / known.sum()
+    weights = average.lerp(weights.double(), known[:, None])
+    inner = INNERMOST * shortest[..., None]
+    spacing = (OUTERMOST * sizes.cutoff - inner) / sizes.radial
+    centers = inner + spacing * k
+    log_eta = (-2 * ((groups + OVERLAP) * spacing).log()).expand_as(centers)
+    return torch.cat([weights[:, k % groups].expand_as(centers), log_eta, centers], 2)
+
+
+def _sample_atoms(examples: ExampleSet, elements: int, seed: int) -> dict[int, np.ndarray]:
+    """Draw atoms at random until each element has enough. The result is a mask for each example's id."""
+    frames = examples.map(lambda example: example.neighborhoods.element)
+    rng = np.random.default_rng(seed)
+    counts = np.zeros(elements, int)
+    sample = {}
+    for id in rng.permutation(len(frames)).tolist():
+        element = frames[id]
+        wanted = rng.permutation(np.flatnonzero(counts[element] < SAMPLE_ATOMS / elements))[
+            :MAX_SAMPLE_OF_FRAME
+        ]
+        counts += np.bincount(element[wanted], minlength=elements)
+        if len(wanted):
+            sample[id] = np.isin(np.arange(len(element)), wanted)
+    return sample

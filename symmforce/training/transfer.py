@@ -1,109 +1,109 @@
-"""The start of a fine-tuning: a trained model, widened to the new data's elements, distances and offsets."""
-
-from collections.abc import Sequence
-from dataclasses import replace
+"""The start of a fine-tuning: a trained parent, widened to the new data's elements, distances and offsets."""
 
 import numpy as np
 import torch
 from ase.data import covalent_radii
 from torch import Tensor
 
-from symmforce.nn.architecture import MAX_OWN_MATRICES, Architecture
-from symmforce.nn.potential import Potential
-from symmforce.nn.uncertainty import Uncertainty
-from symmforce.ops.backends import Compute
-from symmforce.training.close_range import shortest_distances
-from symmforce.training.dataset import evaluate
+from symmforce.compute import Compute
+from symmforce.model.uncertainty import Uncertainty
+from symmforce.potential import Potential
+from symmforce.training.dataset import Dataset
 from symmforce.training.offsets import refit_offsets, set_isolated_atoms
-from symmforce.training.share import Share
-from symmforce.training.start import OUTER, standardize, start_model
-
-
-def widened(sizes: Architecture, before: int, after: int) -> Architecture:
-    """If each element had matrices of its own, so do the new ones, as long as they are few."""
-    own = sizes.element_rank == before and after <= MAX_OWN_MATRICES
-    return replace(sizes, element_rank=after) if own else sizes
+from symmforce.training.start import OUTERMOST, random_start, standardize
 
 
 @torch.no_grad()
-def continue_model(
-    old: Potential, sizes: Architecture, numbers: Sequence[int], examples: Share, compute: Compute, seed: int
-) -> Potential:
-    """For the old elements it gives the old forces. A new element starts as the likest old one."""
-    model, old = start_model(sizes, numbers, examples, compute, seed), old.frozen(compute)
-    gaps = abs(covalent_radii[list(numbers)][:, None] - covalent_radii[list(old.numbers)])
-    likest = np.where(np.equal.outer(numbers, old.numbers), -1, gaps).argmin(1)
-    new = torch.from_numpy(~np.isin(numbers, old.numbers)).to(compute.device)
-    _copy_weights(model, old, likest, new)
-    _copy_close_range(model, old, likest, new, examples)
-    if old.uncertainty is not None:
-        model.uncertainty = _widened_uncertainty(old.uncertainty, likest, new, model.cutoff)
-    if new.any():
-        standardize(model, examples, compute, seed)
-    for name in ("mlp.mean", "mlp.gain", "offsets", "isolated", "lone_range"):
-        model.get_buffer(name)[~new] = old.get_buffer(name)[likest][~new]
+def model_from_parent(parent: Potential, dataset: Dataset, compute: Compute, seed: int) -> Potential:
+    """For the parent's elements it gives the parent's forces.
 
-    # New elements take up what they can of the energies, and only then do the old offsets move. Without
-    # isolated atoms in the new data, theirs move along.
-    referenced, isolated = set_isolated_atoms(model, examples, compute), model.isolated.clone()
-    for free in (new.cpu().numpy(), None) if new.any() else (None,):
-        refit_offsets(model, examples, evaluate(model, examples, compute), free)
-        model.isolated[~referenced] = isolated[~referenced]
+    A new element starts as the most similar old one.
+
+    Below, `source` is the parent's element that each element starts as, and `is_new` marks the new ones.
+    """
+    model = random_start(dataset, compute, seed)
+    parent = parent.frozen(compute)
+    gaps = abs(covalent_radii[dataset.numbers][:, None] - covalent_radii[list(parent.numbers)])
+    source = np.where(np.equal.outer(dataset.numbers, parent.numbers), -1, gaps).argmin(1)
+    is_new = torch.from_numpy(~np.isin(dataset.numbers, parent.numbers)).to(compute.device)
+    _copy_weights(model, parent, source, is_new)
+    _copy_gaussians(model, parent, source, is_new)
+    _copy_repulsion(model, parent, source, is_new, dataset.statistics.shortest)
+    if parent.uncertainty is not None:
+        model.uncertainty = _widened_uncertainty(parent.uncertainty, source, is_new, model.cutoff)
+    if is_new.any():
+        standardize(model, dataset, compute, seed)
+    for name in ("mlp.mean", "mlp.gain", "offsets", "isolated", "lone_range"):
+        model.get_buffer(name)[~is_new] = parent.get_buffer(name)[source][~is_new]
+
+    # New elements take up what they can of the energies, and only then do the old offsets move. An isolated
+    # atom that is not in the new data moves along with its offset.
+    in_new_data = set_isolated_atoms(model, dataset.training, compute)
+    isolated = model.isolated.clone()
+    for free in (is_new.cpu().numpy(), None) if is_new.any() else (None,):
+        refit_offsets(model, dataset.training, compute, free)
+        model.isolated[~in_new_data] = isolated[~in_new_data]
     return model
 
 
-def _copy_weights(model: Potential, old: Potential, likest: np.ndarray, new: Tensor) -> None:
-    trust = torch.where(
-        new[:, None], model.mixing.trust, model.mixing.trust.maximum(old.mixing.trust[likest])
-    )
-    ratio = old.mixing.trust[likest] / trust.clamp(min=1e-6)
+def _copy_weights(model: Potential, parent: Potential, source: np.ndarray, is_new: Tensor) -> None:
+    old_trust = parent.mixing.trust[source]
+    trust = torch.where(is_new[:, None], model.mixing.trust, model.mixing.trust.maximum(old_trust))
     model.mixing.trust.copy_(trust)
-    # From the old stack to the new: the shared part as it is, and own parts for their changed trust.
-    parts = trust.new_zeros(1 + len(trust), 1 + len(old.numbers))
-    parts[0, 0], parts[1 + np.arange(len(trust)), 1 + likest] = 1, ratio[:, 0]
-    parts = parts[: model.mixing.stack, : old.mixing.stack]
-    model.radial.change.copy_(torch.einsum("ac,bd,cdk->abk", parts, parts, old.radial.change))
+    ratio = old_trust / trust.clamp(min=1e-6)
+    # This takes an old stack to a new one. The shared part stays, and the own parts make up for the new
+    # trust.
+    conversion = trust.new_zeros(1 + len(trust), 1 + len(parent.numbers))
+    conversion[0, 0] = 1
+    conversion[1 + np.arange(len(trust)), 1 + source] = ratio[:, 0]
+    conversion = conversion[: model.mixing.stack, : parent.mixing.stack]
+    model.radial.change.copy_(torch.einsum("ac,bd,cdk->abk", conversion, conversion, parent.radial.change))
     for name in ("mlp.bias", "mlp.output"):
-        model.get_parameter(name).copy_(parts @ old.get_parameter(name))
-    rank = old.sizes.element_rank
-    for name in ("invariants.embed", "invariants.mix", "mlp.first", "mlp.deeper"):
-        model.get_parameter(name).zero_()[:rank] = old.get_parameter(name)
-    model.mixing.proportions.zero_()[:, : rank - 1] = ratio * old.mixing.proportions[likest]
+        model.get_parameter(name).copy_(conversion @ parent.get_parameter(name))
+    rank = parent.sizes.element_rank
+    for name, stack in model.matrices.items():
+        stack.zero_()[:rank] = parent.matrices[name]
+    model.mixing.proportions.zero_()[:, : rank - 1] = ratio * parent.mixing.proportions[source]
     if model.sizes.element_rank > rank:
-        model.mixing.proportions[new, rank - 1 :] = torch.eye(int(new.sum())).to(trust)
+        model.mixing.proportions[is_new, rank - 1 :] = torch.eye(int(is_new.sum())).to(trust)
     for name in ("radial.scale", "mlp.scale"):
-        model.get_buffer(name).copy_(old.get_buffer(name))
+        model.get_buffer(name).copy_(parent.get_buffer(name))
 
 
-def _copy_close_range(
-    model: Potential, old: Potential, likest: np.ndarray, new: Tensor, examples: Share
-) -> None:
-    """An old pair keeps its Gaussians, and its repulsion moves in if the new data does.
-
-    A new pair keeps the repulsion that its data gave it, and gets its likest pair's Gaussians, stretched to
-    start where its own distances do.
-    """
-    count, size, new_pair = len(new), model.sizes.radial, new[:, None] | new
-    inner, outer = model.radial.start[..., 2 * size, None], OUTER * model.cutoff
-    weight, log_eta, centers = old.radial.start[likest][:, likest].chunk(3, 2)
-    stretch = torch.where(new_pair[..., None], (outer - inner) / (outer - centers[..., :1]), 1)
+def _copy_gaussians(model: Potential, parent: Potential, source: np.ndarray, is_new: Tensor) -> None:
+    """A new pair gets those of its source pair, stretched to start where its own distances do."""
+    is_new_pair = is_new[:, None] | is_new
+    inner = model.radial.start[..., 2 * model.sizes.radial, None]
+    outer = OUTERMOST * model.cutoff
+    weight, log_eta, centers = parent.radial.start[source][:, source].chunk(3, 2)
+    stretch = torch.where(is_new_pair[..., None], (outer - inner) / (outer - centers[..., :1]), 1)
     centers = centers + (1 - stretch) * (outer - centers)
     model.radial.start.copy_(torch.cat([weight, log_eta - 2 * stretch.log(), centers], 2))
 
-    def by_pair(name: str) -> Tensor:
-        return old.repulsion.get_buffer(name).view(len(old.numbers), -1)[likest][:, likest]
 
-    shortest = torch.from_numpy(shortest_distances(examples, count)).to(centers)
-    closer = (shortest / by_pair("onset")).clamp(max=1)
+def _copy_repulsion(
+    model: Potential, parent: Potential, source: np.ndarray, is_new: Tensor, shortest: np.ndarray
+) -> None:
+    """An old pair keeps its repulsion, moved in if the new data comes closer.
+
+    A new pair has its own already.
+    """
+    is_old_pair = ~(is_new[:, None] | is_new)
+
+    def of_parent(name: str) -> Tensor:
+        return parent.repulsion.get_buffer(name).view(len(parent.numbers), -1)[source][:, source]
+
+    onset = of_parent("onset")
+    factor = (torch.from_numpy(shortest).to(onset) / onset).clamp(max=1)
     for name in ("reach", "onset", "fade"):
-        model.repulsion.get_buffer(name).view(count, count)[~new_pair] = (closer * by_pair(name))[~new_pair]
+        model.repulsion.get_buffer(name).view_as(onset)[is_old_pair] = (factor * of_parent(name))[is_old_pair]
 
 
-def _widened_uncertainty(old: Uncertainty, likest: np.ndarray, new: Tensor, cutoff: float) -> Uncertainty:
-    """What the old model knew, for `calibrate` to add to. Of a new element it knew nothing."""
-    wide = Uncertainty(len(new), old.probe.shape[1]).to(old.probe)
-    wide.span[~new] = old.span[likest][~new][..., : wide.span.shape[2]]
+def _widened_uncertainty(old: Uncertainty, source: np.ndarray, is_new: Tensor, cutoff: float) -> Uncertainty:
+    """What the parent knew, for `calibrate` to add to. Of a new element it knew nothing."""
+    wide = Uncertainty(len(is_new), old.probe.shape[1]).to(old.probe)
+    wide.span[~is_new] = old.span[source][~is_new][..., : wide.span.shape[2]]
     for name in ("factor", "neighbors", "sparsest"):
-        wide.get_buffer(name)[~new] = old.get_buffer(name)[likest][~new]
-    wide.shortest.copy_(old.shortest[likest][:, likest].masked_fill(new[:, None] | new, cutoff))
+        wide.get_buffer(name)[~is_new] = old.get_buffer(name)[source][~is_new]
+    wide.shortest.copy_(old.shortest[source][:, source].masked_fill(is_new[:, None] | is_new, cutoff))
     return wide

@@ -21,7 +21,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import symmforce
-from symmforce.data.structures import read_structures
+from symmforce.data.formats import read_structures
 
 FRAMES = alloy_frames()
 CLEAN = as_text(FRAMES)
@@ -138,7 +138,7 @@ def test_a_fault_is_named_with_its_place(tmp_path, pattern):
 
 
 def test_an_endless_line_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("symmforce.data.text.MAX_LINE_LENGTH", 100)
+    monkeypatch.setattr("symmforce.data.formats.text.MAX_LINE_LENGTH", 100)
     assert_refused(saved(tmp_path, CLEAN), "line 2: longer than the limit")
 
 

@@ -12,7 +12,7 @@ from data.reading_helpers import alloy_frames, as_text, assert_same_frames, dime
 
 import symmforce
 from symmforce import InputError
-from symmforce.data.frames import describe_keys, load_frames
+from symmforce.data.reading import describe_keys, load_frames
 from symmforce.options import DataOptions
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -84,7 +84,7 @@ def test_frames_from_read_are_not_settled_twice(settled):
     for again in ({}, options):
         frame = load_frames(copy.deepcopy(frames[1:]), DataOptions(**again))[0]
         assert (frame.energy, frame.weight, frame.keys) == (1, 2, {"energy": "dft_energy"})
-        assert frame.place == f"{path}, frame 2"
+        assert frame.location == f"{path}, frame 2"
 
 
 def test_changes_after_read_count(settled):

@@ -4,7 +4,7 @@ from ase.units import Hartree
 from data.reading_helpers import LATTICE, VOLUME, assert_refused, dimer, saved
 
 from symmforce import DataWarning
-from symmforce.data.frames import load_frames
+from symmforce.data.reading import load_frames
 from symmforce.options import DataOptions
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -65,7 +65,9 @@ def test_the_forces_are_found_under_any_usual_key(load, key):
     ],
 )
 def test_the_stress_is_found_in_any_usual_form(load, fields):
-    np.testing.assert_allclose(load(dimer(f"{LATTICE} {fields}")).stress, STRESS)
+    np.testing.assert_allclose(
+        load(dimer(f"{LATTICE} {fields}")).labels["stress"], [0.01, 0.02, 0.03, 0.04, 0.05, 0.06]
+    )
 
 
 def test_other_quantities_are_not_labels(load):
@@ -148,8 +150,8 @@ def test_frames_without_the_named_key_are_reported(tmp_path):
 
 def test_zeros_are_a_stress_for_a_crystal_but_a_placeholder_for_a_molecule(load):
     zeros = f"stress={quoted(np.zeros(9))}"
-    assert load(dimer(zeros)).stress is None
-    assert load(dimer(f"{LATTICE} {zeros}")).stress.tolist() == [[0, 0, 0]] * 3
+    assert load(dimer(zeros)).labels == {}
+    assert load(dimer(f"{LATTICE} {zeros}")).labels["stress"].tolist() == [0] * 6
 
 
 @pytest.mark.parametrize("comment", [" i =   1, time =   0.500, E =   -17.1", "i=1,E=-17.1"])
@@ -167,5 +169,13 @@ def test_a_frame_has_its_weight(load, key):
 
 def test_the_stress_takes_the_weight_of_the_key_that_gave_it(load):
     weights = "config_energy_weight=2 config_forces_weight=3 config_stress_weight=0 config_virials_weight=5"
-    assert load(dimer(f"{LATTICE} {weights} virial={quoted(STRESS)}")).label_weights == (2, 3, 5)
-    assert load(dimer(f"{LATTICE} {weights} stress={quoted(STRESS)}")).label_weights == (2, 3, 0)
+    assert load(dimer(f"{LATTICE} {weights} virial={quoted(STRESS)}")).label_weights == {
+        "energy": 2,
+        "forces": 3,
+        "stress": 5,
+    }
+    assert load(dimer(f"{LATTICE} {weights} stress={quoted(STRESS)}")).label_weights == {
+        "energy": 2,
+        "forces": 3,
+        "stress": 0,
+    }

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from symmforce import InputError
 from symmforce.data.cutoff import choose_cutoff
-from symmforce.data.frames import Frame
+from symmforce.data.frame import Frame
 from symmforce.data.neighbors import find_neighbors
 
 
@@ -29,15 +29,15 @@ def test_vesin_gives_the_list_that_ase_gives(seed, count, pbc, skewed):
     expected = in_order(*neighbor_list("ijD", atoms, 4.0))
     for library in ("vesin", "ase"):
         found = find_neighbors(atoms, 4.0, library)
-        assert (np.diff(found.center) >= 0).all()
-        np.testing.assert_allclose(in_order(found.center, found.neighbor, found.vectors), expected, atol=1e-9)
+        assert (np.diff(found[0]) >= 0).all()
+        np.testing.assert_allclose(in_order(*found), expected, atol=1e-9)
 
 
 def test_atoms_far_apart_in_open_space_or_a_huge_cell_are_no_trouble():
     atoms = Atoms("H3", [[0, 0, 0], [1, 0, 0], [9e6, -9e6, 9e6]])
-    assert len(find_neighbors(atoms, 5.0).center) == 2
+    assert len(find_neighbors(atoms, 5.0)[0]) == 2
     atoms.cell, atoms.pbc = [1e7] * 3, True
-    assert len(find_neighbors(atoms, 5.0).center) == 2
+    assert len(find_neighbors(atoms, 5.0)[0]) == 2
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_atoms_far_apart_in_open_space_or_a_huge_cell_are_no_trouble():
 )
 def test_too_many_neighbours_are_refused_before_the_search(atoms):
     with pytest.raises(InputError, match=r"here: an atom has over 2000 neighbours .* --length-unit"):
-        find_neighbors(atoms, 5.0, place="here")
+        find_neighbors(atoms, 5.0, location="here")
 
 
 def test_atoms_that_coincide_through_the_boundary_are_named():

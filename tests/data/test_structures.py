@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 import symmforce
 from symmforce import InputError
-from symmforce.data.frames import load_frames
-from symmforce.data.structures import check_structure, read_structures, write_structures
+from symmforce.data.formats import read_structures
+from symmforce.data.formats.writing import write_structures
+from symmforce.data.geometry import check_structure
+from symmforce.data.reading import load_frames
 
 
 @pytest.mark.parametrize("name", ["run@300K.traj", "run@300K.db", "mysql.traj", "data.json"])
@@ -49,7 +51,7 @@ def test_vasprun_with_fixed_atoms_and_smearing(tmp_path):
     (frame,) = load_frames(saved(tmp_path, text, "vasprun.xml"))
     assert frame.energy == pytest.approx(-7.0)
     assert frame.forces[:, 0].tolist() == [1, -1]
-    np.testing.assert_allclose(frame.stress, -GPa * np.eye(3))
+    np.testing.assert_allclose(frame.labels["stress"], [-GPa] * 3 + [0] * 3)
     assert frame.atoms.arrays["move_mask"].tolist() == [False, True]
 
 

@@ -6,8 +6,8 @@ from ase import Atoms
 from ase.build import bulk
 from helpers import alloy_frames, labelled
 
-from symmforce.data.frames import load_frames
-from symmforce.data.summary import summarize
+from symmforce.data.checks.summary import summarize
+from symmforce.data.reading import load_frames
 
 
 def test_a_crystal_is_described_by_its_known_geometry():

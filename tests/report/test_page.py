@@ -8,7 +8,7 @@ from helpers import TINY, alloy, alloy_frames, labelled, random_model
 
 import symmforce
 from symmforce import InputError
-from symmforce.simulation.apply import score
+from symmforce.workflows.test import score
 
 
 class Page(HTMLParser):

@@ -11,7 +11,7 @@ import ase.io
 from helpers import alloy_frames
 
 import symmforce
-from symmforce.simulation.export import export
+from symmforce.interfaces.lammps_export import export
 from symmforce.storage import FORMAT_VERSION
 from symmforce.training.checkpoint import read_checkpoint
 
@@ -47,4 +47,8 @@ energies = {
     )
     for name, model in models.items()
 }
-(folder / "expected.json").write_text(json.dumps(energies | {"epochs": 20}, indent=2) + "\n")
+forces = symmforce.SymmForceCalculator(models["model"], dtype="float64", backend="reference").get_forces(
+    atoms
+)
+expected = energies | {"epochs": 20, "forces": forces.ravel().tolist()}
+(folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")

@@ -1,19 +1,13 @@
-from dataclasses import astuple
-
 import numpy as np
 import pytest
 import torch
-from helpers import alloy, labelled
+from helpers import alloy, examples_of, labelled
 
-from symmforce.data.frames import load_frames
-from symmforce.nn.evaluator import Result
-from symmforce.ops.backends import Compute
+from symmforce.model.outputs import Outputs
 from symmforce.options import FitOptions
-from symmforce.training.close_range import DIMERS, attraction_penalty
-from symmforce.training.dataset import Example
 from symmforce.training.loss import Loss
-from symmforce.training.share import Share
 from symmforce.training.soap import Soap
+from symmforce.training.statistics import Statistics
 
 
 def test_the_gradient_of_the_loss_matches_finite_differences():
@@ -23,19 +17,29 @@ def test_the_gradient_of_the_loss_matches_finite_differences():
         labelled(alloy(2), ["forces"]),
     ]
     structures[0].info["weight"] = 3.0
-    examples = [Example.of(frame, (29, 79), 4.0, Compute.choose()) for frame in load_frames(structures)]
-    loss, rng, atoms = Loss(FitOptions(), Share(examples)), np.random.default_rng(0), 20 + 2 * DIMERS
+    examples, rng = examples_of(structures, (29, 79)), np.random.default_rng(0)
+    loss = Loss(FitOptions(), Statistics.of(examples, 2))
+    atoms = 20 + 5  # The last five have no labels.
     point, direction = (
         [rng.normal(size=shape) for shape in (atoms, (atoms, 3), (atoms, 6))] for _ in range(2)
     )
 
     def evaluate(step):
-        result = Result(*(x + step * v for x, v in zip(point, direction, strict=True)))
-        value, gradient = loss.squared(result, examples, 0.5, 3)
-        return value + attraction_penalty(result.forces, gradient.forces), gradient
+        outputs = Outputs(*(x + step * v for x, v in zip(point, direction, strict=True)))
+        return loss.of_batch(examples.shard, outputs, 3, 0.5)
 
-    slope = sum(np.vdot(*pair) for pair in zip(astuple(evaluate(0)[1])[:3], direction, strict=True))
+    slope = sum(np.vdot(*pair) for pair in zip(vars(evaluate(0)[1]).values(), direction, strict=True))
     assert slope == pytest.approx((evaluate(1e-6)[0] - evaluate(-1e-6)[0]) / 2e-6, rel=1e-7)
+
+
+def test_the_loss_weights_the_mean_squared_errors_as_the_manual_says():
+    atoms = labelled(alloy(0))
+    examples = examples_of([atoms], (29, 79))
+    loss = Loss(FitOptions(energy_weight=2, forces_weight=3, stress_weight=5), Statistics.of(examples, 2))
+    energies = np.full(8, atoms.get_potential_energy() / 8 + 0.1)
+    virials = np.tile(atoms.get_stress() * atoms.get_volume() / 8 + 0.3, (8, 1))
+    outputs = Outputs(energies, atoms.get_forces() - 0.2, virials)
+    assert loss.of_frame(examples.shard[0], outputs) == pytest.approx(2 * 0.1**2 + 3 * 0.2**2 + 5 * 0.3**2)
 
 
 def test_soap_solves_a_problem_too_badly_conditioned_for_adam():

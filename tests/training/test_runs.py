@@ -118,10 +118,9 @@ def test_a_diverging_step_is_rolled_back_and_reported(data, output, monkeypatch,
     update, calls = Trainer.update, iter(range(10**6))
 
     def poisoned(trainer, *arguments):
-        rate = update(trainer, *arguments)
+        update(trainer, *arguments)
         if next(calls) == when:
             trainer.model.mlp.first.data.fill_(poison)
-        return rate
 
     monkeypatch.setattr(Trainer, "update", poisoned)
     symmforce.train(data, output=output, epochs=60, **QUICK)
@@ -130,12 +129,11 @@ def test_a_diverging_step_is_rolled_back_and_reported(data, output, monkeypatch,
     assert float(rows[-1]["valid_loss"]) < 0.5 * float(rows[0]["valid_loss"])
 
 
-def test_an_absurd_learning_rate_still_ends_in_a_finite_model(data, output, caplog):
-    symmforce.train(data, output=output, epochs=30, learning_rate=1e4, **QUICK)
-    assert "diverged" in caplog.text
-    assert symmforce.load(output).metadata["errors"]["valid"]["forces"]["rmse"] <= 1.1 * float(
-        history(output)[0]["forces_rmse"]
-    )
+def test_an_absurd_learning_rate_is_halved_until_the_model_learns(data, output, caplog):
+    model = symmforce.train(data, output=output, epochs=150, learning_rate=1e3, **QUICK)
+    rows = history(output)
+    assert caplog.text.count("diverged") == int(rows[-1]["rollbacks"]) > 5
+    assert model.metadata["errors"]["valid"]["forces"]["rmse"] < 0.5 * float(rows[0]["forces_rmse"])
 
 
 def test_a_resume_with_larger_batches_goes_on_from_the_same_epoch(output, monkeypatch):

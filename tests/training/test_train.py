@@ -4,12 +4,13 @@ import torch
 from ase import Atoms
 from ase.build import fcc111
 from ase.calculators.singlepoint import SinglePointCalculator
-from helpers import TINY, alloy, alloy_frames, labelled
+from helpers import ROOT, TINY, alloy, alloy_frames, labelled
 
 import symmforce
 from symmforce import InputError, SymmForceCalculator
-from symmforce.data.frames import load_frames
+from symmforce.data.reading import load_frames
 from symmforce.training.dataset import split
+from symmforce.training.trainer import Trainer
 
 
 def force_error(model, frames):
@@ -35,13 +36,31 @@ def test_a_fit_predicts_frames_that_it_never_saw(trained):
     )
 
 
-def test_every_back_end_takes_the_same_steps(backend, device):
-    def fit(backend, device):
-        options = TINY | {"dtype": "float64", "epochs": 2, "batch_size": 2, "valid_fraction": 0}
-        model = symmforce.train(alloy_frames(4, repeat=(1, 1, 1)), backend=backend, device=device, **options)
-        return model.metadata["errors"]["train"]["forces"]["rmse"]
+def test_a_short_fit_of_each_sample_reaches_a_real_accuracy():
+    for name, epochs, force_limit, energy_limit in (("CuAgAu", 20, 0.02, 1.5), ("ethanol", 60, 0.05, 1.5)):
+        frames = symmforce.read(ROOT / "data" / f"{name}.xyz")
+        unseen = frames[::5]
+        model = symmforce.train([atoms for k, atoms in enumerate(frames) if k % 5], epochs=epochs, seed=0)
+        results = zip(model.predict(unseen), unseen, strict=True)
+        errors = [(result["energy"] - atoms.get_potential_energy()) / len(atoms) for result, atoms in results]
+        assert force_error(model, unseen) < force_limit, name
+        assert 1000 * np.mean(np.abs(errors)) < energy_limit, name  # meV/atom
 
-    assert fit(backend, device) == pytest.approx(fit("reference", "cpu"), rel=1e-2)
+
+def test_every_back_end_trains_on_the_same_gradient(backend, device, monkeypatch):
+    frames = alloy_frames(4, repeat=(1, 1, 1))
+    parent = symmforce.train(frames, epochs=20, **TINY)  # At a fresh start, most gradients are still zero.
+
+    def first_gradient(backend, device):
+        seen = []
+        monkeypatch.setattr(Trainer, "update", lambda trainer, *_: seen.append(trainer.gradients))
+        options = {"dtype": "float64", "epochs": 1, "batch_size": 4, "valid_fraction": 0}
+        symmforce.train(frames, init=parent, backend=backend, device=device, **options)
+        return [gradient.cpu() for gradient in seen[0]]
+
+    expected = first_gradient("reference", "cpu")
+    assert all(gradient.abs().max() > 1e-6 for gradient in expected)
+    torch.testing.assert_close(first_gradient(backend, device), expected, rtol=1e-7, atol=1e-10)
 
 
 @pytest.mark.parametrize("preset", ["g1", "fast", "balanced", "accurate"])

@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -88,10 +90,18 @@ def test_the_sizes_cannot_change_and_the_parent_is_never_replaced(trained, tmp_p
 
 
 def test_the_old_data_stays_known_after_a_few_new_frames(trained):
-    tuned = symmforce.train(alloy_frames(4, 100, numbers=(29, 47)), init=trained, epochs=20, threads=1)
-    frames = alloy_frames(10, 300)
-    uncertainty = np.array([result["uncertainty"] for result in tuned.predict(frames)])
-    assert np.sqrt(np.mean(uncertainty**2) / 3) == pytest.approx(force_error(tuned, frames), rel=0.7)
+    few, old_kind = alloy_frames(4, 100, numbers=(29, 47)), alloy_frames(10, 300)
+    forgetful = deepcopy(trained)
+    forgetful.uncertainty = None
+    tuned, without = (
+        symmforce.train(few, init=parent, epochs=20, threads=1) for parent in (trained, forgetful)
+    )
+    kept, lost = (
+        np.sqrt(np.mean([result["uncertainty"] ** 2 for result in model.predict(old_kind)]) / 3)
+        for model in (tuned, without)
+    )
+    assert 0.4 < kept / force_error(tuned, old_kind) < 2.5
+    assert lost > 10 * kept
     assert tuned.uncertainty.shortest[0, 2] == trained.uncertainty.shortest[0, 1]
 
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from symmforce.ops.edges import Edges
+from symmforce.model.density import Edges
 
 triton = pytest.importorskip("triton", reason="Triton is not installed; it exists for Linux only")
 

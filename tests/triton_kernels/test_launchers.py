@@ -1,16 +1,16 @@
 """Each Triton launcher against the reference: on the GPU if there is one, else in the interpreter."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 
 pytest.importorskip("triton", reason="Triton is not installed; it exists for Linux only")
 
-from symmforce.ops import reference
-from symmforce.ops.edges import Edges
-from symmforce.ops.harmonics import harmonics
+from helpers import PLAIN_KERNELS
+
+from symmforce.model.density import Edges
+from symmforce.model.harmonics import harmonics
 from symmforce.triton_kernels import launchers
 from symmforce.triton_kernels.factors import harmonic_factors
 
@@ -80,7 +80,7 @@ def results(backend, vectors, radial, cotangent, direction, edges):
 
 
 def assert_matches_reference(*inputs):
-    actual, expected = results(launchers, *inputs), results(reference, *inputs)
+    actual, expected = results(launchers, *inputs), results(PLAIN_KERNELS, *inputs)
     for name, value in expected.items():
         scale = value.abs().max().item() if value.numel() else 0
         torch.testing.assert_close(
@@ -149,7 +149,7 @@ def test_a_nan_distance_spoils_its_own_atom_only():
 
 def test_fading_applies_with_one_pair():
     *inputs, edges = problem(torch.float64, [25], 5, 1, 1)
-    assert_matches_reference(*inputs, replace(edges, fade=edges.fade + 3))
+    assert_matches_reference(*inputs, edges._replace(fade=edges.fade + 3))
 
 
 @pytest.mark.parametrize(("l_max", "writers", "slab_elements"), [(0, 4, 2**24), (2, 2, 0), (5, 4, 2**24)])

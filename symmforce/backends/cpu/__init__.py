@@ -1,0 +1,1 @@
+"""The CPU back end, on kernels that numba compiles."""

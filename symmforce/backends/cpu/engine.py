@@ -1,0 +1,144 @@
+"""The CPU engine: its workspaces, and the calls into its kernel."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from ase import Atoms
+from numba import typeof
+
+from symmforce.backends.cpu.batches import FusedModel
+from symmforce.backends.cpu.kernels import dynamics
+from symmforce.backends.cpu.kernels.dynamics import AWAITS_FORCES, STEP, Geometry, Integration
+from symmforce.backends.cpu.kernels.sites import Workspace, workspace
+from symmforce.backends.cpu.kernels.tiles import STOP, TILE, SharedState, tile_buffers
+from symmforce.backends.cpu.verlet_list import CpuVerletList
+from symmforce.backends.integrator import MAX_MOVE, Motion
+from symmforce.backends.interface import Engine
+from symmforce.backends.totals import Totals, to_outputs
+from symmforce.compute import Compute
+from symmforce.data.neighbors import coincident
+from symmforce.limits import MIN_DISTANCE
+from symmforce.model.definition import Model
+from symmforce.model.outputs import Outputs
+from symmforce.threads import in_parallel
+
+BUFFERS_PER_THREAD = 4  # tiles that a thread may finish before the main thread has added them up
+
+
+class _Setup(NamedTuple):
+    """All that is made anew with a Verlet list."""
+
+    verlet: CpuVerletList
+    shared: SharedState
+    workspaces: list[Workspace]  # one for each thread
+
+
+class CpuEngine(Engine):
+    """`builds` counts the Verlet lists made so far.
+
+    To profile one thread, set `clock` to zeros for `kernels.profile.lap`, before the first call.
+    """
+
+    def __init__(self, model: Model, compute: Compute) -> None:
+        self.numbers = model.numbers
+        self.cutoff = model.cutoff
+        self.threads = compute.threads
+        self.builds = 0
+        self.clock: np.ndarray | None = None
+        fused = FusedModel(model.frozen(compute))
+        self._model = fused.packed
+        self._offsets = fused.offsets.numpy(force=True)
+        self._formula = None if model.uncertainty is None else model.uncertainty.formula()
+        self._setup: _Setup | None = None
+        self._kernel: Callable | None = None
+        nothing = np.zeros((0, 3))
+        self._at_rest = Integration(nothing, nothing, nothing, np.zeros(2, np.int64), 0, 0.0, 1.0, 0.0, 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, perhaps in another process, finds the kernel and makes its list anew."""
+        return vars(self) | {"_setup": None, "_kernel": None}
+
+    def __call__(
+        self, atoms: Atoms, location: str = "the structure", stresses: bool = False
+    ) -> Outputs[np.ndarray]:
+        self._at_rest.progress[AWAITS_FORCES] = 1
+        return self._run(atoms, location, _totals(np.empty((len(atoms), 3)), stresses), self._at_rest)
+
+    def advance(self, motion: Motion, steps: int) -> None:
+        motion.velocities = _for_kernel(motion.velocities)
+        integration = Integration(
+            velocities=motion.velocities,
+            inverse_mass=_for_kernel(motion.inverse_mass),
+            noise=_for_kernel(motion.noise),
+            progress=np.array([motion.step, 0], np.int64),
+            last_step=motion.step + steps,
+            timestep=float(motion.timestep),
+            damping=float(motion.damping),
+            max_move=MAX_MOVE,
+            seed=motion.seed,
+        )
+        totals = _totals(_for_kernel(motion.outputs.forces).copy(), stresses=False)
+        outputs = self._run(motion.atoms, "the structure", totals, integration)
+        if integration.progress[STEP] > motion.step:
+            motion.step = int(integration.progress[STEP])
+            motion.outputs = outputs
+
+    def _run(self, atoms: Atoms, location: str, totals: Totals, integration: Integration) -> Outputs:
+        """Call the kernel, and call it again with a new list whenever the atoms have outrun the old one."""
+        positions = atoms.arrays["positions"] = _for_kernel(atoms.positions)
+        while True:
+            if self._setup and self._setup.verlet.is_for(atoms):
+                cell = _for_kernel(atoms.cell.array)
+                geometry = Geometry(positions, cell, *self._setup.verlet.allowed_motion(atoms))
+                closest = self._call_kernel(self._setup, totals, geometry, integration)
+                if not integration.progress[AWAITS_FORCES]:
+                    break
+            self._setup = None  # The new list may need the old one's memory.
+            self._setup = self._build(atoms, location)
+        if closest < MIN_DISTANCE**2:
+            raise coincident(location, *self._setup.verlet.closest_atoms())
+        element = self._setup.verlet.element
+        np.add(totals.energies, self._offsets[element], out=totals.energies)
+        return to_outputs(totals, self._formula, element)
+
+    def _call_kernel(
+        self, setup: _Setup, totals: Totals, geometry: Geometry, integration: Integration
+    ) -> float:
+        """Run it on every thread, and return the square of the shortest distance that it met."""
+        shared, workspaces = setup.shared, setup.workspaces
+        if self._kernel is None:  # numba would work out the types on every call, in the time of ten atoms.
+            types = map(typeof, (totals, shared, workspaces[0], geometry, integration, True))
+            self._kernel = dynamics.run.compile(tuple(types))  # type: ignore[attr-defined]
+        kernel, counters = self._kernel, shared.buffers.counters
+        counters.fill(0)
+        return in_parallel(
+            lambda thread: kernel(totals, shared, workspaces[thread], geometry, integration, thread == 0),
+            range(len(workspaces)),
+            cancel=lambda: counters.put(STOP, 1),
+        )[0]
+
+    def _build(self, atoms: Atoms, location: str) -> _Setup:
+        verlet = CpuVerletList(atoms, self.numbers, self.cutoff, location)
+        threads = max(1, min(self.threads, len(atoms) // (2 * TILE)))
+        count = BUFFERS_PER_THREAD * threads if threads > 1 else 1
+        buffers = tile_buffers(count, verlet.most_candidates, self._model, self.cutoff)
+        workspaces = [
+            workspace(
+                self._model.sizes, buffers.vectors, verlet.most_candidates, (id(self), thread), self.clock
+            )
+            for thread in range(threads)
+        ]
+        self.builds += 1
+        return _Setup(verlet, SharedState(self._model, verlet.points, verlet.candidates, buffers), workspaces)
+
+
+def _for_kernel(array: np.ndarray) -> np.ndarray:
+    """The one type of array that the kernel is compiled for. It does not check the type itself."""
+    plain = np.ascontiguousarray(array, float)
+    return plain if plain.flags.writeable else plain.copy()
+
+
+def _totals(forces: np.ndarray, stresses: bool) -> Totals[np.ndarray]:
+    atoms = len(forces)
+    return Totals(np.zeros(atoms), forces, np.zeros((atoms if stresses else 1, 6)), np.zeros((atoms, 4)))

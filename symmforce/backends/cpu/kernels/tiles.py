@@ -1,0 +1,189 @@
+"""A force call, shared among threads so that its bits do not depend on their number.
+
+The atoms are cut into tiles. Any thread may claim the next tile, pick its neighbours from the Verlet list,
+and leave its g = ∂E/∂(edge vector) in one of a few buffers, which are used in turn. The main thread alone
+adds the buffers to the forces, in order. It waits only for tiles that have been claimed, so a thread that
+starts late or never holds nothing up.
+
+Tiles are numbered on from one force call to the next, so that a number is never claimed twice.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from symmforce.backends.cpu.kernels.compiling import subroutine
+from symmforce.backends.cpu.kernels.edges import BLOCK
+from symmforce.backends.cpu.kernels.forces import add_edge_strain
+from symmforce.backends.cpu.kernels.machine import atomic_load, atomic_store, compare_and_swap
+from symmforce.backends.cpu.kernels.profile import Phase, lap
+from symmforce.backends.cpu.kernels.sites import PackedModel, SiteResults, Workspace, evaluate_sites
+from symmforce.backends.cpu.kernels.verlet import Candidates, Points
+from symmforce.backends.totals import Totals
+from symmforce.model.density import Edges
+
+TILE = 2 * BLOCK  # atoms
+ROWS = TILE + 1  # of each buffer in the arrays by atom. The last marks where the tile's edges end.
+
+# The entries of `TileBuffers.counters`, each on a cache line of its own.
+NEXT_TILE = 0  # the lowest tile that no thread has claimed
+FIRST_BLOCKED_TILE = 8  # the lowest tile that has no free buffer yet
+STOP = 16  # 1 when the other threads should return
+FINISHED = 24  # From here on, each buffer has one entry: 1 + the last tile that was written to it.
+
+
+class TileBuffers(NamedTuple):
+    """Room for the edges and results of a few tiles, end to end."""
+
+    counters: np.ndarray
+    rows: np.ndarray  # 0, 1, 2 and so on, to slice a tile's rows from
+    element: np.ndarray  # (rows,)
+    edges: Edges
+    vectors: np.ndarray  # (edges, 3)
+    neighbor: np.ndarray  # (edges,) uint32, the point at the far end
+    results: SiteResults
+    closest: np.ndarray  # (buffers,) the square of the tile's shortest distance
+
+
+class SharedState(NamedTuple):
+    """All that the threads of a force call have in common."""
+
+    model: PackedModel
+    points: Points
+    candidates: Candidates
+    buffers: TileBuffers
+
+
+def tile_buffers(count: int, most_candidates: int, model: PackedModel, cutoff: float) -> TileBuffers:
+    rows = count * ROWS
+    edges = count * (TILE * most_candidates + 1)
+    fade = model.constants.fade
+    energy, novelty = np.zeros((2, rows), fade.dtype)
+    vectors, gradient = np.empty((2, edges, 3), fade.dtype)
+    return TileBuffers(
+        counters=np.zeros(FINISHED + count, np.int64),
+        rows=np.arange(rows),
+        element=np.zeros(rows, np.int64),
+        edges=Edges(np.zeros(rows, np.int64), np.empty(edges, np.int32), fade, cutoff, model.sizes.l_max),
+        vectors=vectors,
+        neighbor=np.empty(edges, np.uint32),
+        results=SiteResults(energy, novelty, gradient),
+        closest=np.empty(count),
+    )
+
+
+@subroutine
+def tile_count(shared: SharedState) -> int:
+    return (len(shared.candidates.center) + TILE - 1) // TILE
+
+
+@subroutine
+def _locate(shared: SharedState, tile: int) -> tuple[int, int, int]:
+    """A tile's buffer, its first centre, and the number of its centres."""
+    start = tile % tile_count(shared) * TILE
+    return tile % len(shared.buffers.closest), start, min(TILE, len(shared.candidates.center) - start)
+
+
+@subroutine
+def compute_next_tile(shared: SharedState, space: Workspace) -> bool:
+    """Claim a tile and fill its buffer. The answer is False if no tile can be claimed just now."""
+    buffers, counters = shared.buffers, shared.buffers.counters
+    tile = atomic_load(counters, NEXT_TILE)
+    if tile >= atomic_load(counters, FIRST_BLOCKED_TILE):
+        return False
+    if not compare_and_swap(counters, NEXT_TILE, tile, tile + 1):
+        return False
+    buffer, start, count = _locate(shared, tile)
+    lap(space.clock, Phase.OTHER)
+    _pick_neighbors(shared, buffer, start, count)
+    lap(space.clock, Phase.NEIGHBORS)
+    rows = buffers.rows[buffer * ROWS : buffer * ROWS + count]
+    evaluate_sites(
+        buffers.results, shared.model, buffers.vectors, buffers.edges, buffers.element, rows, space
+    )
+    atomic_store(counters, FINISHED + buffer, tile + 1)
+    return True
+
+
+@subroutine
+def _pick_neighbors(shared: SharedState, buffer: int, start: int, count: int) -> None:
+    """Keep the candidates within the cutoff.
+
+    To spare a branch, each is written, and overwritten if it is not.
+    """
+    points, candidates, buffers = shared.points, shared.candidates, shared.buffers
+    position, edges, vectors = points.position, buffers.edges, buffers.vectors
+    elements = len(shared.model.constants.mean)
+    limit = edges.cutoff**2
+    closest = np.inf
+    edge = np.uint64(buffer * (len(vectors) // len(buffers.closest)))
+    edges.first[buffer * ROWS] = edge
+    for member in range(count):
+        center = start + member
+        i = candidates.center[center]
+        xi, yi, zi = position[i, 0], position[i, 1], position[i, 2]
+        first_pair = points.element[i] * elements
+        for candidate in range(np.uint64(candidates.first[center]), np.uint64(candidates.first[center + 1])):
+            j = candidates.point[candidate]
+            x, y, z = position[j, 0] - xi, position[j, 1] - yi, position[j, 2] - zi
+            vectors[edge, 0], vectors[edge, 1], vectors[edge, 2] = x, y, z
+            edges.pair[edge] = first_pair + points.element[j]
+            buffers.neighbor[edge] = j
+            square = x * x + y * y + z * z
+            closest = square if square < closest else closest
+            edge += np.uint64(square < limit)
+        edges.first[buffer * ROWS + member + 1] = edge
+        buffers.element[buffer * ROWS + member] = points.element[i]
+    buffers.closest[buffer] = closest
+
+
+@subroutine
+def collect_tile(
+    totals: Totals, shared: SharedState, space: Workspace, tile: int, is_last_call: bool
+) -> float:
+    """Add a finished tile to the points' forces and to the totals, and return its `closest`."""
+    points, buffers = shared.points, shared.buffers
+    force, gradient, first = points.force, buffers.results.gradient, buffers.edges.first
+    buffer, start, count = _locate(shared, tile)
+    lap(space.clock, Phase.OTHER)
+    for member in range(count):
+        i = shared.candidates.center[start + member]
+        atom = points.owner[i]
+        row = buffer * ROWS + member
+        edges = range(np.uint64(first[row]), np.uint64(first[row + 1]))
+        fx, fy, fz = 0.0, 0.0, 0.0
+        for edge in edges:
+            j = buffers.neighbor[edge]
+            gx, gy, gz = gradient[edge, 0], gradient[edge, 1], gradient[edge, 2]
+            force[j, 0], force[j, 1], force[j, 2] = force[j, 0] - gx, force[j, 1] - gy, force[j, 2] - gz
+            fx, fy, fz = fx + gx, fy + gy, fz + gz
+        force[i, 0], force[i, 1], force[i, 2] = force[i, 0] + fx, force[i, 1] + fy, force[i, 2] + fz
+        totals.energies[atom] = buffers.results.energy[row]
+        if is_last_call and shared.model.constants.probe.size:
+            _add_novelty(totals.novelty_sums, shared, row, atom)
+        if len(totals.strain_gradients) > 1:
+            for edge in edges:
+                other = points.owner[buffers.neighbor[edge]]
+                add_edge_strain(totals.strain_gradients, atom, other, buffers.vectors, gradient, edge)
+    lap(space.clock, Phase.FORCES)
+    return buffers.closest[buffer]
+
+
+@subroutine
+def _add_novelty(sums: np.ndarray, shared: SharedState, row: int, atom: int) -> None:
+    """A neighbour's novelty may not be known yet, so each atom hands its own out along its edges."""
+    buffers = shared.buffers
+    vectors, first = buffers.vectors, buffers.edges.first
+    inverse_cutoff = 1 / buffers.edges.cutoff
+    own = buffers.results.novelty[row]
+    weights = 0.0
+    count = 0.0
+    for edge in range(np.uint64(first[row]), np.uint64(first[row + 1])):
+        x = np.sqrt(vectors[edge, 0] ** 2 + vectors[edge, 1] ** 2 + vectors[edge, 2] ** 2) * inverse_cutoff
+        weight = (1 - x) ** 3
+        sums[shared.points.owner[buffers.neighbor[edge]], 1] += weight * own
+        weights += weight
+        count += 1 - x**8
+    sums[atom, 0] = own
+    sums[atom, 2] = weights
+    sums[atom, 3] = count

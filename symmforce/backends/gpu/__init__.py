@@ -1,0 +1,1 @@
+"""The GPU back end. Its kernels are in `symmforce.triton_kernels`."""

@@ -1,0 +1,85 @@
+"""A Verlet list that is built on the device, and stays there."""
+
+import math
+from itertools import product
+
+import numpy as np
+import torch
+from ase import Atoms
+from torch import Tensor
+
+from symmforce.backends.verlet import SKIN, allowed_motion, periodic_points
+from symmforce.triton_kernels.launchers import FUSION
+from symmforce.triton_kernels.layout import BLOCK
+from symmforce.triton_kernels.neighbors import move_kernel, search_kernel
+
+SLOTS = 32  # neighbours of an atom that a kernel takes at a time, which is one warp
+POINTS = 256  # in a program of the kernel that moves them
+# A bin's key is linear in its three indices, so no grid is stored and empty space costs nothing. Bins that
+# share a key lie far apart, and merely add candidates.
+KEY_STRIDES = 2**32, 2**16, 1
+
+
+def atom_order(element: np.ndarray) -> np.ndarray:
+    """(rows,) the atoms as the kernels take them: by element, each padded with -1 to whole blocks."""
+    groups = [np.flatnonzero(element == index) for index in np.unique(element)]
+    return np.concatenate([np.pad(group, (0, -len(group) % BLOCK), constant_values=-1) for group in groups])
+
+
+class GpuVerletList:
+    """For each row of `order`, the points within cutoff + SKIN: `neighbors[first[row] : first[row + 1]]`.
+
+    Only sizes come back to the host.
+    """
+
+    def __init__(
+        self, positions: Tensor, atoms: Atoms, order: Tensor, elements: Tensor, cutoff: float
+    ) -> None:
+        """`atoms` gives the cell and its periodicity. Its own positions are not read."""
+        self.order = order
+        self.elements = elements
+        self.cutoff = cutoff
+        self.anchors = positions.clone()
+        self.cell = atoms.cell.array.copy()
+        self.pbc = atoms.pbc.copy()
+        owners, shifts = periodic_points(positions, self.cell, self.pbc, cutoff + SKIN)
+        points = positions[owners] + shifts @ positions.new_tensor(self.cell)
+        bins = (points / (cutoff + SKIN)).floor().long()
+        keys, by_bin = (bins * bins.new_tensor(KEY_STRIDES)).sum(1).sort(stable=True)
+        self.points = points[by_bin]
+        self.owners = owners[by_bin].int()
+        self.shifts = shifts[by_bin]
+        sorted_index = torch.empty_like(by_bin).scatter_(
+            0, by_bin, torch.arange(len(keys), device=keys.device)
+        )
+        self.own_point = torch.where(order >= 0, sorted_index[order], -1).int()  # (rows,)
+        self.first, self.neighbors, self.most_neighbors = self._search(keys)
+
+    def _search(self, keys: Tensor) -> tuple[Tensor, Tensor, int]:
+        """Count each row's neighbours, make room for them, and then list them."""
+        columns = [x * KEY_STRIDES[0] + y * KEY_STRIDES[1] for x, y in product((-1, 0, 1), repeat=2)]
+        middles = keys[self.own_point, None] + keys.new_tensor(columns)
+        starts, ends = (torch.searchsorted(keys, middles + side, out_int32=True) for side in (-1, 2))
+        candidates = self.points, self.own_point, starts, ends, self.points.new_tensor([self.cutoff + SKIN])
+        launch = search_kernel[(len(self.order) // BLOCK,)]
+        counts = torch.zeros_like(self.own_point)
+        launch(counts, None, None, *candidates, False, BLOCK, SLOTS, num_warps=8, **FUSION)
+        first = torch.cat([keys.new_zeros(1), counts.cumsum(0)])
+        total, most = torch.stack([first[-1], counts.max()]).tolist()
+        neighbors = counts.new_empty(max(total, 1))
+        launch(None, neighbors, first, *candidates, True, BLOCK, SLOTS, num_warps=8, **FUSION)
+        return first, neighbors, most
+
+    def box(self, atoms: Atoms) -> np.ndarray | None:
+        """What `move_points` needs to know of the present cell, or None if that alone outdates the list."""
+        if not np.array_equal(atoms.pbc, self.pbc):
+            return None
+        deformation, allowed = allowed_motion(self.cell, atoms.cell.array, self.pbc, self.cutoff)
+        return np.concatenate([atoms.cell.array, deformation, allowed], axis=None) if allowed > 0 else None
+
+    def move_points(self, positions: Tensor, box: Tensor, status: Tensor) -> None:
+        """Move the points with their atoms, and note in `status` if the list no longer holds."""
+        count = len(self.points)
+        images = self.anchors, self.owners, self.shifts
+        launch = move_kernel[(math.ceil(count / POINTS),)]
+        launch(self.points, status, positions, *images, box, count, POINTS, **FUSION)

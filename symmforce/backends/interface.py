@@ -1,0 +1,84 @@
+"""What every back end provides: a density, a model for batches, and an engine for one structure."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+import numpy as np
+import torch
+from ase import Atoms
+from torch import Tensor
+
+from symmforce.backends.integrator import Motion, take_step
+from symmforce.compute import Compute
+from symmforce.data.batch import Batch
+from symmforce.model.definition import Model
+from symmforce.model.density import Edges
+from symmforce.model.outputs import Outputs
+from symmforce.model.uncertainty import novelty_sums
+
+
+class BoundModel(ABC):
+    """A model made ready for many batches on one back end."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    @abstractmethod
+    def __call__(self, batch: Batch) -> Outputs[Tensor]:
+        """With gradients enabled, a loss on the outputs can be differentiated in the model's parameters."""
+
+    @abstractmethod
+    def with_novelty(self, batch: Batch) -> tuple[Outputs[Tensor], Tensor]:
+        """The outputs and each atom's novelty, for a model that has an uncertainty."""
+
+    @torch.no_grad()
+    def predict(self, batch: Batch) -> Outputs[np.ndarray]:
+        """The outputs on the host, with the uncertainty if the model has one."""
+        if self.model.uncertainty is None:
+            return self(batch).map(_on_host)
+        outputs, novelty = self.with_novelty(batch)
+        sums = _on_host(novelty_sums(novelty, batch, self.model.cutoff))
+        uncertainty = self.model.uncertainty.formula()(sums, batch.element.cpu().numpy())
+        return replace(outputs.map(_on_host), uncertainty=uncertainty)
+
+
+class Engine(ABC):
+    """Force calls and dynamics on one structure, with its own copy of a model's weights.
+
+    Only one thread may use an engine at a time.
+    """
+
+    @abstractmethod
+    def __call__(
+        self, atoms: Atoms, location: str = "the structure", stresses: bool = False
+    ) -> Outputs[np.ndarray]:
+        """Without `stresses`, the strain gradients may be a single row, which is their sum over the atoms."""
+
+    def advance(self, motion: Motion, steps: int) -> None:
+        """Take steps of dynamics, in place. An engine may override this with a compiled form of `take_step`.
+
+        It stops early at a step that `take_step` declines. The uncertainty then has no meaning.
+        """
+        for _ in range(steps):
+            if not take_step(motion, self):
+                return
+
+
+class Backend(ABC):
+    """One way to compute what `Model` defines."""
+
+    @abstractmethod
+    def density(self, vectors: Tensor, radial: Tensor, edges: Edges[Tensor]) -> Tensor:
+        """The same function as `plain_density`, with derivatives of every order."""
+
+    @abstractmethod
+    def bind(self, model: Model, threads: int | None = None) -> BoundModel:
+        """For training and for batches. The model stays on its device and in its precision."""
+
+    @abstractmethod
+    def engine(self, model: Model, compute: Compute) -> Engine:
+        """For the calculator and for dynamics."""
+
+
+def _on_host(tensor: Tensor) -> np.ndarray:
+    return tensor.cpu().numpy().astype(float)

@@ -1,0 +1,74 @@
+"""A model's weights as the CPU and GPU kernels read them, with each element's parts summed up."""
+
+from typing import Generic, NamedTuple
+
+import torch
+from torch import Tensor
+
+from symmforce.model.definition import Model
+from symmforce.model.density import Array
+from symmforce.model.elements import per_element
+from symmforce.model.local import LocalStage
+from symmforce.model.lone_atoms import LoneAtomStage
+from symmforce.model.repulsion import Repulsion
+
+FUSED_STAGES = LocalStage, Repulsion, LoneAtomStage
+
+# The columns of `Constants.repulsion`. ZBL has four terms, each with an amplitude and a decay.
+AMPLITUDES, DECAYS, REACH, ONSET, WALL, REPULSION_COLUMNS = 0, 4, 8, 9, 10, 11
+
+
+class Weights(NamedTuple, Generic[Array]):
+    """All that training changes. Matrices come as a set for each element, or as one set that all share."""
+
+    embed: Array  # (sets, l_max + 1, radial, channels)
+    mix: Array  # (sets, 3·products, l_product + 1, channels, channels)
+    first: Array  # (sets, features, hidden)
+    deeper: Array  # (sets, layers - 1, hidden, hidden)
+    radial: Array  # (3, pairs, radial) weight, eta and Fs
+    bias: Array  # (elements, layers, hidden)
+    head: Array  # (elements, hidden)
+    skip: Array  # (elements, features)
+    lone: Array  # (elements, 1) `LoneAtomStage.energy`
+
+
+class Constants(NamedTuple, Generic[Array]):
+    """All that stays as it is during training."""
+
+    mean: Array  # (elements, features)
+    gain: Array  # (elements, features), 0 for a feature that does not exist
+    probe: Array  # (elements, features, heads), with no heads if the model has no uncertainty
+    fade: Array  # (pairs,) Å
+    repulsion: Array  # (pairs, REPULSION_COLUMNS)
+    lone_range: Array  # (elements,)
+
+
+def is_fused(model: Model) -> bool:
+    """Whether the kernels cover all of a model's stages. If not, only its density runs on them."""
+    return all(isinstance(stage, FUSED_STAGES) for stage in model.stages())
+
+
+def pack_weights(model: Model) -> tuple[Weights[Tensor], Tensor]:
+    """The weights, and each element's constant energy in float64. Autograd follows both."""
+    own = model.mixing.own()
+    matrices = model.matrices
+    if model.sizes.element_rank > 1:
+        low_rank = model.mixing.low_rank()
+        matrices = {name: per_element(low_rank, stack) for name, stack in matrices.items()}
+    bias, head, skip, constant = model.mlp.small_weights(own)
+    lone = model.lone()[:, None]
+    weights = Weights(**matrices, radial=model.radial(own), bias=bias, head=head, skip=skip, lone=lone)
+    return weights, model.offsets + constant
+
+
+def pack_constants(model: Model) -> Constants[Tensor]:
+    mlp, repulsion = model.mlp, model.repulsion
+    ranges = torch.stack([repulsion.reach.clamp(min=1e-3), repulsion.onset, repulsion.wall], 1)
+    return Constants(
+        mean=mlp.mean,
+        gain=mlp.gain * mlp.live,
+        probe=mlp.mean.new_zeros(*mlp.mean.shape, 0) if model.probe is None else model.probe,
+        fade=repulsion.fade,
+        repulsion=torch.cat([*repulsion.terms(), ranges], 1),
+        lone_range=model.lone_range,
+    )

@@ -1,0 +1,49 @@
+"""A structure with its labels."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from ase import Atoms
+
+IN_MEMORY = "frames"  # Messages use this in place of a file's name for Atoms that came from no file.
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """One structure, with whichever labels it has. The dictionaries are keyed by the names of `LABELS`."""
+
+    atoms: Atoms  # in Å, with no calculator and no constraints
+    labels: dict[str, np.ndarray] = field(default_factory=dict)  # in eV and Å
+    keys: dict[str, str] = field(default_factory=dict)  # the key under which the file had each label
+    weight: float = 1.0
+    label_weights: dict[str, float] = field(default_factory=dict)  # further factors, where they are not 1
+    config_type: str = ""
+    file: str = IN_MEMORY
+    index: int = 0  # in the file, counted from 0
+
+    @property
+    def energy(self) -> float | None:
+        return float(self.labels["energy"]) if "energy" in self.labels else None
+
+    @property
+    def forces(self) -> np.ndarray | None:
+        return self.labels.get("forces")
+
+    @property
+    def location(self) -> str:
+        return location_of(self.file, self.index)
+
+    def weight_of(self, label: str) -> float:
+        """How much a label of this frame counts in the fit, which is 0 if the frame lacks it."""
+        return self.weight * self.label_weights.get(label, 1.0) if label in self.labels else 0.0
+
+
+def location_of(file: str, index: int) -> str:
+    """How a message names a frame."""
+    return f"{file}, frame {index + 1}"
+
+
+def is_from_md(atoms: Atoms, energy: object) -> bool:
+    """Whether a frame's energy is still the model's own that `symmforce md` wrote, and so is no label."""
+    own = atoms.info.get("symmforce_energy")
+    return "time_fs" in atoms.info and isinstance(own, float) and isinstance(energy, float) and energy == own

@@ -1,0 +1,45 @@
+"""Whether a structure's numbers make sense at all."""
+
+import math
+from itertools import compress, starmap
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.errors import InputError
+from symmforce.limits import MAX_ATOMS, MAX_COORDINATE
+
+
+def check_structure(atoms: Atoms, location: str) -> None:
+    """Refuse what no neighbour list can be built for. Cheap enough for every step of a simulation."""
+    positions = atoms.positions
+    if len(positions) > MAX_ATOMS:
+        raise InputError(f"{location}: {len(positions):,} atoms are above the limit of {MAX_ATOMS:,}")
+    # Comparisons with NaN are false, so each test is written as "not within".
+    if len(positions) and not np.abs(positions).max() <= MAX_COORDINATE:
+        atom = int(np.argmin((np.abs(positions) <= MAX_COORDINATE).all(axis=1)))
+        raise InputError(
+            f"{location}: the position of atom {atom + 1} is {positions[atom].tolist()}; "
+            f"it must be finite (no NaN) and within {MAX_COORDINATE:g} Å"
+        )
+    cell = atoms.cell.array.tolist()
+    if not all(math.hypot(*vector) <= MAX_COORDINATE for vector in cell):
+        raise InputError(f"{location}: the cell is {cell}; it must be finite and within {MAX_COORDINATE:g} Å")
+    periodic = list(compress(cell, atoms.pbc.tolist()))
+    if not span(periodic) > 1e-8 * math.prod(starmap(math.hypot, periodic)):
+        raise InputError(
+            f"{location}: pbc is {atoms.pbc.tolist()}, but the cell (Lattice) has no independent vector "
+            "for each periodic direction"
+        )
+
+
+def span(vectors: list[list[float]]) -> float:
+    """The length, area or volume of up to three vectors. Plain floats are quicker than numpy here."""
+    if len(vectors) < 2:
+        return math.hypot(*vectors[0]) if vectors else 1.0
+    (ax, ay, az), (bx, by, bz) = vectors[:2]
+    nx, ny, nz = ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx
+    if len(vectors) == 2:
+        return math.hypot(nx, ny, nz)
+    cx, cy, cz = vectors[2]
+    return abs(nx * cx + ny * cy + nz * cz)

@@ -1,0 +1,1 @@
+"""Finding the labels and weights among the fields of a structure."""

@@ -1,0 +1,169 @@
+"""Turning structures into labelled frames."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
+from ase.data import chemical_symbols
+from ase.units import Hartree
+
+from symmforce.data.formats.ase_io import check_results_are_current, detached
+from symmforce.data.frame import IN_MEMORY, Frame, location_of
+from symmforce.data.geometry import check_structure
+from symmforce.data.keys import meaning_of
+from symmforce.data.labelling.candidates import (
+    NO_KEY,
+    Findings,
+    field_names,
+    find_key,
+    find_labels,
+    named_keys,
+)
+from symmforce.data.labelling.weights import find_weights
+from symmforce.data.units import Conversion, conversion
+from symmforce.errors import InputError
+from symmforce.labels import label_of
+from symmforce.options import DataOptions
+
+_ATOMIC_NUMBERS = frozenset(range(1, len(chemical_symbols)))
+
+
+class StoredLabels(SinglePointCalculator):
+    """The labels that `read` attaches.
+
+    They remember their origin, so they are not converted a second time.
+    """
+
+    def __init__(self, frame: Frame, options: DataOptions) -> None:
+        super().__init__(frame.atoms, **(frame.labels | {"energy": frame.energy}))
+        self.file = frame.file
+        self.index = frame.index
+        self.keys = frame.keys
+        self.options = options
+        self.other_fields = frozenset(field_names(frame.atoms))
+
+    def forms(self) -> dict[str, str]:
+        """The quantity that gave each label."""
+        named = {key.lower(): form for form, key in named_keys(self.options).items()}
+        forms = {}
+        for label, key in self.keys.items():
+            meaning = meaning_of(key)
+            forms[label] = named.get(key.lower(), meaning.form if meaning else label)
+        return forms
+
+
+class Labeller:
+    """Labels frames one by one, and keeps what can be judged only when all are in."""
+
+    def __init__(self, options: DataOptions) -> None:
+        self.options = options
+        self.units = conversion(options)
+        self.named = named_keys(options)
+        self.fields_seen: dict[str, None] = {}  # an ordered set
+        self.passed_over: Counter[tuple[str, str, str]] = Counter()  # frames, by file, label and key
+        self.cp2k_files: dict[str, None] = {}
+        self.new_frames: list[Frame] = []  # without those that `read` has checked before
+
+    def from_memory(self, original: Atoms, index: int) -> Frame:
+        """The frame of a user's Atoms, which are left as they are."""
+        stored = original.calc if isinstance(original.calc, StoredLabels) else None
+        location = location_of(stored.file, stored.index) if stored else location_of(IN_MEMORY, index)
+        check_structure(original, location)
+        check_results_are_current(original, location)
+        atoms = detached(original)
+        return self._restore(atoms, stored, location) if stored else self.label(atoms, IN_MEMORY, index)
+
+    def label(self, atoms: Atoms, file: str, index: int) -> Frame:
+        """Take the labels out of `atoms`, which becomes the frame's own."""
+        if self.units.length != 1:
+            atoms.positions *= self.units.length
+            atoms.cell.array *= self.units.length
+        keys = field_names(atoms)
+        self.fields_seen.update(dict.fromkeys(keys))
+        units = self.units
+        if self.options.energy_unit is None and _is_cp2k(keys):
+            units = replace(units, energy=Hartree)
+            self.cp2k_files[file] = None
+        location = location_of(file, index)
+        _check_elements(atoms, location)
+        findings = find_labels(atoms, keys, self.named, units, location)
+        self.passed_over.update((file, label, key) for label, key in findings.passed_over.items())
+        forms = {label: candidate.form for label, candidate in findings.chosen.items()}
+        self.new_frames.append(_frame(atoms, findings, forms, file, index))
+        return self.new_frames[-1]
+
+    def _restore(self, atoms: Atoms, stored: StoredLabels, location: str) -> Frame:
+        """A frame from `read`, with whatever labels and weights the user has set since."""
+        for form, name in self.named.items():
+            if name not in (stored.options.key_of(form), stored.keys.get(label_of(form).name, name)):
+                raise InputError(f"{location}: its labels are settled; give {form}_key to symmforce.read")
+        for quantity in ("energy", "length", "stress"):
+            factor = getattr(self.units, quantity)
+            applied = getattr(conversion(stored.options), quantity)
+            if getattr(self.options, f"{quantity}_unit") and factor not in (1, applied):
+                raise InputError(
+                    f"{location}: is in eV and Å already; give {quantity}_unit to symmforce.read"
+                )
+        self.fields_seen.update(dict.fromkeys([*stored.keys.values(), *named_keys(stored.options).values()]))
+        keys = [key for key in field_names(atoms) if key not in stored.other_fields]
+        findings = find_labels(atoms, keys, {}, Conversion(), location)
+        frame = _frame(atoms, findings, stored.forms(), stored.file, stored.index)
+        return replace(frame, keys={label: stored.keys.get(label, key) for label, key in frame.keys.items()})
+
+    def check_named_keys(self, files: list[str]) -> None:
+        """Refuse a key that an option names and no frame has."""
+        seen = list(self.fields_seen)
+        for form, name in self.named.items():
+            if name.lower() != NO_KEY and find_key(name, seen) is None:
+                listed = ", ".join(sorted(seen, key=lambda key: meaning_of(key) is None)[:20]) or "none"
+                raise InputError(
+                    f"{', '.join(files[:3])}: no frame has {name!r}, "
+                    f"which --{form}-key names; the keys are: {listed}"
+                )
+
+    def warnings(self) -> Iterator[str]:
+        """Messages about fields that look like a label but gave none."""
+        for (file, label, key), count in self.passed_over.items():
+            advice = "write it as energy=..." if key == "comment" else f"--{label}-key chooses the key"
+            yield f"{file}: no {label} in {count} of its frames; their {key} was not taken for it ({advice})"
+        for file in self.cp2k_files:
+            yield (
+                f"{file}: CP2K's E was converted from Hartree (--energy-unit overrides that); "
+                "frames without a Lattice count as molecules"
+            )
+
+
+def _is_cp2k(keys: list[str]) -> bool:
+    """Whether the only label is the E of CP2K's own comment line, `i = 1, time = 0.5, E = -17.1`."""
+    return "i" in keys and [key for key in keys if meaning_of(key)] == ["E"]
+
+
+def _check_elements(atoms: Atoms, location: str) -> None:
+    if len(atoms) == 0:
+        raise InputError(f"{location}: has no atoms")
+    if not _ATOMIC_NUMBERS.issuperset(atoms.numbers.tolist()):
+        raise InputError(f"{location}: has an atom that is no element, such as a dummy atom X")
+
+
+def _frame(atoms: Atoms, findings: Findings, forms: Mapping[str, str], file: str, index: int) -> Frame:
+    for fields in (atoms.info, atoms.arrays):
+        for key in findings.used_keys:
+            fields.pop(key, None)
+        # ASE cannot write Atoms that have one of these keys both here and in their calculator.
+        for key in findings.chosen:
+            if key in fields:
+                fields[f"unused_{key}"] = fields.pop(key)
+    weight, label_weights = find_weights(atoms.info, forms, location_of(file, index))
+    config_type = find_key("config_type", field_names(atoms))
+    return Frame(
+        atoms=atoms,
+        labels={label: candidate.value for label, candidate in findings.chosen.items()},
+        keys={label: candidate.key for label, candidate in findings.chosen.items()},
+        weight=weight,
+        label_weights=label_weights,
+        config_type=str(atoms.info.get(config_type, "")),
+        file=file,
+        index=index,
+    )

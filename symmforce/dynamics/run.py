@@ -1,0 +1,143 @@
+"""`md`: from a model and a structure to a trajectory."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.backends import make_engine
+from symmforce.backends.integrator import MAX_MOVE, Motion
+from symmforce.backends.interface import Engine
+from symmforce.compute import Compute
+from symmforce.data.formats import read_structures
+from symmforce.data.formats.ase_io import detached
+from symmforce.dynamics.start import constraints_for, set_in_motion, starting_atoms
+from symmforce.dynamics.trajectory import Sample, Trajectory
+from symmforce.errors import InputError, SimulationError
+from symmforce.files import FilePath
+from symmforce.inference.guard import Guard
+from symmforce.options import ComputeOptions, DynamicsOptions, GuardOptions, choose, refuse_unknown
+from symmforce.potential import Potential, as_potential
+
+logger = logging.getLogger(__name__)
+
+SECONDS_PER_CALL = 0.5  # in compiled code at a time, so that Ctrl-C and the progress bar answer
+NS_PER_DAY = 0.0864  # for one femtosecond in a second
+
+# Past these, a simulation has blown up.
+MAX_DRIFT = 1.0  # eV/atom, of the total energy in NVE
+MAX_HEATING = 20.0  # under a thermostat, times the set or the starting temperature,
+MAX_TEMPERATURE = 30_000.0  # or this many K if that is more
+
+
+@dataclass(frozen=True)
+class DynamicsProgress:
+    """What `md` passes to its `progress` function about twice a second."""
+
+    fraction: float
+    ns_per_day: float
+    latest: Sample
+
+
+def md(
+    model: Potential | FilePath,
+    start: Atoms | FilePath,
+    output: FilePath | None = None,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    progress: Callable[[DynamicsProgress], None] | None = None,
+    **options: Any,
+) -> Atoms:
+    """Run dynamics from a structure, or from a file's last frame, and return the last state as new `Atoms`.
+
+    The options are the flags of `symmforce md`. If the system blows up, this raises a `SimulationError`.
+    """
+    refuse_unknown(options, (DynamicsOptions, GuardOptions, ComputeOptions))
+    settings = choose(DynamicsOptions, options)
+    compute = Compute.choose(**options)
+    trajectory = Trajectory(output, inputs=[model, start])
+    model = as_potential(model)
+    guard = Guard(model, options)
+    location = "the structure" if isinstance(start, Atoms) else str(start)
+    atoms = starting_atoms(
+        detached(start) if isinstance(start, Atoms) else read_structures(start)[-1], location
+    )
+    step, time = 0, 0.0
+    if last := trajectory.prepare(atoms, resume, overwrite):
+        atoms = starting_atoms(last, str(output))
+        step, time = int(last.info["step"]), float(last.info["time_fs"])
+        stored = {name: last.info.get(f"md_{name}") for name in vars(settings) if options.get(name) is None}
+        settings = choose(DynamicsOptions, options | stored, f"{output}: ")
+        logger.info("Resuming from step %d of %s, up to step %d.", step, output, max(step, settings.steps))
+    atoms.info |= {f"md_{name}": value for name, value in vars(settings).items() if value is not None}
+    engine = make_engine(model, compute)
+    motion = set_in_motion(engine, atoms, location, settings, step, fresh=not last)
+    with trajectory.open():
+        if not last:
+            trajectory.append(motion, Sample.of(motion, time))
+            guard.check(atoms, motion.outputs, "at the start, ")
+        _run(engine, guard, motion, settings, trajectory, time, progress or (lambda _: None))
+    atoms.set_velocities(motion.velocities)
+    atoms.arrays.pop("move_mask", None)
+    atoms.set_constraint(constraints_for(motion.inverse_mass == 0))
+    return atoms
+
+
+def _run(
+    engine: Engine,
+    guard: Guard,
+    motion: Motion,
+    settings: DynamicsOptions,
+    trajectory: Trajectory,
+    time: float,
+    report: Callable[[DynamicsProgress], None],
+) -> None:
+    first = Sample.of(motion, time)
+    began = monotonic()
+    steps_per_call = 1
+    while motion.step < settings.steps:
+        next_output = motion.step + settings.interval - motion.step % settings.interval
+        stop = min(motion.step + steps_per_call, next_output, settings.steps)
+        try:
+            engine.advance(motion, stop - motion.step)
+        except InputError as error:
+            raise _blown_up(f"after step {motion.step}", str(error), trajectory) from error
+        done = motion.step - first.step
+        steps_per_second = done / (monotonic() - began + 1e-9)
+        sample = Sample.of(motion, time + done * settings.timestep)
+        cause = _too_fast(motion) if motion.step < stop else _too_hot(first, sample, motion, settings)
+        if cause:
+            raise _blown_up(f"at step {motion.step} ({sample.time_fs:g} fs)", cause, trajectory)
+        if motion.step in (next_output, settings.steps):
+            trajectory.append(motion, sample)
+            guard.check(motion.atoms, motion.outputs, f"at step {motion.step}, ")
+        speed = steps_per_second * settings.timestep * NS_PER_DAY
+        report(DynamicsProgress(motion.step / settings.steps, speed, sample))
+        steps_per_call = max(1, int(SECONDS_PER_CALL * steps_per_second))
+
+
+def _too_fast(motion: Motion) -> str:
+    speeds = np.linalg.norm(motion.kicked_velocities(), axis=1)
+    atom = int(np.nan_to_num(speeds, nan=np.inf).argmax())
+    return (
+        f"the {motion.atoms[atom].symbol} atom with index {atom} would move over {MAX_MOVE:g} Å in one step"
+    )
+
+
+def _too_hot(first: Sample, now: Sample, motion: Motion, settings: DynamicsOptions) -> str | None:
+    if settings.thermostat:
+        limit = max(MAX_HEATING * max(first.temperature_K, settings.temperature or 0), MAX_TEMPERATURE)
+        return None if now.temperature_K < limit else f"the temperature is {now.temperature_K:.0f} K"
+    drift = (now.total_eV - first.total_eV) / len(motion.atoms)
+    return None if abs(drift) < MAX_DRIFT else f"the total energy has changed by {drift:.3g} eV/atom"
+
+
+def _blown_up(when: str, cause: str, trajectory: Trajectory) -> SimulationError:
+    kept = f" The frames up to then are in {trajectory.path}." if trajectory.path else ""
+    advice = "Try a shorter timestep, or train on frames like the last ones."
+    return SimulationError(f"the simulation blew up {when}: {cause}. {advice}{kept}")

@@ -1,0 +1,66 @@
+"""Evaluating a trained model on many structures."""
+
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from ase import Atoms
+
+from symmforce.backends import get_backend
+from symmforce.compute import Compute
+from symmforce.data.batch import Batch, Neighborhoods, in_chunks
+from symmforce.data.geometry import span
+from symmforce.model.definition import Model
+from symmforce.model.outputs import Outputs
+from symmforce.threads import torch_threads
+
+
+class Evaluator:
+    """It holds its own copy of the weights, so the model may go on training or move to another device."""
+
+    def __init__(self, model: Model, compute: Compute) -> None:
+        self.model = model.frozen(compute)
+        self.compute = compute
+        self._backend = get_backend(compute.backend, compute.device)
+        self._bound = self._backend.bind(self.model, compute.threads)
+
+    def prepare(self, atoms: Atoms, location: str) -> Neighborhoods:
+        return Neighborhoods.around(atoms, self.model.numbers, self.model.cutoff, self.compute, location)
+
+    def __call__(self, structures: Iterable[Neighborhoods]) -> Iterator[Outputs[np.ndarray]]:
+        """Each structure's outputs. They are computed for a few thousand atoms at a time."""
+        for chunk in in_chunks(structures):
+            with torch_threads(self.compute.torch_threads):
+                outputs = self._bound.predict(Batch.join(chunk, self.compute.device))
+            start = 0
+            for structure in chunk:
+                stop = start + len(structure.element)
+                yield outputs.map(itemgetter(slice(start, stop)))
+                start = stop
+
+    def standard_features(self, structure: Neighborhoods) -> np.ndarray:
+        """(atoms, features) what the local stage's MLP sees."""
+        local = self.model.local_stage(self._backend.density)
+        with torch.no_grad(), torch_threads(self.compute.torch_threads):
+            batches = (Batch.join([part], self.compute.device) for part in structure.in_parts())
+            return np.concatenate([local.standard_features(batch).cpu() for batch in batches])
+
+
+def ase_results(outputs: Outputs[np.ndarray], atoms: Atoms) -> dict[str, Any]:
+    """One structure's outputs under the names of an ASE calculator. Stresses need a cell with a volume."""
+    energy = outputs.energy
+    results = {
+        "energy": energy,
+        "free_energy": energy,
+        "energies": outputs.energies,
+        "forces": outputs.forces,
+    }
+    if outputs.uncertainty is not None:
+        results["uncertainty"] = outputs.uncertainty
+    if (volume := span(atoms.cell.array.tolist())) > 0:
+        results["stress"] = outputs.strain_gradients.sum(0) / volume
+        if len(outputs.strain_gradients) == len(atoms):
+            results["stresses"] = outputs.strain_gradients / volume
+    return results

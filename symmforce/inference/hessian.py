@@ -1,0 +1,69 @@
+"""Second derivatives of the energy in the positions."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import torch
+from ase import Atoms
+from torch import Tensor
+
+from symmforce.backends import get_backend
+from symmforce.backends.weights import is_fused
+from symmforce.compute import Compute
+from symmforce.data.batch import Batch, Neighborhoods
+from symmforce.errors import InputError
+from symmforce.limits import MAX_HESSIAN_ATOMS
+from symmforce.model.definition import Model
+from symmforce.model.density import Density
+from symmforce.threads import torch_threads
+
+
+def hessian(model: Model, atoms: Atoms, compute: Compute) -> np.ndarray:
+    """(3·atoms, 3·atoms) eV/Å², in float64. In a periodic cell, an atom moves with all its images."""
+    if len(atoms) > MAX_HESSIAN_ATOMS:
+        raise InputError(f"a Hessian of {len(atoms):,} atoms is past the limit of {MAX_HESSIAN_ATOMS:,}")
+    compute = replace(compute, dtype=torch.float64)
+    structure = Neighborhoods.around(atoms, model.numbers, model.cutoff, compute, "the structure")
+    batch = Batch.join([structure], compute.device)
+    density = get_backend(compute.backend, compute.device).density
+    method = _edge_by_edge if is_fused(model) else _atom_by_atom
+    with torch.enable_grad(), torch_threads(compute.torch_threads):
+        matrix = method(model.frozen(compute), batch, density)
+    return matrix.reshape(3 * len(atoms), 3 * len(atoms)).cpu().numpy()
+
+
+def _edge_by_edge(model: Model, batch: Batch, density: Density) -> Tensor:
+    """For a model in which a site's energy depends on its own edges alone.
+
+    One pass through the dual kernels, with every atom's n-th edge moving along one axis, gives a column of
+    every site's Hessian at once. So the number of passes does not grow with the structure.
+    """
+    center, neighbor = batch.center, batch.neighbor.long()
+    vectors = batch.vectors.requires_grad_()
+    matrix = vectors.new_zeros(len(batch.element), 3, len(batch.element), 3)
+    (gradient,) = torch.autograd.grad(model.run_stages(batch, density).sum(), vectors, create_graph=True)
+    for n, axis in product(range(max(batch.first.diff().tolist(), default=0)), range(3)):
+        moved = batch.first[center] + n  # for each edge, the edge of the same centre that moves
+        kept = moved < batch.first[center + 1]
+        direction = torch.zeros_like(vectors)
+        direction[moved[kept], axis] = 1
+        column = torch.autograd.grad(gradient, vectors, direction, retain_graph=True)[0][kept]
+        # An edge is its neighbour's position minus its centre's, on both sides of the matrix.
+        i, j, k = center[kept], neighbor[kept], neighbor[moved[kept]]
+        for rows, columns, sign in ((k, j, 1), (k, i, -1), (i, j, -1), (i, i, 1)):
+            matrix[:, axis].index_put_((rows, columns), sign * column, accumulate=True)
+    return matrix
+
+
+def _atom_by_atom(model: Model, batch: Batch, density: Density) -> Tensor:
+    """For any model, with one pass for each coordinate."""
+    positions = batch.positions
+    assert positions is not None
+
+    def energy(displacements: Tensor) -> Tensor:
+        vectors = batch.vectors + displacements[batch.neighbor] - displacements[batch.center]
+        moved = replace(batch, vectors=vectors, positions=positions + displacements)
+        return model.run_stages(moved, density).sum()
+
+    return torch.autograd.functional.hessian(energy, torch.zeros_like(positions))

@@ -1,0 +1,1 @@
+"""The model as other programs call it: ASE and LAMMPS."""

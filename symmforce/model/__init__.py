@@ -1,0 +1,1 @@
+"""The definition of the model, in plain PyTorch. `definition.py` lists its stages."""

@@ -1,0 +1,55 @@
+"""The stage of pair repulsion, which takes over below the data's distances."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from ase.units import Bohr, Hartree
+from torch import Tensor, nn
+
+from symmforce.data.batch import Batch
+from symmforce.model.envelopes import smooth_cutoff
+from symmforce.model.stage import Sites
+
+# The universal screening function of Ziegler, Biersack and Littmark: φ(x) = Σ amplitude · exp(-decay · x).
+AMPLITUDES = 0.18175, 0.50986, 0.28022, 0.02817
+DECAYS = 3.19980, 0.94229, 0.40290, 0.20162
+SCREENING_LENGTH = 0.46850  # Å, divided by Z1^0.23 + Z2^0.23
+
+
+class Repulsion(nn.Module):
+    """V(r) = Z1·Z2·e² / r · φ(r / a) · fc((r / reach)²) + wall · (onset - r)³, the last only below `onset`.
+
+    The learned energy lets go of a neighbour between `fade` and half of it. That can cost less energy than
+    ZBL gains, so the wall makes up the difference. All four are (pairs,), and 0 without `zbl`.
+    """
+
+    reach: Tensor  # Å, at most `onset`
+    onset: Tensor  # Å, the shortest distance in the data
+    wall: Tensor  # eV/Å³
+    fade: Tensor  # Å
+
+    def __init__(self, numbers: Sequence[int]) -> None:
+        super().__init__()
+        for name in ("reach", "onset", "wall", "fade"):
+            self.register_buffer(name, torch.zeros(len(numbers) ** 2))
+        z = np.array(numbers, float)
+        amplitudes = np.outer(np.outer(z, z), AMPLITUDES) * Hartree * Bohr
+        decays = np.outer(np.add.outer(z**0.23, z**0.23), DECAYS) / SCREENING_LENGTH
+        self._terms = torch.from_numpy(np.stack([amplitudes, decays]))
+
+    def terms(self) -> Tensor:
+        """(2, pairs, 4): amplitudes in eV·Å and decays in 1/Å."""
+        return self._terms.to(self.reach)
+
+    def forward(self, batch: Batch, sites: Sites) -> Sites:
+        """Each atom gets half of the energy of each pair that it is in."""
+        return sites.plus(batch.sum_by_center(0.5 * self.pair_energy(batch.distances, batch.pair.long())))
+
+    def pair_energy(self, distance: Tensor, pair: Tensor) -> Tensor:
+        """V of each edge, in eV."""
+        amplitudes, decays = self.terms()[:, pair]
+        screened = (amplitudes * torch.exp(-(decays * distance[:, None]).clamp(max=80))).sum(1) / distance
+        inside = (self.onset[pair] - distance).clamp(min=0)
+        switch = smooth_cutoff(distance**2, self.reach[pair].clamp(min=1e-3) ** 2)
+        return screened * switch + self.wall[pair] * inside**3

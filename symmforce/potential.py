@@ -1,0 +1,118 @@
+"""The public `Potential`: the model's definition, together with its fast evaluation and its file."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from ase import Atoms
+from torch import Tensor
+
+from symmforce import storage
+from symmforce.backends import get_backend
+from symmforce.backends.reference import AutogradModel
+from symmforce.compute import Compute
+from symmforce.data.batch import Batch
+from symmforce.errors import InputError
+from symmforce.files import FilePath
+from symmforce.inference.evaluator import Evaluator, ase_results
+from symmforce.model.architecture import Architecture
+from symmforce.model.definition import Model
+from symmforce.model.density import Density
+from symmforce.model.outputs import Outputs
+from symmforce.options import ComputeOptions, refuse_unknown
+from symmforce.storage.models import describe, restore
+
+if TYPE_CHECKING:
+    from symmforce.data.reading import Source
+
+
+class Potential(Model):
+    """A force field. `metadata` holds the training options, the learning curve and the errors reached.
+
+    Wherever a method takes a `backend`, "auto" means the fused kernels of the model's device.
+    """
+
+    def __init__(self, sizes: Architecture, numbers: Sequence[int]) -> None:
+        super().__init__(sizes, numbers)
+        self.metadata: dict[str, Any] = {}
+
+    def forward(self, batch: Batch, backend: str = "auto") -> Outputs[Tensor]:
+        """Energies, forces and strain gradients. With gradients enabled, a loss on them trains the model."""
+        if batch.vectors.requires_grad:  # Only autograd gives the outputs' derivatives in the vectors.
+            return AutogradModel(self, self._density(backend))(batch)
+        return self.bound(backend)(batch)
+
+    def bound(self, backend: str, threads: int | None = None) -> Callable[[Batch], Outputs[Tensor]]:
+        """`forward` for many calls in a row, with whatever a back end prepares made only once."""
+        return get_backend(backend, self.offsets.device).bind(self, threads)
+
+    def site_energies(self, batch: Batch, backend: str = "auto") -> Tensor:
+        """(atoms,) eV in float64, differentiable to any order in the batch's vectors and in the weights."""
+        return self.run_stages(batch, self._density(backend))
+
+    def features(self, batch: Batch, backend: str = "auto") -> Tensor:
+        """(atoms, features) the invariants of the local stage, before they are standardised."""
+        return self.local_stage(self._density(backend)).raw_features(batch)
+
+    def standard_features(self, batch: Batch, backend: str = "auto") -> Tensor:
+        return self.local_stage(self._density(backend)).standard_features(batch)
+
+    def descriptors(self, atoms: Atoms, **options: Any) -> np.ndarray:
+        """(atoms, features) what the MLP sees of each atom: invariant, and standardised for each element.
+
+        The options are the calculator's `device`, `dtype`, `threads`, `backend` and `neighbor_list`.
+        """
+        evaluator = self._evaluator(options)
+        features = evaluator.standard_features(evaluator.prepare(atoms, "the structure"))
+        return features[:, self.sizes.live_features()]
+
+    def predict(self, frames: "Source", **options: Any) -> list[dict[str, Any]]:
+        """For each structure of `Atoms` or files, its results as the calculator names them, in batches."""
+        from symmforce.data.reading import structures_of  # It brings ase.io, which is slow to import.
+
+        evaluator = self._evaluator(options)
+        structures = structures_of(frames)
+        results = evaluator(evaluator.prepare(atoms, location) for location, atoms in structures)
+        return [ase_results(outputs, atoms) for (_, atoms), outputs in zip(structures, results, strict=True)]
+
+    def description(self) -> dict[str, Any]:
+        """What a file holds besides the tensors."""
+        return self.metadata | describe(self)
+
+    def summary(self) -> dict[str, Any]:
+        """What `symmforce inspect` shows."""
+        return {name: value for name, value in self.description().items() if name != "history"} | {
+            "parameters": sum(parameter.numel() for parameter in self.parameters()),
+            "mflop_per_atom": self.sizes.flops() / 1e6,
+        }
+
+    def save(self, path: FilePath) -> None:
+        """Write one safetensors file. An existing one is replaced in a single step."""
+        if not all(tensor.isfinite().all() for tensor in self.state_dict().values()):
+            raise InputError(f"{path}: not written, because the model holds NaN or infinite weights")
+        storage.write(path, "model", self.state_dict(), self.description())
+
+    def _density(self, backend: str) -> Density:
+        return get_backend(backend, self.offsets.device).density
+
+    def _evaluator(self, options: dict[str, Any]) -> Evaluator:
+        refuse_unknown(options, [ComputeOptions])
+        own = {"device": self.offsets.device, "dtype": self.isolated.dtype}
+        return Evaluator(self, Compute.choose(**own | options))
+
+
+def load(path: FilePath, device: str | torch.device = "cpu") -> Potential:
+    """The model in a file that `Potential.save` or `symmforce train` wrote."""
+    target = Compute.choose(device=device).device
+    return restore_potential(*storage.read(path, "model"), str(path)).to(target)
+
+
+def as_potential(model: Potential | FilePath) -> Potential:
+    return model if isinstance(model, Potential) else load(model)
+
+
+def restore_potential(state: dict[str, Tensor], description: dict[str, Any], file: str) -> Potential:
+    model = restore(Potential, state, description, file)
+    model.metadata = description
+    return model

@@ -1,0 +1,44 @@
+"""What a prior is, and the penalty for a model that does not meet its demands."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from symmforce.data.batch import Neighborhoods
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The forces on a structure must reach a minimum along each of some directions.
+
+    penalty = weight · Σ_k max(0, minimum - directions[k] · forces)²
+    """
+
+    structure: Neighborhoods
+    directions: np.ndarray  # (count, atoms, 3)
+    minimum: float  # eV/Å
+    weight: float
+
+
+class Prior(Protocol):
+    def draw(self, rng: np.random.Generator, batch_atoms: float) -> list[Demand]:
+        """The demands for one batch of about so many labelled atoms."""
+
+
+def add_penalties(demands: Sequence[Demand], forces: np.ndarray, gradient: np.ndarray) -> float:
+    """The sum of the penalties, given the structures' forces end to end.
+
+    Its gradient is added to `gradient`.
+    """
+    total = 0.0
+    start = 0
+    for demand in demands:
+        atoms = slice(start, start + len(demand.structure.element))
+        directions = demand.directions.reshape(len(demand.directions), -1)
+        lacking = np.maximum(demand.minimum - directions @ forces[atoms].ravel(), 0)
+        total += demand.weight * float(lacking @ lacking)
+        gradient[atoms] -= 2 * demand.weight * (lacking @ directions).reshape(-1, 3)
+        start = atoms.stop
+    return total

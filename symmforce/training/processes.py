@@ -1,0 +1,125 @@
+"""The processes of a run under `torchrun`. This is the only module that talks to `torch.distributed`."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from symmforce.compute import Compute
+from symmforce.errors import InputError, LostProcessError
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Processes:
+    """Every process must call the methods in the same order. With a single process they send nothing.
+
+    The main process is the one of rank 0. It alone prints, writes files and runs the optimiser.
+    """
+
+    rank: int = 0
+    count: int = 1
+
+    @classmethod
+    def join(cls) -> "Processes":
+        """The default process group, which is started if `torchrun` asks for one and there is none yet."""
+        if int(os.environ.get("WORLD_SIZE", 1)) < 2 or "RANK" not in os.environ:
+            return cls()
+        if not distributed.is_initialized():
+            gpus = torch.cuda.is_available() and distributed.is_nccl_available()
+            distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
+            atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+        return cls(distributed.get_rank(), distributed.get_world_size())
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def choose_compute(self, options: dict[str, Any]) -> Compute:
+        """Of several processes, each takes the GPU of its own number on its node."""
+        compute = Compute.choose(**options)
+        if self.count > 1 and compute.device.type == "cuda":
+            if compute.device.index is None:
+                compute = Compute.choose(**options | {"device": f"cuda:{os.environ.get('LOCAL_RANK', 0)}"})
+            torch.cuda.set_device(compute.device)  # NCCL works on the current device.
+        return compute
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every process's value, by rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            with _communicating():
+                distributed.all_gather_object(values, value)
+        return values
+
+    def gather_on_main(self, value: Value) -> list[Value]:
+        """The same, for values too large to send to all. The other processes get an empty list."""
+        values = [value] * self.count if self.is_main else []
+        if self.count > 1:
+            with _communicating():
+                distributed.gather_object(value, values or None)
+        return values
+
+    def run_on_each(self, work: Callable[[], Value]) -> Value:
+        """Each process does its own work. If one refuses its input, all do, so that none is left waiting."""
+        try:
+            value = work()
+        except InputError as error:
+            self.gather(str(error))
+            raise
+        for rank, message in enumerate(self.gather(None)):
+            if message:
+                raise InputError(f"on rank {rank}: {message}")
+        return value
+
+    def run_on_main(self, work: Callable[[], Value]) -> Value:
+        """The main process alone does the work, and all get its result."""
+        value: Any = self.run_on_each(lambda: work() if self.is_main else None)
+        return self.gather(value)[0]
+
+    def shard(self, items: Sequence[Value]) -> Sequence[Value]:
+        """This process's part of a list that all processes have."""
+        return items[self.rank :: self.count]
+
+    def sum(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Each tensor's sum over the processes."""
+        return _in_one_message(tensors, distributed.all_reduce) if self.count > 1 else tensors
+
+    def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite the tensors with those of the main process."""
+        if self.count > 1:
+            received = _in_one_message(tensors, lambda flat: distributed.broadcast(flat, 0))
+            for tensor, value in zip(tensors, received, strict=True):
+                tensor.detach().copy_(value)
+
+    def number_from_main(self, number: float) -> float:
+        if self.count == 1:
+            return number
+        tensor = torch.tensor([number], dtype=torch.float64)
+        self.copy_from_main([tensor])
+        return tensor.item()
+
+
+SINGLE_PROCESS = Processes()
+
+
+def _in_one_message(tensors: Sequence[Tensor], exchange: Callable[[Tensor], Any]) -> list[Tensor]:
+    flat = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+    with _communicating():
+        exchange(flat)
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+@contextmanager
+def _communicating() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise LostProcessError(f"another process of the run is gone; --resume goes on ({error})") from error

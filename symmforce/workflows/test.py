@@ -1,0 +1,37 @@
+"""Measuring a model's errors on labelled frames."""
+
+from pathlib import Path
+from typing import Any
+
+from symmforce.backends import make_engine
+from symmforce.compute import Compute
+from symmforce.data.frame import Frame
+from symmforce.data.reading import Source, listed, load_frames
+from symmforce.errors import InputError
+from symmforce.files import FilePath, check_output, refuse_inputs
+from symmforce.inference.metrics import ErrorTable, errors
+from symmforce.labels import LABELS
+from symmforce.options import DataOptions, choose
+from symmforce.potential import load
+
+
+def score(
+    model: FilePath, data: Source, report: FilePath | None = None, overwrite: bool = False, **options: Any
+) -> tuple[list[Frame], ErrorTable]:
+    """The labelled frames, and the model's errors on them. `report` is an HTML file to write."""
+    potential = load(model)
+    compute = Compute.choose(**options)
+    sources = listed(data)
+    if report:
+        refuse_inputs([report], [model, *sources])
+        check_output(report, overwrite)
+    frames = load_frames(sources, choose(DataOptions, options))
+    if not any(frame.labels for frame in frames):
+        raise InputError(f"{frames[0].file}: has no {' or '.join(LABELS)} to test against")
+    engine = make_engine(potential, compute)
+    evaluated = [(frame, engine(frame.atoms, frame.location)) for frame in frames]
+    if report:
+        from symmforce.report.page import write_report  # It brings matplotlib, which is slow to import.
+
+        write_report(report, Path(model).name, potential, {"test": evaluated}, compute)
+    return frames, errors(evaluated)
