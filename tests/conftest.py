@@ -1,4 +1,6 @@
 import os
+from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -6,6 +8,11 @@ from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # must be set before triton is imported
+    if find_spec("triton"):
+        from triton.runtime.interpreter import interpreter_builder
+
+        # The interpreter spends much of its time on overflow checks whose results it never reads.
+        interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have the cores already
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -48,7 +48,7 @@ from symmforce.labels import LABELS, Label
 LABELS["sites"] = Label("sites", "the site energies", output="energies", words=("sites",), per_atom=True,
                         energy_power=1, value_unit="eV", error_unit="meV", error_scale=1000)
 
-import ase.io, symmforce
+import ase.io, numpy as np, symmforce
 from ase.calculators.emt import EMT
 from helpers import TINY, alloy
 
@@ -57,9 +57,11 @@ for atoms in frames:
     atoms.arrays["dft_sites"] = 1000 * EMT().get_potential_energies(atoms)
 ase.io.write("data.xyz", frames)
 options = TINY | {"energy_unit": "meV", "sites_key": "dft_sites", "sites_weight": 2, "valid_fraction": 0}
-model = symmforce.train("data.xyz", output="model.safetensors", epochs=40, **options)
-errors = model.predict(frames[0])[0]["energies"] - EMT().get_potential_energies(frames[0])
-json.dump({"table": model.metadata["errors"]["train"]["sites"], "worst": abs(errors).max()}, sys.stdout)
+model = symmforce.train("data.xyz", output="model.safetensors", epochs=30, batch_size=1, **options)
+given = np.array([EMT().get_potential_energies(atoms) for atoms in frames])
+errors = np.array([results["energies"] for results in model.predict(frames)]) - given
+table = model.metadata["errors"]["train"]["sites"]
+json.dump({"table": table, "rmse": np.sqrt(np.mean(errors**2)), "spread": given.std()}, sys.stdout)
 """
 
 
@@ -69,7 +71,8 @@ def test_one_row_makes_a_label_that_is_read_fitted_and_reported(tmp_path):
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert (result["table"]["unit"], result["table"]["frames"]) == ("meV", 16)
-    assert result["worst"] < 0.06  # eV, where the site energies spread over 1 eV
+    assert result["table"]["rmse"] == pytest.approx(1000 * result["rmse"], rel=1e-3)
+    assert result["rmse"] < 0.1 * result["spread"]
     assert "sites, meV" in (tmp_path / "model.report.html").read_text(encoding="utf-8")
     assert (tmp_path / "model.history.csv").read_text().splitlines()[0].endswith(",sites_rmse")
 

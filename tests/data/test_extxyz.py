@@ -143,7 +143,7 @@ def test_an_endless_line_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_frame_is_the_same_when_read_in_several_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr("symmforce.data.extxyz._LINES_AT_ONCE", 3)
+    monkeypatch.setattr("symmforce.data.formats.extxyz._LINES_AT_ONCE", 3)
     assert_same_frames(symmforce.read(saved(tmp_path, CLEAN)), FRAMES)
 
 

@@ -24,7 +24,7 @@ def test_joined_files_may_change_keys_and_columns(tmp_path):
     frames = load_frames([path, Atoms("H", info={"energy": 4, "free_energy": 5})])
     assert [frame.energy for frame in frames] == [1, 2, None, 4]
     assert [frame.config_type for frame in frames] == ["300", "", "", ""]
-    assert frames[2].place == f"{path}, frame 3"
+    assert frames[2].location == f"{path}, frame 3"
     assert describe_keys(frames) == [
         f"{path}: energy from energy (1) and REF_energy (1), forces from frc (1), no stress",
         "frames: energy from energy (1), no forces, no stress, free_energy not used",
@@ -129,5 +129,5 @@ def test_an_unknown_option_is_refused():
 
 
 def test_reading_does_not_import_torch():
-    code = "import sys, symmforce.data.frames; sys.exit('torch' in sys.modules)"
+    code = "import sys, symmforce.data.reading; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -147,6 +147,6 @@ def test_open_directions_need_no_cell_vector(tmp_path):
 
 
 def test_too_many_atoms_are_refused(monkeypatch):
-    monkeypatch.setattr("symmforce.data.sanity.MAX_ATOMS", 2)
+    monkeypatch.setattr("symmforce.data.geometry.MAX_ATOMS", 2)
     with pytest.raises(InputError, match="3 atoms are above the limit of 2"):
         check_structure(Atoms("H3"), "here")

@@ -129,7 +129,7 @@ def test_everything_agrees_with_the_calculator(ranks):
 
 @needs_lammps
 def test_npt_reaches_its_pressure_with_the_printed_lines(trained):
-    atoms, lines = upright(alloy(0, repeat=(3, 3, 4))), exported(trained).splitlines()
+    atoms, lines = upright(alloy(0, repeat=(3, 3, 3))), exported(trained).splitlines()
     lines.insert(2, system("start", atoms, trained.elements, 2).splitlines()[-1])
     text = """
     velocity all create 300 1

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms
-from helpers import alloy, batch_of, random_model
+from helpers import ODD_SIZES, alloy, batch_of, random_model
 from scipy.spatial.transform import Rotation
 
 from symmforce import SymmForceCalculator
@@ -16,7 +16,9 @@ from symmforce.options import ModelOptions
 
 @pytest.fixture
 def evaluate(backend, device):
-    calculator = SymmForceCalculator(random_model(), device, "float64", backend=backend)
+    # Triton's interpreter is slow, and the GPU engine's own tests hold larger models to the definition.
+    sizes = replace(ODD_SIZES, l_max=1, l_product=1, products=1) if backend == "triton" else ODD_SIZES
+    calculator = SymmForceCalculator(random_model(sizes), device, "float64", backend=backend)
 
     def results(atoms):
         calculator.get_potential_energy(atoms)

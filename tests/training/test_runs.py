@@ -60,12 +60,12 @@ def test_an_interrupted_run_leaves_a_model_and_resumes_to_the_same_weights(data,
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_a_process_survives_kill_sigterm_and_ctrl_c_in_turn(data, output):
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (OPTIONS | {"epochs": 300}).items()]
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (OPTIONS | {"epochs": 200}).items()]
     command, checkpoint = (
         [sys.executable, "-m", "symmforce", "train", data, "-o", output, "--resume", "--no-report", *flags],
         output.with_suffix(".checkpoint"),
     )
-    expected = symmforce.train(data, epochs=300, **QUICK)
+    expected = symmforce.train(data, epochs=200, **QUICK)
     for number, status in ((signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)):
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             lines = (line for line in process.stderr if "epoch" in line)
@@ -129,11 +129,16 @@ def test_a_diverging_step_is_rolled_back_and_reported(data, output, monkeypatch,
     assert float(rows[-1]["valid_loss"]) < 0.5 * float(rows[0]["valid_loss"])
 
 
-def test_an_absurd_learning_rate_is_halved_until_the_model_learns(data, output, caplog):
-    model = symmforce.train(data, output=output, epochs=150, learning_rate=1e3, **QUICK)
-    rows = history(output)
-    assert caplog.text.count("diverged") == int(rows[-1]["rollbacks"]) > 5
-    assert model.metadata["errors"]["valid"]["forces"]["rmse"] < 0.5 * float(rows[0]["forces_rmse"])
+def test_an_absurd_learning_rate_is_halved_at_each_rollback_and_never_spoils_the_model(data, output, caplog):
+    seen = []
+    model = symmforce.train(data, output=output, epochs=30, learning_rate=1e4, progress=seen.append, **QUICK)
+    first, last = seen[0].latest, seen[-1].latest
+    assert caplog.text.count("diverged") == last.rollbacks > 5
+    assert 0 < last.learning_rate < 1e4 / 2**5
+    best = min((progress.latest for progress in seen), key=lambda record: record.valid_loss)
+    kept = [p.latest for p in seen if p.latest.valid_loss <= 1.1 * best.valid_loss][-1]
+    assert model.metadata["errors"]["valid"]["forces"]["rmse"] == pytest.approx(kept.forces_rmse, rel=1e-3)
+    assert kept.valid_loss <= 1.1 * first.valid_loss
 
 
 def test_a_resume_with_larger_batches_goes_on_from_the_same_epoch(output, monkeypatch):

@@ -40,7 +40,7 @@ def test_a_short_fit_of_each_sample_reaches_a_real_accuracy():
     for name, epochs, force_limit, energy_limit in (("CuAgAu", 20, 0.02, 1.5), ("ethanol", 60, 0.05, 1.5)):
         frames = symmforce.read(ROOT / "data" / f"{name}.xyz")
         unseen = frames[::5]
-        model = symmforce.train([atoms for k, atoms in enumerate(frames) if k % 5], epochs=epochs, seed=0)
+        model = symmforce.train([atoms for k, atoms in enumerate(frames) if k % 5], epochs=epochs)
         results = zip(model.predict(unseen), unseen, strict=True)
         errors = [(result["energy"] - atoms.get_potential_energy()) / len(atoms) for result, atoms in results]
         assert force_error(model, unseen) < force_limit, name

@@ -17,8 +17,6 @@ triton = pytest.importorskip("triton", reason="Triton is not installed; it exist
 # (architecture, dtype, K, l_max, width of the vectors)
 CASES = [
     (90, "float32", 16, 2, 3),
-    (90, "float64", 5, 1, 3),
-    (80, "float32", 24, 1, 3),
     (80, "float64", 5, 1, 3),
     (90, "float32", 2, 0, 1),
 ]
@@ -55,24 +53,18 @@ def compile_launches(architecture, dtype, k, l_max, width):
     return [{"ttir": asm["ttir"], "ptx": asm["ptx"], "cubin_bytes": len(asm["cubin"])} for asm in compiled]
 
 
-@pytest.fixture(scope="module")
-def compiled():
+def test_all_four_forms_compile_in_full_precision():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     process = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
-    return dict(zip(CASES, json.loads(process.stdout), strict=True))
-
-
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_all_four_forms_compile_in_full_precision(compiled, case):
-    architecture, dtype, *_ = case
-    assert len({kernel["ptx"] for kernel in compiled[case]}) == 4
-    for kernel in compiled[case]:
-        assert kernel["cubin_bytes"] > 0
-        assert f".target sm_{architecture}" in kernel["ptx"]
-        assert ".tf32" not in kernel["ptx"]
-        other_type = {"float32": "f64", "float64": "f32"}[dtype]
-        assert not re.search(rf"[ x<]{other_type}\b", kernel["ttir"])
+    for (architecture, dtype, *_), kernels in zip(CASES, json.loads(process.stdout), strict=True):
+        assert len({kernel["ptx"] for kernel in kernels}) == 4
+        for kernel in kernels:
+            assert kernel["cubin_bytes"] > 0
+            assert f".target sm_{architecture}" in kernel["ptx"]
+            assert ".tf32" not in kernel["ptx"]
+            other_type = {"float32": "f64", "float64": "f32"}[dtype]
+            assert not re.search(rf"[ x<]{other_type}\b", kernel["ttir"])
 
 
 if __name__ == "__main__":

@@ -34,8 +34,7 @@ EVERY_PRESET = [(preset, many) for preset in PRESETS for many in (False, True)]
 
 
 @pytest.fixture(autouse=True, scope="module")
-def strict_and_quick():
-    """Fill the workspace with NaN, and spare the interpreter overflow checks whose results it never reads."""
+def workspace_of_nan():
     allocate = torch.Tensor.new_empty
 
     def filled(*args, **kwargs):
@@ -44,10 +43,6 @@ def strict_and_quick():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.Tensor, "new_empty", filled)
-        if not GPU:
-            from triton.runtime.interpreter import interpreter_builder as builder
-
-            patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
         yield
 
 
