@@ -4,8 +4,10 @@ import os
 import secrets
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from symmforce.errors import InputError
 
@@ -23,6 +25,35 @@ def check_output(path: FilePath, overwrite: bool) -> None:
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
         raise InputError(f"{path}: cannot write there: {error.strerror}") from error
+
+
+@contextmanager
+def locked(path: FilePath | None) -> Iterator[None]:
+    """Refuse a second run on the same output for as long as the block lasts. None locks nothing.
+
+    The lock is the operating system's, so it ends with the process. A file that a killed run left blocks
+    nothing.
+    """
+    if path is None:
+        yield
+        return
+    check_output(path, overwrite=True)
+    target = Path(path).resolve()
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(
+            f"{path}: another run is writing there; wait for it, or choose another name"
+        ) from None
+    except (NotImplementedError, OSError):
+        pass  # Some cluster file systems have no locks. Runs must still work there.
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
 
 
 def refuse_inputs(outputs: Iterable[FilePath], inputs: Iterable[object]) -> None:

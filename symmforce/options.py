@@ -97,6 +97,7 @@ class FitOptions:
         1.0, "Factor on the L2 penalty, which follows the validation error.", 0, 1e3
     )
     seed: int = option(0, "Seed of the split, the starting weights and the order of frames.", 0, 2**63 - 1)
+    keep_bad_frames: bool = option(False, "Train on frames whose labels contradict their structure, too.")
     dimer_prior: bool | None = option(None, "Train close dimers to repel. Default: as --zbl.")
     bond_prior: bool | None = option(None, "Train bonds to hold when stretched. Default: as --zbl.")
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from ase.data import chemical_symbols
 from torch import Tensor
 
 from symmforce.compute import Compute
+from symmforce.data.electrons import total_charge
 from symmforce.data.neighbors import find_neighbors
 from symmforce.errors import InputError
 
@@ -178,12 +178,6 @@ def batches_of(
     structures: Iterable[Neighborhoods], device: torch.device, size: int = 100_000
 ) -> Iterator[Batch]:
     return (Batch.join(chunk, device) for chunk in in_chunks(structures, size))
-
-
-def total_charge(atoms: Atoms) -> float:
-    """The field `charge` or `total_charge` of a structure, in e, or else 0."""
-    value = atoms.info.get("charge", atoms.info.get("total_charge"))
-    return float(value) if isinstance(value, Real) else 0.0
 
 
 def element_indices(atoms: Atoms, numbers: Sequence[int], location: str) -> np.ndarray:

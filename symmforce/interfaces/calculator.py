@@ -1,6 +1,6 @@
 """The ASE calculator."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any, ClassVar
 
@@ -17,6 +17,34 @@ from symmforce.inference.evaluator import ase_results
 from symmforce.inference.guard import Guard
 from symmforce.inference.hessian import hessian
 from symmforce.potential import Potential, as_potential
+
+
+class Results(dict):
+    """A calculator's results, in which `uncertainty` can be looked up but is not listed.
+
+    ASE refuses results that list a name it does not know, as in `SinglePointCalculator(atoms,
+    **calc.results)`.
+    """
+
+    def __init__(self, results: Mapping[str, Any]) -> None:
+        super().__init__(results)
+        self._unlisted = {"uncertainty": self.pop("uncertainty")} if "uncertainty" in results else {}
+
+    def __missing__(self, name: str) -> Any:
+        return self._unlisted[name]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self._unlisted
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def clear(self) -> None:
+        super().clear()
+        self._unlisted.clear()
+
+    def copy(self) -> "Results":
+        return Results({**self, **self._unlisted})
 
 
 class SymmForceCalculator(Calculator):
@@ -63,17 +91,18 @@ class SymmForceCalculator(Calculator):
     def calculate(
         self,
         atoms: Atoms | None = None,
-        properties: Sequence[str] = ("energy",),
+        properties: Sequence[str] | None = ("energy",),
         system_changes: Any = all_changes,
     ) -> None:
         self.results = {}  # A refusal must not leave the last structure's results behind.
+        properties = properties or ()
         if atoms is not None:
             self.atoms = self._copy_of(atoms, only_moved=system_changes == ["positions"])
         if self.atoms is None:
             raise InputError("the calculator has no atoms yet")
         outputs = self.engine(self.atoms, stresses="stresses" in properties)
         self._guard.check(self.atoms, outputs)
-        self.results = ase_results(outputs, self.atoms)
+        self.results = Results(ase_results(outputs, self.atoms))
         if "stress" not in self.results and {"stress", "stresses"} & set(properties):
             raise PropertyNotImplementedError("stress needs a cell with a volume")
 

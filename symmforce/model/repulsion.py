@@ -4,17 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from ase.units import Bohr, Hartree
 from torch import Tensor, nn
 
 from symmforce.data.batch import Batch
+from symmforce.data.zbl import zbl_terms
 from symmforce.model.envelopes import smooth_cutoff
 from symmforce.model.stage import Sites
-
-# The universal screening function of Ziegler, Biersack and Littmark: φ(x) = Σ amplitude · exp(-decay · x).
-AMPLITUDES = 0.18175, 0.50986, 0.28022, 0.02817
-DECAYS = 3.19980, 0.94229, 0.40290, 0.20162
-SCREENING_LENGTH = 0.46850  # Å, divided by Z1^0.23 + Z2^0.23
 
 
 class Repulsion(nn.Module):
@@ -34,9 +29,7 @@ class Repulsion(nn.Module):
         for name in ("reach", "onset", "wall", "fade"):
             self.register_buffer(name, torch.zeros(len(numbers) ** 2))
         z = np.array(numbers, float)
-        amplitudes = np.outer(np.outer(z, z), AMPLITUDES) * Hartree * Bohr
-        decays = np.outer(np.add.outer(z**0.23, z**0.23), DECAYS) / SCREENING_LENGTH
-        self._terms = torch.from_numpy(np.stack([amplitudes, decays]))
+        self._terms = torch.from_numpy(zbl_terms(z.repeat(len(z)), np.tile(z, len(z))))
 
     def terms(self) -> Tensor:
         """(2, pairs, 4): amplitudes in eV·Å and decays in 1/Å."""

@@ -10,6 +10,8 @@ import numpy as np
 from ase.stress import voigt_6_to_full_3x3_stress
 
 from symmforce.data.batch import Neighborhoods
+from symmforce.data.checks.bad_frames import bad_frames_warning, find_bad_frames
+from symmforce.data.checks.unused import unseen_state_warnings, unused_labels
 from symmforce.data.cutoff import choose_cutoff
 from symmforce.data.frame import Frame, is_from_md
 from symmforce.data.reading import Source, describe_keys, load_frames
@@ -52,6 +54,7 @@ def load_dataset(plan: Plan) -> Dataset:
         raise InputError(
             f"{checkpoint}: was trained on other data; give the same, or start anew with --overwrite"
         )
+    training, validation = processes.run_on_each(lambda: _screen(training, validation, plan))
     numbers, sizes = _elements_and_sizes(training, plan)
     if not validation:
         training, validation = split(training, plan.fit.valid_fraction, plan.fit.seed, sizes.cutoff)
@@ -81,6 +84,34 @@ def _read(source: Source, plan: Plan) -> list[Frame]:
     if left_out := len(frames) - len(kept):
         logger.info("%d of %d frames have no label or no weight, and are left out.", left_out, len(frames))
     return kept
+
+
+def _screen(training: list[Frame], validation: list[Frame], plan: Plan) -> tuple[list[Frame], list[Frame]]:
+    """Warn of what cannot be learned, leave the bad frames out, and hold out those marked for testing."""
+    frames = training + validation
+    bad = find_bad_frames(frames)
+    messages = [*unseen_state_warnings(frames)]
+    if bad:
+        messages.append(bad_frames_warning(frames, bad, plan.fit.keep_bad_frames))
+    for message in messages:
+        warnings.warn(message, DataWarning, stacklevel=2)
+    if unused := unused_labels(frames, plan.fit):
+        logger.info("Labels that the fit does not use: %s.", ", ".join(unused))
+    if not plan.fit.keep_bad_frames:
+        left_out = {frames[index] for index in bad}
+        training = [frame for frame in training if frame not in left_out]
+        validation = [frame for frame in validation if frame not in left_out]
+    if not training:
+        raise InputError(
+            f"{frames[0].file}: every frame is bad; --keep-bad-frames trains on them all the same"
+        )
+    # n2p2's `begin set=test` marks a frame that must not be trained on.
+    marked = {frame for frame in training if str(frame.atoms.info.get("set")).lower() == "test"}
+    if 0 < len(marked) < len(training):
+        logger.info("%d frames are marked set=test, and are used for validation.", len(marked))
+        validation = validation + [frame for frame in training if frame in marked]
+        training = [frame for frame in training if frame not in marked]
+    return training, validation
 
 
 def _elements_and_sizes(frames: list[Frame], plan: Plan) -> tuple[list[int], Architecture]:

@@ -2,9 +2,11 @@
 
 import atexit
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +16,11 @@ from symmforce.compute import Compute
 from symmforce.errors import InputError, LostProcessError
 
 Value = TypeVar("Value")
+
+# gloo and NCCL raise the same classes for a lost peer as for any other fault, so only their words tell.
+_LOST_PEER = re.compile(
+    r"connection (closed|reset)|broken pipe|timed out|remote process exited", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -25,17 +32,17 @@ class Processes:
 
     rank: int = 0
     count: int = 1
+    group: Any = None  # torch's process group
 
     @classmethod
     def join(cls) -> "Processes":
-        """The default process group, which is started if `torchrun` asks for one and there is none yet."""
+        """The processes that `torchrun` started, if there are several."""
         if int(os.environ.get("WORLD_SIZE", 1)) < 2 or "RANK" not in os.environ:
             return cls()
         if not distributed.is_initialized():
-            gpus = torch.cuda.is_available() and distributed.is_nccl_available()
-            distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
+            distributed.init_process_group("gloo")
             atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
-        return cls(distributed.get_rank(), distributed.get_world_size())
+        return cls(distributed.get_rank(), distributed.get_world_size(), _own_group(distributed.group.WORLD))
 
     @property
     def is_main(self) -> bool:
@@ -55,7 +62,7 @@ class Processes:
         values = [value] * self.count
         if self.count > 1:
             with _communicating():
-                distributed.all_gather_object(values, value)
+                distributed.all_gather_object(values, value, group=self.group)
         return values
 
     def gather_on_main(self, value: Value) -> list[Value]:
@@ -63,7 +70,7 @@ class Processes:
         values = [value] * self.count if self.is_main else []
         if self.count > 1:
             with _communicating():
-                distributed.gather_object(value, values or None)
+                distributed.gather_object(value, values or None, group=self.group)
         return values
 
     def run_on_each(self, work: Callable[[], Value]) -> Value:
@@ -89,12 +96,14 @@ class Processes:
 
     def sum(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Each tensor's sum over the processes."""
-        return _in_one_message(tensors, distributed.all_reduce) if self.count > 1 else tensors
+        if self.count == 1:
+            return tensors
+        return _in_one_message(tensors, partial(distributed.all_reduce, group=self.group))
 
     def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite the tensors with those of the main process."""
         if self.count > 1:
-            received = _in_one_message(tensors, lambda flat: distributed.broadcast(flat, 0))
+            received = _in_one_message(tensors, partial(distributed.broadcast, src=0, group=self.group))
             for tensor, value in zip(tensors, received, strict=True):
                 tensor.detach().copy_(value)
 
@@ -107,6 +116,16 @@ class Processes:
 
 
 SINGLE_PROCESS = Processes()
+
+
+@lru_cache(1)
+def _own_group(world: Any) -> Any:
+    """A group that carries tensors of both devices.
+
+    The user's own may be NCCL's, which takes no CPU tensors.
+    """
+    has_gpus = torch.cuda.is_available() and distributed.is_nccl_available()
+    return distributed.new_group(backend="cpu:gloo,cuda:nccl" if has_gpus else "gloo")
 
 
 def _in_one_message(tensors: Sequence[Tensor], exchange: Callable[[Tensor], Any]) -> list[Tensor]:
@@ -122,4 +141,6 @@ def _communicating() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if not _LOST_PEER.search(str(error)):
+            raise
         raise LostProcessError(f"another process of the run is gone; --resume goes on ({error})") from error

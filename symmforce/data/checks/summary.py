@@ -6,9 +6,9 @@ from hashlib import sha256
 from typing import Any
 
 import numpy as np
-from ase import Atoms
 from ase.data import chemical_symbols
 
+from symmforce.data.checks.bad_frames import composition_residuals, find_bad_frames
 from symmforce.data.cutoff import choose_cutoff
 from symmforce.data.frame import Frame
 from symmforce.data.neighbors import find_neighbors
@@ -40,24 +40,13 @@ def summarize(frames: Sequence[Frame], cutoff: float | None = None) -> dict[str,
             if found
         },
         **_geometry(frames, cutoff or choose_cutoff(frames)),
+        "bad_frames": [
+            {"frame": frames[index].location, "reason": reason}
+            for index, reason in find_bad_frames(frames).items()
+        ],
         "duplicates": _duplicates(frames),
         "outliers": [outlier for name in LABELS for outlier in _outliers(LABELS[name], values[name])],
     }
-
-
-def _composition_residuals(structures: Sequence[Atoms], energies: Sequence[float]) -> np.ndarray:
-    """Each energy per atom, less what a constant for each element explains."""
-    counts = np.array([np.bincount(atoms.numbers, minlength=len(chemical_symbols)) for atoms in structures])
-    sizes = counts.sum(1)
-    fractions, per_atom = counts[:, counts.any(0)] / sizes[:, None], np.array(energies) / sizes
-    root = np.ones(len(sizes))
-    # Reweighting leads to the least absolute error, so that outliers do not move the constants.
-    for _ in range(10):
-        residuals = (
-            per_atom - fractions @ np.linalg.lstsq(root[:, None] * fractions, root * per_atom, rcond=1e-9)[0]
-        )
-        root = (abs(residuals) + 1e-3) ** -0.5
-    return residuals
 
 
 def _label_values(frames: Sequence[Frame], label: Label) -> dict[Frame, np.ndarray]:
@@ -110,8 +99,7 @@ def _outliers(label: Label, values: dict[Frame, np.ndarray]) -> list[dict[str, A
     if len(frames) < 5:
         return []
     if label is ENERGY:
-        energies = [frame.energy or 0.0 for frame in frames]
-        measure = _composition_residuals([frame.atoms for frame in frames], energies)
+        measure = composition_residuals(frames)
         what = "energy above its composition's"
     else:
         measure = np.array([abs(values[frame]).max() for frame in frames])

@@ -1,0 +1,49 @@
+"""What a data set holds that a fit does not use."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from symmforce.data.electrons import spin, total_charge
+from symmforce.data.frame import Frame
+from symmforce.labels import LABELS
+from symmforce.options import FitOptions
+
+# Keys of results that other models are trained on. Inputs such as `initial_charges` are no labels.
+_OTHER_LABELS = re.compile(
+    r"(?!initial_|symmforce_)(.*_)?(dipoles?(_moment)?|born.*|bec|polari[sz]a.*|quadrupole|charges|magmoms?"
+    r"|energies|stresses|hessian|unused_.*)",
+    re.IGNORECASE,
+)
+
+
+def unused_labels(frames: Sequence[Frame], options: FitOptions) -> list[str]:
+    """Each field that looks like a label but is not fitted, with the number of frames that have it."""
+    counts: Counter[str] = Counter()
+    for frame in frames:
+        keys = map(str, (*frame.atoms.info, *frame.atoms.arrays))
+        counts.update(key for key in keys if _OTHER_LABELS.fullmatch(key))
+        counts.update(
+            frame.keys[name] for name in LABELS if name in frame.labels and not options.weight_of(name)
+        )
+    return [f"{key} ({count})" for key, count in counts.items()]
+
+
+def unseen_state_warnings(frames: Sequence[Frame]) -> Iterator[str]:
+    """A message if the frames mix total charges, and one if they mix spins. The model sees neither."""
+    charges = Counter(round(total_charge(frame.atoms), 2) + 0.0 for frame in frames)
+    if len(charges) > 1:
+        yield _mixture("total charges", charges)
+    # An isolated atom's spin is that of its element, which the model does see.
+    spins = Counter(spin(frame.atoms) for frame in frames if len(frame.atoms) > 1)
+    del spins[None]
+    if len(spins) > 1:
+        yield _mixture("spins", spins)
+
+
+def _mixture(what: str, counts: Counter) -> str:
+    listed = ", ".join(f"{value:g} in {count}" for value, count in counts.most_common(5))
+    return (
+        f"the frames have different {what} ({listed} frames), which the model cannot see: "
+        "it gives one energy to a geometry, and fits the differences as noise"
+    )
