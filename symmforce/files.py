@@ -4,7 +4,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -28,24 +28,25 @@ def check_output(path: FilePath, overwrite: bool) -> None:
 
 
 @contextmanager
-def locked(path: FilePath | None) -> Iterator[None]:
-    """Refuse a second run on the same output for as long as the block lasts. None locks nothing.
-
-    The lock is the operating system's, so it ends with the process. A file that a killed run left blocks
-    nothing.
-    """
-    if path is None:
+def locked(*paths: FilePath | None) -> Iterator[None]:
+    """Refuse a second run on any of these outputs for as long as the block lasts. None locks nothing."""
+    with ExitStack() as locks:
+        for path in filter(None, paths):
+            locks.enter_context(_locked(path))
         yield
-        return
+
+
+@contextmanager
+def _locked(path: FilePath) -> Iterator[None]:
+    """The lock is the operating system's, so a file that a killed run left behind blocks nothing."""
     check_output(path, overwrite=True)
     target = Path(path).resolve()
     lock = FileLock(target.with_name(f".{target.name}.lock"))
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        raise InputError(
-            f"{path}: another run is writing there; wait for it, or choose another name"
-        ) from None
+        message = f"{path}: another run is writing there; wait for it, or choose another name"
+        raise InputError(message) from None
     except (NotImplementedError, OSError):
         pass  # Some cluster file systems have no locks. Runs must still work there.
     try:
@@ -54,6 +55,15 @@ def locked(path: FilePath | None) -> Iterator[None]:
         with suppress(OSError):
             Path(lock.lock_file).unlink()
         lock.release()
+
+
+@contextmanager
+def claimed(path: FilePath | None, overwrite: bool) -> Iterator[None]:
+    """`locked` and `check_output`, for a job that writes one file or, with None, nothing."""
+    with locked(path):
+        if path is not None:
+            check_output(path, overwrite)
+        yield
 
 
 def refuse_inputs(outputs: Iterable[FilePath], inputs: Iterable[object]) -> None:

@@ -1,5 +1,6 @@
 """The public `Potential`: the model's definition, together with its fast evaluation and its file."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from symmforce.backends import get_backend
 from symmforce.backends.reference import AutogradModel
 from symmforce.compute import Compute
 from symmforce.data.batch import Batch
-from symmforce.errors import InputError
+from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import Evaluator, ase_results
 from symmforce.model.architecture import Architecture
@@ -22,6 +23,7 @@ from symmforce.model.density import Density
 from symmforce.model.outputs import Outputs
 from symmforce.options import ComputeOptions, refuse_unknown
 from symmforce.storage.models import describe, restore
+from symmforce.storage.outcome import shortcomings
 
 if TYPE_CHECKING:
     from symmforce.data.reading import Source
@@ -82,7 +84,9 @@ class Potential(Model):
 
     def summary(self) -> dict[str, Any]:
         """What `symmforce inspect` shows."""
-        return {name: value for name, value in self.description().items() if name != "history"} | {
+        return {
+            name: value for name, value in self.description().items() if name not in ("history", "sample")
+        } | {
             "parameters": sum(parameter.numel() for parameter in self.parameters()),
             "mflop_per_atom": self.sizes.flops() / 1e6,
         }
@@ -103,9 +107,12 @@ class Potential(Model):
 
 
 def load(path: FilePath, device: str | torch.device = "cpu") -> Potential:
-    """The model in a file that `Potential.save` or `symmforce train` wrote."""
+    """The model in a file that `Potential.save` or `symmforce train` wrote. It warns of a poor fit."""
     target = Compute.choose(device=device).device
-    return restore_potential(*storage.read(path, "model"), str(path)).to(target)
+    model = restore_potential(*storage.read(path, "model"), str(path))
+    if shortcoming := shortcomings(model.metadata):
+        warnings.warn(f"{path}: the model {shortcoming}", DataWarning, stacklevel=2)
+    return model.to(target)
 
 
 def as_potential(model: Potential | FilePath) -> Potential:

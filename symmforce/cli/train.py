@@ -41,3 +41,5 @@ def train(
         )
     say_errors(model.metadata["errors"])
     say(f"Wrote {target}")
+    if model.metadata["training"]["outcome"] == "diverged":
+        raise typer.Exit(1)

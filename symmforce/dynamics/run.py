@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from time import monotonic
 from typing import Any
 
@@ -27,6 +27,12 @@ logger = logging.getLogger(__name__)
 
 SECONDS_PER_CALL = 0.5  # in compiled code at a time, so that Ctrl-C and the progress bar answer
 NS_PER_DAY = 0.0864  # for one femtosecond in a second
+
+# Each frame holds these as `md_<name>`, for a resumed run to go on with.
+KEPT_OPTIONS = (*(entry.name for entry in fields(DynamicsOptions) + fields(GuardOptions)), "dtype")
+# One model repeats a frame's forces (eV/Å) and energy (eV/atom) this well, in either precision, on any back
+# end.
+FORCE_TOLERANCE, ENERGY_TOLERANCE = 1e-3, 1e-4
 
 # Past these, a simulation has blown up.
 MAX_DRIFT = 1.0  # eV/atom, of the total energy in NVE
@@ -59,33 +65,52 @@ def md(
     """
     refuse_unknown(options, (DynamicsOptions, GuardOptions, ComputeOptions))
     settings = choose(DynamicsOptions, options)
-    compute = Compute.choose(**options)
     trajectory = Trajectory(output, inputs=[model, start])
     model = as_potential(model)
-    guard = Guard(model, options)
     location = "the structure" if isinstance(start, Atoms) else str(start)
     atoms = starting_atoms(
         detached(start) if isinstance(start, Atoms) else read_structures(start)[-1], location
     )
-    step, time = 0, 0.0
-    if last := trajectory.prepare(atoms, resume, overwrite):
-        atoms = starting_atoms(last, str(output))
-        step, time = int(last.info["step"]), float(last.info["time_fs"])
-        stored = {name: last.info.get(f"md_{name}") for name in vars(settings) if options.get(name) is None}
-        settings = choose(DynamicsOptions, options | stored, f"{output}: ")
-        logger.info("Resuming from step %d of %s, up to step %d.", step, output, max(step, settings.steps))
-    atoms.info |= {f"md_{name}": value for name, value in vars(settings).items() if value is not None}
-    engine = make_engine(model, compute)
-    motion = set_in_motion(engine, atoms, location, settings, step, fresh=not last)
-    with trajectory.open():
-        if not last:
-            trajectory.append(motion, Sample.of(motion, time))
-            guard.check(atoms, motion.outputs, "at the start, ")
-        _run(engine, guard, motion, settings, trajectory, time, progress or (lambda _: None))
+    with trajectory.locked():
+        step, time = 0, 0.0
+        if last := trajectory.prepare(atoms, resume, overwrite):
+            atoms = starting_atoms(last, str(output))
+            step, time = int(last.info["step"]), float(last.info["time_fs"])
+            options = options | {
+                name: last.info.get(f"md_{name}") for name in KEPT_OPTIONS if options.get(name) is None
+            }
+            settings = choose(DynamicsOptions, options, f"{output}: ")
+            logger.info(
+                "Resuming from step %d of %s, up to step %d.", step, output, max(step, settings.steps)
+            )
+        guard = Guard(model, options)
+        compute = Compute.choose(**options)
+        used = vars(settings) | vars(guard.options) | {"dtype": compute.numpy_dtype}
+        atoms.info |= {f"md_{name}": used[name] for name in KEPT_OPTIONS if used[name] is not None}
+        engine = make_engine(model, compute)
+        motion = set_in_motion(engine, atoms, location, settings, step, fresh=not last)
+        if last:
+            _refuse_another_model(last, motion, str(output))
+        with trajectory.open():
+            if not last:
+                trajectory.append(motion, Sample.of(motion, time))
+                guard.check(atoms, motion.outputs, "at the start, ")
+            _run(engine, guard, motion, settings, trajectory, time, progress or (lambda _: None))
     atoms.set_velocities(motion.velocities)
     atoms.arrays.pop("move_mask", None)
     atoms.set_constraint(constraints_for(motion.inverse_mass == 0))
     return atoms
+
+
+def _refuse_another_model(last: Atoms, motion: Motion, file: str) -> None:
+    """The model that wrote the last frame gives the same energy and forces for it again."""
+    forces = last.arrays.get("forces", motion.outputs.forces)
+    scale = max(1.0, abs(forces).max() / 10)
+    force_difference = abs(motion.outputs.forces - forces).max()
+    energy_difference = abs(motion.outputs.energy - last.info["energy"]) / len(last)
+    if force_difference > scale * FORCE_TOLERANCE or energy_difference > scale * ENERGY_TOLERANCE:
+        advice = "to go on with this one, give the trajectory as the start, with a new output"
+        raise InputError(f"{file}: was simulated with another model; {advice}")
 
 
 def _run(

@@ -10,6 +10,7 @@ from ase.constraints import FixAtoms, FixCartesian
 
 from symmforce.backends.integrator import Motion
 from symmforce.backends.interface import Engine
+from symmforce.data.electrons import CHARGE_KEYS, SPIN_KEYS
 from symmforce.errors import DataWarning, InputError
 from symmforce.options import DynamicsOptions
 
@@ -26,7 +27,7 @@ KEPT_COLUMNS = (
     "initial_magmoms",
     "initial_charges",
 )
-KEPT_KEYS = "charge", "spin", "multiplicity"
+KEPT_KEYS = *CHARGE_KEYS, *SPIN_KEYS  # in any case of letters
 
 
 def constraints_for(fixed: np.ndarray) -> list[FixAtoms | FixCartesian]:
@@ -45,7 +46,7 @@ def starting_atoms(source: Atoms, location: str) -> Atoms:
         advice = "md can only fix atoms along x, y and z; for others, use the calculator"
         raise InputError(f"{location}: has the constraints {other}, and {advice}")
     atoms = Atoms(cell=source.cell, pbc=source.pbc)
-    atoms.info = {key: source.info[key] for key in KEPT_KEYS if key in source.info}
+    atoms.info = {key: value for key, value in source.info.items() if str(key).lower() in KEPT_KEYS}
     atoms.arrays = {name: source.arrays[name].copy() for name in KEPT_COLUMNS if name in source.arrays}
     for name, shapes in (("masses", [()]), ("momenta", [(3,)]), ("move_mask", [(), (3,)])):
         column = atoms.arrays.get(name)

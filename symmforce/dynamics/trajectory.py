@@ -5,7 +5,7 @@ import mmap
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import astuple, dataclass, fields
 from itertools import islice
 from numbers import Integral
@@ -19,7 +19,7 @@ from symmforce.data.formats import read_structures
 from symmforce.data.formats.writing import append_structure, check_extxyz_name
 from symmforce.data.frame import is_from_md
 from symmforce.errors import InputError
-from symmforce.files import FilePath, check_output, refuse_inputs
+from symmforce.files import FilePath, check_output, locked, refuse_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +62,9 @@ class Trajectory:
         if self.path:
             check_extxyz_name(self.path, compressed=False)
             refuse_inputs(self._files, inputs)
+
+    def locked(self) -> AbstractContextManager[None]:
+        return locked(*self._files)
 
     def prepare(self, start: Atoms, resume: bool, overwrite: bool) -> Atoms | None:
         """Refuse files that must not be written, and return the frame to go on from, if any."""

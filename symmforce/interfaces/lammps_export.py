@@ -9,7 +9,7 @@ from ase.data import atomic_masses
 
 from symmforce.backends.weights import is_fused
 from symmforce.errors import InputError
-from symmforce.files import FilePath, check_output, refuse_inputs, replacing
+from symmforce.files import FilePath, claimed, refuse_inputs, replacing
 from symmforce.interfaces.lammps import pair_style
 from symmforce.options import ExportOptions, choose, refuse_unknown
 from symmforce.potential import load
@@ -24,8 +24,7 @@ def export(model: FilePath, output: FilePath, overwrite: bool = False, **options
     if not is_fused(loaded):
         raise InputError(f"{model}: has a stage that LAMMPS cannot run")
     refuse_inputs([output], [model])
-    check_output(output, overwrite)
-    with replacing(output) as temporary:
+    with claimed(output, overwrite), replacing(output) as temporary:
         temporary.write_bytes(pickle.dumps(_Call(Path(model).read_bytes(), vars(settings)), protocol=4))
     lines = ["units metal", "newton on", "# ... read_data, with the atom types in this order, then:"]
     for kind, (symbol, number) in enumerate(zip(loaded.elements, loaded.numbers, strict=True), 1):

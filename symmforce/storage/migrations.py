@@ -4,11 +4,14 @@ To change what a file holds, append a migration here, and then run tests/stored/
 `Architecture` needs a line such as `contents.model["architecture"]["messages"] = 0`.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+
+from symmforce.storage.outcome import IMPROVEMENT
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,22 @@ def _version_1_to_2(contents: Contents) -> None:
     """
 
 
-MIGRATIONS: list[Callable[[Contents], None]] = [_version_1_to_2]
+def _version_2_to_3(contents: Contents) -> None:
+    """Version 3 leaves bad frames out, rehearses in a fine-tuning, and says how a fit ended."""
+    options = contents.model.get("options", {})
+    if contents.is_checkpoint:
+        options["keep_bad_frames"] = True  # The run must go on with the frames that it began with.
+        contents.description["run"]["rehearsed"] = []
+    if training := contents.model.get("training"):
+        epochs = training["epochs"] / (options.get("epochs") or math.inf)
+        seconds = training["seconds"] / (options.get("time") or math.inf)
+        training["fraction_done"] = min(1.0, max(epochs, seconds))
+        losses = contents.model.get("history", {}).get("valid_loss")
+        is_unimproved = losses and min(losses) >= IMPROVEMENT * losses[0] and not options.get("fine_tuning")
+        training["outcome"] = "unimproved" if is_unimproved else "improved"
+
+
+MIGRATIONS: list[Callable[[Contents], None]] = [_version_1_to_2, _version_2_to_3]
 FORMAT_VERSION = len(MIGRATIONS) + 1
 
 

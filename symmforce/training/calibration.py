@@ -2,6 +2,7 @@
 
 import math
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -26,6 +27,10 @@ FINE_TUNING_RIDGE = 1e-3  # It is larger, because the features of the parent's d
 # The size of the uncertainty.
 PRIOR_ATOMS = 10  # the weight of all elements' factor in each one's own
 DEFICIT_SLOPE = 6.0  # times the RMS force. It puts a crystal's surface above the hottest of its liquid.
+SYMMETRIC_FORCE = 1e-4  # eV/Å. A smaller force vanishes by symmetry, and says nothing of a model's errors.
+# Such data says nothing of atoms off their sites. So atoms that are rattled by this many Å along each axis
+# are taken to have an error of this many eV/Å, which is about the whole force on them in a usual solid.
+RATTLE, RATTLED_ERROR = 0.1, 1.0
 UNLABELLED_ERROR = 0.2  # times the RMS force, for data with no forces to calibrate on
 
 
@@ -56,6 +61,8 @@ def calibrate(model: Potential, dataset: Dataset, compute: Compute) -> None:
         correction = _corrections(model, dataset.validation, is_inherited, compute)
         if correction is None:
             correction = _corrections(model, sample, is_inherited, compute)
+        if correction is None and not is_inherited.any():
+            correction = _correction_for_ideal_crystals(model, sample, compute)
         if correction is not None:
             uncertainty.factor.mul_(correction)
             uncertainty.probe.mul_(correction[:, None, None])
@@ -136,7 +143,7 @@ def _draw_heads(
 def _corrections(
     model: Potential, examples: ExampleSet, is_inherited: np.ndarray, compute: Compute
 ) -> Tensor | None:
-    """The likeliest ratio of each element's errors to its uncertainty, or None if no frame has forces.
+    """The likeliest ratio of each element's errors to its uncertainty, or None if no force tests the model.
 
     An element with few atoms leans on the ratio of all elements or, if its factor is inherited, on 1.
     """
@@ -148,8 +155,10 @@ def _corrections(
         assert outputs.uncertainty is not None
         squares = np.square(outputs.forces - example.targets["forces"]).sum(1)
         ratios = squares / np.maximum(outputs.uncertainty**2, 1e-12)
+        is_tested = np.linalg.norm(outputs.forces, axis=1) > SYMMETRIC_FORCE
+        element = example.neighborhoods.element[is_tested]
         return np.stack(
-            [np.bincount(example.neighborhoods.element, ratios, elements), example.composition(elements)]
+            [np.bincount(element, ratios[is_tested], elements), np.bincount(element, None, elements)]
         )
 
     ratios, counts = sum(examples.map_outputs(Evaluator(model, compute), sums), np.zeros((2, elements)))
@@ -157,3 +166,23 @@ def _corrections(
         return None
     prior = np.where(is_inherited, 1, ratios.sum() / counts.sum())
     return torch.tensor(np.sqrt((ratios + PRIOR_ATOMS * prior) / (counts + PRIOR_ATOMS))).to(model.isolated)
+
+
+def _correction_for_ideal_crystals(model: Potential, examples: ExampleSet, compute: Compute) -> Tensor | None:
+    """The same for data in which every force vanishes by symmetry, or None for any other."""
+    evaluator = Evaluator(model, compute)
+    if max(examples.map_outputs(evaluator, lambda _, outputs: abs(outputs.forces).max())) > SYMMETRIC_FORCE:
+        return None
+
+    def square_when_rattled(example: Example) -> float:
+        structure = example.neighborhoods
+        # Each edge moves on its own, so that a cell of one atom is rattled too.
+        shifts = np.random.default_rng(example.id).normal(0, RATTLE * math.sqrt(2), structure.vectors.shape)
+        (outputs,) = evaluator(
+            [replace(structure, vectors=structure.vectors + shifts.astype(compute.numpy_dtype))]
+        )
+        assert outputs.uncertainty is not None
+        return float(np.mean(outputs.uncertainty**2))
+
+    size = math.sqrt(np.mean(examples.map(square_when_rattled)))
+    return torch.full_like(model.isolated, RATTLED_ERROR / size) if size > 0 else None

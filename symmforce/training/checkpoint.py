@@ -10,6 +10,7 @@ from symmforce.errors import InputError
 from symmforce.files import FilePath
 from symmforce.potential import Potential, restore_potential
 from symmforce.training.history import Record
+from symmforce.training.rehearsal import Sample
 
 
 class LossLimits(NamedTuple):
@@ -34,6 +35,7 @@ class Snapshot:
 class Checkpoint:
     model: Potential  # Its metadata has the run's options.
     digest: str  # of the data
+    rehearsed: Sample  # `Dataset.rehearsed`
     snapshot: Snapshot
     finished: bool = False
 
@@ -42,6 +44,7 @@ def write_checkpoint(path: FilePath, checkpoint: Checkpoint) -> None:
     snapshot = checkpoint.snapshot
     run = {
         "data": checkpoint.digest,
+        "rehearsed": checkpoint.rehearsed,
         "finished": checkpoint.finished,
         "updates": snapshot.updates,
         "limits": snapshot.limits,
@@ -63,6 +66,6 @@ def read_checkpoint(path: FilePath) -> Checkpoint:
         history = tuple(Record(**record) for record in run["history"])
         snapshot = Snapshot(tensors, best, int(run["updates"]), limits, history)
         model = restore_potential(best, description["model"], str(path))
-        return Checkpoint(model, run["data"], snapshot, run["finished"])
+        return Checkpoint(model, run["data"], run["rehearsed"], snapshot, run["finished"])
     except (KeyError, TypeError) as error:
         raise InputError(f"{path}: is damaged: its description lacks or garbles {error}") from error

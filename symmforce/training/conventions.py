@@ -20,6 +20,10 @@ from symmforce.labels import FORCES, STRESS, Label
 FAR_BETTER = 0.5  # the ratio of RMSEs that earns a warning
 CLEARLY_BETTER = 0.8  # the ratio by which a more involved correction must beat a simpler one
 MIN_VALUES = 12  # Fewer could agree by chance.
+# The pressure has the wrong sign if it correlates this well with the volume, and the model, which also
+# follows the energies, misses it by this share of its spread. Either alone happens in good data.
+WRONG_CORRELATION = 0.4
+UNEXPLAINED_PRESSURE = 0.3
 SHEARS = np.array(["yz", "xz", "xy"])
 
 
@@ -58,6 +62,10 @@ def _problems(group: list[Evaluated]) -> dict[str, str]:
     if _squeezed_pairs_attract([frame for frame, _ in group]):
         problems[FORCES.name] = "the forces pull the closest atoms together, so they need the opposite sign"
     pairs = [label_pairs(frame, outputs) for frame, outputs in group]
+    if _pressure_rises_with_volume(group):
+        problems[STRESS.name] = (
+            "the stresses have the pressure rise with the volume, so they need the opposite sign"
+        )
     for label, noun in ((FORCES, "forces"), (STRESS, "stresses")):
         if present := [pair[label.name] for pair in pairs if label.name in pair]:
             given, predicted = map(np.concatenate, zip(*present, strict=True))
@@ -110,6 +118,24 @@ def _squeezed_pairs_attract(frames: list[Frame]) -> bool:
             pushes.append((lengths[k], apart @ vectors[k]))
     tightest = [push for _, push in sorted(pushes)[: max(MIN_VALUES, len(pushes) // 4)]]
     return len(tightest) >= MIN_VALUES and bool(np.mean(np.less(tightest, -0.1)) > 0.8)
+
+
+def _pressure_rises_with_volume(group: list[Evaluated]) -> bool:
+    """Small cells let a model follow flipped stresses part of the way. But matter must resist compression."""
+    by_composition = defaultdict(list)
+    for frame, outputs in group:
+        if pair := label_pairs(frame, outputs).get(STRESS.name):
+            given, predicted = (-stress[0, :3].mean() for stress in pair)
+            volume = np.log(frame.atoms.cell.volume / len(frame.atoms))
+            by_composition[frame.atoms.get_chemical_formula(empirical=True)].append(
+                (volume, given, predicted)
+            )
+    centered = [rows - np.mean(rows, 0) for rows in map(np.array, by_composition.values()) if len(rows) > 1]
+    if sum(len(rows) - 1 for rows in centered) < MIN_VALUES:
+        return False
+    volumes, given, predicted = np.concatenate(centered).T
+    is_rising = np.mean(volumes * given) > WRONG_CORRELATION * _rms(volumes) * _rms(given)
+    return is_rising and _rms(volumes) > 1e-3 and _rms(predicted - given) > UNEXPLAINED_PRESSURE * _rms(given)
 
 
 def _rms(values: np.ndarray) -> float:

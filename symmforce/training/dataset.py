@@ -21,6 +21,7 @@ from symmforce.model.architecture import Architecture, choose_architecture, wide
 from symmforce.model.definition import checked_shapes
 from symmforce.training.examples import ExampleSet
 from symmforce.training.plan import Plan
+from symmforce.training.rehearsal import Sample, structures_to_rehearse
 from symmforce.training.statistics import Statistics
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Dataset:
     numbers: list[int]  # the atomic numbers of the model that the neighbour lists were made for,
     sizes: Architecture  # and its sizes
     digest: str  # `fingerprint`
+    rehearsed: Sample  # structures with the elements that a fine-tuning's frames lack
 
     def shard_alone(self) -> "Dataset":
         return replace(self, training=self.training.shard_alone(), validation=self.validation.shard_alone())
@@ -64,7 +66,14 @@ def load_dataset(plan: Plan) -> Dataset:
 
     examples = ExampleSet.distribute(training, search, processes)
     held_out = ExampleSet.distribute(validation, search, processes)
-    return Dataset(examples, held_out, Statistics.of(examples, len(numbers)), numbers, sizes, digest)
+    statistics = Statistics.of(examples, len(numbers))
+    return Dataset(examples, held_out, statistics, numbers, sizes, digest, _rehearsed(examples, plan))
+
+
+def _rehearsed(examples: ExampleSet, plan: Plan) -> Sample:
+    if plan.resumed:
+        return plan.resumed.rehearsed
+    return structures_to_rehearse(plan.parent, examples) if plan.parent else []
 
 
 def _read(source: Source, plan: Plan) -> list[Frame]:

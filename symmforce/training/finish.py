@@ -13,6 +13,7 @@ from symmforce.training.history import learning_curve
 from symmforce.training.loop import Loop
 from symmforce.training.offsets import refit_offsets
 from symmforce.training.plan import Plan
+from symmforce.training.rehearsal import draw_sample
 from symmforce.training.repulsion import raise_walls
 
 
@@ -28,7 +29,7 @@ def finish(loop: Loop, dataset: Dataset) -> list[str]:
             dataset.training.evaluated(latest) + dataset.validation.evaluated(latest)
         )
 
-    loop.restore_best_model(dataset)
+    outcome = loop.restore_best_model(dataset)
     refit_offsets(model, dataset.training, compute)
     if model.sizes.zbl:
         raise_walls(model, compute)
@@ -43,7 +44,13 @@ def finish(loop: Loop, dataset: Dataset) -> list[str]:
     }
     model.metadata = model.metadata | {
         "errors": errors,
-        "training": {"epochs": loop.epoch, "seconds": loop.seconds},
+        "training": {
+            "epochs": loop.epoch,
+            "seconds": loop.seconds,
+            "fraction_done": loop.fraction_done,
+            "outcome": outcome,
+        },
+        "sample": draw_sample(dataset.training) + dataset.rehearsed,
         "history": learning_curve(loop.snapshot.history),
     }
     return messages
@@ -52,7 +59,7 @@ def finish(loop: Loop, dataset: Dataset) -> list[str]:
 def write_results(model: Potential, dataset: Dataset, plan: Plan) -> None:
     """Write the model and its report, if the run has an output."""
     if plan.files:
-        model.save(plan.files.model)
+        plan.files.save_model(model)
     if plan.has_report:
         evaluator = Evaluator(model, plan.compute)
         sets = {name: examples.evaluated(evaluator) for name, examples in _named_sets(dataset).items()}

@@ -15,14 +15,14 @@ from symmforce.inference.metrics import error_sums, tabulate
 from symmforce.labels import LABELS
 from symmforce.model.outputs import Outputs
 from symmforce.potential import Potential
+from symmforce.storage.outcome import IMPROVEMENT, Outcome
 from symmforce.training.checkpoint import Checkpoint, LossLimits, Snapshot
 from symmforce.training.dataset import Dataset
 from symmforce.training.examples import Example, ExampleSet
 from symmforce.training.history import Record, TrainingProgress
-from symmforce.training.loss import force_error_sums
 from symmforce.training.plan import Plan
 from symmforce.training.schedule import Schedule
-from symmforce.training.trainer import StepErrors, Trainer
+from symmforce.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ NEAR_TIE = 1.1
 # A run has diverged when a loss is this many times what it was at the start.
 STEP_DIVERGENCE = 20  # for a step, against the worst single frame
 VALIDATION_DIVERGENCE = 5
+FAILED_FIT = 2  # for the last validation of a run that never improved
 RATE_AFTER_ROLLBACK = 0.5  # Each rollback multiplies the learning rate by this.
 
 CHECKPOINT_SECONDS = 2.0  # at least, between checkpoints
@@ -56,7 +57,7 @@ class Loop:
         self.rollbacks = 0
         self.seconds = 0.0
         self.learning_rate = 0.0
-        self._digest = dataset.digest
+        self._dataset = dataset
         self._validation = _validation_set(dataset)
         self._checkpoint_due = 0.0
         if plan.resumed:
@@ -89,19 +90,19 @@ class Loop:
                 progress(TrainingProgress(self.fraction_done, self.seconds, self.snapshot.history[-1]))
 
         self.save_checkpoint()
-        self.trainer.compute_gradient(self.step, 0)  # The kernels compile here, off the clock.
+        self.trainer.compute_gradient(self.step)  # The kernels compile here, off the clock.
         origin = monotonic() - self.seconds
         while self.fraction_done < 1:
-            steps = []
+            losses = []
             stop = self.step + self._steps_to_next_validation()
             while self.step < stop and self.fraction_done < 1:
-                if errors := self._take_step():
-                    steps.append(errors)
+                if (loss := self._take_step()) is not None:
+                    losses.append(loss)
                 self.step += 1
                 # All processes go by one clock, so that they end on the same step.
                 self.seconds = self.plan.processes.number_from_main(monotonic() - origin)
                 report()
-            self._take_snapshot(steps)
+            self._take_snapshot(losses)
             report()
             if monotonic() >= self._checkpoint_due:
                 self.save_checkpoint()
@@ -110,34 +111,45 @@ class Loop:
     def save_checkpoint(self, finished: bool = False) -> None:
         started = monotonic()
         if self.plan.files:
-            self.plan.files.save(Checkpoint(self.model, self._digest, self.snapshot, finished))
+            digest, rehearsed = self._dataset.digest, self._dataset.rehearsed
+            self.plan.files.save(Checkpoint(self.model, digest, rehearsed, self.snapshot, finished))
         now = monotonic()
         self._checkpoint_due = now + max(CHECKPOINT_SECONDS, (now - started) / CHECKPOINT_SHARE)
 
-    def restore_best_model(self, dataset: Dataset) -> None:
-        """Put the best weights into the model, unless the latest ones are the best."""
+    def restore_best_model(self, dataset: Dataset) -> Outcome:
+        """Put the best weights into the model, unless the latest ones are the best, and judge them."""
         validation = _validation_set(dataset)
-        # The loss of one shard does not compare with the history.
-        if validation.is_whole and self._is_best(self._validate(validation)):
-            return
+        first, last = self.snapshot.history[0], self.snapshot.history[-1]
         lowest = min(self.snapshot.history, key=lambda record: record.valid_loss)
-        logger.info(
-            "The validation loss was lowest at epoch %.0f, so an earlier model is kept.", lowest.epoch
-        )
-        self.model.load_state_dict(self.snapshot.best)
+        # The loss of one shard does not compare with the history.
+        latest = self._validate(validation) if validation.is_whole else None
+        if latest and self._is_best(latest):
+            kept = latest
+        else:
+            kept = lowest
+            self.model.load_state_dict(self.snapshot.best)
+            logger.info(
+                "The validation loss was lowest at epoch %.0f, so an earlier model is kept.", kept.epoch
+            )
+        if kept.valid_loss < IMPROVEMENT * first.valid_loss:
+            return "improved"
+        if self.rollbacks or last.valid_loss > FAILED_FIT * first.valid_loss:
+            return "diverged"
+        # A parent may be as good as it can get on the validation frames, and yet learn from the others.
+        return "improved" if self.plan.is_fine_tuning and kept is latest and self.step else "unimproved"
 
-    def _take_step(self) -> StepErrors | None:
-        """The step's errors, or None if it diverged and the run was rolled back."""
-        errors = self.trainer.compute_gradient(self.step, self.fraction_done)
-        if not errors.loss <= self.snapshot.limits.step:
-            self._roll_back(errors.loss)
+    def _take_step(self) -> float | None:
+        """The step's loss, or None if it diverged and the run was rolled back."""
+        loss = self.trainer.compute_gradient(self.step)
+        if not loss <= self.snapshot.limits.step:
+            self._roll_back(loss)
             return None
         latest = self.snapshot.history[-1]
         rate = self.schedule.learning_rate(self.updates, self.fraction_done, latest)
         self.learning_rate = rate * RATE_AFTER_ROLLBACK**self.rollbacks
         self.trainer.update(self.updates, self.learning_rate, latest.penalty)
         self.updates += 1
-        return errors
+        return loss
 
     def _steps_to_next_validation(self) -> int:
         per_epoch = self.trainer.steps_per_epoch
@@ -156,12 +168,12 @@ class Loop:
             raise InputError("the labels or the weights of the loss are too large to compute with")
         return Snapshot(_copy(self.trainer.state()), _copy(self.model.state_dict()), 0, limits, (record,))
 
-    def _take_snapshot(self, steps: Sequence[StepErrors]) -> None:
+    def _take_snapshot(self, losses: Sequence[float]) -> None:
         last = self.snapshot
-        record = self._validate(self._validation, steps)
+        record = self._validate(self._validation, losses)
         if not record.valid_loss <= last.limits.validation:
             self._roll_back(record.valid_loss)
-            record = self._validate(self._validation, steps)
+            record = self._validate(self._validation, losses)
         best = _copy(self.model.state_dict()) if self._is_best(record) else last.best
         self.snapshot = Snapshot(
             _copy(self.trainer.state()), best, self.updates, last.limits, (*last.history, record)
@@ -190,14 +202,14 @@ class Loop:
                 tensor.copy_(stored[name])
         self.updates = self.snapshot.updates
 
-    def _validate(self, examples: ExampleSet, steps: Sequence[StepErrors] = ()) -> Record:
-        """The record of this moment, after the given steps."""
+    def _validate(self, examples: ExampleSet, losses: Sequence[float] = ()) -> Record:
+        """The record of this moment, after steps with the given losses."""
 
         def measure(example: Example, outputs: Outputs) -> tuple:
             squared_loss = self.trainer.loss.of_frame(example, outputs)
             return (
                 squared_loss,
-                force_error_sums([example], outputs.forces),
+                _force_error_sums(example, outputs),
                 error_sums(example.frame, outputs),
             )
 
@@ -208,14 +220,9 @@ class Loop:
             loss = float(np.sqrt(squared_losses).mean())
             force_errors, force_weights = np.sum(force_sums, 0).tolist()
             table = tabulate(sums)
-        training_errors = [step.force_mae for step in steps if step.force_mae is not None]
-        penalty = self.schedule.penalty(
-            validation_error=force_errors / force_weights if force_weights else loss,
-            training_error=float(np.mean(training_errors)) if training_errors else None,
-            epoch=self.epoch,
-        )
-        # The penalty follows the training error too, and must not ease off as the fit starts to learn noise.
-        if steps and loss > self._lowest_loss():
+        penalty = self.schedule.penalty(force_errors / force_weights if force_weights else loss, self.epoch)
+        # The penalty must not ease off as the fit starts to learn noise.
+        if losses and loss > self._lowest_loss():
             penalty = max(penalty, self.snapshot.history[-1].penalty)
         return Record(
             epoch=self.epoch,
@@ -224,7 +231,7 @@ class Loop:
             learning_rate=self.learning_rate,
             penalty=penalty,
             rollbacks=self.rollbacks,
-            train_loss=float(np.mean([step.loss for step in steps])) if steps else None,
+            train_loss=float(np.mean(losses)) if losses else None,
             valid_loss=loss,
             **{f"{name}_rmse": table[name]["rmse"] for name in LABELS if name in table},
         )
@@ -234,6 +241,13 @@ def _validation_set(dataset: Dataset) -> ExampleSet:
     if dataset.validation.size:
         return dataset.validation
     return dataset.training.every(math.ceil(dataset.training.size / STAND_IN_FRAMES))
+
+
+def _force_error_sums(example: Example, outputs: Outputs) -> tuple[float, float]:
+    """The weighted sum of the force errors, and of the weights. Their ratio is the MAE in eV/Å."""
+    weight = example.frame.weight_of("forces")
+    errors = abs(outputs.forces - example.targets["forces"]).mean() if weight else 0.0
+    return weight * example.size * errors, weight * example.size
 
 
 def _copy(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -8,15 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symmforce.labels import ENERGY, LABELS, Label
+from symmforce.labels import LABELS, Label
 from symmforce.model.outputs import Outputs
 from symmforce.options import FitOptions
 from symmforce.training.examples import Example
 from symmforce.training.statistics import Statistics
-
-# The energy's weight starts at this share of the option, and rises by the whole option through the run.
-# Forces shape the model quickest, and energies are what is left to fit at the end.
-FIRST_ENERGY_WEIGHT = 0.1
 
 
 class Loss:
@@ -25,7 +21,7 @@ class Loss:
         self._mean_size = statistics.mean_size
 
     def of_batch(
-        self, examples: Sequence[Example], outputs: Outputs[np.ndarray], frames: int, fraction_done: float
+        self, examples: Sequence[Example], outputs: Outputs[np.ndarray], frames: int
     ) -> tuple[float, Outputs[np.ndarray]]:
         """The squared loss of the labelled frames, which come first in the batch, and its gradient.
 
@@ -38,16 +34,15 @@ class Loss:
         for label in LABELS.values():
             if not any(label.name in example.targets for example in examples):
                 continue
-            ramp = FIRST_ENERGY_WEIGHT + fraction_done if label is ENERGY else 1.0
             errors, weights = self._errors(label, examples, sizes, outputs)
-            slopes = errors * weights * (ramp / frames)
+            slopes = errors * weights / frames
             total += np.vdot(errors, slopes)
             by_atom = slopes if label.per_atom else slopes.repeat(sizes, 0)
             getattr(gradient, label.output)[: len(by_atom)] += 2 * by_atom.reshape(-1, *label.shape)
         return float(total), gradient
 
     def of_frame(self, example: Example, outputs: Outputs[np.ndarray]) -> float:
-        """One frame's squared loss, with the energy at its full weight."""
+        """One frame's squared loss."""
         total = 0.0
         for name in example.targets:
             errors, weights = self._errors(LABELS[name], [example], np.array([example.size]), outputs)
@@ -73,18 +68,3 @@ def _target_rows(label: Label, example: Example) -> np.ndarray:
     if label.name not in example.targets:
         return np.zeros((example.size if label.per_atom else 1, label.components))
     return example.targets[label.name].reshape(-1, label.components)
-
-
-def force_error_sums(examples: Sequence[Example], forces: np.ndarray) -> np.ndarray:
-    """(2,) the weighted sum of the force errors, and of the weights. Their ratio is the MAE in eV/Å.
-
-    `forces` starts with the atoms of the examples.
-    """
-    sums = np.zeros(2)
-    start = 0
-    for example in examples:
-        if weight := example.frame.weight_of("forces"):
-            errors = forces[start : start + example.size] - example.targets["forces"]
-            sums += weight * abs(errors).sum() / 3, weight * example.size
-        start += example.size
-    return sums

@@ -12,7 +12,7 @@ from symmforce.threads import in_parallel
 from symmforce.training.soap import Soap
 
 # Factors on the L2 penalty. The embeddings start large, and enter the features up to the fourth power.
-PENALTY_FACTORS = {"invariants.embed": 0.1, "invariants.mix": 0.1, "mlp.bias": 0.0, "mixing.proportions": 0.0}
+PENALTY_FACTORS = {"invariants.embed": 0.1, "invariants.mix": 0.1}
 MAX_SIDE = 640  # Longer matrices are cut into blocks, since a basis costs the square of its side.
 WORK_PER_THREAD = 3e7  # multiply-adds in a step that make another thread worth waking
 

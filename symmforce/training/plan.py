@@ -1,6 +1,8 @@
 """What a run is asked to do: its arguments, its config file and its checkpoint, merged and checked."""
 
 import logging
+import zlib
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields
 from functools import partial
 from typing import Any
@@ -46,13 +48,14 @@ class Plan:
     resumed: Checkpoint | None
     parent: Potential | None  # the model to fine-tune, unless the run is resumed
     is_fine_tuning: bool
+    parent_digest: int | None  # It is unknown for a checkpoint of format version 2 or older.
 
     def options(self) -> dict[str, Any]:
         """All options but the hardware, as a model's metadata keeps them."""
         options = asdict(self.reading) | asdict(self.model) | asdict(self.fit)
         options["dtype"] = self.compute.numpy_dtype
         if self.is_fine_tuning:
-            options["fine_tuning"] = True
+            options |= {"fine_tuning": True, "parent_digest": self.parent_digest}
         return options
 
 
@@ -65,10 +68,11 @@ def make_plan(
     resume: bool,
     overwrite: bool,
     options: dict[str, Any],
+    locks: ExitStack,
 ) -> Plan:
-    """Arguments win over the config file.
+    """Whatever can be refused without reading the data is refused here.
 
-    Whatever can be refused without reading the data is refused here.
+    Arguments win over the config file. The outputs stay locked until `locks` is closed.
     """
     refuse_unknown(options, TRAINING_GROUPS)
     processes = Processes.join()
@@ -80,12 +84,14 @@ def make_plan(
     if resume and not files:
         raise InputError("resume needs the output of the run to go on with")
     inputs = [*training, *validation, config, given.get("init")]
-    resumed = processes.run_on_main(partial(files.prepare, inputs, resume, overwrite)) if files else None
-    parent = None
+    resumed = None
+    if files:
+        resumed = processes.run_on_main(partial(files.prepare, inputs, resume, overwrite, locks))
+    parent = processes.run_on_each(partial(as_potential, given["init"])) if "init" in given else None
     if files and resumed:
+        _check_parent(parent, resumed, files)
         given = _options_to_resume(given, resumed, files)
-    elif "init" in given:
-        parent = processes.run_on_each(partial(as_potential, given["init"]))
+    elif parent:
         given = _options_to_fine_tune(given, parent)
     if resume and not resumed:
         logger.info("There is no checkpoint yet, so the run starts from the beginning.")
@@ -103,8 +109,9 @@ def make_plan(
         files=files if processes.is_main else None,
         has_report=bool(files and files.report),
         resumed=resumed,
-        parent=parent,
+        parent=None if resumed else parent,
         is_fine_tuning=given.get("fine_tuning", False),
+        parent_digest=given.get("parent_digest"),
     )
     if plan.fit.dimer_prior and not plan.model.zbl:
         raise InputError("dimer_prior trains the hand-over to the ZBL repulsion, so it needs zbl")
@@ -116,14 +123,29 @@ def _options_to_fine_tune(given: dict[str, Any], parent: Potential) -> dict[str,
     for name in sorted(fixed.keys() & given.keys()):
         if given[name] != fixed[name]:
             raise InputError(f"the model to go on from has {name} = {fixed[name]!r}, which cannot be changed")
-    return {"learning_rate": FINE_TUNING_LEARNING_RATE} | given | fixed | {"fine_tuning": True}
+    origin = {"fine_tuning": True, "parent_digest": _digest(parent)}
+    return {"learning_rate": FINE_TUNING_LEARNING_RATE} | given | fixed | origin
+
+
+def _digest(model: Potential) -> int:
+    """Of its weights, whatever their device and precision."""
+    weights = [parameter.detach().float().cpu().numpy().tobytes() for parameter in model.parameters()]
+    return zlib.crc32(b"".join(weights))
+
+
+def _check_parent(parent: Potential | None, resumed: Checkpoint, files: RunFiles) -> None:
+    """A fine-tuning can go on without its parent, but not with another."""
+    stored = resumed.model.metadata["options"]
+    if parent and "fine_tuning" not in stored:
+        raise InputError(f"{files.checkpoint}: is no fine-tuning; give --init another output")
+    if parent and stored.get("parent_digest") not in (None, _digest(parent)):
+        advice = "give that one or none, or start anew with --overwrite"
+        raise InputError(f"{files.checkpoint}: is the fine-tuning of another model; {advice}")
 
 
 def _options_to_resume(given: dict[str, Any], resumed: Checkpoint, files: RunFiles) -> dict[str, Any]:
     """The checkpoint's options. The run's length and the hardware may change; the data has its own check."""
     stored = dict(resumed.model.metadata["options"])
-    if "init" in given and "fine_tuning" not in stored:
-        raise InputError(f"{files.checkpoint}: is no fine-tuning; give --init another output")
     if given.keys() & DEFAULT_SCHEDULE:
         stored |= dict.fromkeys(DEFAULT_SCHEDULE)
     may_change = {*DEFAULT_SCHEDULE, *(entry.name for entry in fields(DataOptions))}

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from symmforce.data.reading import Source
 from symmforce.errors import DataWarning
 from symmforce.files import FilePath
 from symmforce.potential import Potential
+from symmforce.storage.outcome import shortcomings
 from symmforce.threads import torch_threads
 from symmforce.training.dataset import Dataset, load_dataset
 from symmforce.training.finish import finish, write_results
@@ -42,9 +44,11 @@ def train(
     KeyboardInterrupt ends the run. Under `torchrun`, every process makes the same call and gets the same
     model; rank 0 alone writes and reports progress.
     """
-    plan = make_plan(data, valid, output, config, init, resume, overwrite, options)
-    dataset = load_dataset(plan)
-    with torch_threads(plan.compute.torch_threads), torch.enable_grad():
+    with ExitStack() as stack:
+        plan = make_plan(data, valid, output, config, init, resume, overwrite, options, locks=stack)
+        dataset = load_dataset(plan)
+        stack.enter_context(torch_threads(plan.compute.torch_threads))
+        stack.enter_context(torch.enable_grad())
         model = _start(plan, dataset)
         loop = Loop(model, dataset, plan)
         try:
@@ -55,6 +59,8 @@ def train(
         except KeyboardInterrupt:
             _write_best_so_far(loop, dataset, plan)
             raise
+    if shortcoming := shortcomings(model.metadata):
+        messages.append(f"the model {shortcoming}")
     for message in messages:
         warnings.warn(message, DataWarning, stacklevel=2)
     return model
@@ -91,4 +97,5 @@ def _write_best_so_far(loop: Loop, dataset: Dataset, plan: Plan) -> None:
     dataset = dataset.shard_alone()
     finish(loop, dataset)
     write_results(loop.model, dataset, plan)
-    logger.warning("Stopped. The best model so far is in %s; --resume goes on.", plan.files.model)
+    state = shortcomings(loop.model.metadata) or "is finished"
+    logger.warning("Stopped. The model in %s %s.", plan.files.model, state)

@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from symmforce.labels import FORCES
 from symmforce.options import FitOptions
 from symmforce.training.history import Record
@@ -21,12 +19,7 @@ FINEST_FIT = 0.007  # down to this share.
 PENALTY_FACTOR = 11.0  # times the cube of the force MAE over the RMS force
 MAX_PENALTY = 3e-3  # More would keep a hard set from being learned at all.
 PENALTY_ATOMS = 8000  # With more training atoms than this, it falls in proportion.
-PENALTY_EPOCHS = (
-    30  # It rises over these, because early errors come from an unfinished fit and not from noise.
-)
-# A few validation frames may be much easier or harder than the rest, so their error is kept within these
-# multiples of the training error.
-VALIDATION_OVER_TRAINING = 1.1, 1.3
+PENALTY_EPOCHS = 30  # It rises over these, because early errors come from an unfinished fit, not from noise.
 
 # A fine-tuning is held to its parent's weights from the first step, because a few frames cannot replace
 # what the parent learned from many.
@@ -48,12 +41,9 @@ class Schedule:
             rate *= math.sqrt(min(max(relative_error, FINEST_FIT), FINE_FIT) / FINE_FIT)
         return rate
 
-    def penalty(self, validation_error: float, training_error: float | None, epoch: float) -> float:
-        """The L2 penalty, given the force MAEs in eV/Å."""
+    def penalty(self, validation_error: float, epoch: float) -> float:
+        """The L2 penalty, given the force MAE in eV/Å."""
         scale, atoms = self.statistics.force_scale, self.statistics.atoms
-        if training_error is not None:
-            bounds = np.multiply(VALIDATION_OVER_TRAINING, training_error)
-            validation_error = float(np.clip(validation_error, *bounds))
         noise = min(1.0, validation_error / scale)
         penalty = min(MAX_PENALTY, PENALTY_FACTOR * noise**3)
         penalty *= min(1, PENALTY_ATOMS / atoms) * min(1, epoch / PENALTY_EPOCHS)

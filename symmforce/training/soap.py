@@ -10,8 +10,7 @@ from torch import Tensor
 
 # How much of each running mean is kept in a step.
 MOMENTUM = 0.95  # of the gradient
-MEMORY = 0.98  # of its square
-COVARIANCE_MEMORY = 0.99
+MEMORY = 0.98  # of its square, and of its covariances
 # Steps between updates of the covariances, and of the bases. Both change quickly at first, and then settle.
 EARLY_STEPS, EARLY_INTERVALS, LATE_INTERVALS = 200, (1, 20), (4, 60)
 
@@ -37,7 +36,7 @@ class Soap:
     def step(self, gradient: Tensor, steps_taken: int, learning_rate: float) -> None:
         interval, refresh = EARLY_INTERVALS if steps_taken < EARLY_STEPS else LATE_INTERVALS
         if steps_taken % interval == 0:
-            keep = COVARIANCE_MEMORY**interval
+            keep = MEMORY**interval
             self.left.baddbmm_(gradient, gradient.mT, beta=keep, alpha=1 - keep)
             self.right.baddbmm_(gradient.mT, gradient, beta=keep, alpha=1 - keep)
         if steps_taken == 0:

@@ -17,14 +17,11 @@ from symmforce.training.repulsion import closest_approach, set_repulsion
 # partly as the average element.
 TRUSTED_ATOMS = 200
 ENERGY_SCALE = 0.2  # Å, the MLP's unit of energy over the RMS force
-FIRST_LAYER_GAIN = 0.5  # The first layer starts this much smaller than the other matrices.
 
 # The starting Gaussians.
 INNERMOST = 0.85  # The first is centred at this share of a pair's shortest distance,
 OUTERMOST = 0.9  # and they end at this share of the cutoff, where the envelope has nearly closed.
-MIN_GROUP = (
-    5  # Each group of them, which sees its own mixture of elements, needs this many to cover the range.
-)
+MIN_GROUP = 5  # Each group of them sees its own mixture of elements, and needs this many to cover the range.
 OVERLAP = 0.6  # Their width is the spacing within a group plus this share of the overall spacing.
 
 # The standardisation of the features.
@@ -55,9 +52,8 @@ def random_start(dataset: Dataset, compute: Compute, seed: int) -> Potential:
         _gaussians(sizes, torch.from_numpy(approach.expected), torch.from_numpy(known), generator)
     )
     model.radial.scale.fill_(max(1.0, statistics.mean_neighbors) ** -0.5)
-    for name, stack in model.matrices.items():
-        gain = FIRST_LAYER_GAIN if name == "first" else 1
-        stack[0].normal_(0, gain / max(1, stack.shape[-2]) ** 0.5, generator=generator)
+    for stack in model.matrices.values():
+        stack[0].normal_(0, max(1, stack.shape[-2]) ** -0.5, generator=generator)
     model.mlp.scale.fill_(ENERGY_SCALE * statistics.force_scale)
     if sizes.zbl:
         set_repulsion(model, approach)

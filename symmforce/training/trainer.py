@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,20 +11,15 @@ from torch import Tensor
 from symmforce.data.batch import Batch
 from symmforce.potential import Potential
 from symmforce.training.dataset import Dataset
-from symmforce.training.loss import Loss, force_error_sums
+from symmforce.training.loss import Loss
 from symmforce.training.optimizer import Optimizer
 from symmforce.training.plan import Plan
 from symmforce.training.priors import choose_priors
 from symmforce.training.priors.demand import add_penalties
+from symmforce.training.rehearsal import Rehearsal
 
 BATCH_ATOMS = 256  # for each process, unless `batch_size` is given
 MIN_STEPS_PER_EPOCH = 8  # A small set gets smaller batches, so that its epochs still have this many steps.
-MAX_GRADIENT = 100.0  # Only spikes are clipped. A limit near the usual norm slows the fit by a third.
-
-
-class StepErrors(NamedTuple):
-    loss: float  # NaN if the gradient is not finite
-    force_mae: float | None  # eV/Å, weighted
 
 
 class Trainer:
@@ -37,6 +31,9 @@ class Trainer:
         self.examples = dataset.training
         self.loss = Loss(plan.fit, dataset.statistics)
         self.priors = choose_priors(plan, model, dataset)
+        self._rehearsal = None
+        if dataset.rehearsed:
+            self._rehearsal = Rehearsal(dataset.rehearsed, model, compute, dataset.statistics.mean_weight)
         self.gradients: Sequence[Tensor] = ()
         self._plan = plan
         self._mean_size = dataset.statistics.mean_size
@@ -47,18 +44,15 @@ class Trainer:
         batch_size = plan.fit.batch_size or max(1, min(usual_size, self.examples.size // MIN_STEPS_PER_EPOCH))
         self.steps_per_epoch = min(self.examples.rounds, math.ceil(self.examples.size / batch_size))
 
-    def compute_gradient(self, step: int, fraction_done: float) -> StepErrors:
-        """Set the `gradients` that `update` will follow."""
-        gradients, sums = self._gradient_of_shard(step, fraction_done)
+    def compute_gradient(self, step: int) -> float:
+        """Set the `gradients` for `update`, and return the loss, or NaN if they are not finite."""
+        gradients, sums = self._gradient_of_shard(step)
         *gradients, totals = self._plan.processes.sum([*gradients, gradients[0].new_tensor(sums)])
-        squared_loss, penalties, force_errors, force_weights = totals.tolist()
+        squared_loss, penalties = totals.tolist()
         slope = 0.5 / math.sqrt(squared_loss + penalties + 1e-12)  # of the square root
-        norm = slope * torch.nn.utils.get_total_norm(gradients, foreach=True).item()
-        self.gradients = torch._foreach_mul(gradients, slope * MAX_GRADIENT / max(norm, MAX_GRADIENT))
-        return StepErrors(
-            loss=math.sqrt(squared_loss) if math.isfinite(norm + squared_loss) else math.nan,
-            force_mae=force_errors / force_weights if force_weights else None,
-        )
+        self.gradients = torch._foreach_mul(gradients, slope)
+        norm = torch.nn.utils.get_total_norm(self.gradients, foreach=True).item()
+        return math.sqrt(squared_loss) if math.isfinite(norm + squared_loss) else math.nan
 
     def update(self, steps_taken: int, learning_rate: float, penalty: float) -> None:
         """Move the weights.
@@ -70,14 +64,16 @@ class Trainer:
         self._plan.processes.copy_from_main(self._optimizer.parameters)
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors of the model and the optimiser."""
+        """The live tensors of the model, the optimiser and the rehearsal."""
         parts = {"model": self.model.state_dict(), "optimizer": self._optimizer.state()}
+        if self._rehearsal:
+            parts["rehearsal"] = self._rehearsal.state()
         return {
             f"{part}/{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()
         }
 
-    def _gradient_of_shard(self, step: int, fraction_done: float) -> tuple[Sequence[Tensor], list[float]]:
-        """The gradient of the squared loss plus the priors, their two values, and `force_error_sums`."""
+    def _gradient_of_shard(self, step: int) -> tuple[Sequence[Tensor], list[float]]:
+        """The gradient of the squared loss plus the priors, and their two values."""
         seed, device, parameters = self._plan.fit.seed, self._plan.compute.device, self._optimizer.parameters
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
         rounds = _batches_of_epoch(self.examples.rounds, self.steps_per_epoch, seed, epoch)[step_in_epoch]
@@ -85,23 +81,25 @@ class Trainer:
         rng = np.random.default_rng([seed, step])
         drawn = [demand for prior in self.priors for demand in prior.draw(rng, frames * self._mean_size)]
         demands = self._plan.processes.shard(drawn)
+        if self._rehearsal:
+            examples += self._plan.processes.shard(self._rehearsal.draw(rng, frames * self._mean_size))
         structures = [example.neighborhoods for example in examples] + [
             demand.structure for demand in demands
         ]
         if not structures:
-            return [torch.zeros_like(parameter) for parameter in parameters], [0.0] * 4
+            return [torch.zeros_like(parameter) for parameter in parameters], [0.0, 0.0]
 
         outputs = self._forward(Batch.join(structures, device))
         values = outputs.map(lambda tensor: tensor.numpy(force=True))
         labelled_atoms = sum(example.size for example in examples)
         with np.errstate(all="ignore"):  # A diverged model overflows.
-            squared_loss, slopes = self.loss.of_batch(examples, values, frames, fraction_done)
+            squared_loss, slopes = self.loss.of_batch(examples, values, frames)
             penalties = add_penalties(demands, values.forces[labelled_atoms:], slopes.forces[labelled_atoms:])
-            sums = [squared_loss, penalties, *force_error_sums(examples, values.forces)]
         names = list(vars(outputs))
         cotangents = [torch.from_numpy(getattr(slopes, name)).to(device) for name in names]
         tensors = [getattr(outputs, name) for name in names]
-        return torch.autograd.grad(tensors, parameters, cotangents, materialize_grads=True), sums
+        gradients = torch.autograd.grad(tensors, parameters, cotangents, materialize_grads=True)
+        return gradients, [squared_loss, penalties]
 
 
 @lru_cache(1)

@@ -9,7 +9,7 @@ from symmforce.compute import Compute
 from symmforce.model.uncertainty import Uncertainty
 from symmforce.potential import Potential
 from symmforce.training.dataset import Dataset
-from symmforce.training.offsets import refit_offsets, set_isolated_atoms
+from symmforce.training.offsets import MIN_LONE_RANGE, refit_offsets, set_isolated_atoms
 from symmforce.training.start import OUTERMOST, random_start, standardize
 
 
@@ -39,6 +39,10 @@ def model_from_parent(parent: Potential, dataset: Dataset, compute: Compute, see
     # New elements take up what they can of the energies, and only then do the old offsets move. An isolated
     # atom that is not in the new data moves along with its offset.
     in_new_data = set_isolated_atoms(model, dataset.training, compute)
+    # The new frames may be denser than the parent's, so they cannot say how far an old element's term
+    # reaches.
+    ranges = parent.lone_range[source].where(parent.lone_range[source] > 0, MIN_LONE_RANGE)
+    model.lone_range.copy_(torch.where(is_new | (model.lone_range == 0), model.lone_range, ranges))
     isolated = model.isolated.clone()
     for free in (is_new.cpu().numpy(), None) if is_new.any() else (None,):
         refit_offsets(model, dataset.training, compute, free)

@@ -7,7 +7,7 @@ from symmforce.compute import Compute
 from symmforce.data.formats import read_structures
 from symmforce.data.formats.writing import check_extxyz_name, write_structures
 from symmforce.data.reading import load_frames
-from symmforce.files import FilePath, check_output
+from symmforce.files import FilePath, claimed
 from symmforce.inference.evaluator import ase_results
 from symmforce.options import DataOptions, choose
 from symmforce.potential import load
@@ -21,14 +21,14 @@ def predict(
 ) -> int:
     """Write the file's frames with the results in eV and Å, and return how many there are."""
     check_extxyz_name(output)
-    check_output(output, overwrite)
-    engine = make_engine(load(model), Compute.choose(**options))
-    reading = choose(DataOptions, options)
-    frames = load_frames(data, reading)
-    originals = read_structures(data, reading)  # These keep the file's own keys and units.
-    for frame, atoms in zip(frames, originals, strict=True):
-        results = ase_results(engine(frame.atoms, frame.location), frame.atoms)
-        atoms.info |= {f"symmforce_{name}": results[name] for name in FRAME_RESULTS if name in results}
-        atoms.arrays |= {f"symmforce_{name}": results[name] for name in ATOM_RESULTS if name in results}
-    write_structures(output, originals)
+    with claimed(output, overwrite):
+        engine = make_engine(load(model), Compute.choose(**options))
+        reading = choose(DataOptions, options)
+        frames = load_frames(data, reading)
+        originals = read_structures(data, reading)  # These keep the file's own keys and units.
+        for frame, atoms in zip(frames, originals, strict=True):
+            results = ase_results(engine(frame.atoms, frame.location), frame.atoms)
+            atoms.info |= {f"symmforce_{name}": results[name] for name in FRAME_RESULTS if name in results}
+            atoms.arrays |= {f"symmforce_{name}": results[name] for name in ATOM_RESULTS if name in results}
+        write_structures(output, originals)
     return len(originals)

@@ -16,7 +16,7 @@ from symmforce.data.formats.writing import check_extxyz_name, write_structures
 from symmforce.data.frame import is_from_md
 from symmforce.data.reading import Source, listed, structures_of
 from symmforce.errors import InputError
-from symmforce.files import FilePath, check_output, refuse_inputs
+from symmforce.files import FilePath, claimed, refuse_inputs
 from symmforce.inference.evaluator import Evaluator
 from symmforce.interfaces.calculator import SymmForceCalculator
 from symmforce.model.uncertainty import Uncertainty
@@ -46,25 +46,25 @@ def select(
     if output is not None:
         check_extxyz_name(output)
         refuse_inputs([output], [model, *pool])
-        check_output(output, overwrite)
-    evaluator = Evaluator(as_potential(model), Compute.choose(**options))
-    structures = structures_of(pool)
-    uncertainty = deepcopy(evaluator.model.required_uncertainty()).cpu()
-    if count > len(structures):
-        raise InputError(f"{count} frames are asked for, but the pool has only {len(structures)}")
-    heads, elements = [], []
-    for location, atoms in structures:
-        structure = evaluator.prepare(atoms, location)
-        heads.append(_heads(evaluator, uncertainty, structure))
-        elements.append(structure.element)
-    picked = farthest_first(heads, elements, count)
-    if output is not None:
-        frames = [_for_labelling(*structures[index], heads[index]) for index in picked]
-        if any("energy" in atoms.info or "forces" in atoms.arrays for atoms in frames):
-            logger.info(
-                "The picks keep the pool's energies and forces. Unless those are labels, replace them."
-            )
-        write_structures(output, frames)
+    with claimed(output, overwrite):
+        evaluator = Evaluator(as_potential(model), Compute.choose(**options))
+        structures = structures_of(pool)
+        uncertainty = deepcopy(evaluator.model.required_uncertainty()).cpu()
+        if count > len(structures):
+            raise InputError(f"{count} frames are asked for, but the pool has only {len(structures)}")
+        heads, elements = [], []
+        for location, atoms in structures:
+            structure = evaluator.prepare(atoms, location)
+            heads.append(_heads(evaluator, uncertainty, structure))
+            elements.append(structure.element)
+        picked = farthest_first(heads, elements, count)
+        if output is not None:
+            frames = [_for_labelling(*structures[index], heads[index]) for index in picked]
+            if any("energy" in atoms.info or "forces" in atoms.arrays for atoms in frames):
+                logger.info(
+                    "The picks keep the pool's energies and forces. Unless those are labels, replace them."
+                )
+            write_structures(output, frames)
     return picked
 
 

@@ -8,7 +8,7 @@ from symmforce.compute import Compute
 from symmforce.data.frame import Frame
 from symmforce.data.reading import Source, listed, load_frames
 from symmforce.errors import InputError
-from symmforce.files import FilePath, check_output, refuse_inputs
+from symmforce.files import FilePath, claimed, refuse_inputs
 from symmforce.inference.metrics import ErrorTable, errors
 from symmforce.labels import LABELS
 from symmforce.options import DataOptions, choose
@@ -24,14 +24,14 @@ def score(
     sources = listed(data)
     if report:
         refuse_inputs([report], [model, *sources])
-        check_output(report, overwrite)
-    frames = load_frames(sources, choose(DataOptions, options))
-    if not any(frame.labels for frame in frames):
-        raise InputError(f"{frames[0].file}: has no {' or '.join(LABELS)} to test against")
-    engine = make_engine(potential, compute)
-    evaluated = [(frame, engine(frame.atoms, frame.location)) for frame in frames]
-    if report:
-        from symmforce.report.page import write_report  # It brings matplotlib, which is slow to import.
+    with claimed(report, overwrite):
+        frames = load_frames(sources, choose(DataOptions, options))
+        if not any(frame.labels for frame in frames):
+            raise InputError(f"{frames[0].file}: has no {' or '.join(LABELS)} to test against")
+        engine = make_engine(potential, compute)
+        evaluated = [(frame, engine(frame.atoms, frame.location)) for frame in frames]
+        if report:
+            from symmforce.report.page import write_report  # It brings matplotlib, which is slow to import.
 
-        write_report(report, Path(model).name, potential, {"test": evaluated}, compute)
+            write_report(report, Path(model).name, potential, {"test": evaluated}, compute)
     return frames, errors(evaluated)

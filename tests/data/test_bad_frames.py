@@ -75,7 +75,9 @@ REAL_OUTLIERS = {
 
 
 @pytest.mark.parametrize("stiffness", [0.3, 1, 2.5], ids=["like lithium", "EMT", "like tungsten"])
-@pytest.mark.parametrize("names", [*([name] for name in REAL_OUTLIERS), list(REAL_OUTLIERS)], ids=lambda n: n[-1])
+@pytest.mark.parametrize(
+    "names", [*([name] for name in REAL_OUTLIERS), list(REAL_OUTLIERS)], ids=lambda n: n[-1]
+)
 def test_real_outliers_stay(names, stiffness):
     frames = alloy_frames(40) + [labelled(REAL_OUTLIERS[name](), ["energy", "forces"]) for name in names]
     frames = [spoiled(atoms, lambda e: stiffness * e, stiffness) for atoms in frames]
@@ -86,7 +88,9 @@ def test_training_leaves_a_bad_frame_out_unless_it_is_told_to_keep_it():
     frames, options = alloy_frames(40), TINY | {"epochs": 2, "valid_fraction": 0}
     clean = symmforce.train(frames[1:], **options)
     frames[0] = spoiled(frames[0], overlap=True)
-    with pytest.warns(DataWarning, match=r"1 of 40 frames look wrong, and are left out.*\n  frames, frame 1: "):
+    with pytest.warns(
+        DataWarning, match=r"1 of 40 frames look wrong, and are left out.*\n  frames, frame 1: "
+    ):
         screened = symmforce.train(frames, **options)
     assert screened.metadata["errors"] == clean.metadata["errors"]
     with pytest.warns(DataWarning, match="are kept"):

@@ -105,7 +105,9 @@ def _geometry(frame: Frame) -> Geometry:
     shells = np.maximum(1 - abs(lengths[lengths < REACH, None] - SHELLS) / (SHELLS[1] - SHELLS[0]), 0).sum(0)
     close = np.flatnonzero(lengths < SHELLS[0])
     pairs = np.stack([center[close], neighbor[close]], 1)
-    energies, pushes = zbl_energy_and_force(*atoms.numbers[pairs].T, distances[close])
+    energies, pushes = zbl_energy_and_force(
+        atoms.numbers[center[close]], atoms.numbers[neighbor[close]], distances[close]
+    )
     overlap = None
     if len(close) and frame.forces is not None and lengths[close[worst := pushes.argmax()]] < OVERLAP:
         force = np.linalg.norm(frame.forces[pairs[worst]], axis=1).max()
@@ -218,7 +220,7 @@ def _fractions(frames: Sequence[Frame]) -> np.ndarray:
 
 def _has_rare_element(frames: list[Frame]) -> np.ndarray:
     is_present = _fractions(frames) > 0
-    return is_present[:, is_present.sum(0) < MIN_FRAMES_OF_ELEMENT].any(1)
+    return is_present @ (is_present.sum(0) < MIN_FRAMES_OF_ELEMENT)
 
 
 def _energies(frames: list[Frame]) -> np.ndarray:

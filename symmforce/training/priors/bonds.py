@@ -28,6 +28,10 @@ MAX_ATOMS = 500  # A larger frame would fill a batch by itself.
 PULL_QUANTILE = 0.99  # of the pulls in the data, which a stretched bond must reach
 SHORTEST_STRETCH = 1.05  # times the longest bond in the data
 LONGEST_STRETCH = 1.55  # times the median bond. A Morse bond there still has over half of its greatest pull.
+# An atom that comes this near to a third as its bond is stretched may pass over to it, as a proton does in
+# ice.
+ACCEPTOR_REACH = 1.9  # sums of covalent radii
+ACCEPTOR_COSINE = 0.5  # of the widest angle between the stretch and the way to that third atom
 BATCH_SHARE = 0.12  # of a batch's atoms
 WEIGHT = 3e-4  # of each bond, in the squared loss
 
@@ -121,14 +125,18 @@ def _sample_cuts(examples: ExampleSet, numbers: Sequence[int]) -> list[Cut]:
         choices = bonds[is_lasting[example.neighborhoods.pair[bonds]]]
         if not len(choices):
             return {}
-        return {k: _cut(example, bonds, choices[int(chances[k] * len(choices))], len(numbers)) for k in draws}
+        return {k: _cut(example, bonds, choices[int(chances[k] * len(choices))], radii) for k in draws}
 
     by_draw = {k: cut for cuts in examples.map(cuts_of) for k, cut in cuts.items() if cut}
     return [by_draw[k] for k in sorted(by_draw)]
 
 
-def _cut(example: Example, bonds: np.ndarray, edge: int, elements: int) -> Cut | None:
-    """Cut at one of the bonds, or answer None if it is in a ring or in a chain through the periodic cell."""
+def _cut(example: Example, bonds: np.ndarray, edge: int, radii: np.ndarray) -> Cut | None:
+    """Cut at one of the bonds, given the covalent radii of the elements.
+
+    The answer is None for a bond in a ring or in a chain through the periodic cell, and for one whose atom
+    has somewhere to go.
+    """
     structure = example.neighborhoods
     center = structure.center
     i, j = center[edge], structure.neighbor[edge]
@@ -143,6 +151,21 @@ def _cut(example: Example, bonds: np.ndarray, edge: int, elements: int) -> Cut |
     moving = fragment == fragment[j]
     length = float(np.linalg.norm(structure.vectors[edge]))
     direction = structure.vectors[edge] / length
+    stretch = (LONGEST_STRETCH - 1) * structure.vectors[edge]
+    if any(_has_somewhere_to_go(structure, fragment, *end, radii) for end in ((j, stretch), (i, -stretch))):
+        return None
     low, high = sorted(structure.element[[i, j]])
     pull = -float(example.targets["forces"][moving].sum(0) @ direction)
-    return Cut(structure, moving, direction, length, int(low * elements + high), pull)
+    return Cut(structure, moving, direction, length, int(low * len(radii) + high), pull)
+
+
+def _has_somewhere_to_go(
+    structure: Neighborhoods, fragment: np.ndarray, atom: int, move: np.ndarray, radii: np.ndarray
+) -> bool:
+    """Whether moving an atom with its fragment takes it towards a bond with an atom of another fragment."""
+    edges = (structure.center == atom) & (fragment[structure.neighbor] != fragment[atom])
+    vectors = structure.vectors[edges]
+    bond_lengths = radii[structure.element[atom]] + radii[structure.element[structure.neighbor[edges]]]
+    is_ahead = vectors @ move > ACCEPTOR_COSINE * np.linalg.norm(vectors, axis=1) * np.linalg.norm(move)
+    is_near = np.linalg.norm(vectors - move, axis=1) < ACCEPTOR_REACH * bond_lengths
+    return bool((is_ahead & is_near).any())
