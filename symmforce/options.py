@@ -47,9 +47,8 @@ def _weight_option(label: Label) -> Any:
 
 
 @dataclass(frozen=True)
-@with_fields({f"{form}_key": (str | None, _key_option(form)) for form in all_forms()})
-class DataOptions:
-    """The units of a file's numbers and, as `energy_key` and so on, the keys that hold the labels."""
+class ReadOptions:
+    """What a file may leave unsaid: the units of its numbers, and the elements of its types."""
 
     energy_unit: str | None = option(
         None, "Unit of energies: eV (default; Hartree in input.data), meV, Hartree, Ry, kcal/mol or kJ/mol."
@@ -58,6 +57,13 @@ class DataOptions:
         None, "Unit of lengths: Angstrom (default; Bohr in input.data), Bohr or nm."
     )
     stress_unit: str | None = option(None, "Unit of stresses: energy/length³ (default), GPa, kbar or bar.")
+    elements: str | None = option(None, "Elements of numbered types, in order, as in Si,O.")
+
+
+@dataclass(frozen=True)
+@with_fields({f"{form}_key": (str | None, _key_option(form)) for form in all_forms()})
+class DataOptions(ReadOptions):
+    """The options for reading and, as `energy_key` and so on, the keys that hold the labels."""
 
     def key_of(self, form: str) -> str | None:
         return getattr(self, f"{form}_key")
@@ -219,6 +225,8 @@ def value_type(entry: Field) -> Any:
 
 def _checked(entry: Field, value: Any, origin: str) -> Any:
     kind = value_type(entry)
+    if entry.name == "elements" and isinstance(value, list | tuple):
+        value = ",".join(map(str, value))
     if kind in (int, float):
         low, high = entry.metadata["low"], entry.metadata["high"]
         wanted = f"{'a whole number' if kind is int else 'a number'} from {low:g} to {high:g}"

@@ -74,7 +74,7 @@ class Potential(Model):
         from symmforce.data.reading import structures_of  # It brings ase.io, which is slow to import.
 
         evaluator = self._evaluator(options)
-        structures = structures_of(frames)
+        structures = structures_of(frames, choose(ReadOptions, options))
         results = evaluator(evaluator.prepare(atoms, location) for location, atoms in structures)
         return [ase_results(outputs, atoms) for (_, atoms), outputs in zip(structures, results, strict=True)]
 

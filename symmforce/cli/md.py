@@ -5,10 +5,10 @@ import typer
 
 from symmforce.cli.flags import ModelFile, Overwrite, with_flags
 from symmforce.cli.terminal import say
-from symmforce.options import ComputeOptions, DynamicsOptions, GuardOptions
+from symmforce.options import ComputeOptions, DynamicsOptions, GuardOptions, ReadOptions
 
 
-@with_flags(DynamicsOptions, GuardOptions, ComputeOptions)
+@with_flags(DynamicsOptions, GuardOptions, ReadOptions, ComputeOptions)
 def md(
     model: ModelFile,
     start: Annotated[Path, typer.Argument(help="A structure; of several, the last.")],

@@ -5,10 +5,10 @@ import typer
 
 from symmforce.cli.flags import ModelFile, Overwrite, with_flags
 from symmforce.cli.terminal import say
-from symmforce.options import ComputeOptions, SelectOptions
+from symmforce.options import ComputeOptions, ReadOptions, SelectOptions
 
 
-@with_flags(ComputeOptions)
+@with_flags(ReadOptions, ComputeOptions)
 def select(
     model: ModelFile,
     pool: Annotated[list[Path], typer.Argument(help="Structures to pick from, such as a trajectory.")],

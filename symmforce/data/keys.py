@@ -41,6 +41,7 @@ _OTHER_QUANTITY = _words(
 # With one of these, it is a part of the label, the label after some arithmetic, or in a unit of its own.
 _RELATED_QUANTITY = _words(
     """per peratom local site mean formation binding cohesive atomization atomisation adsorption interaction
+    inter intra intermolecular intramolecular
     relative rel delta diff difference zero gibbs surface vacancy defect strain hydrostatic shear magnetic mag
     xc exchange correlation nuclear repulsion ewald electrostatic coulomb dispersion correction entropy
     hartree ha au ry kcal kcalmol kj kjmol mev gpa kbar bar"""

@@ -9,23 +9,27 @@ from typing import Any
 from ase import Atoms
 
 from symmforce.data.checks.units import unit_warnings
-from symmforce.data.formats import read_structures
+from symmforce.data.formats import read_contents
+from symmforce.data.formats.ase_io import detached
+from symmforce.data.formats.contents import Contents, describe_losses
+from symmforce.data.labelling.declared_units import convert_in_place
+from symmforce.data.units import Conversion, conversion
 from symmforce.data.frame import IN_MEMORY, Frame, location_of
 from symmforce.data.labelling.labeller import Labeller, StoredLabels
 from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath
 from symmforce.labels import LABELS
-from symmforce.options import DataOptions, refuse_unknown
+from symmforce.options import DataOptions, ReadOptions, refuse_unknown
 
 Source = FilePath | Atoms | Iterable[FilePath | Atoms]
 _NO_OPTIONS = DataOptions()
 
 
 def read(source: Source, **data_options: str | None) -> list[Atoms]:
-    """Read one or more files into `ase.Atoms` in eV and Å, with energy, forces and stress attached.
+    """Read files or folders into `ase.Atoms` in eV and Å, with energy, forces and stress attached.
 
-    The options are `energy_key`, `forces_key`, `stress_key`, `virial_key`, `energy_unit`, `length_unit` and
-    `stress_unit`. Other fields stay in `info` and `arrays`.
+    The options are `energy_key`, `forces_key`, `stress_key`, `virial_key`, `energy_unit`, `length_unit`,
+    `stress_unit` and `elements`. Other fields stay in `info` and `arrays`.
     """
     refuse_unknown(data_options, [DataOptions])
     options = DataOptions(**data_options)
@@ -43,32 +47,46 @@ def load_frames(source: Source, options: DataOptions = _NO_OPTIONS) -> list[Fram
         if isinstance(item, Atoms):
             frames.append(labeller.from_memory(item, index))
         else:
-            structures = read_structures(item, options)
-            frames += [
-                labeller.label(atoms, os.fspath(item), number) for number, atoms in enumerate(structures)
-            ]
+            for contents in _contents_of(item, options):
+                for number, atoms in enumerate(contents.structures):
+                    frames.append(labeller.label(atoms, contents.file, number, contents.has_fixed_units))
     if not frames:
         raise InputError("no frames were given")
     labeller.check_named_keys(list(_by_file(frames)))
     messages = list(labeller.warnings())
     for file, group in _by_file(labeller.new_frames).items():
-        messages += [f"{file}: {message}" for message in unit_warnings(group, options)]
+        messages += [f"{file}: {message}" for message in unit_warnings(group, options, labeller.declared[file])]
     for message in messages:
         warnings.warn(message, DataWarning, stacklevel=2)
     return frames
 
 
-def structures_of(source: Source) -> list[tuple[str, Atoms]]:
-    """Each structure, after what a message calls it. Labels are not looked at."""
+def structures_of(source: Source, options: ReadOptions = _NO_OPTIONS) -> list[tuple[str, Atoms]]:
+    """Each structure in eV and Å, after what a message calls it. No label is chosen or checked."""
     found = []
     for index, item in enumerate(listed(source)):
         if isinstance(item, Atoms):
-            found.append((location_of(IN_MEMORY, index), item))
-        else:
-            found += [
-                (location_of(os.fspath(item), k), atoms) for k, atoms in enumerate(read_structures(item))
-            ]
+            atoms = item
+            if conversion(options) != Conversion():
+                atoms = detached(item)
+                convert_in_place(atoms, options)
+            found.append((location_of(IN_MEMORY, index), atoms))
+            continue
+        for contents in _contents_of(item, options):
+            for number, atoms in enumerate(contents.structures):
+                if not contents.has_fixed_units:
+                    convert_in_place(atoms, options)
+                found.append((location_of(contents.file, number), atoms))
     return found
+
+
+def _contents_of(path: FilePath, options: ReadOptions) -> list[Contents]:
+    """What a file or a folder holds, with one warning for all the steps that are left out."""
+    files = read_contents(path, options)
+    if losses := describe_losses(files):
+        name = files[0].file if len(files) == 1 else os.fspath(path)
+        warnings.warn(f"{name}: {losses}", DataWarning, stacklevel=3)
+    return files
 
 
 def describe_keys(frames: list[Frame]) -> list[str]:

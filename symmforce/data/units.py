@@ -1,12 +1,14 @@
-"""Factors from the units that a user names to eV and Å."""
+"""Factors from the units that a user or a file names to eV and Å."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from ase import units
 
 from symmforce.errors import InputError
-from symmforce.options import DataOptions
+from symmforce.labels import LABELS
+from symmforce.options import ReadOptions
 
 # Each unit's factor and spellings. Messages list the first spelling.
 _Units = list[tuple[float, tuple[str, ...]]]
@@ -24,6 +26,7 @@ _LENGTH: _Units = [
     (units.nm, ("nm", "nanometer", "nanometre")),
     (units.nm / 1000, ("pm",)),
 ]
+_FORCE: _Units = [(units.Hartree / units.Bohr, ("au", "atomic"))]
 _PRESSURE: _Units = [
     (units.GPa, ("GPa",)),
     (1000 * units.bar, ("kbar", "kB", "kilobar")),
@@ -43,24 +46,62 @@ class Conversion:
     energy: float = 1.0
     length: float = 1.0
     stress: float = 1.0
+    declared: Mapping[str, float] = field(default_factory=dict)  # a file's own, by key or by quantity
+
+    def factor(self, key: str, form: str) -> float:
+        """The factor for the field `key`, which holds the quantity `form`."""
+        for name in (key.lower(), form):
+            if name in self.declared:
+                return self.declared[name]
+        if form == "stress":
+            return self.stress
+        if form == "virial":
+            return self.energy
+        return self.energy ** LABELS[form].energy_power / self.length ** -LABELS[form].length_power
 
 
-def conversion(options: DataOptions) -> Conversion:
-    energy = _factor(options.energy_unit, _ENERGY, "--energy-unit")
-    length = _factor(options.length_unit, _LENGTH, "--length-unit")
+def conversion(options: ReadOptions) -> Conversion:
+    energy = _named(options.energy_unit, "energy", _ENERGY)
+    length = _named(options.length_unit, "length", _LENGTH)
     if options.stress_unit is None:
         return Conversion(energy, length, energy / length**3)
-    density = re.fullmatch(r"(.+)/(.+?)(?:\^3|\*\*3|3|³)", str(options.stress_unit).strip())
-    if density and (top := _find(density[1], _ENERGY)) and (bottom := _find(density[2], _LENGTH)):
-        return Conversion(energy, length, top / bottom**3)
-    return Conversion(energy, length, _factor(options.stress_unit, _PRESSURE, "--stress-unit"))
+    return Conversion(energy, length, _named(options.stress_unit, "stress", _PRESSURE))
 
 
-def _factor(name: str | None, table: _Units, option: str) -> float:
-    factor = 1.0 if name is None else _find(str(name), table)
+def find_unit(name: str, quantity: str) -> float | None:
+    """The factor of a unit of length, energy, forces, stress or virial, or None if it is no such unit."""
+    if quantity == "length":
+        return _find(name, _LENGTH)
+    if quantity in ("energy", "virial"):
+        return _find(name, _ENERGY)
+    if quantity == "forces":
+        return _ratio(name, "", 1) or _find(name, _FORCE)
+    if quantity == "stress":
+        return _ratio(name, r"(?:\^3|\*\*3|3|³)", 3) or _find(name, _PRESSURE)
+    return None
+
+
+def printed_unit(name: str, quantity: str) -> float:
+    """The factor of a unit that a program prints. The caller adds the place to the ValueError."""
+    factor = find_unit(name, quantity)
+    if factor is None:
+        raise ValueError(f"{name!r} is not a known unit of {quantity}")
+    return factor
+
+
+def _ratio(name: str, exponent: str, power: int) -> float | None:
+    """The factor of an energy over a power of a length."""
+    match = re.fullmatch(rf"(.+)/(.+?){exponent}", name.strip())
+    if match and (energy := _find(match[1], _ENERGY)) and (length := _find(match[2], _LENGTH)):
+        return energy / length**power
+    return None
+
+
+def _named(name: str | None, quantity: str, table: _Units) -> float:
+    factor = 1.0 if name is None else find_unit(str(name), quantity)
     if factor is None:
         known = ", ".join(spellings[0] for _, spellings in table)
-        raise InputError(f"{option}: unknown unit {name!r}; choose from {known}")
+        raise InputError(f"--{quantity}-unit: unknown unit {name!r}; choose from {known}")
     return factor
 
 

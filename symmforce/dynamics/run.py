@@ -13,14 +13,14 @@ from symmforce.backends import make_engine
 from symmforce.backends.integrator import MAX_MOVE, Motion
 from symmforce.backends.interface import Engine
 from symmforce.compute import Compute
-from symmforce.data.formats import read_structures
 from symmforce.data.formats.ase_io import detached
+from symmforce.data.reading import structures_of
 from symmforce.dynamics.start import constraints_for, set_in_motion, starting_atoms
 from symmforce.dynamics.trajectory import Sample, Trajectory
 from symmforce.errors import InputError, SimulationError
 from symmforce.files import FilePath
 from symmforce.inference.guard import Guard
-from symmforce.options import ComputeOptions, DynamicsOptions, GuardOptions, choose, refuse_unknown
+from symmforce.options import ComputeOptions, DynamicsOptions, GuardOptions, ReadOptions, choose, refuse_unknown
 from symmforce.potential import Potential, as_potential
 
 logger = logging.getLogger(__name__)
@@ -63,14 +63,13 @@ def md(
 
     The options are the flags of `symmforce md`. If the system blows up, this raises a `SimulationError`.
     """
-    refuse_unknown(options, (DynamicsOptions, GuardOptions, ComputeOptions))
+    refuse_unknown(options, (DynamicsOptions, GuardOptions, ReadOptions, ComputeOptions))
     settings = choose(DynamicsOptions, options)
     trajectory = Trajectory(output, inputs=[model, start])
     model = as_potential(model)
     location = "the structure" if isinstance(start, Atoms) else str(start)
-    atoms = starting_atoms(
-        detached(start) if isinstance(start, Atoms) else read_structures(start)[-1], location
-    )
+    _, structure = structures_of(start, choose(ReadOptions, options))[-1]
+    atoms = starting_atoms(detached(structure), location)
     with trajectory.locked():
         step, time = 0, 0.0
         if last := trajectory.prepare(atoms, resume, overwrite):

@@ -20,7 +20,7 @@ from symmforce.files import FilePath, claimed, refuse_inputs
 from symmforce.inference.evaluator import Evaluator
 from symmforce.interfaces.calculator import SymmForceCalculator
 from symmforce.model.uncertainty import Uncertainty
-from symmforce.options import ComputeOptions, SelectOptions, choose, refuse_unknown
+from symmforce.options import ComputeOptions, ReadOptions, SelectOptions, choose, refuse_unknown
 from symmforce.potential import Potential, as_potential
 
 logger = logging.getLogger(__name__)
@@ -38,9 +38,9 @@ def select(
 ) -> list[int]:
     """The indices of `count` frames that are uncertain and unlike each other, the most valuable first.
 
-    With `output`, they are written there too. The options are the calculator's.
+    With `output`, they are written there too. The options are the calculator's and the reader's.
     """
-    refuse_unknown(options, [ComputeOptions])
+    refuse_unknown(options, [ReadOptions, ComputeOptions])
     count = choose(SelectOptions, {"count": count}).count
     pool = listed(pool)
     if output is not None:
@@ -48,7 +48,7 @@ def select(
         refuse_inputs([output], [model, *pool])
     with claimed(output, overwrite):
         evaluator = Evaluator(as_potential(model), Compute.choose(**options))
-        structures = structures_of(pool)
+        structures = structures_of(pool, choose(ReadOptions, options))
         uncertainty = deepcopy(evaluator.model.required_uncertainty()).cpu()
         if count > len(structures):
             raise InputError(f"{count} frames are asked for, but the pool has only {len(structures)}")

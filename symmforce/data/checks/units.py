@@ -3,7 +3,7 @@
 Each test asks that many frames be far from anything usual, so that a few extreme ones raise no alarm.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import pairwise, product
 
 import numpy as np
@@ -23,21 +23,29 @@ _NOBLE_GASES = [2, 10, 18, 36, 54, 86]  # far apart and soft, in any unit
 _SOFT_METALS = [3, 11, 19, 20, 37, 38, 55, 56, 80]  # lithium has a fifth of the usual stiffness
 
 
-def unit_warnings(frames: list[Frame], options: DataOptions) -> Iterator[str]:
-    """A message for each unit that looks wrong. Naming eV or Å outright vouches for it."""
+def unit_warnings(frames: list[Frame], options: DataOptions, declared: Collection[str] = ()) -> Iterator[str]:
+    """A message for each unit that looks wrong. Naming eV or Å outright vouches for it.
+
+    `declared` holds the quantities whose units the file gives itself.
+    """
     units = conversion(options)
+
+    def is_in_doubt(quantity: str) -> bool:
+        is_vouched_for = getattr(options, f"{quantity}_unit") is not None and getattr(units, quantity) == 1
+        return quantity not in declared and not is_vouched_for
+
     bonded = [frame for frame in frames if len(frame.atoms) > 1 or frame.atoms.pbc.any()]
     sample = [
         frame for frame in _evenly_spaced(bonded) if not np.isin(frame.atoms.numbers, _NOBLE_GASES).any()
     ]
     bonds = [_nearest_bonds(frame.atoms) for frame in sample]
-    if (options.length_unit is None or units.length != 1) and (problem := _length_problem(bonds)):
+    if is_in_doubt("length") and (problem := _length_problem(bonds)):
         yield f"{problem}; name the file's unit with --length-unit"
-    if options.energy_unit is None or units.energy != 1:
+    if is_in_doubt("energy") and "forces" not in declared:
         problem = _large_energy_problem(bonded) or _small_energy_problem(bonded, sample, bonds)
         if problem:
             yield f"{problem}; name the file's unit with --energy-unit"
-    if (options.stress_unit is None or units.stress != 1) and (problem := _stress_problem(frames)):
+    if is_in_doubt("stress") and (problem := _stress_problem(frames)):
         yield f"{problem}; name the file's unit with --stress-unit"
 
 

@@ -1,66 +1,100 @@
 """Reading files into `ase.Atoms`, with every field kept and none interpreted as a label."""
 
 import os
-import re
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable
 
 from ase import Atoms
-from ase.io.formats import UnknownFileTypeError, filetype, get_compression, ioformats
 
 from symmforce.data.formats.ase_io import read_with_ase
+from symmforce.data.formats.contents import Contents, describe_losses
+from symmforce.data.formats.deepmd import read_deepmd
 from symmforce.data.formats.extxyz import read_extxyz
+from symmforce.data.formats.folders import DEEPMD, data_in
+from symmforce.data.formats.lammps_dump import read_lammps_dump
+from symmforce.data.formats.mtp import read_mtp
+from symmforce.data.formats.npz import read_npz
+from symmforce.data.formats.outputs.aims import Aims
+from symmforce.data.formats.outputs.castep import Castep
+from symmforce.data.formats.outputs.cp2k import Cp2k
+from symmforce.data.formats.outputs.cp2k_trajectory import refuse_other_vectors
+from symmforce.data.formats.outputs.espresso import Espresso
+from symmforce.data.formats.outputs.gaussian import Gaussian
+from symmforce.data.formats.outputs.ml_ab import MlAb
+from symmforce.data.formats.outputs.orca import Orca
+from symmforce.data.formats.outputs.outcar import Outcar
+from symmforce.data.formats.outputs.steps import Steps
+from symmforce.data.formats.outputs.vasprun import read_vasprun
+from symmforce.data.formats.recognition import format_of
 from symmforce.data.formats.runner import read_runner
-from symmforce.data.formats.text import open_text
+from symmforce.data.frame import location_of
 from symmforce.data.geometry import check_structure
 from symmforce.errors import InputError
 from symmforce.files import FilePath
-from symmforce.options import DataOptions
+from symmforce.options import ReadOptions
 
-_NO_OPTIONS = DataOptions()
+_NO_OPTIONS = ReadOptions()
+
+_OUTPUTS: dict[str, Callable[[str], Steps]] = {
+    "vasp-out": Outcar.read,
+    "vasp-xml": read_vasprun,
+    "espresso-out": Espresso.read,
+    "cp2k-out": Cp2k.read,
+    "gaussian-out": Gaussian.read,
+    "orca-output": Orca.read,
+    "castep-castep": Castep.read,
+    "aims-output": Aims.read,
+}
+_STEP_READERS = _OUTPUTS | {"vasp-ml-ab": MlAb.read}
+_FRAME_READERS: dict[str, Callable[[str, ReadOptions], list[Atoms]]] = {
+    "extxyz": lambda path, _: read_extxyz(path),
+    "npz": lambda path, _: read_npz(path),
+    "runnerdata": read_runner,
+    "mtp": read_mtp,
+    "lammps-dump-text": read_lammps_dump,
+    DEEPMD: read_deepmd,
+}
+# These formats hold numbers in whatever units their writer chose. Every other one has fixed units.
+_OPEN_UNITS = {"extxyz", "runnerdata", "npz", "traj", "db", "json"}
+_OPEN_UNITS |= {"lammps-data", "lammps-dump-text", "lammps-dump-binary"}
 
 
-def read_structures(path: FilePath, options: DataOptions = _NO_OPTIONS) -> list[Atoms]:
-    """Every frame of a file, each field under its own key in `info` or `arrays`.
+def read_contents(path: FilePath, options: ReadOptions = _NO_OPTIONS) -> list[Contents]:
+    """What a file holds, or each of the data files in a folder. At least one frame is among it."""
+    name = os.fspath(path)
+    # Unlike Path's methods, these answer False for a name that the system rejects.
+    if os.path.isdir(name):  # noqa: PTH112
+        formats = data_in(name, _OUTPUTS)
+    elif os.path.exists(name) and not os.path.isfile(name):  # noqa: PTH110, PTH113
+        raise InputError(f"{name}: is a pipe or a device, not a file")
+    else:
+        formats = {name: format_of(name)}
+    files = [_read_file(file, file_format, options) for file, file_format in formats.items()]
+    if not any(contents.structures for contents in files):
+        if losses := describe_losses(files):
+            raise InputError(f"{name}: has no step that can be used; {losses}")
+        if _STEP_READERS.keys() & formats.values():
+            raise InputError(f"{name}: has no self-consistent step with an energy, or is cut off before one")
+        raise InputError(f"{name}: holds no frames")
+    return files
 
-    Multiplied by `conversion(options)`, the values are in eV and Å. To that end an `input.data` file is
+
+def read_structures(path: FilePath, options: ReadOptions = _NO_OPTIONS) -> list[Atoms]:
+    """Every frame of a file or a folder, each field under its own key in `info` or `arrays`.
+
+    Formats with fixed units give eV and Å, and the others their own numbers. An `input.data` file is
     converted from atomic units here, for each unit that `options` leaves open.
     """
-    name = os.fspath(path)
-    file_format = _format_of(name)
-    if file_format == "extxyz":
-        frames = read_extxyz(name)
-    elif file_format == "runnerdata":
-        frames = read_runner(name, options)
+    return [atoms for contents in read_contents(path, options) for atoms in contents.structures]
+
+
+def _read_file(path: str, file_format: str, options: ReadOptions) -> Contents:
+    if file_format in _STEP_READERS:
+        steps = _STEP_READERS[file_format](path)
+    elif file_format in _FRAME_READERS:
+        steps = Steps(_FRAME_READERS[file_format](path, options))
     else:
-        frames = read_with_ase(name, file_format)
-    if not frames:
-        raise InputError(f"{name}: holds no frames")
-    for number, atoms in enumerate(frames, 1):
-        check_structure(atoms, f"{name}, frame {number}")
-    return frames
-
-
-def _format_of(path: str) -> str:
-    # Unlike Path's methods, these answer False for a name that the system rejects.
-    if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113
-        raise InputError(f"{path}: is a directory or a pipe, not a file; name the data files themselves")
-    with open_text(path) as stream:
-        head = stream.read(4096)
-    if (
-        Path(get_compression(path)[0]).suffix.lower() in (".xyz", ".extxyz")
-        or re.match(r"\s*\d+[ \t]*\n.*(properties|lattice)\s*=", head, re.IGNORECASE)
-        or not head.strip()
-    ):
-        return "extxyz"
-    if re.match(
-        r"(?:\s*+#.*+)*+\s*+begin\b.*\s+(comment|lattice|atom|energy|charge|c|#)\s", head, re.IGNORECASE
-    ):
-        return "runnerdata"
-    with suppress(UnknownFileTypeError, OSError, EOFError):
-        # ASE takes a relative name that starts with "mysql" or "postgres" for a server.
-        if (guess := filetype(str(Path(path).absolute()))) in ioformats:
-            return guess
-    if re.match(r"\s*\d+[ \t]*\n", head):
-        return "extxyz"
-    raise InputError(f"{path}: not extxyz, input.data, or any format that ASE recognises")
+        steps = Steps(read_with_ase(path, file_format))
+    refuse_other_vectors(path, steps.frames)
+    for index, atoms in enumerate(steps.frames):
+        check_structure(atoms, location_of(path, index))
+    return Contents(path, steps.frames, file_format not in _OPEN_UNITS, steps.left_out, steps.is_cut_off)

@@ -11,7 +11,6 @@ from ase import Atoms
 from ase.calculators.calculator import all_properties
 from ase.constraints import FixAtoms, FixCartesian, FixScaled
 
-from symmforce.data.formats.text import excerpt
 from symmforce.errors import InputError
 
 _PER_ATOM_RESULTS = {"forces", "energies", "stresses", "charges", "magmoms", "born_effective_charges"}
@@ -23,10 +22,11 @@ def read_with_ase(path: str, file_format: str) -> list[Atoms]:
     try:
         for atoms in _frames(str(Path(path).absolute()), file_format):
             frames.append(detached(atoms))
+            if file_format == "lammps-dump-binary":  # ASE invents an energy of zero.
+                frames[-1].info.pop("energy", None)
     except Exception as error:  # ASE's parsers fail with every kind of exception
-        cause = excerpt(f"{type(error).__name__}: {error}".rstrip(": "), 120)
         location = f"{path}, frame {len(frames) + 1}" if frames else path
-        raise InputError(f"{location}: ASE cannot read it as {file_format}: {cause}") from error
+        raise InputError(f"{location}: ASE cannot read it as {file_format}; it is damaged, cut off or in another format") from error
     return frames
 
 

@@ -21,6 +21,7 @@ from symmforce.data.formats.extxyz_columns import (
     parse_word_by_word,
 )
 from symmforce.data.formats.extxyz_comment import parse_comment_line
+from symmforce.data.formats.species import NUMBERS, set_species
 from symmforce.data.formats.text import NumberedLine, excerpt, numbered_lines, open_text, parse_reals
 from symmforce.errors import InputError
 from symmforce.limits import MAX_ATOMS
@@ -83,12 +84,13 @@ def _read_frame(lines: Iterator[NumberedLine], count: int, path: str, frame: int
         arrays[column.name] = table[:, 0] if column.width == 1 else table
 
     species = arrays.pop("species", None)
-    numbers = arrays.pop("numbers", species)
-    if species is not None and species is not numbers and (species != numbers).any():
-        line = number + 1 + int(np.argmax(species != numbers))
+    if species is not None and "numbers" in arrays and (differs := NUMBERS[species] != arrays["numbers"]).any():
+        line = number + 1 + int(np.argmax(differs))
         raise InputError(f"{path}, line {line}: the symbol and the atomic number name different elements")
     atoms = Atoms(cell=cell, pbc=pbc, info=info)
-    atoms.arrays.update(arrays, numbers=numbers)  # the constructor would copy and check them again
+    atoms.arrays.update(arrays)  # the constructor would copy and check them again
+    if species is not None:
+        set_species(atoms, species)
     return atoms
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from ase.data import chemical_symbols
 
-from symmforce.data.formats.text import NumberedLine, excerpt, parse_element, parse_real
+from symmforce.data.formats.species import parse_species
+from symmforce.data.formats.text import NumberedLine, excerpt, parse_real
 from symmforce.data.keys import may_be_forces
 from symmforce.errors import InputError
 
@@ -86,7 +87,7 @@ def _column(name: str, kind: str, count: str) -> Column:
         raise ValueError(f"Properties has {excerpt(f'{name}:{kind}:{count}')}, not name:R|I|S|L:width")
     width = int(count)
     if (kind, width) == ("S", 1) and name.lower() in _SYMBOL_NAMES:
-        return Column("species", 1, int, parse_element)
+        return Column("species", 1, int, parse_species)
     if (kind, width) == ("I", 1) and name.lower() in _NUMBER_NAMES:
         return Column("numbers", 1, int, _parse_atomic_number)
     if kind in "RI" and width == 3 and name.lower() in _POSITION_NAMES:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from symmforce.data.formats.text import excerpt, parse_real
+from symmforce.data.keys import meaning_of
+from symmforce.data.units import find_unit
 
 BOOLEANS = {"T": True, "F": False} | {
     spelling(word): word == "true"
@@ -46,6 +48,8 @@ _REALS = re.compile(
         (?:\ |$) )++""",
     re.IGNORECASE | re.VERBOSE,
 )
+_VALUE_WITH_UNIT = re.compile(r"([-+−\d.eEdD,\s]*[\d.])\s*([(\[]?[A-Za-z].*)")
+_AROUND_UNIT = "()[],;"
 _MEANINGFUL_PAIR = re.compile(r"(lattice|properties|energy)\s*=", re.IGNORECASE)
 
 
@@ -54,7 +58,8 @@ def parse_comment_line(line: str) -> dict[str, Any]:
     line = line.strip()
     if "=" in line:
         try:
-            return {key: _typed(key, text) for key, text in _split_pairs(line).items()}
+            pairs = _with_units_apart(_split_pairs(line))
+            return {key: _typed(key, text) for key, text in pairs.items()}
         except ValueError:
             if _MEANINGFUL_PAIR.search(line):
                 raise
@@ -65,6 +70,7 @@ def _split_pairs(line: str) -> dict[str, tuple[str, bool]]:
     """Each key's text, and whether that is a list in brackets."""
     pairs: dict[str, tuple[str, bool]] = {}
     position = 0
+    previous = ""
     while position < len(line):
         match = _PAIR.match(line, position)
         if match is None:
@@ -74,6 +80,10 @@ def _split_pairs(line: str) -> dict[str, tuple[str, bool]]:
         if len(key) > 1 and key[0] == key[-1] == '"':
             key = _unescape(key[1:-1])
         kind = match.lastgroup or "key"
+        if kind == "key" and _is_unit_of(previous, key):  # as in energy=3.98 Ha
+            _declare_unit(pairs, previous, key)
+            continue
+        previous = key
         text = {"key": "T", "equals": ""}.get(kind, match[kind])
         if kind == "quoted":
             text = _unescape(text)
@@ -83,6 +93,27 @@ def _split_pairs(line: str) -> dict[str, tuple[str, bool]]:
         if pairs.setdefault(key, value) != value:
             raise ValueError(f"{excerpt(key)} is given twice, with different values")
     return pairs
+
+
+def _with_units_apart(pairs: dict[str, tuple[str, bool]]) -> dict[str, tuple[str, bool]]:
+    """The pairs, with `energy="3.98 Ha"` and `energy=3.98Ha` as `energy=3.98 energy_unit=Ha`."""
+    for key, (text, is_list) in list(pairs.items()):
+        match = _VALUE_WITH_UNIT.fullmatch(text) if meaning_of(key) else None
+        if match and _is_unit_of(key, match[2]):
+            pairs[key] = match[1], is_list
+            _declare_unit(pairs, key, match[2])
+    return pairs
+
+
+def _is_unit_of(key: str, word: str) -> bool:
+    meaning = meaning_of(key)
+    return meaning is not None and find_unit(word.strip(_AROUND_UNIT), meaning.form) is not None
+
+
+def _declare_unit(pairs: dict[str, tuple[str, bool]], key: str, word: str) -> None:
+    value = word.strip(_AROUND_UNIT), False
+    if pairs.setdefault(f"{key}_unit", value) != value:
+        raise ValueError(f"{excerpt(key)} is given two different units")
 
 
 def _unescape(text: str) -> str:

@@ -12,10 +12,11 @@ import numpy as np
 from ase import Atoms
 from ase.units import Bohr, Hartree
 
-from symmforce.data.formats.text import excerpt, numbered_lines, open_text, parse_element, parse_real
+from symmforce.data.formats.species import parse_species, set_species
+from symmforce.data.formats.text import excerpt, numbered_lines, open_text, parse_real
 from symmforce.errors import InputError
 from symmforce.limits import MAX_ATOMS
-from symmforce.options import DataOptions
+from symmforce.options import ReadOptions
 
 # What follows `atom x y z element`, unless the `begin` line names the columns as RuNNer 2 does.
 _CLASSIC_COLUMNS = {"charge": 1, "atom_energy": 1, "forces": 3}
@@ -27,12 +28,12 @@ class _Structure:
 
     columns: dict[str, int]
     info: dict[str, Any]
-    numbers: list[int] = field(default_factory=list)
+    species: list[int] = field(default_factory=list)
     rows: list[list[float]] = field(default_factory=list)
     lattice: list[list[float]] = field(default_factory=list)
 
 
-def read_runner(path: str, options: DataOptions) -> list[Atoms]:
+def read_runner(path: str, options: ReadOptions) -> list[Atoms]:
     """Every structure. Hartree and Bohr become eV and Å, unless `options` names that unit itself."""
     energy_factor = Hartree if options.energy_unit is None else 1.0
     length_factor = Bohr if options.length_unit is None else 1.0
@@ -62,8 +63,9 @@ def read_runner(path: str, options: DataOptions) -> list[Atoms]:
 
 
 def _begin(words: list[str]) -> _Structure:
-    info = dict(word.split("=", 1) for word in words if word.startswith("set="))  # n2p2's train or test
-    names = [word for word in words if not word.startswith("set=")]
+    sets = [word for word in words if word.lower().startswith("set=")]  # n2p2's train or test
+    info = dict(word.lower().split("=", 1) for word in sets)
+    names = [word for word in words if word not in sets]
     if not names:
         return _Structure(_CLASSIC_COLUMNS, info)
     matches = [re.fullmatch(r"([\w-]+)(?:\(([1-9]\d{0,5})\))?", name) for name in names[2:]]
@@ -76,9 +78,9 @@ def _begin(words: list[str]) -> _Structure:
 def _add_line(structure: _Structure, keyword: str, words: list[str]) -> None:
     if keyword == "atom":
         _expect(keyword, words, 4 + sum(structure.columns.values()))
-        if len(structure.numbers) == MAX_ATOMS:
+        if len(structure.species) == MAX_ATOMS:
             raise ValueError(f"more atoms than the limit of {MAX_ATOMS:,}")
-        structure.numbers.append(parse_element(words.pop(3)))
+        structure.species.append(parse_species(words.pop(3)))
         structure.rows.append(_finite(words))
     elif keyword == "lattice":
         _expect(keyword, words, 3)
@@ -114,7 +116,8 @@ def _finish(structure: _Structure, energy_factor: float, length_factor: float) -
     if not structure.rows:
         raise ValueError("the frame has no 'atom' line")
     table = np.array(structure.rows)
-    atoms = Atoms(numbers=structure.numbers, positions=table[:, :3] * length_factor, info=structure.info)
+    atoms = Atoms(positions=table[:, :3] * length_factor, info=structure.info)
+    set_species(atoms, structure.species)
     if structure.lattice:
         atoms.set_cell(np.array(structure.lattice) * length_factor)
         atoms.pbc = True

@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from io import TextIOWrapper
 
-from ase.data import atomic_numbers
 from ase.io.formats import open_with_compression
 
 from symmforce.errors import InputError
@@ -16,7 +15,6 @@ from symmforce.limits import MAX_LINE_LENGTH
 
 NumberedLine = tuple[int, str]  # counted from 1
 
-_ELEMENTS = {symbol.lower(): number for symbol, number in atomic_numbers.items() if number > 0}
 _PYTHON_SPELLING = str.maketrans("dD−", "ee-")
 
 
@@ -28,7 +26,7 @@ def open_text(path: str) -> Iterator[TextIOWrapper]:
         with TextIOWrapper(open_with_compression(path, "rb"), "utf-8-sig", errors="replace") as stream:
             yield stream
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or f"it is damaged or cut off ({error})"
+        cause = getattr(error, "strerror", None) or "it is damaged or cut off, or not compressed as its name says"
         raise InputError(f"{path}: cannot read it: {cause}") from error
 
 
@@ -58,14 +56,6 @@ def parse_real(word: str) -> float:
 def parse_reals(text: str) -> list[float]:
     """The numbers in `text`, whatever brackets and commas stand between them."""
     return [parse_real(word) for word in re.findall(r"[^\s,;\[\]{}()]+", text)]
-
-
-def parse_element(symbol: str) -> int:
-    """The atomic number of a symbol in any case."""
-    try:
-        return _ELEMENTS[symbol.lower()]
-    except KeyError:
-        raise ValueError(f"{excerpt(symbol)} is not the symbol of an element") from None
 
 
 def excerpt(value: object, length: int = 50) -> str:

@@ -20,6 +20,7 @@ NO_KEY = "none"  # As the value of --stress-key and its like, this leaves the la
 
 _ENERGY_IN_WORDS = re.compile(r"(\b[Ee]nergy|\bE)[\s:=]+[-+]?\d+\.\d")  # as xtb and ORCA write it
 _LARGEST = 1e15  # This is far above any label in any unit, and its square still fits float32.
+_NO_VIRIAL = -1e6  # This is GPUMD's mark for a frame that has none.
 _VOIGT = [0, 4, 8, 5, 2, 1]  # xx yy zz yz xz xy in a flat 3×3 matrix
 
 
@@ -76,6 +77,10 @@ def find_labels(
             found = [(key, meanings[key].form) for key in similar if _is_label(atoms, key, label)]
             # Codes with smearing report both. ASE's `get_potential_energy` gives the other one, so we do too.
             found = [(key, form) for key, form in found if not meanings[key].is_free_energy] or found
+        if marked := [key for key, _ in found if label is STRESS and _is_marked_missing(atoms, key)]:
+            findings.used_keys += marked
+            found = [(key, form) for key, form in found if key not in marked]
+            similar = [key for key in similar if key not in marked]
         candidates = [_candidate(atoms, key, form, units, location) for key, form in found]
         for other in candidates[1:]:
             _check_agreement(candidates[0], other, location)
@@ -154,9 +159,7 @@ def _candidate(atoms: Atoms, key: str, form: str, units: Conversion, location: s
         raise InputError(f"{location}: {key} holds {bad}; a label must be finite and below {_LARGEST:g}")
     if label is STRESS:
         return Candidate(key, form, _as_stress(value, atoms, key, form, units, location).take(_VOIGT))
-    return Candidate(
-        key, form, value * (units.energy**label.energy_power / units.length**-label.length_power)
-    )
+    return Candidate(key, form, value * units.factor(key, form))
 
 
 def _as_stress(
@@ -171,13 +174,18 @@ def _as_stress(
             f"{location}: has {key}, but no cell with a volume; add a Lattice, or leave the label out with "
             f"--{form}-key {NO_KEY}"
         )
-    factor = units.stress if form == "stress" else -units.energy / volume
+    factor = units.factor(key, form) if form == "stress" else -units.factor(key, form) / volume
     # Rounding and numerical derivatives leave a little asymmetry; more means that the order is wrong.
     if (tensor - tensor.T).max() > 1e-2 * largest + 1e-6 / abs(factor):
         raise InputError(
             f"{location}: {key} is not symmetric; nine values are a 3×3 matrix, and six are xx yy zz yz xz xy"
         )
     return (tensor + tensor.T) * (factor / 2)
+
+
+def _is_marked_missing(atoms: Atoms, key: str) -> bool:
+    value = _shaped(atoms, key, STRESS)
+    return value is not None and bool((value == _NO_VIRIAL).any())
 
 
 def _is_placeholder(candidate: Candidate, atoms: Atoms) -> bool:

@@ -21,6 +21,10 @@ from symmforce.data.labelling.candidates import (
     find_labels,
     named_keys,
 )
+from symmforce.data.labelling.declared_units import scale_lengths, take_declarations
+from symmforce.data.labelling.free_energy import Smearing
+from symmforce.data.labelling.placeholders import drop_zero_placeholders
+from symmforce.data.labelling.unit_advice import doubts_about
 from symmforce.data.labelling.weights import find_weights
 from symmforce.data.units import Conversion, conversion
 from symmforce.errors import InputError
@@ -64,7 +68,11 @@ class Labeller:
         self.fields_seen: dict[str, None] = {}  # an ordered set
         self.passed_over: Counter[tuple[str, str, str]] = Counter()  # frames, by file, label and key
         self.cp2k_files: dict[str, None] = {}
-        self.new_frames: list[Frame] = []  # without those that `read` has checked before
+        self.placeholders: Counter[tuple[str, str]] = Counter()  # frames, by file and labels
+        self.doubts: dict[str, None] = {}
+        self.smearing = Smearing()
+        self.new_frames: list[Frame] = []  # those whose units are yet to be checked
+        self.declared: dict[str, set[str]] = {}  # the quantities whose units each file declares
 
     def from_memory(self, original: Atoms, index: int) -> Frame:
         """The frame of a user's Atoms, which are left as they are."""
@@ -75,24 +83,32 @@ class Labeller:
         atoms = detached(original)
         return self._restore(atoms, stored, location) if stored else self.label(atoms, IN_MEMORY, index)
 
-    def label(self, atoms: Atoms, file: str, index: int) -> Frame:
+    def label(self, atoms: Atoms, file: str, index: int, has_fixed_units: bool = False) -> Frame:
         """Take the labels out of `atoms`, which becomes the frame's own."""
-        if self.units.length != 1:
-            atoms.positions *= self.units.length
-            atoms.cell.array *= self.units.length
+        declared = take_declarations(atoms.info)
         keys = field_names(atoms)
         self.fields_seen.update(dict.fromkeys(keys))
-        units = self.units
-        if self.options.energy_unit is None and _is_cp2k(keys):
+        units = Conversion() if has_fixed_units else declared.over(self.units, self.options)
+        if self.options.energy_unit is None and _is_cp2k(keys) and not declared.factors:
             units = replace(units, energy=Hartree)
             self.cp2k_files[file] = None
+        scale_lengths(atoms, units)
         location = location_of(file, index)
         _check_elements(atoms, location)
         findings = find_labels(atoms, keys, self.named, units, location)
         self.passed_over.update((file, label, key) for label, key in findings.passed_over.items())
+        if not has_fixed_units and (zeros := drop_zero_placeholders(findings, atoms)):
+            self.placeholders[file, " and ".join(zeros)] += 1
+        for doubt in doubts_about(declared, units, findings, self.options):
+            self.doubts[f"{file}: {doubt}"] = None
         forms = {label: candidate.form for label, candidate in findings.chosen.items()}
-        self.new_frames.append(_frame(atoms, findings, forms, file, index))
-        return self.new_frames[-1]
+        frame = _frame(atoms, findings, forms, file, index)
+        if "energy" not in self.named:
+            self.smearing.add(frame, units)
+        if not has_fixed_units:
+            self.new_frames.append(frame)
+            self.declared.setdefault(file, set()).update(declared.factors)
+        return frame
 
     def _restore(self, atoms: Atoms, stored: StoredLabels, location: str) -> Frame:
         """A frame from `read`, with whatever labels and weights the user has set since."""
@@ -124,14 +140,21 @@ class Labeller:
                 )
 
     def warnings(self) -> Iterator[str]:
-        """Messages about fields that look like a label but gave none."""
+        """Messages about fields that look like a label but gave none, and about labels that are in doubt."""
+        yield from self.doubts
+        yield from self.smearing.warnings()
+        for (file, labels), count in self.placeholders.items():
+            yield (
+                f"{file}: {labels} of exactly 0 in {count} of its frames, whose bonds do not balance, "
+                "are placeholders and no labels; they are left out"
+            )
         for (file, label, key), count in self.passed_over.items():
             advice = "write it as energy=..." if key == "comment" else f"--{label}-key chooses the key"
             yield f"{file}: no {label} in {count} of its frames; their {key} was not taken for it ({advice})"
         for file in self.cp2k_files:
             yield (
                 f"{file}: CP2K's E was converted from Hartree (--energy-unit overrides that); "
-                "frames without a Lattice count as molecules"
+                "frames without a Lattice count as molecules; name the run's log to get its cell and forces"
             )
 
 

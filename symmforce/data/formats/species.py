@@ -1,0 +1,60 @@
+"""The names that files give to atoms."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from ase import Atoms
+from ase.data import atomic_masses, chemical_symbols
+
+from symmforce.data.formats.text import excerpt
+from symmforce.errors import InputError
+
+# A species is an index into these tables, which list the elements and then the isotopes of hydrogen.
+_ISOTOPES = {"D": 2.01410178, "T": 3.01604928}  # masses in u
+_SYMBOLS = [*chemical_symbols, *_ISOTOPES]
+NUMBERS = np.array([*range(len(chemical_symbols)), *[1] * len(_ISOTOPES)])
+_MASSES = np.array([*atomic_masses, *_ISOTOPES.values()])
+_SPECIES = {symbol.lower(): index for index, symbol in enumerate(_SYMBOLS) if index > 0}
+
+
+def parse_species(symbol: str) -> int:
+    """The species of a symbol in any case."""
+    try:
+        return _SPECIES[symbol.lower()]
+    except KeyError:
+        raise ValueError(f"{excerpt(symbol)} is not the symbol of an element") from None
+
+
+def element_of_label(label: str) -> int:
+    """The atomic number that a label such as `Fe1`, `Fe_pv`, `H.75` or `Ow` starts with."""
+    for start in re.findall(r"^[A-Za-z]{2}", label) + re.findall(r"^[A-Za-z]", label):
+        if start.lower() in _SPECIES:
+            return int(NUMBERS[_SPECIES[start.lower()]])
+    raise ValueError(f"{excerpt(label)} does not start with the symbol of an element")
+
+
+def set_species(atoms: Atoms, species: Sequence[int] | np.ndarray) -> None:
+    """Set the atomic numbers, and the masses if there is an isotope and the file gives none."""
+    atoms.arrays["numbers"] = NUMBERS[species]
+    if np.max(species, initial=0) >= len(chemical_symbols):
+        atoms.arrays.setdefault("masses", _MASSES[species])
+
+
+def species_of_types(types: np.ndarray, elements: str | Sequence[str] | None, location: str) -> np.ndarray:
+    """The species of numbered types, counted from 0, as `--elements` names them."""
+    if not elements:
+        raise InputError(
+            f"{location}: numbers its types of atom, and names no elements; "
+            "give them in the order of the types, as in --elements Si,O"
+        )
+    symbols = elements.replace(",", " ").split() if isinstance(elements, str) else elements
+    try:
+        species = np.array([parse_species(str(symbol)) for symbol in symbols])
+    except ValueError as error:
+        raise InputError(f"--elements: {error}") from None
+    if types.min(initial=0) < 0:
+        raise InputError(f"{location}: has an atom whose type is below the first one")
+    if types.max(initial=0) >= len(species):
+        raise InputError(f"{location}: has {types.max() + 1} types, but --elements names {len(species)}")
+    return species[types]
