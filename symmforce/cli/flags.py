@@ -11,7 +11,9 @@ import typer
 from symmforce.options import value_type
 
 ModelFile = Annotated[Path, typer.Argument(help="A model from `symmforce train`.")]
-DataFiles = Annotated[list[Path], typer.Argument(help="Files or folders: extxyz, outputs of DFT codes, and more.")]
+DataFiles = Annotated[
+    list[Path], typer.Argument(help="Files or folders: extxyz, outputs of DFT codes, and more.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing output.")]
 

@@ -12,10 +12,10 @@ from symmforce.data.checks.units import unit_warnings
 from symmforce.data.formats import read_contents
 from symmforce.data.formats.ase_io import detached
 from symmforce.data.formats.contents import Contents, describe_losses
-from symmforce.data.labelling.declared_units import convert_in_place
-from symmforce.data.units import Conversion, conversion
 from symmforce.data.frame import IN_MEMORY, Frame, location_of
+from symmforce.data.labelling.declared_units import convert_in_place
 from symmforce.data.labelling.labeller import Labeller, StoredLabels
+from symmforce.data.units import Conversion, conversion
 from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath
 from symmforce.labels import LABELS
@@ -55,7 +55,9 @@ def load_frames(source: Source, options: DataOptions = _NO_OPTIONS) -> list[Fram
     labeller.check_named_keys(list(_by_file(frames)))
     messages = list(labeller.warnings())
     for file, group in _by_file(labeller.new_frames).items():
-        messages += [f"{file}: {message}" for message in unit_warnings(group, options, labeller.declared[file])]
+        messages += [
+            f"{file}: {message}" for message in unit_warnings(group, options, labeller.declared[file])
+        ]
     for message in messages:
         warnings.warn(message, DataWarning, stacklevel=2)
     return frames

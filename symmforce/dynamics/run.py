@@ -20,7 +20,14 @@ from symmforce.dynamics.trajectory import Sample, Trajectory
 from symmforce.errors import InputError, SimulationError
 from symmforce.files import FilePath
 from symmforce.inference.guard import Guard
-from symmforce.options import ComputeOptions, DynamicsOptions, GuardOptions, ReadOptions, choose, refuse_unknown
+from symmforce.options import (
+    ComputeOptions,
+    DynamicsOptions,
+    GuardOptions,
+    ReadOptions,
+    choose,
+    refuse_unknown,
+)
 from symmforce.potential import Potential, as_potential
 
 logger = logging.getLogger(__name__)

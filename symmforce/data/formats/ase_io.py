@@ -26,7 +26,9 @@ def read_with_ase(path: str, file_format: str) -> list[Atoms]:
                 frames[-1].info.pop("energy", None)
     except Exception as error:  # ASE's parsers fail with every kind of exception
         location = f"{path}, frame {len(frames) + 1}" if frames else path
-        raise InputError(f"{location}: ASE cannot read it as {file_format}; it is damaged, cut off or in another format") from error
+        raise InputError(
+            f"{location}: ASE cannot read it as {file_format}; it is damaged, cut off or in another format"
+        ) from error
     return frames
 
 

@@ -84,7 +84,11 @@ def _read_frame(lines: Iterator[NumberedLine], count: int, path: str, frame: int
         arrays[column.name] = table[:, 0] if column.width == 1 else table
 
     species = arrays.pop("species", None)
-    if species is not None and "numbers" in arrays and (differs := NUMBERS[species] != arrays["numbers"]).any():
+    if (
+        species is not None
+        and "numbers" in arrays
+        and (differs := NUMBERS[species] != arrays["numbers"]).any()
+    ):
         line = number + 1 + int(np.argmax(differs))
         raise InputError(f"{path}, line {line}: the symbol and the atomic number name different elements")
     atoms = Atoms(cell=cell, pbc=pbc, info=info)

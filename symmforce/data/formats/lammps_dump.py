@@ -23,7 +23,9 @@ def read_lammps_dump(path: str, options: ReadOptions) -> list[Atoms]:
     for text in _blocks(path):
         if style := re.search(r"ITEM: UNITS\s+(\S+)", text):
             if style[1] not in _STYLES:
-                raise InputError(f"{path}: is in LAMMPS's units {style[1]}; only {', '.join(_STYLES)} are read")
+                raise InputError(
+                    f"{path}: is in LAMMPS's units {style[1]}; only {', '.join(_STYLES)} are read"
+                )
             units = dict(zip(("energy_unit", "length_unit"), _STYLES[style[1]], strict=True))
         if "ITEM: TIMESTEP" in text:
             frames.append(_frame(text, options, f"{path}, frame {len(frames) + 1}"))

@@ -26,7 +26,9 @@ def open_text(path: str) -> Iterator[TextIOWrapper]:
         with TextIOWrapper(open_with_compression(path, "rb"), "utf-8-sig", errors="replace") as stream:
             yield stream
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or "it is damaged or cut off, or not compressed as its name says"
+        cause = (
+            getattr(error, "strerror", None) or "it is damaged or cut off, or not compressed as its name says"
+        )
         raise InputError(f"{path}: cannot read it: {cause}") from error
 
 

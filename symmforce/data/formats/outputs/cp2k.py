@@ -7,7 +7,7 @@ from ase.geometry import cellpar_to_cell
 from ase.units import Bohr, Hartree
 
 from symmforce.data.formats.outputs.cp2k_trajectory import Trajectory
-from symmforce.data.formats.outputs.scanner import Scanner, integers, on, reals, table
+from symmforce.data.formats.outputs.scanner import Scanner, on, reals, table
 from symmforce.data.formats.outputs.steps import CONSTRAINED, NO_CELL, NO_POSITIONS, UNCONVERGED
 from symmforce.data.formats.species import element_of_label
 from symmforce.data.units import printed_unit

@@ -9,7 +9,9 @@ from ase.units import Bohr, Debye, Hartree
 from symmforce.data.formats.outputs.scanner import Scanner, integers, on, reals, table
 from symmforce.data.formats.outputs.steps import GHOST_ATOMS, UNCONVERGED
 
-OTHER_AXES = "with forces in other axes than the positions (run Gaussian with NoSymm or Geom=PrintInputOrient)"
+OTHER_AXES = (
+    "with forces in other axes than the positions (run Gaussian with NoSymm or Geom=PrintInputOrient)"
+)
 DISPLACED = "with energies of displaced geometries"
 
 _CELL_VECTOR = -2  # in place of an atomic number

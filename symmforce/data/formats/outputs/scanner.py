@@ -154,7 +154,9 @@ class Scanner:
             raise
         except (ValueError, IndexError) as error:
             if not self.step.has_begun:
-                cause = error if isinstance(error, ValueError) else f"{excerpt(line)} is not in the usual form"
+                cause = (
+                    error if isinstance(error, ValueError) else f"{excerpt(line)} is not in the usual form"
+                )
                 raise InputError(f"{self.path}, from line {start}: {cause}") from None
             self.step.fault = self.step.fault or f"with unreadable numbers from line {start}"
 

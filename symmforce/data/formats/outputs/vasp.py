@@ -1,10 +1,8 @@
 """The conventions that VASP's files share."""
 
-
 import numpy as np
 from ase import units
 from ase.stress import voigt_6_to_full_3x3_stress
-
 
 STRESS_PER_KBAR = -1000 * units.bar  # VASP counts compression as positive.
 DEFAULT_EDIFF = 1e-4  # eV
@@ -22,5 +20,3 @@ def has_run_out(iterations: int, change: float, nelm: float, ediff: float) -> bo
     EDIFF = 0 asks for exactly NELM iterations, which are then held to the default.
     """
     return iterations >= nelm and not abs(change) < (ediff or DEFAULT_EDIFF)
-
-
