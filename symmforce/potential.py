@@ -21,7 +21,7 @@ from symmforce.model.architecture import Architecture
 from symmforce.model.definition import Model
 from symmforce.model.density import Density
 from symmforce.model.outputs import Outputs
-from symmforce.options import ComputeOptions, refuse_unknown
+from symmforce.options import ComputeOptions, ReadOptions, choose, refuse_unknown
 from symmforce.storage.models import describe, restore
 from symmforce.storage.outcome import shortcomings
 
@@ -70,10 +70,13 @@ class Potential(Model):
         return features[:, self.sizes.live_features()]
 
     def predict(self, frames: "Source", **options: Any) -> list[dict[str, Any]]:
-        """For each structure of `Atoms` or files, its results as the calculator names them, in batches."""
+        """For each structure of `Atoms` or files, its results as the calculator names them, in batches.
+
+        The options are those of `descriptors`, and the units and `elements` of the files.
+        """
         from symmforce.data.reading import structures_of  # It brings ase.io, which is slow to import.
 
-        evaluator = self._evaluator(options)
+        evaluator = self._evaluator(options, ReadOptions)
         structures = structures_of(frames, choose(ReadOptions, options))
         results = evaluator(evaluator.prepare(atoms, location) for location, atoms in structures)
         return [ase_results(outputs, atoms) for (_, atoms), outputs in zip(structures, results, strict=True)]
@@ -100,8 +103,8 @@ class Potential(Model):
     def _density(self, backend: str) -> Density:
         return get_backend(backend, self.offsets.device).density
 
-    def _evaluator(self, options: dict[str, Any]) -> Evaluator:
-        refuse_unknown(options, [ComputeOptions])
+    def _evaluator(self, options: dict[str, Any], *other_groups: type) -> Evaluator:
+        refuse_unknown(options, [ComputeOptions, *other_groups])
         own = {"device": self.offsets.device, "dtype": self.isolated.dtype}
         return Evaluator(self, Compute.choose(**own | options))
 

@@ -130,7 +130,7 @@ def _pressure_rises_with_volume(group: list[Evaluated]) -> bool:
             by_composition[frame.atoms.get_chemical_formula(empirical=True)].append(
                 (volume, given, predicted)
             )
-    centered = [rows - np.mean(rows, 0) for rows in map(np.array, by_composition.values()) if len(rows) > 1]
+    centered = [np.array(rows) - np.mean(rows, 0) for rows in by_composition.values() if len(rows) > 1]
     if sum(len(rows) - 1 for rows in centered) < MIN_VALUES:
         return False
     volumes, given, predicted = np.concatenate(centered).T
