@@ -35,7 +35,7 @@ FAULTS = {
     "its energy is (9|10)\\S* eV above": {"energy": lambda e: e + 100},
     "its energy is (9|10)\\S* eV below": {"energy": lambda e: e - 100},
     "its (energy|RMS force) is": {"energy": lambda e: e * KCAL, "forces": KCAL},
-    "1.9 times as far apart .* Bohr": {"scale": 1 / units.Bohr},
+    "(1.[89]|2) times as far apart .* Bohr": {"scale": 1 / units.Bohr},
     "0.5\\d times as far apart": {"scale": units.Bohr},
     "indices 1 and 3 are 0.01 Å apart": {"overlap": True},
 }

@@ -30,6 +30,8 @@ SCALE_GAP = 1.35
 # Its labels are ordinary if they lie within the range of the other frames, widened by these.
 ENERGY_MARGIN = 0.2  # eV/atom
 FORCE_MARGIN = 3.0  # times
+EXTREMES = 0.1  # the share of frames at either end of that range that do not count
+VACUUM_CELL = 10.0  # Å. Two atoms in a periodic cell of this size are a dimer, and no crystal.
 
 MIN_FRAMES = 8  # Fewer do not show what is usual.
 MIN_FRAMES_OF_ELEMENT = 4  # to know its energy and its usual distances
@@ -38,7 +40,8 @@ PEERS = 5  # the most similar frames, which a frame is compared with
 ENERGY_TOLERANCE = 0.08  # eV/atom in any case,
 MIN_TOTAL_ENERGY = 5.0  # or this many eV over a small frame, as between isomers or spin states;
 ENERGY_SPREADS = 8.0  # plus so many times the scatter among peers;
-ENERGY_SLOPES = 0.3, 1.0  # plus so many eV times the difference in structure, and times its square.
+ENERGY_SLOPES = 0.2, 2.5  # plus so many eV times the difference in structure, and times its square;
+MIXING_SPREADS = 16.0  # plus so many times the scatter of the set, times the difference in composition.
 # The RMS force is believable up to this many times the largest of its peers', and up to this many eV/Å.
 FORCE_RATIO = 6.0
 FORCE_TOLERANCE = 3.0
@@ -135,15 +138,13 @@ def _wrong_scales(frames: list[Frame], geometries: list[Geometry]) -> Iterator[t
     is_usual = (scales >= lowest) & (scales <= highest)
     energies = _energies(frames)
     forces = _force_sizes(frames)
+    usual_energies, usual_forces = energies[is_usual], forces[is_usual]
     for index in np.flatnonzero(~is_usual & ~_has_rare_element(frames)).tolist():
-        atoms = frames[index].atoms
-        if len(atoms) < 3 and not atoms.pbc.any():  # Dimers are sampled at any distance.
+        if _is_dimer(frames[index]):  # Dimers are sampled at any distance.
             continue
         verdicts = [
-            _is_within(
-                energies[index], energies[is_usual] - ENERGY_MARGIN, energies[is_usual] + ENERGY_MARGIN
-            ),
-            _is_within(forces[index], forces[is_usual] / FORCE_MARGIN, forces[is_usual] * FORCE_MARGIN),
+            _is_within(energies[index], usual_energies - ENERGY_MARGIN, usual_energies + ENERGY_MARGIN),
+            _is_within(forces[index], usual_forces / FORCE_MARGIN, usual_forces * FORCE_MARGIN),
         ]
         if True in verdicts and False not in verdicts:
             ratio = scales[index] / typical
@@ -154,11 +155,16 @@ def _wrong_scales(frames: list[Frame], geometries: list[Geometry]) -> Iterator[t
             yield index, f"{reason}; its lengths look like {unit}"
 
 
+def _is_dimer(frame: Frame) -> bool:
+    atoms = frame.atoms
+    return len(atoms) == 2 and bool((atoms.cell.lengths()[atoms.pbc] >= VACUUM_CELL).all())
+
+
 def _is_within(value: float, lows: np.ndarray, highs: np.ndarray) -> bool | None:
-    """Whether it lies between the lowest and the highest, or None if there are only NaNs to compare."""
+    """Whether it lies between the limits, bar their extremes, or None if there are only NaNs to compare."""
     if np.isnan(value) or np.isnan(lows).all():
         return None
-    return bool(np.nanmin(lows) <= value <= np.nanmax(highs))
+    return bool(np.nanquantile(lows, EXTREMES) <= value <= np.nanquantile(highs, 1 - EXTREMES))
 
 
 def _wrong_energies(frames: list[Frame], geometries: list[Geometry]) -> Iterator[tuple[int, str]]:
@@ -175,6 +181,9 @@ def _wrong_energies(frames: list[Frame], geometries: list[Geometry]) -> Iterator
     tolerance = np.maximum(ENERGY_TOLERANCE, MIN_TOTAL_ENERGY / sizes)
     distance = np.median(distances, 1)
     tolerance += ENERGY_SPREADS * scatter + ENERGY_SLOPES[0] * distance + ENERGY_SLOPES[1] * distance**2
+    fractions = _fractions(frames)
+    mixing = np.median(np.linalg.norm(fractions[peers] - fractions[:, None], axis=2), 1)
+    tolerance += MIXING_SPREADS * np.median(abs(differences)) * mixing
     for index in np.flatnonzero((abs(differences) > tolerance) & ~_has_rare_element(frames)):
         side = "above" if differences[index] > 0 else "below"
         total = abs(differences[index]) * sizes[index]
