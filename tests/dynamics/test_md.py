@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import ase.io
 import numpy as np
 import pytest
@@ -222,3 +224,34 @@ def test_selective_dynamics_holds_along_the_axes_and_is_refused_across_them(run)
     ase.io.write("POSCAR", slab)
     with pytest.raises(InputError, match="POSCAR: has the constraints FixScaled"):
         run("POSCAR", overwrite=True)
+
+
+def test_a_resumed_run_keeps_its_guard_its_precision_and_its_charge(run, trained):
+    atoms = alloy()
+    atoms.info["total_charge"] = -1
+    run(atoms, steps=5, max_uncertainty=50, on_uncertain="raise")
+    symmforce.md(trained, atoms, "run.xyz", steps=10, resume=True)
+    info = ase.io.read("run.xyz").info
+    assert (info["step"], info["md_dtype"], info["total_charge"]) == (10, "float64", -1)
+    with pytest.raises(SimulationError, match="at step 15, the"):
+        symmforce.md(trained, atoms, "run.xyz", steps=15, resume=True, max_uncertainty=0)
+
+
+def test_a_run_does_not_go_on_with_another_model(run, trained, tmp_path):
+    run(steps=5)
+    before = (tmp_path / "run.xyz").read_bytes()
+    other = deepcopy(trained)
+    other.mlp.output.data *= 1.02
+    with pytest.raises(InputError, match="was simulated with another model"):
+        symmforce.md(other, alloy(), "run.xyz", steps=10, resume=True)
+    assert (tmp_path / "run.xyz").read_bytes() == before
+
+
+def test_a_second_run_on_one_trajectory_is_refused_but_a_dead_runs_lock_blocks_nothing(run, tmp_path):
+    def start_another(now):
+        with pytest.raises(InputError, match=r"run\.xyz: another run is writing there"):
+            run(steps=20, resume=True)
+
+    (tmp_path / ".run.xyz.lock").touch()
+    run(steps=10, interval=5, progress=start_another)
+    assert [frame.info["step"] for frame in ase.io.read("run.xyz", ":")] == [0, 5, 10]

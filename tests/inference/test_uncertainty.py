@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from ase import Atoms
+from ase.build import bulk
 from ase.calculators.emt import EMT
 from ase.neighborlist import neighbor_list
 from helpers import alloy, alloy_frames, random_model
@@ -134,3 +135,12 @@ def test_predict_gives_what_the_calculator_does_for_each_structure(trained):
             np.testing.assert_allclose(value, calculator.get_property(name, atoms), atol=1e-9)
     with pytest.raises(InputError, match="frame 2 holds Fe"):
         trained.predict([alloy(), Atoms("Fe")])
+
+
+def test_a_fit_to_ideal_crystals_alone_does_not_claim_to_know_forces():
+    """All its training forces are zero by symmetry, and so are its errors on them."""
+    model = symmforce.train([labelled(bulk("Cu", a=a)) for a in np.linspace(3.3, 3.9, 30)], epochs=30)
+    probe = labelled(alloy(0, (29,), rattle=0.15))
+    (result,) = model.predict(probe)
+    error = np.sqrt(3 * np.mean((result["forces"] - probe.get_forces()) ** 2))
+    assert np.sqrt(np.mean(result["uncertainty"] ** 2)) > 0.1 * error

@@ -8,6 +8,7 @@ from ase import Atoms, units
 from ase.build import bulk
 from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.emt import EMT
+from ase.calculators.singlepoint import SinglePointCalculator
 from ase.filters import FrechetCellFilter
 from ase.io import Trajectory, read
 from ase.md.verlet import VelocityVerlet
@@ -160,3 +161,20 @@ def test_a_used_calculator_can_be_copied_and_pickled(trained, duplicate):
     for each in (atoms, other):
         each.rattle(0.01)
     np.testing.assert_allclose(other.get_forces(), atoms.get_forces(), atol=1e-12)
+
+
+def test_ase_takes_the_results_though_they_hold_an_uncertainty(trained):
+    atoms = attached(alloy(), trained)
+    assert atoms.get_properties(["energy"])["energy"] == atoms.get_potential_energy()
+    stored = SinglePointCalculator(atoms, **atoms.calc.results)
+    np.testing.assert_array_equal(stored.get_forces(), atoms.get_forces())
+    assert atoms.calc.results["uncertainty"].shape == (8,)
+    assert atoms.calc.get_property("uncertainty", atoms).min() > 0
+    for copy in (deepcopy(atoms.calc.results), pickle.loads(pickle.dumps(atoms.calc.results))):
+        np.testing.assert_array_equal(copy["uncertainty"], atoms.calc.results["uncertainty"])
+
+
+def test_calculate_needs_no_list_of_properties(trained):
+    calculator = SymmForceCalculator(trained)
+    calculator.calculate(alloy(), None)
+    assert calculator.results["energy"] == attached(alloy(), trained).get_potential_energy()

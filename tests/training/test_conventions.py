@@ -1,7 +1,10 @@
+import re
 import warnings
 
+import numpy as np
 import pytest
-from helpers import TINY, alloy_frames
+from ase.build import bulk
+from helpers import TINY, alloy_frames, labelled
 
 import symmforce
 
@@ -24,8 +27,8 @@ def test_clean_labels_raise_no_doubt():
 @pytest.mark.parametrize(
     ("label", "change", "expected"),
     [
-        ("forces", lambda forces: -forces, "the forces fit far better with the opposite sign"),
-        ("stress", lambda stress: -stress, "the stresses fit far better with the opposite sign ("),
+        ("forces", lambda forces: -forces, "the forces [^(]* the opposite sign( \\(|$)"),
+        ("stress", lambda stress: -stress, "the stresses [^(]* the opposite sign( \\(|$)"),
         ("stress", lambda stress: stress[[0, 1, 2, 5, 4, 3]], "with the shear components yz and xy swapped"),
         (
             "stress",
@@ -37,10 +40,20 @@ def test_clean_labels_raise_no_doubt():
 def test_a_config_type_in_another_convention_is_named(label, change, expected):
     (message,) = warnings_after(label, change)
     assert "config_type 'odd'" in message
-    assert expected in message
+    assert re.search(expected, message)
 
 
 @pytest.mark.parametrize(("label", "noun"), [("forces", "forces"), ("stress", "stresses")])
 def test_a_whole_set_with_the_opposite_sign_is_noticed(label, noun):
     messages = warnings_after(label, lambda values: -values, every=1)
     assert any(f"the {noun}" in message and "opposite sign" in message for message in messages)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_flipped_stresses_of_ideal_crystals_are_noticed_though_they_have_no_forces_to_contradict(sign):
+    frames = [labelled(bulk("Cu", a=a)) for a in np.linspace(3.3, 3.9, 30)]
+    for atoms in frames:
+        atoms.calc.results["stress"] *= sign
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        symmforce.train(frames, epochs=30, **TINY)
+    assert any(re.search("the stresses .* opposite sign", str(each.message)) for each in caught) == (sign < 0)

@@ -34,6 +34,17 @@ def test_a_ring_is_never_cut_and_a_side_group_moves_whole():
     np.testing.assert_allclose(stretched.vectors, expected, atol=1e-12)
 
 
+@pytest.mark.parametrize(("gap", "cut_hydrogens"), [(2.75, {2, 4, 5}), (4.5, {1, 2, 4, 5})])
+def test_a_proton_in_a_hydrogen_bond_is_left_alone(gap, cut_hydrogens):
+    donor = [[0, 0, 0], [0.97, 0, 0], [-0.24, 0.94, 0]]
+    acceptor = np.add([[0, 0, 0], [0.3, -0.5, 0.77], [0.3, -0.5, -0.77]], [gap, 0, 0])
+    atoms = Atoms("OHHOHH", [*donor, *acceptor])
+    atoms.arrays["forces"] = -0.1 * (atoms.positions - atoms.positions[[0, 0, 0, 3, 3, 3]])
+    # The graph of bonds has a fragment for each molecule, so a cut moves either one hydrogen or its OH.
+    cuts = [cut for cut in bonds_of(atoms, [1, 8]).cuts if cut.moving.sum() == 1]
+    assert {int(cut.moving.argmax()) for cut in cuts} == cut_hydrogens
+
+
 def test_the_penalty_has_the_gradient_that_it_reports():
     rng = np.random.default_rng(0)
     demands = bonds_of(ETHANOL, [1, 6, 8]).draw(rng, 500)

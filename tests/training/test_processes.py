@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import ase.io
 import numpy as np
@@ -18,7 +19,9 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from helpers import ROOT, TINY, alloy, alloy_frames, labelled
 
 import symmforce
+from symmforce.errors import LostProcessError
 from symmforce.training.checkpoint import read_checkpoint
+from symmforce.training.processes import Processes
 from symmforce.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
@@ -134,3 +137,31 @@ def test_a_frame_that_one_rank_refuses_is_reported_once_and_hangs_nothing(torchr
         printed = process.communicate(timeout=120)[0]
     assert process.returncode != 0
     assert len(re.findall("Error: on rank 1: data.xyz, frame 4: .* coincide", printed)) == 1
+
+
+def test_a_users_own_process_group_is_never_sent_anything(torchrun, tmp_path):
+    """It stands for an NCCL group, which takes no CPU tensors."""
+    ase.io.write("data.xyz", alloy_frames(8))
+    program = f"""
+import symmforce
+from torch import distributed
+
+distributed.init_process_group("gloo")
+symmforce.train("data.xyz", epochs=2, **{OPTIONS})
+assert distributed.group.WORLD._get_sequence_number_for_group() == 0
+distributed.destroy_process_group()
+"""
+    (tmp_path / "program.py").write_text(program)
+    with torchrun("program.py") as process:
+        assert process.wait(200) == 0, process.stdout.read()
+
+
+@pytest.mark.parametrize(
+    ("message", "raised"),
+    [("Connection closed by peer [127.0.0.1]", LostProcessError), ("CUDA out of memory", RuntimeError)],
+)
+def test_only_a_lost_connection_is_reported_as_a_dead_process(message, raised, monkeypatch):
+    monkeypatch.setattr("torch.distributed.all_reduce", Mock(side_effect=RuntimeError(message)))
+    with pytest.raises(raised) as caught:
+        Processes(0, 2).sum([torch.ones(1)])
+    assert caught.type is raised

@@ -33,10 +33,12 @@ def assert_dimers_rise_inwards(model):
         ).all(), (a, b)
 
 
-def test_dimers_rise_from_the_shortest_distance_in_the_data(trained):
-    distances = [np.linalg.norm(find_neighbors(atoms, 3.0)[2], axis=1).min() for atoms in alloy_frames(80)]
-    assert trained.repulsion.onset.min().item() == pytest.approx(min(distances), abs=0.02)
-    assert_dimers_rise_inwards(trained)
+def test_dimers_rise_from_the_shortest_distance_in_the_data():
+    frames = alloy_frames(40)
+    model = symmforce.train(frames, epochs=20, valid_fraction=0, **TINY)
+    distances = [np.linalg.norm(find_neighbors(atoms, 3.0)[2], axis=1).min() for atoms in frames]
+    assert model.repulsion.onset.min().item() == pytest.approx(min(distances), abs=1e-5)
+    assert_dimers_rise_inwards(model)
 
 
 def test_dimers_rise_also_for_pairs_that_never_met(ethanol):

@@ -5,14 +5,15 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 
 import ase.io
 import pytest
 import torch
-from helpers import TINY, alloy_frames
+from helpers import TINY, alloy_frames, command_line
 
 import symmforce
-from symmforce import InputError
+from symmforce import DataWarning, InputError
 from symmforce.training.checkpoint import read_checkpoint
 from symmforce.training.trainer import Trainer
 
@@ -150,3 +151,50 @@ def test_a_resume_with_larger_batches_goes_on_from_the_same_epoch(output, monkey
     monkeypatch.setattr("symmforce.training.trainer.BATCH_ATOMS", 32)
     symmforce.train(frames, resume=True, progress=lambda now: fractions.append(now.fraction), **options)
     assert fractions[0] == pytest.approx(0.51)
+
+
+def test_a_second_run_on_one_output_is_refused_while_the_first_goes_on(data, output):
+    refusals = []
+
+    def start_another(now):
+        if not refusals:
+            with pytest.raises(InputError, match="another run is writing there") as refusal:
+                symmforce.train(data, output=output, overwrite=True, epochs=1, **QUICK)
+            refusals.append(refusal)
+
+    symmforce.train(data, output=output, epochs=3, progress=start_another, **QUICK)
+    assert len(refusals) == 1
+    assert len(history(output)) == 4
+    assert not list(output.parent.glob("*.lock"))
+
+
+def test_an_unfinished_model_says_so_whenever_it_is_loaded(data, output):
+    with pytest.raises(KeyboardInterrupt):
+        symmforce.train(data, output=output, epochs=20, progress=interrupt_at(0.5), **QUICK)
+    for load in (symmforce.load, symmforce.SymmForceCalculator):
+        with pytest.warns(DataWarning, match=r"model\.safetensors: the model is unfinished: .* at 50%"):
+            load(output)
+    symmforce.train(data, output=output, resume=True)
+    with warnings.catch_warnings(action="error"):
+        symmforce.load(output)
+
+
+def test_a_model_that_has_learned_nothing_says_so_whenever_it_is_loaded(data, output):
+    with pytest.warns(DataWarning, match="the model is no better than its untrained start$"):
+        symmforce.train(data, output=output, epochs=1, learning_rate=1e-9, **QUICK)
+    with pytest.warns(DataWarning, match="the model is no better than its untrained start$"):
+        symmforce.load(output)
+
+
+def test_a_diverged_fit_exits_with_1(data, output, monkeypatch, capsys):
+    words = ["train", str(data), "-o", str(output), "--epochs=3", "--learning-rate=1e9", "--no-report"]
+    assert "comes from a fit that diverged" in command_line(words, monkeypatch, capsys, status=1).err
+    with pytest.warns(DataWarning, match="no better than its untrained start, and .* diverged"):
+        symmforce.load(output)
+
+
+def test_the_report_of_a_replaced_model_does_not_stay(data, output):
+    symmforce.train(data, output=output, epochs=2, **OPTIONS)
+    assert output.with_name("model.report.html").exists()
+    symmforce.train(data, output=output, epochs=2, overwrite=True, **QUICK)
+    assert not output.with_name("model.report.html").exists()

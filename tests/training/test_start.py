@@ -14,13 +14,17 @@ def test_a_rare_element_borrows_from_the_common_ones():
         atoms.numbers[0] = 47
         return labelled(atoms)
 
-    def error_on_silver(frames, epochs):
-        calculator = SymmForceCalculator(symmforce.train(frames, epochs=epochs, valid_fraction=0, **TINY))
+    def error_on_silver(frames, epochs, seed):
+        model = symmforce.train(frames, epochs=epochs, valid_fraction=0, seed=seed, **TINY)
+        calculator = SymmForceCalculator(model)
         unseen = map(with_silver, range(900, 920))
         return np.linalg.norm([calculator.get_forces(atoms)[0] - atoms.get_forces()[0] for atoms in unseen])
 
-    rare = [with_silver(seed) for seed in (800, 801)]
-    assert error_on_silver(rare + alloy_frames(60), 25) < 0.6 * error_on_silver(rare, 100)
+    ratios = []
+    for seed in range(5):
+        rare = [with_silver(800 + 2 * seed), with_silver(801 + 2 * seed)]
+        ratios.append(error_on_silver(rare + alloy_frames(60), 25, seed) / error_on_silver(rare, 100, seed))
+    assert np.median(ratios) < 0.6
 
 
 def test_a_model_of_89_elements_trains_and_stays_small(tmp_path):

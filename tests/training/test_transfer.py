@@ -110,3 +110,39 @@ def test_a_checkpoint_of_another_kind_of_run_is_not_taken_for_the_fine_tuning(tr
     symmforce.train(alloy_frames(3), **settings)
     with pytest.raises(InputError, match="is no fine-tuning"):
         symmforce.train(alloy_frames(3), init=trained, **settings)
+
+
+def test_a_fine_tuning_goes_on_only_with_its_own_parent(trained, tmp_path):
+    frames = alloy_frames(6)
+    settings = {"output": tmp_path / "model.safetensors", "report": False, "resume": True}
+    tuned = symmforce.train(frames, init=trained, epochs=2, **settings)
+    with pytest.raises(InputError, match="is the fine-tuning of another model"):
+        symmforce.train(frames, init=tuned, **settings)
+    with pytest.raises(InputError, match=r"missing\.safetensors"):
+        symmforce.train(frames, init=tmp_path / "missing.safetensors", **settings)
+    assert symmforce.train(frames, init=trained, epochs=3, **settings).metadata["training"]["epochs"] == 3
+
+
+def test_denser_frames_do_not_move_the_range_of_the_isolated_atoms_term():
+    lone = labelled(Atoms("Cu"))
+    parent = symmforce.train([*alloy_frames(12), lone], epochs=8, **TINY)
+    dense = [alloy(seed) for seed in range(6)]
+    for atoms in dense:
+        atoms.set_cell(0.9 * atoms.cell, scale_atoms=True)
+    tuned = symmforce.train([*map(labelled, dense), lone], init=parent, **STILL)
+    assert tuned.lone_range[0] == parent.lone_range[0] > 0
+
+
+def test_an_element_that_the_new_frames_lack_is_kept_within_twice_its_error(trained):
+    copper, with_gold = alloy_frames(40, 100, numbers=(29,), rattle=0.15), alloy_frames(20, 300)
+    tuned = symmforce.train(copper, init=trained, epochs=60, threads=1)
+    assert force_error(tuned, with_gold) < 2 * force_error(trained, with_gold)
+    unseen = alloy_frames(10, 400, numbers=(29,), rattle=0.15)
+    assert force_error(tuned, unseen) < 0.5 * force_error(trained, unseen)
+
+
+def test_a_parent_without_a_sample_warns_that_it_may_forget(trained):
+    parent = deepcopy(trained)
+    del parent.metadata["sample"]
+    with pytest.warns(symmforce.DataWarning, match="the new frames lack Au, .* may forget"):
+        symmforce.train(alloy_frames(5, numbers=(29,)), init=parent, epochs=2)
