@@ -4,7 +4,7 @@ from ase import Atoms
 from ase.build import bulk
 from ase.calculators.emt import EMT
 from ase.neighborlist import neighbor_list
-from helpers import alloy, alloy_frames, random_model
+from helpers import alloy, alloy_frames, labelled, random_model
 from scipy.stats import spearmanr
 
 import symmforce
