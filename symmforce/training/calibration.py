@@ -1,21 +1,24 @@
 """Giving a trained model its `Uncertainty`, whose docstring has the formulas and the meaning of C."""
 
 import math
+from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
 import torch
+from ase import Atoms
 from torch import Tensor
 
 from symmforce.compute import Compute
-from symmforce.data.batch import batches_of
+from symmforce.data.batch import Neighborhoods, batches_of
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.outputs import Outputs
 from symmforce.model.uncertainty import HEADS, Uncertainty, smooth_neighbor_count
 from symmforce.potential import Potential
 from symmforce.training.dataset import Dataset
 from symmforce.training.examples import Example, ExampleSet
+from symmforce.training.rehearsal import Sample
 
 # The matrices C.
 MAX_ATOMS = 200_000  # Of a larger set, only every so many frames are used.
@@ -46,7 +49,7 @@ def calibrate(model: Potential, dataset: Dataset, compute: Compute) -> None:
 
     uncertainty = Uncertainty(elements, model.sizes.features)
     _set_ranges(uncertainty, dataset, model.cutoff)
-    moments = _second_moments(model, sample, used, compute)
+    moments = _second_moments(model, sample, dataset.rehearsed, used, compute)
     ridge = RIDGE
     if model.uncertainty is not None:
         moments = _inherit(uncertainty, moments, deepcopy(model.uncertainty).cpu(), used)
@@ -61,6 +64,9 @@ def calibrate(model: Potential, dataset: Dataset, compute: Compute) -> None:
         correction = _corrections(model, dataset.validation, is_inherited, compute)
         if correction is None:
             correction = _corrections(model, sample, is_inherited, compute)
+            if correction is not None:
+                # A few frames are easily overfitted, so their errors never lower what a parent has measured.
+                correction[is_inherited] = correction[is_inherited].clamp(min=1)
         if correction is None and not is_inherited.any():
             correction = _correction_for_ideal_crystals(model, sample, compute)
         if correction is not None:
@@ -90,13 +96,19 @@ def _set_ranges(uncertainty: Uncertainty, dataset: Dataset, cutoff: float) -> No
     uncertainty.shortest.copy_(torch.from_numpy(dataset.statistics.shortest).clamp(max=cutoff))
 
 
-def _second_moments(model: Potential, examples: ExampleSet, used: Tensor, compute: Compute) -> Tensor:
-    """(elements, used, used) C."""
+def _second_moments(
+    model: Potential, examples: ExampleSet, rehearsed: Sample, used: Tensor, compute: Compute
+) -> Tensor:
+    """(elements, used, used) C, of the examples and of the structures that a fine-tuning has rehearsed."""
     elements = len(model.numbers)
+    others = [
+        Neighborhoods.around(Atoms(**stored), model.numbers, model.cutoff, compute, "the sample")
+        for stored in rehearsed
+    ]
 
-    def products(some: list[Example]) -> np.ndarray:
+    def products(structures: Iterable[Neighborhoods]) -> np.ndarray:
         sums = torch.zeros(elements, len(used), len(used), dtype=torch.float64)
-        parts = (part for example in some for part in example.neighborhoods.in_parts())
+        parts = (part for structure in structures for part in structure.in_parts())
         for batch in batches_of(parts, compute.device, size=50_000):
             features = model.standard_features(batch, compute.backend).cpu()[:, used].double()
             for element in batch.element.unique().tolist():
@@ -105,7 +117,9 @@ def _second_moments(model: Potential, examples: ExampleSet, used: Tensor, comput
         return sums.numpy()
 
     counts = np.sum(examples.map(lambda example: example.composition(elements)), 0)
-    return torch.from_numpy(examples.sum(products) / np.maximum(counts, 1)[:, None, None])
+    counts += sum(np.bincount(structure.element, minlength=elements) for structure in others)
+    sums = examples.sum(lambda some: products(example.neighborhoods for example in some)) + products(others)
+    return torch.from_numpy(sums / np.maximum(counts, 1)[:, None, None])
 
 
 def _inherit(uncertainty: Uncertainty, moments: Tensor, old: Uncertainty, used: Tensor) -> Tensor:

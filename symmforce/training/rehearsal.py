@@ -29,7 +29,8 @@ MAX_FRAME_ATOMS = 2000  # Larger frames stay out of the sample.
 
 POOL_ATOMS = 20_000  # in all rattled copies together
 RATTLE = 0.02  # Å
-WEIGHT = 1.0  # of all copies in a batch, over that of its new frames
+MIN_BATCH_ATOMS = 128  # of copies. The noise of fewer would itself make the model forget.
+WEIGHT = 3.0  # of all copies in a batch, over that of its new frames
 
 Sample = list[dict[str, Any]]  # For each structure it has the arguments of `Atoms`, as JSON can hold them.
 
@@ -95,7 +96,7 @@ class Rehearsal:
 
     def draw(self, rng: np.random.Generator, batch_atoms: float) -> list[Example]:
         """Examples of about as many atoms as the batch has, weighted as if they had exactly so many."""
-        count = max(1, round(batch_atoms * len(self._examples) / len(self._forces)))
+        count = max(1, round(max(batch_atoms, MIN_BATCH_ATOMS) * len(self._examples) / len(self._forces)))
         examples = [self._examples[index] for index in rng.integers(len(self._examples), size=count)]
         weight = WEIGHT * self._weight * batch_atoms / sum(example.size for example in examples)
         return [replace(example, frame=replace(example.frame, weight=weight)) for example in examples]

@@ -121,7 +121,7 @@ def test_mixed_charges_and_spins_are_warned_of(key, values, message):
     for atoms, value in zip(frames, values, strict=True):
         atoms.info |= {} if value is None else {key: value}
     with pytest.warns(DataWarning, match=message) if message else warnings.catch_warnings(action="error"):
-        symmforce.train(frames, epochs=1, **TINY)
+        symmforce.train(frames, epochs=30, **TINY)
 
 
 def test_frames_marked_for_testing_are_held_out():

@@ -136,7 +136,7 @@ def test_no_file_of_the_users_is_touched(run, tmp_path):
         "never saw": {"start": Atoms("Fe"), "overwrite": True},
         "impossible values": {"start": Atoms("Cu", masses=[0]), "overwrite": True},
         "for others, use the calculator": {"start": Atoms("Cu2", constraint=FixBondLength(0, 1))},
-        "needs a max_uncertainty": {"on_uncertain": "raise"},
+        "needs a max_uncertainty": {"on_uncertain": "raise", "overwrite": True},
         "did you mean timestep": {"time_step": 1},
     }.items():
         with pytest.raises(InputError, match=message):

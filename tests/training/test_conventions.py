@@ -38,7 +38,8 @@ def test_clean_labels_raise_no_doubt():
     ],
 )
 def test_a_config_type_in_another_convention_is_named(label, change, expected):
-    (message,) = warnings_after(label, change)
+    # Wrong validation frames may also make the model look no better than its start.
+    (message,) = (each for each in warnings_after(label, change) if "untrained start" not in each)
     assert "config_type 'odd'" in message
     assert re.search(expected, message)
 

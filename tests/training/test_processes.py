@@ -129,14 +129,12 @@ def test_a_killed_rank_ends_the_job_and_a_timed_run_resumes(torchrun):
 
 
 def test_a_frame_that_one_rank_refuses_is_reported_once_and_hangs_nothing(torchrun):
-    frames = alloy_frames(6)
-    frames[3].positions[1] = frames[3].positions[0]
-    frames[3].calc = SinglePointCalculator(frames[3], energy=1.0)
-    ase.io.write("data.xyz", frames)
-    with torchrun("-m", "symmforce", "train", "data.xyz", "--valid-fraction=0", *FLAGS) as process:
+    ase.io.write("data.xyz", alloy_frames(6))
+    ase.io.write("valid.xyz", [*alloy_frames(1), *alloy_frames(1, numbers=(47,))])
+    with torchrun("-m", "symmforce", "train", "data.xyz", "--valid=valid.xyz", *FLAGS) as process:
         printed = process.communicate(timeout=120)[0]
     assert process.returncode != 0
-    assert len(re.findall("Error: on rank 1: data.xyz, frame 4: .* coincide", printed)) == 1
+    assert len(re.findall("Error: on rank 1: valid.xyz, frame 2 holds Ag", printed)) == 1
 
 
 def test_a_users_own_process_group_is_never_sent_anything(torchrun, tmp_path):

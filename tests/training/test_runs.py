@@ -70,7 +70,8 @@ def test_a_process_survives_kill_sigterm_and_ctrl_c_in_turn(data, output):
     for number, status in ((signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)):
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             lines = (line for line in process.stderr if "epoch" in line)
-            next(lines), next(lines)
+            for _ in range(4):  # Each line is a twentieth of the run further.
+                next(lines)
             time.sleep(0.013)
             process.send_signal(number)
             assert "Traceback" not in process.stderr.read()

@@ -14,7 +14,9 @@ STILL = {"epochs": 1, "learning_rate": 1e-9, "threads": 1}
 
 def force_error(model, frames):
     results = zip(model.predict(frames), frames, strict=True)
-    return np.sqrt(np.mean([(result["forces"] - atoms.get_forces()) ** 2 for result, atoms in results]))
+    return np.sqrt(
+        np.mean(np.vstack([result["forces"] - atoms.get_forces() for result, atoms in results]) ** 2)
+    )
 
 
 def shifted(frames, offsets):

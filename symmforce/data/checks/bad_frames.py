@@ -198,7 +198,7 @@ def _wrong_forces(frames: list[Frame], geometries: list[Geometry]) -> Iterator[t
     forces = forces[known]
     peers, distances = _peers([frames[index] for index in known], [geometries[index] for index in known])
     usual = np.maximum(np.sort(forces[peers], 1)[:, -2], np.median(forces))
-    limit = np.maximum(FORCE_RATIO * usual, FORCE_TOLERANCE) * (1 + np.median(distances, 1)) ** 2
+    limit = np.maximum(FORCE_RATIO * usual, FORCE_TOLERANCE) * (1 + np.median(distances, 1) ** 2)
     for index in np.flatnonzero(forces > limit):
         reason = f"its RMS force is {forces[index]:.3g} eV/Å, and that of similar frames {usual[index]:.2g}"
         yield int(known[index]), reason
