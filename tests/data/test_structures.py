@@ -58,15 +58,15 @@ def test_vasprun_with_fixed_atoms_and_smearing(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "pattern"),
     [
-        ("OUTCAR", "not an OUTCAR\n", "ASE cannot read it as vasp-out"),
-        ("vasprun.xml", "<modeling>", "ASE cannot read it as vasp-xml"),
+        ("OUTCAR", "not an OUTCAR\n", "holds no energy"),
+        ("vasprun.xml", "<modeling>", "the file is cut off"),
         ("run.traj", b"- of UlmASE-Trajectory\0\1", "ASE cannot read it as traj"),
         ("data.db", "not a database", "ASE cannot read it as db"),
         ("noise.bin", bytes(range(256)), "any format that ASE recognises"),
         ("empty.traj", "", "holds no frames"),
     ],
 )
-def test_a_file_that_ase_cannot_read_is_refused(tmp_path, name, content, pattern):
+def test_a_file_that_cannot_be_read_is_refused(tmp_path, name, content, pattern):
     assert_refused(saved(tmp_path, content, name), pattern)
 
 

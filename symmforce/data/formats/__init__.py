@@ -73,7 +73,7 @@ def read_contents(path: FilePath, options: ReadOptions = _NO_OPTIONS) -> list[Co
         if losses := describe_losses(files):
             raise InputError(f"{name}: has no step that can be used; {losses}")
         if _STEP_READERS.keys() & formats.values():
-            raise InputError(f"{name}: has no self-consistent step with an energy, or is cut off before one")
+            raise InputError(f"{name}: holds no energy of a self-consistent calculation")
         raise InputError(f"{name}: holds no frames")
     return files
 
@@ -97,4 +97,5 @@ def _read_file(path: str, file_format: str, options: ReadOptions) -> Contents:
     refuse_other_vectors(path, steps.frames)
     for index, atoms in enumerate(steps.frames):
         check_structure(atoms, location_of(path, index))
-    return Contents(path, steps.frames, file_format not in _OPEN_UNITS, steps.left_out, steps.is_cut_off)
+    has_fixed_units = file_format not in _OPEN_UNITS
+    return Contents(path, steps.frames, has_fixed_units, steps.left_out, steps.remarks, steps.is_cut_off)

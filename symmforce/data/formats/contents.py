@@ -14,6 +14,7 @@ class Contents:
     structures: list[Atoms]
     has_fixed_units: bool  # whether the format settles the units, so that the values are in eV and Å already
     left_out: Counter[str] = field(default_factory=Counter)  # steps of a calculation, by the reason
+    remarks: Counter[str] = field(default_factory=Counter)  # structures, by what is doubtful about them
     is_cut_off: bool = False
 
 
@@ -24,9 +25,11 @@ def describe_losses(files: list[Contents]) -> str:
         total = left_out.total() + sum(len(contents.structures) for contents in files)
         reasons = _listed([f"{count} {reason}" for reason, count in left_out.most_common()], 2 * _NAMED)
         parts.append(f"left out {left_out.total()} of {total} steps: {reasons}")
+    remarks = sum((contents.remarks for contents in files), Counter[str]())
+    parts += [f"kept {count} {remark}" for remark, count in remarks.items()]
     if len(files) == 1:
         if files[0].is_cut_off:
-            parts.append("the file is cut off")
+            parts.append("the file is cut off, or its run did not finish")
         return "; ".join(parts)
     groups = {
         "steps are left out of": [contents.file for contents in files if contents.left_out],

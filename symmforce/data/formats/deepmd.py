@@ -40,7 +40,7 @@ def _frame(row: dict[str, np.ndarray], species: np.ndarray, is_real: np.ndarray)
     if "box" in row and row["box"].any():
         atoms.set_cell(row["box"].reshape(3, 3))
         atoms.pbc = True
-        if "virial" in row:
+        if "virial" in row and row["virial"].any():  # Zeros stand in for a virial that was not computed.
             atoms.info["virial"] = row["virial"].reshape(3, 3)
     if "energy" in row:
         atoms.info["energy"] = row["energy"].item()
@@ -65,9 +65,8 @@ def _arrays(folder: Path, suffix: str, atoms: int, is_periodic: bool) -> dict[st
         values = _array(file)
         count = len(arrays["coord"]) if arrays else values.size // max(width, 1)
         if values.size != count * width or not values.size:
-            raise InputError(
-                f"{file}: has {values.size} numbers, which are not {width} for each of {count or 'its'} frames"
-            )
+            frames = count or "its"
+            raise InputError(f"{file}: has {values.size} numbers, not {width} for each of {frames} frames")
         arrays[name] = values.reshape(count, width)
     return arrays
 
@@ -99,7 +98,13 @@ def _species(system: Path, types: np.ndarray, options: ReadOptions) -> np.ndarra
         return species_of_types(types, options.elements, str(system))
     if types.max() >= len(names):
         raise InputError(f"{file}: names {len(names)} elements, but there are {types.max() + 1} types")
+    species = np.zeros(len(names), int)
     try:
-        return np.array([parse_species(name) for name in names])[types]
+        for kind in np.unique(types):
+            # Two kinds of one element have names such as Fe1 and Fe2, or Fe_up and Fe_down.
+            species[kind] = parse_species(re.sub(r"(?<=[A-Za-z])[\d_].*", "", names[kind]))
     except ValueError as error:
-        raise InputError(f"{file}: {error}") from None
+        if options.elements:
+            return species_of_types(types, options.elements, str(system))
+        raise InputError(f"{file}: {error}; name the types' elements in order, with --elements") from None
+    return species[types]

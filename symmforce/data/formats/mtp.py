@@ -97,7 +97,8 @@ def _frame(sections: dict[str, _Section]) -> tuple[Atoms, np.ndarray]:
         if [len(row) for row in sections["energy"].rows] != [1]:
             raise ValueError("Energy should be one number")
         atoms.info["energy"] = sections["energy"].rows[0][0]
-    if "virial" in sections:
+    # Zeros stand in for a virial that was not computed.
+    if "virial" in sections and np.any(sections["virial"].rows):
         atoms.info["virial"] = sections["virial"].take(*_VOIGT).ravel()
     types = table.take("type").ravel()
     if not all(kind.is_integer() for kind in types.tolist()):

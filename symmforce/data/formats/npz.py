@@ -30,8 +30,9 @@ def read_npz(path: str) -> list[Atoms]:
     if numbers.ndim != 1 or not np.isin(numbers, range(1, len(chemical_symbols))).all():
         raise InputError(f"{path}: {names[0]} should be one atomic number for each atom")
     count = len(np.atleast_1d(positions))
-    vectors = [(count, len(numbers), 3)]
-    for name, shapes in zip(names[1:], (vectors, [(count,), (count, 1)], vectors), strict=True):
+    vectors: list[tuple[int, ...]] = [(count, len(numbers), 3)]
+    allowed: list[list[tuple[int, ...]]] = [vectors, [(count,), (count, 1)], vectors]
+    for name, shapes in zip(names[1:], allowed, strict=True):
         if name in arrays and (arrays[name].shape not in shapes or arrays[name].dtype.kind not in "iuf"):
             raise InputError(f"{path}: {name} should be numbers in the shape {shapes[0]}")
     if "lattice" in arrays:

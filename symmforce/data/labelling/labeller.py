@@ -97,7 +97,7 @@ class Labeller:
         _check_elements(atoms, location)
         findings = find_labels(atoms, keys, self.named, units, location)
         self.passed_over.update((file, label, key) for label, key in findings.passed_over.items())
-        if not has_fixed_units and (zeros := drop_zero_placeholders(findings, atoms)):
+        if zeros := drop_zero_placeholders(findings, atoms):
             self.placeholders[file, " and ".join(zeros)] += 1
         for doubt in doubts_about(declared, units, findings, self.options):
             self.doubts[f"{file}: {doubt}"] = None

@@ -46,7 +46,7 @@ class Aims(Scanner):
         self.end_step()
         self._geometry(line)
 
-    @on("Atomic structure .*used in the preceding time step")
+    @on("(?:Final a|A)tomic structure .*used in the preceding time step")
     def _geometry(self, line: str) -> None:
         """Dynamics prints a step's geometry after its results."""
         rows = self.rows("(?:lattice_vector|atom|velocity) ")
@@ -100,7 +100,8 @@ class Aims(Scanner):
             if self.free_forces:
                 self.step.forces = np.array(list(self.free_forces.values()))
             else:
-                self.step.fault = CONSTRAINED
+                self.step.forces = None
+                self.step.remark = CONSTRAINED
 
     @on(r"\| (?:Analytical stress tensor - Symmetrized|Numerical stress tensor) \|")
     def _stress(self, line: str) -> None:

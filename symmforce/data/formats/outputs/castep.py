@@ -91,10 +91,10 @@ class Castep(Scanner):
         if "Constrained" in line and self.step.forces is not None:
             return
         if any("cons'd" in row for row in rows):
-            self.step.fault = self.step.fault or CONSTRAINED
+            if self.step.forces is None:
+                self.step.remark = CONSTRAINED
             return
-        if self.step.fault == CONSTRAINED:
-            self.step.fault = None
+        self.step.remark = None
         self.step.forces = table(rows) * unit
 
     @on(r"\*+ (?:Symmetrised )?Stress Tensor \*")

@@ -8,7 +8,7 @@ from ase.units import Bohr, Hartree
 
 from symmforce.data.formats.outputs.cp2k_trajectory import Trajectory
 from symmforce.data.formats.outputs.scanner import Scanner, on, reals, table
-from symmforce.data.formats.outputs.steps import CONSTRAINED, NO_CELL, NO_POSITIONS, UNCONVERGED
+from symmforce.data.formats.outputs.steps import CONSTRAINED, GHOST_ATOMS, NO_CELL, NO_POSITIONS, UNCONVERGED
 from symmforce.data.formats.species import element_of_label
 from symmforce.data.units import printed_unit
 
@@ -32,12 +32,16 @@ class Cp2k(Scanner):
         self.hartrees = 0.0  # the energy as printed
         self.lengths: np.ndarray | None = None  # of the cell vectors, in dynamics at constant pressure
         self.is_isotropic = True
+        self.ensemble = ""
+        self.has_ghost_atoms = False
 
     def complete_step(self) -> None:
         step = self.step
         if step.energy is None:
             return
         self.trajectory = self.trajectory or Trajectory(self.path, self.project)
+        if self.ensemble == "REFTRAJ":  # It computes the frames of another file, and not its own input.
+            step.positions = None
         structure = self.trajectory.take_structure(self.hartrees)
         self.job.cell = self._cell_from_log()
         if structure is not None:
@@ -47,7 +51,11 @@ class Cp2k(Scanner):
         if step.forces is None:
             step.forces = self.trajectory.forces_at(self.hartrees)
         step.fault = step.fault or self._fault()
+        if self._has_fixed_atoms():
+            step.forces = None
+            step.remark = CONSTRAINED
         self.is_first_step = False
+        self.lengths = None
 
     def _cell_from_log(self) -> np.ndarray | None:
         if self.is_first_step or self.first_cell is None:
@@ -55,20 +63,24 @@ class Cp2k(Scanner):
         if self.run_type == "CELL_OPT" or not self.is_isotropic:
             return None  # Lengths and angles do not say how the cell has turned.
         if self.lengths is None:
-            return self.first_cell
+            return None if self.ensemble.startswith(("NP", "MSST")) else self.first_cell
         return self.first_cell * (self.lengths / np.linalg.norm(self.first_cell, axis=1))[:, None]
 
     def _fault(self) -> str | None:
+        if self.has_ghost_atoms:
+            return GHOST_ATOMS
         if self.step.positions is None:
             return _NO_POSITIONS
         if self.job.cell is None and any(self.job.pbc):
             return _NO_CELL
-        # The log does not say which atoms are fixed, but their forces are exactly zero.
-        if self.step.forces is not None and not self.run_type.startswith("ENERGY"):
-            feels_force = self.step.forces.any(axis=1)
-            if feels_force.any() and not feels_force.all():
-                return CONSTRAINED
         return None
+
+    def _has_fixed_atoms(self) -> bool:
+        """The log does not say which atoms are fixed, but their forces are exactly zero."""
+        if self.step.forces is None or self.run_type.startswith("ENERGY"):
+            return False
+        feels_force = self.step.forces.any(axis=1)
+        return bool(feels_force.any() and not feels_force.all())
 
     @on(r"GLOBAL\| Project name")
     def _project(self, line: str) -> None:
@@ -77,6 +89,10 @@ class Cp2k(Scanner):
     @on(r"GLOBAL\| Run type")
     def _run_type(self, line: str) -> None:
         self.run_type = line.split()[-1]
+
+    @on(r"MD(?:_PAR)?\| Ensemble [Tt]ype")
+    def _ensemble(self, line: str) -> None:
+        self.ensemble = line.split()[-1]
 
     @on(r"DFT\| (?:Charge|Multiplicity) -?\d+$")
     def _electrons(self, line: str) -> None:
@@ -115,7 +131,9 @@ class Cp2k(Scanner):
             self.end_step()
         rows = self.rows(r"\d+ \d+ [A-Za-z]")
         self.job.numbers = [element_of_label(row.split()[2]) for row in rows]
-        self.step.positions = table(rows, 5)[:, :3] * printed_unit(line.split()[-1], "length")
+        positions, valences, _ = np.hsplit(table(rows, 5), [3, 4])
+        self.step.positions = positions * printed_unit(line.split()[-1], "length")
+        self.has_ghost_atoms = bool(valences.any() and not valences.all())
 
     @on("SCF WAVEFUNCTION OPTIMIZATION")
     def _loop(self, line: str) -> None:
@@ -137,9 +155,9 @@ class Cp2k(Scanner):
     @on(r"ENERGY\| Total FORCE_EVAL")
     def _energy(self, line: str) -> None:
         self._loop(line)
-        energy = reals(line, 1)[0] * _unit_in(line.partition("energy")[2], "energy")
-        self.step.energy = self.step.free_energy = energy
-        self.hartrees = energy / Hartree
+        unit = _unit_in(line.partition("energy")[2], "energy")
+        self.hartrees = reals(line, 1)[0] * (unit / Hartree)  # The brackets keep the last digit as it is.
+        self.step.energy = self.step.free_energy = self.hartrees * Hartree
 
     @on("ATOMIC FORCES in")
     def _forces(self, line: str) -> None:

@@ -61,25 +61,29 @@ class Espresso(Scanner):
     @on(r"site n\. atom positions \((?:alat|a_0) units")
     def _first_positions(self, line: str) -> None:
         rows = self.rows(r"\d+ \S+ tau\(")
-        names = [row.split()[1] for row in rows]
-        self.job.numbers = [element_of_label(self.elements.get(name, name)) for name in names]
+        self._name_atoms([row.split()[1] for row in rows])
         self.step.positions = table(rows) * self.alat
+
+    def _name_atoms(self, names: list[str]) -> None:
+        self.job.numbers = [element_of_label(self.elements.get(name, name)) for name in names]
         if self.electrons is not None and self.valences.keys() >= set(names):
             self.job.info["charge"] = round(sum(self.valences[name] for name in names) - self.electrons, 4)
 
     @on(r"CELL_PARAMETERS \(")
     def _cell(self, line: str) -> None:
-        if self.job.numbers:  # Before that, it is a copy of the input.
+        if self.job.cell is not None:  # Before that, it is a copy of the input.
             self.end_step()
             scale = reals(line)[0] * _BOHR if "=" in line else self._length_unit(line)
             self.job.cell = self.numbers(3) * scale
 
     @on(r"ATOMIC_POSITIONS \(")
     def _positions(self, line: str) -> None:
-        if self.job.numbers and self.job.cell is not None:
+        if self.job.cell is not None:
             self.end_step()
             axes = self.job.cell if "crystal" in line else np.eye(3) * self._length_unit(line)
-            self.step.positions = self.numbers(len(self.job.numbers)) @ axes
+            rows = self.rows(r"[A-Za-z]\S*(?: ?-?\d*\.\d+){3}(?: [01]){0,3}$")
+            self._name_atoms([row.split()[0] for row in rows])
+            self.step.positions = table([row.partition(" ")[2] for row in rows]) @ axes
 
     def _length_unit(self, line: str) -> float:
         return 1.0 if "angstrom" in line else _BOHR if "bohr" in line else self.alat

@@ -7,7 +7,7 @@ import numpy as np
 from ase.units import Bohr, Debye, Hartree
 
 from symmforce.data.formats.outputs.scanner import Scanner, integers, on, reals, table
-from symmforce.data.formats.outputs.steps import GHOST_ATOMS, UNCONVERGED
+from symmforce.data.formats.outputs.steps import EXCITED, GHOST_ATOMS, UNCONVERGED
 
 OTHER_AXES = (
     "with forces in other axes than the positions (run Gaussian with NoSymm or Geom=PrintInputOrient)"
@@ -21,6 +21,7 @@ _ROW = r"(?:\d+ )?-?\d+ "
 _FINAL_ENERGIES = (
     r"E2 ?= ?\S+ EUMP2 ?=",
     r"E2\(\S+\) ?= ?\S+ E\(\S+\) ?=",
+    r"E\(2\)= ?\S+ E\(MP2\)=",
     r"E3= ?\S+ EUMP3=",
     r"E4\(\w+\)= ?\S+ UMP4\(\w+\)=",
     r"DEMP5 = ?\S+ MP5 =",
@@ -44,6 +45,7 @@ class Gaussian(Scanner):
     def _forget_step(self) -> None:
         self.standard: np.ndarray | None = None  # the positions in the standard orientation
         self.standard_forces: np.ndarray | None = None
+        self.has_restored_axes = False
         self.excited_energy: float | None = None
         self.has_scf_density = True  # whether the dipole belongs to the method that gives the energy
 
@@ -55,6 +57,7 @@ class Gaussian(Scanner):
         step = self.step
         if step.forces is not None and self.excited_energy is not None:
             step.energy = self.excited_energy
+            step.remark = EXCITED
             self.has_scf_density = False
         if not self.has_scf_density:
             step.dipole = None
@@ -63,13 +66,28 @@ class Gaussian(Scanner):
             return
         if step.positions is None and typed is not None and _is_same_shape(typed, self.standard):
             step.positions = typed
-        if step.positions is None:
+        if self._has_kept_standard_axes():
+            step.positions = self.standard
+        elif step.positions is None:
             if step.forces is not None and self.standard_forces is None:
                 step.fault = step.fault or OTHER_AXES
             step.positions, step.forces = self.standard, self.standard_forces
         elif step.dipole is not None and step.positions.shape == self.standard.shape:
             charge = self.job.info.get("charge", 0)
             step.dipole = _moved_dipole(step.dipole, charge, self.standard, step.positions)
+
+    def _has_kept_standard_axes(self) -> bool:
+        """Some methods, such as EOM-CCSD, never turn the forces back. In the right axes they give no torque."""
+        step = self.step
+        if self.has_restored_axes or step.forces is None or step.positions is None or self.standard is None:
+            return False
+        if not step.forces.shape == step.positions.shape == self.standard.shape:
+            return False
+        return _torque(self.standard, step.forces) < 0.1 * _torque(step.positions, step.forces)
+
+    @on(r"\*+ Axes restored to original set")
+    def _restored_axes(self, line: str) -> None:
+        self.has_restored_axes = True
 
     @on(r"Charge = ?-?\d+ Multiplicity = ?\d+(?:$| in supermolecule| for low level calculation on real)")
     def _electrons(self, line: str) -> None:
@@ -106,7 +124,7 @@ class Gaussian(Scanner):
         self.begin_step()
         self.step.fault = UNCONVERGED
 
-    @on("SCF Done:")
+    @on(r"SCF Done:|Energy= ?\S+ NIter=")  # Older versions print the second for semi-empirical methods.
     def _scf_energy(self, line: str) -> None:
         if self.step.forces is not None:
             self.end_step()
@@ -121,6 +139,11 @@ class Gaussian(Scanner):
     def _final_energy(self, line: str) -> None:
         self.has_scf_density = False
         self.step.energy = reals(line.rpartition("=")[2], 1)[0] * Hartree
+
+    @on(r"ITN= ?\d+ MaxIt= ?\d+ E=")
+    def _casscf_iteration(self, line: str) -> None:
+        self.begin_step()
+        self.step.energy = reals(line)[0] * Hartree
 
     @on(r"DE\((?:Corr|CORR|CI)\)= ?\S+ E\(\w+\)=")
     def _correlated_iteration(self, line: str) -> None:
@@ -158,6 +181,10 @@ class Gaussian(Scanner):
 def _atomic_numbers(rows: list[str]) -> np.ndarray:
     """The second column. Rows of dummy atoms and of cell vectors may lack the first."""
     return np.array([integers(row)[:2][-1] for row in rows])
+
+
+def _torque(positions: np.ndarray, forces: np.ndarray) -> float:
+    return float(np.linalg.norm(np.cross(positions - positions.mean(0), forces).sum(0)))
 
 
 def _is_same_shape(first: np.ndarray, second: np.ndarray) -> bool:

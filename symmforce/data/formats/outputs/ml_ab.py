@@ -2,7 +2,9 @@
 
 import re
 
-from symmforce.data.formats.outputs.scanner import Scanner, on, reals
+import numpy as np
+
+from symmforce.data.formats.outputs.scanner import Scanner, on
 from symmforce.data.formats.outputs.vasp import stress_from_kbar
 from symmforce.data.formats.species import element_of_label
 from symmforce.data.formats.text import parse_reals
@@ -20,8 +22,11 @@ class MlAb(Scanner):
 
     def is_whole(self, line: str) -> bool:
         """A number that is cut off has fewer digits than its neighbour, or lacks its exponent."""
-        tails = re.findall(r"\.(\d+)(E[-+]\d+)?(?= |$)", line)
-        return len(tails) == 3 and len(tails[2][0]) >= len(tails[1][0]) and len(tails[2][1]) in (0, 5)
+        tails = re.findall(r"\.(\d+)(E[-+]\d+)?(?= |$)", line, re.IGNORECASE)
+        if len(tails) != 3:
+            return False
+        (digits, exponent), (last_digits, last_exponent) = tails[1:]
+        return len(last_digits) >= len(digits) and len(last_exponent) in (0, len(exponent) or 5)
 
     @on("The number of configurations")
     def _count(self, line: str) -> None:
@@ -44,11 +49,11 @@ class MlAb(Scanner):
 
     @on("Primitive lattice vectors")
     def _cell(self, line: str) -> None:
-        self.job.cell = self.numbers(3)
+        self.job.cell = self._vectors(3)
 
     @on(r"Atomic positions \(ang|Wycoff positions \(Cartesian")
     def _positions(self, line: str) -> None:
-        self.step.positions = self.numbers(len(self.job.numbers))
+        self.step.positions = self._vectors(len(self.job.numbers))
 
     @on(r"Total energy \(eV")
     def _energy(self, line: str) -> None:
@@ -57,14 +62,23 @@ class MlAb(Scanner):
 
     @on(r"Forces \(eV")
     def _forces(self, line: str) -> None:
-        self.step.forces = self.numbers(len(self.job.numbers))
+        self.step.forces = self._vectors(len(self.job.numbers))
+        self.is_running = self.remaining > 0
 
     @on("XX YY ZZ")
     def _diagonal(self, line: str) -> None:
-        self.diagonal = reals(self.find("(?!---)"), 3)
+        self.begin_step()
+        self.diagonal = self._vectors(1)[0].tolist()
 
     @on("XY YZ ZX")
     def _stress(self, line: str) -> None:
-        self.step.stress = stress_from_kbar(self.diagonal + reals(self.find("(?!---)"), 3))
+        values = self.diagonal + self._vectors(1)[0].tolist()
+        if any(values):  # Scripts that write this format put zeros where they have no stress.
+            self.step.stress = stress_from_kbar(values)
         self.end_step()
         self.is_running = self.remaining > 0
+
+    def _vectors(self, count: int) -> np.ndarray:
+        """(count, 3) the next rows. Scripts write this format too, so a number may have no decimal point."""
+        rows = [self.find("(?!---)"), *(self.next_line() for _ in range(count - 1))]
+        return np.asarray_chkfinite([parse_reals(row) for row in rows]).reshape(count, 3)

@@ -1,10 +1,12 @@
 """ORCA's output."""
 
+import re
+
 import numpy as np
 from ase.units import Bohr, Hartree
 
 from symmforce.data.formats.outputs.scanner import Scanner, integers, on, reals, table
-from symmforce.data.formats.outputs.steps import GHOST_ATOMS, UNCONVERGED
+from symmforce.data.formats.outputs.steps import EXCITED, GHOST_ATOMS, UNCONVERGED
 from symmforce.data.formats.species import element_of_label
 
 
@@ -16,6 +18,10 @@ class Orca(Scanner):
     def _positions(self, line: str) -> None:
         self.end_step()
         rows = self.rows(r"[A-Za-z]\S* [-\d*]")
+        # Q is a point charge, a colon marks a ghost atom, and > marks a potential that embeds the others.
+        if any(re.match(r"Q |\w+[:>]", row) for row in rows):
+            self.step.fault = GHOST_ATOMS
+            return
         self.job.numbers = [element_of_label(row) for row in rows]
         self.step.positions = table(rows)
 
@@ -40,6 +46,11 @@ class Orca(Scanner):
     def _unconverged(self, line: str) -> None:
         self.begin_step()
         self.step.fault = UNCONVERGED
+
+    @on(r"DE\(CIS\) =|(?:[\w-]*EOM-CCSD|ADC\(2\)) RESULTS|ROCIS-EXCITATION SPECTRA")
+    def _excited_states(self, line: str) -> None:
+        """ORCA adds the first excitation to its final energy, even if only a spectrum was asked for."""
+        self.step.remark = EXCITED
 
     @on("FINAL SINGLE POINT ENERGY")
     def _energy(self, line: str) -> None:

@@ -6,8 +6,8 @@ import re
 import numpy as np
 
 from symmforce.data.formats.outputs import vasp
-from symmforce.data.formats.outputs.scanner import Scanner, integers, on, reals
-from symmforce.data.formats.outputs.steps import MACHINE_LEARNED, NOT_SELF_CONSISTENT, UNCONVERGED
+from symmforce.data.formats.outputs.scanner import Scanner, integers, on, reals, table
+from symmforce.data.formats.outputs.steps import MACHINE_LEARNED, NOT_SELF_CONSISTENT, UNCONVERGED, Step
 from symmforce.data.formats.species import element_of_label
 
 
@@ -26,6 +26,18 @@ class Outcar(Scanner):
         self.has_fixed_density = False
         self.iterations = 0
         self.change = 0.0
+        self.is_old = False  # Versions up to 5.2 may print a step's energy before its forces.
+        self.has_energy = False  # whether any step of the job has given one
+
+    def _start_job(self, line: str) -> None:
+        super()._start_job(line)
+        self.is_old = re.match(r"vasp\.(4|5\.[012])\.", line) is not None
+
+    def _finish_job(self, line: str) -> None:
+        # Linear response iterates again after the last step, but that is no further step.
+        if self.has_energy and self.step.energy is None and self.step.forces is None:
+            self.step = Step()
+        super()._finish_job(line)
 
     @on("POTCAR: ")
     def _potcar(self, line: str) -> None:
@@ -62,6 +74,8 @@ class Outcar(Scanner):
 
     @on(r"-+ Iteration")
     def _iteration(self, line: str) -> None:
+        if self.step.energy is not None:
+            self.end_step()
         self.begin_step()
         self.iterations += 1
 
@@ -82,12 +96,22 @@ class Outcar(Scanner):
     def _cell(self, line: str) -> None:
         self.job.cell = self.numbers(3, 6)[:, :3]
 
+    @on("position of ions in cartesian coordinates")
+    def _first_positions(self, line: str) -> None:
+        if not (self.has_energy or self.step.has_begun):
+            self.step.positions = table(self.following(r"-?\d+\.\d"))
+
     @on("POSITION TOTAL-FORCE")
     def _forces(self, line: str) -> None:
         self.begin_step()
         if not self.job.numbers:
             return
-        self.step.positions, self.step.forces = np.hsplit(self.numbers(len(self.job.numbers), 6), 2)
+        rows = [self.find(r".*\d\.\d"), *(self.next_line() for _ in self.job.numbers[1:])]
+        if "FORCE-w/o" in line:  # Three more columns give the forces without dispersion.
+            rows = [" ".join(row.split()[:6]) for row in rows]
+        self.step.positions, self.step.forces = np.hsplit(table(rows, 6), 2)
+        if self.step.energy is not None:
+            self.end_step()
 
     @on("(?:ML )?FREE ENERGIE OF THE ION-ELECTRON")
     def _energies(self, line: str) -> None:
@@ -103,4 +127,6 @@ class Outcar(Scanner):
         if not any(re.search(r"\*\*|NaN", text) for text in lines):
             self.step.free_energy = reals(lines[0], 1)[0]
             self.step.energy = reals(lines[1], 2)[1]
-        self.end_step()
+        self.has_energy = True
+        if not self.is_old or self.step.forces is not None or self.step.energy is None:
+            self.end_step()

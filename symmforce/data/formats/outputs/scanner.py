@@ -62,6 +62,7 @@ class Scanner:
         self.line_number = 0
         self.is_running = False
         self._put_back: str | None = None
+        self._unreadable: str | None = None  # one reason for all such steps, which names the first
         self.reset()
 
     def reset(self) -> None:
@@ -158,7 +159,8 @@ class Scanner:
                     error if isinstance(error, ValueError) else f"{excerpt(line)} is not in the usual form"
                 )
                 raise InputError(f"{self.path}, from line {start}: {cause}") from None
-            self.step.fault = self.step.fault or f"with unreadable numbers from line {start}"
+            self._unreadable = self._unreadable or f"with unreadable numbers (the first from line {start})"
+            self.step.fault = self.step.fault or self._unreadable
 
     def _start_job(self, line: str) -> None:
         self._break_off()

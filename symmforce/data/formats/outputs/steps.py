@@ -15,9 +15,12 @@ CUT_OFF = "cut off"
 NO_POSITIONS = "without positions"
 NO_CELL = "without a cell"
 NO_ENERGY = "without an energy"
-CONSTRAINED = "with the forces on fixed atoms set to zero"
-GHOST_ATOMS = "with ghost atoms"
+GHOST_ATOMS = "with ghost atoms or point charges"
 UNEVEN = "with tables that differ in their number of atoms"
+
+# What the user should know of a step that is kept. Each follows a count too.
+CONSTRAINED = "without forces, since those on fixed atoms are set to zero"
+EXCITED = "whose energy may be an excited state's"
 
 
 @dataclass
@@ -25,7 +28,8 @@ class Step:
     """What has been read of one geometry, in eV and Å."""
 
     has_begun: bool = False  # Codes also print geometries for which they compute nothing.
-    fault: str | None = None
+    fault: str | None = None  # why it is left out
+    remark: str | None = None  # why it needs a warning although it is kept
     positions: np.ndarray | None = None  # (atoms, 3)
     energy: float | None = None
     free_energy: float | None = None
@@ -50,6 +54,7 @@ class Steps:
 
     frames: list[Atoms] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)  # steps, by the reason
+    remarks: Counter[str] = field(default_factory=Counter)  # frames, by the remark
     is_cut_off: bool = False
 
     def add(self, step: Step, job: Job) -> None:
@@ -63,6 +68,8 @@ class Steps:
                 atoms.info[name] = getattr(step, name)
         if step.forces is not None:
             atoms.arrays["forces"] = step.forces
+        if step.remark:
+            self.remarks[step.remark] += 1
         self.frames.append(atoms)
 
     def add_last(self, step: Step, job: Job) -> None:

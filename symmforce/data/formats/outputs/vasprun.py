@@ -22,6 +22,8 @@ from symmforce.data.formats.species import element_of_label
 from symmforce.data.formats.text import numbered_lines, open_text, parse_real, parse_reals
 from symmforce.errors import InputError
 
+_CLIPPED_SYMBOLS = {"X": "Xe", "r": "Zr"}  # Some versions of VASP write these.
+
 
 def read_vasprun(path: str) -> Steps:
     steps = Steps()
@@ -58,6 +60,7 @@ class _Document:
         self.settings: dict[str, float] = {}
         self.constraints: list[FixScaled] = []
         self.is_finished = False
+        self.unreadable: str | None = None  # one reason for all such steps, which names the first
 
     def feed(self, line: str, number: int) -> None:
         if self.is_finished:
@@ -98,7 +101,8 @@ class _Document:
 
     def _atoms(self, section: Element) -> None:
         atoms = section.iterfind("array[@name='atoms']/set/rc")
-        self.job.numbers = [element_of_label(row.findtext("c", "").strip()) for row in atoms]
+        symbols = [row.findtext("c", "").strip() for row in atoms]
+        self.job.numbers = [element_of_label(_CLIPPED_SYMBOLS.get(symbol, symbol)) for symbol in symbols]
         # The columns are the count, the element, the mass, the valence and the pseudopotential.
         types = section.findall("array[@name='atomtypes']/set/rc")
         if types and "NELECT" in self.settings:
@@ -111,7 +115,8 @@ class _Document:
         try:
             step = self._step(calculation)
         except ValueError:
-            step = Step(fault=f"with unreadable numbers before line {number}")
+            self.unreadable = self.unreadable or f"with unreadable numbers (the first before line {number})"
+            step = Step(fault=self.unreadable)
         count = len(self.steps.frames)
         self.steps.add(step, self.job)
         if self.constraints and len(self.steps.frames) > count:
