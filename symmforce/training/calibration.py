@@ -66,7 +66,8 @@ def calibrate(model: Potential, dataset: Dataset, compute: Compute) -> None:
             correction = _corrections(model, sample, is_inherited, compute)
             if correction is not None:
                 # A few frames are easily overfitted, so their errors never lower what a parent has measured.
-                correction[is_inherited] = correction[is_inherited].clamp(min=1)
+                measured = torch.from_numpy(is_inherited)
+                correction[measured] = correction[measured].clamp(min=1)
         if correction is None and not is_inherited.any():
             correction = _correction_for_ideal_crystals(model, sample, compute)
         if correction is not None:

@@ -77,7 +77,7 @@ class Gaussian(Scanner):
             step.dipole = _moved_dipole(step.dipole, charge, self.standard, step.positions)
 
     def _has_kept_standard_axes(self) -> bool:
-        """Some methods, such as EOM-CCSD, never turn the forces back. In the right axes they give no torque."""
+        """Some methods, such as EOM-CCSD, never turn the forces back. The right axes show no torque."""
         step = self.step
         if self.has_restored_axes or step.forces is None or step.positions is None or self.standard is None:
             return False

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from symmforce.data.formats.outputs.scanner import Scanner, on
+from symmforce.data.formats.outputs.steps import UNEVEN
 from symmforce.data.formats.outputs.vasp import stress_from_kbar
 from symmforce.data.formats.species import element_of_label
 from symmforce.data.formats.text import parse_reals
@@ -18,6 +19,7 @@ class MlAb(Scanner):
         super().reset()
         self.job.pbc = [True] * 3
         self.remaining = 0
+        self.atoms = 0
         self.diagonal: list[float] = []
 
     def is_whole(self, line: str) -> bool:
@@ -40,12 +42,18 @@ class MlAb(Scanner):
         self.diagonal = []
         self.remaining -= 1
 
+    @on("The number of atoms$")
+    def _atoms(self, line: str) -> None:
+        self.atoms = int(self.find(r"\d+$"))
+
     @on("Atom types and atom numbers")
     def _elements(self, line: str) -> None:
         self.job.numbers = []
         for row in self.rows(r"[A-Z]\S* \d+$"):
             name, count = row.split()
             self.job.numbers += [element_of_label(name)] * int(count)
+        if len(self.job.numbers) != self.atoms:
+            self.step.fault = UNEVEN
 
     @on("Primitive lattice vectors")
     def _cell(self, line: str) -> None:

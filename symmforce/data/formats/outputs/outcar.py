@@ -125,8 +125,9 @@ class Outcar(Scanner):
         self.iterations = 0
         lines = self.find("free energy"), self.find(".*sigma->0")
         if not any(re.search(r"\*\*|NaN", text) for text in lines):
-            self.step.free_energy = reals(lines[0], 1)[0]
-            self.step.energy = reals(lines[1], 2)[1]
+            # Some builds follow each energy with the one without dispersion.
+            self.step.free_energy = reals(lines[0])[0]
+            self.step.energy = reals(lines[1].partition("sigma->0")[2])[0]
         self.has_energy = True
         if not self.is_old or self.step.forces is not None or self.step.energy is None:
             self.end_step()
