@@ -90,7 +90,7 @@ class Loop:
                 progress(TrainingProgress(self.fraction_done, self.seconds, self.snapshot.history[-1]))
 
         self.save_checkpoint()
-        self.trainer.compute_gradient(self.step)  # The kernels compile here, off the clock.
+        self.trainer.compute_gradient(self.step, 0)  # The kernels compile here, off the clock.
         origin = monotonic() - self.seconds
         while self.fraction_done < 1:
             losses = []
@@ -140,7 +140,7 @@ class Loop:
 
     def _take_step(self) -> float | None:
         """The step's loss, or None if it diverged and the run was rolled back."""
-        loss = self.trainer.compute_gradient(self.step)
+        loss = self.trainer.compute_gradient(self.step, self.fraction_done)
         if not loss <= self.snapshot.limits.step:
             self._roll_back(loss)
             return None

@@ -6,8 +6,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, distributed
@@ -32,7 +33,6 @@ class Processes:
 
     rank: int = 0
     count: int = 1
-    group: Any = None  # torch's process group
 
     @classmethod
     def join(cls) -> "Processes":
@@ -42,7 +42,7 @@ class Processes:
         if not distributed.is_initialized():
             distributed.init_process_group("gloo")
             atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
-        return cls(distributed.get_rank(), distributed.get_world_size(), _own_group(distributed.group.WORLD))
+        return cls(distributed.get_rank(), distributed.get_world_size())
 
     @property
     def is_main(self) -> bool:
@@ -62,7 +62,7 @@ class Processes:
         values = [value] * self.count
         if self.count > 1:
             with _communicating():
-                distributed.all_gather_object(values, value, group=self.group)
+                distributed.all_gather_object(values, value, group=_own_group())
         return values
 
     def gather_on_main(self, value: Value) -> list[Value]:
@@ -70,7 +70,7 @@ class Processes:
         values = [value] * self.count if self.is_main else []
         if self.count > 1:
             with _communicating():
-                distributed.gather_object(value, values or None, group=self.group)
+                distributed.gather_object(value, values or None, group=_own_group())
         return values
 
     def run_on_each(self, work: Callable[[], Value]) -> Value:
@@ -98,12 +98,12 @@ class Processes:
         """Each tensor's sum over the processes."""
         if self.count == 1:
             return tensors
-        return _in_one_message(tensors, partial(distributed.all_reduce, group=self.group))
+        return _in_one_message(tensors, partial(distributed.all_reduce, group=_own_group()))
 
     def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite the tensors with those of the main process."""
         if self.count > 1:
-            received = _in_one_message(tensors, partial(distributed.broadcast, src=0, group=self.group))
+            received = _in_one_message(tensors, partial(distributed.broadcast, src=0, group=_own_group()))
             for tensor, value in zip(tensors, received, strict=True):
                 tensor.detach().copy_(value)
 
@@ -118,14 +118,17 @@ class Processes:
 SINGLE_PROCESS = Processes()
 
 
-@lru_cache(1)
-def _own_group(world: Any) -> Any:
-    """A group that carries tensors of both devices.
+# The reference is weak, because a group that outlives `destroy_process_group` can abort the process at exit.
+_groups: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
-    The user's own may be NCCL's, which takes no CPU tensors.
-    """
-    has_gpus = torch.cuda.is_available() and distributed.is_nccl_available()
-    return distributed.new_group(backend="cpu:gloo,cuda:nccl" if has_gpus else "gloo")
+
+def _own_group() -> Any:
+    """A group for tensors of both devices. The user's own may be NCCL's, which takes no CPU tensors."""
+    group = _groups.get("own")
+    if group is None:
+        has_gpus = torch.cuda.is_available() and distributed.is_nccl_available()
+        group = _groups["own"] = distributed.new_group(backend="cpu:gloo,cuda:nccl" if has_gpus else "gloo")
+    return group
 
 
 def _in_one_message(tensors: Sequence[Tensor], exchange: Callable[[Tensor], Any]) -> list[Tensor]:

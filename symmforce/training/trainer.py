@@ -44,9 +44,9 @@ class Trainer:
         batch_size = plan.fit.batch_size or max(1, min(usual_size, self.examples.size // MIN_STEPS_PER_EPOCH))
         self.steps_per_epoch = min(self.examples.rounds, math.ceil(self.examples.size / batch_size))
 
-    def compute_gradient(self, step: int) -> float:
+    def compute_gradient(self, step: int, fraction_done: float) -> float:
         """Set the `gradients` for `update`, and return the loss, or NaN if they are not finite."""
-        gradients, sums = self._gradient_of_shard(step)
+        gradients, sums = self._gradient_of_shard(step, fraction_done)
         *gradients, totals = self._plan.processes.sum([*gradients, gradients[0].new_tensor(sums)])
         squared_loss, penalties = totals.tolist()
         slope = 0.5 / math.sqrt(squared_loss + penalties + 1e-12)  # of the square root
@@ -72,7 +72,7 @@ class Trainer:
             f"{part}/{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()
         }
 
-    def _gradient_of_shard(self, step: int) -> tuple[Sequence[Tensor], list[float]]:
+    def _gradient_of_shard(self, step: int, fraction_done: float) -> tuple[Sequence[Tensor], list[float]]:
         """The gradient of the squared loss plus the priors, and their two values."""
         seed, device, parameters = self._plan.fit.seed, self._plan.compute.device, self._optimizer.parameters
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
@@ -93,7 +93,7 @@ class Trainer:
         values = outputs.map(lambda tensor: tensor.numpy(force=True))
         labelled_atoms = sum(example.size for example in examples)
         with np.errstate(all="ignore"):  # A diverged model overflows.
-            squared_loss, slopes = self.loss.of_batch(examples, values, frames)
+            squared_loss, slopes = self.loss.of_batch(examples, values, frames, fraction_done)
             penalties = add_penalties(demands, values.forces[labelled_atoms:], slopes.forces[labelled_atoms:])
         names = list(vars(outputs))
         cotangents = [torch.from_numpy(getattr(slopes, name)).to(device) for name in names]

@@ -26,7 +26,7 @@ def test_the_gradient_of_the_loss_matches_finite_differences():
 
     def evaluate(step):
         outputs = Outputs(*(x + step * v for x, v in zip(point, direction, strict=True)))
-        return loss.of_batch(examples.shard, outputs, 3)
+        return loss.of_batch(examples.shard, outputs, 3, 0.9)
 
     slope = sum(np.vdot(*pair) for pair in zip(vars(evaluate(0)[1]).values(), direction, strict=True))
     assert slope == pytest.approx((evaluate(1e-6)[0] - evaluate(-1e-6)[0]) / 2e-6, rel=1e-7)

@@ -159,6 +159,7 @@ distributed.destroy_process_group()
     [("Connection closed by peer [127.0.0.1]", LostProcessError), ("CUDA out of memory", RuntimeError)],
 )
 def test_only_a_lost_connection_is_reported_as_a_dead_process(message, raised, monkeypatch):
+    monkeypatch.setattr("torch.distributed.new_group", Mock())
     monkeypatch.setattr("torch.distributed.all_reduce", Mock(side_effect=RuntimeError(message)))
     with pytest.raises(raised) as caught:
         Processes(0, 2).sum([torch.ones(1)])

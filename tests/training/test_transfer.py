@@ -95,6 +95,7 @@ def test_the_old_data_stays_known_after_a_few_new_frames(trained):
     few, old_kind = alloy_frames(4, 100, numbers=(29, 47)), alloy_frames(10, 300)
     forgetful = deepcopy(trained)
     forgetful.uncertainty = None
+    forgetful.metadata["sample"] = []
     tuned, without = (
         symmforce.train(few, init=parent, epochs=20, threads=1) for parent in (trained, forgetful)
     )
