@@ -118,9 +118,10 @@ def test_a_checkpoint_of_another_kind_of_run_is_not_taken_for_the_fine_tuning(tr
 def test_a_fine_tuning_goes_on_only_with_its_own_parent(trained, tmp_path):
     frames = alloy_frames(6)
     settings = {"output": tmp_path / "model.safetensors", "report": False, "resume": True}
-    tuned = symmforce.train(frames, init=trained, epochs=2, **settings)
+    symmforce.train(frames, init=trained, epochs=2, **settings)
+    other = symmforce.train(frames, epochs=1)
     with pytest.raises(InputError, match="is the fine-tuning of another model"):
-        symmforce.train(frames, init=tuned, **settings)
+        symmforce.train(frames, init=other, **settings)
     with pytest.raises(InputError, match=r"missing\.safetensors"):
         symmforce.train(frames, init=tmp_path / "missing.safetensors", **settings)
     assert symmforce.train(frames, init=trained, epochs=3, **settings).metadata["training"]["epochs"] == 3
