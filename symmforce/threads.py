@@ -5,12 +5,14 @@ numba's own pool would overwrite torch's thread count and kill forked workers, s
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+
+MAX_THREADS = 1024  # The pool starts only as many as are busy at once.
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -19,7 +21,11 @@ Result = TypeVar("Result")
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One per process, because a forked child inherits none of its parent's threads."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="symmforce")
+    return ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="symmforce")
+
+
+def in_background(work: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    return _pool(os.getpid()).submit(work, *arguments)
 
 
 def in_parallel(
@@ -34,7 +40,7 @@ def in_parallel(
     others = []
     try:
         for task in tasks[1:]:
-            others.append(_pool(os.getpid()).submit(work, task))
+            others.append(in_background(work, task))
         return [work(task) for task in tasks[:1]] + [other.result() for other in others]
     except BaseException:
         cancel()

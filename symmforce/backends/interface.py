@@ -1,7 +1,9 @@
 """What every back end provides: a density, a model for batches, and an engine for one structure."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +17,9 @@ from symmforce.model.definition import Model
 from symmforce.model.density import Edges
 from symmforce.model.outputs import Outputs
 from symmforce.model.uncertainty import novelty_sums
+
+# From the derivatives of a loss in the outputs to its gradient in all parameters, end to end.
+Pullback = Callable[[Outputs[np.ndarray]], Tensor]
 
 
 class BoundModel(ABC):
@@ -30,6 +35,25 @@ class BoundModel(ABC):
     @abstractmethod
     def with_novelty(self, batch: Batch) -> tuple[Outputs[Tensor], Tensor]:
         """The outputs and each atom's novelty, for a model that has an uncertainty."""
+
+    def with_pullback(
+        self, batch: Batch, meanwhile: Callable[[], Any] | None = None
+    ) -> tuple[Outputs[np.ndarray], Pullback]:
+        """The outputs on the host, for training. `meanwhile` is other work that may overlap with them."""
+        outputs = self(batch)
+        if meanwhile:
+            meanwhile()
+
+        def pullback(cotangents: Outputs[np.ndarray]) -> Tensor:
+            tensors = list(vars(outputs).values())
+            weights = [
+                torch.from_numpy(getattr(cotangents, name)).to(tensors[0].device) for name in vars(outputs)
+            ]
+            parameters = list(self.model.parameters())
+            gradients = torch.autograd.grad(tensors, parameters, weights, materialize_grads=True)
+            return torch.cat([gradient.reshape(-1) for gradient in gradients])
+
+        return outputs.map(lambda tensor: tensor.numpy(force=True)), pullback
 
     @torch.no_grad()
     def predict(self, batch: Batch) -> Outputs[np.ndarray]:

@@ -17,7 +17,6 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from symmforce.backends.cpu.batches import FusedModel
-from symmforce.backends.cpu.kernels.sites import SiteResults
 from symmforce.compute import Compute
 from symmforce.data.batch import unknown_elements
 from symmforce.errors import InputError
@@ -55,7 +54,6 @@ class PairStyle:
         model = model.frozen(compute)
         model.uncertainty = None  # LAMMPS has no use for it.
         self._fused = FusedModel(model, compute.threads)
-        self._offsets = self._fused.offsets.numpy(force=True)
         self._known = model.elements
         self._vectors = np.empty((0, 3), compute.numpy_dtype)
         self._gradient = np.empty_like(self._vectors)
@@ -90,15 +88,15 @@ class PairStyle:
         pair = (element * len(self._known)).repeat(counts)
         pair += other
         first = np.concatenate([[0], counts.cumsum(dtype=np.int64)])
-        sites = SiteResults(np.empty(atoms, dtype), np.empty(atoms, dtype), self._gradient[:pairs])
-        self._fused.evaluate_sites(sites, vectors, self._fused.edges(first, pair), element.astype(np.int64))
-        energies = sites.energy + self._offsets[element]
-        if not np.isfinite(energies.sum() + sites.gradient.sum()):
+        gradient = self._gradient[:pairs]
+        energies = self._fused.evaluate_sites(vectors, first, pair, element.astype(np.int64), gradient)[0]
+        energies = energies + self._fused.offsets[element]
+        if not np.isfinite(energies.sum() + gradient.sum()):
             raise InputError("an energy or a force is not finite: atoms coincide, or the simulation blew up")
         data.eatoms = energies
         data.energy = energies.sum()
         if pairs:
-            self._forces[:pairs] = sites.gradient
+            self._forces[:pairs] = gradient
             if data.vflag & ATOM_VIRIAL:
                 _add_with_symmetric_stress(data, self._forces[:pairs])
             else:

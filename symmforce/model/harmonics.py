@@ -5,6 +5,7 @@ Y_lm has mean square one on the sphere, and stands at index l² + l + m.
 
 import math
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,19 +15,29 @@ from torch import Tensor
 def harmonics(unit: Tensor, l_max: int) -> Tensor:
     """Y_lm of unit vectors: (..., 3) -> (..., (l_max + 1)²)."""
     x, y, z = unit.unbind(-1)
+    return torch.stack([torch.ones_like(x), *harmonic_terms(x, y, z, l_max)[1:]], -1)
+
+
+def harmonic_terms(x: Any, y: Any, z: Any, l_max: int) -> list[Any]:
+    """The same as a list, for components of any type that has arithmetic. The first is the number 1."""
     values = {}
-    cos, sin = torch.ones_like(x), torch.zeros_like(x)  # (x + iy)^m
+    cos, sin = x, y  # (x + iy)^m
+    diagonal = 1.0
     for m in range(l_max + 1):
-        # The associated Legendre functions without their factor sin^m, by recurrence in the degree.
-        lower, legendre = torch.zeros_like(z), torch.full_like(z, math.prod(range(1, 2 * m, 2)))
+        if m > 1:
+            cos, sin = x * cos - y * sin, x * sin + y * cos
+        if m:
+            diagonal *= math.sqrt((2 * m + 1) / (2 * m if m > 1 else 1))
+        # The normalised Legendre functions without their factor sin^m, by recurrence in the degree.
+        lower, legendre, last_factor = 0.0, diagonal, 1.0
         for degree in range(m, l_max + 1):
-            norm = math.sqrt((2 * degree + 1) * (2 if m else 1) / math.perm(degree + m, 2 * m))
-            values[degree, -m] = norm * legendre * sin
-            values[degree, m] = norm * legendre * cos
-            higher = ((2 * degree + 1) * z * legendre - (degree + m) * lower) / (degree - m + 1)
-            lower, legendre = legendre, higher
-        cos, sin = x * cos - y * sin, x * sin + y * cos
-    return torch.stack([values[key] for key in sorted(values)], -1)
+            if degree > m:
+                factor = math.sqrt((4 * degree**2 - 1) / (degree**2 - m**2))
+                lower, legendre = legendre, factor * legendre * z - factor / last_factor * lower
+                last_factor = factor
+            values[degree, -m] = legendre * sin if m else legendre
+            values[degree, m] = legendre * cos if m else legendre
+    return [values[key] for key in sorted(values)]
 
 
 def degrees(l_max: int) -> np.ndarray:

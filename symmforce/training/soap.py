@@ -11,16 +11,40 @@ from torch import Tensor
 # How much of each running mean is kept in a step.
 MOMENTUM = 0.95  # of the gradient
 MEMORY = 0.98  # of its square, and of its covariances
+FLOOR = 1e-8  # It is added to the root of the mean square.
 # Steps between updates of the covariances, and of the bases. Both change quickly at first, and then settle.
 EARLY_STEPS, EARLY_INTERVALS, LATE_INTERVALS = 200, (1, 20), (4, 60)
 
 
-class Soap:
-    """The optimiser of a stack of matrices, each with bases of its own. It changes `weights` in place."""
+def covariance_memory(steps_taken: int) -> float:
+    """How much of the covariances a step keeps. In most steps they stay as they are."""
+    interval = (EARLY_INTERVALS if steps_taken < EARLY_STEPS else LATE_INTERVALS)[0]
+    return 1.0 if steps_taken % interval else MEMORY**interval
 
-    def __init__(self, weights: Tensor) -> None:
+
+def moves_bases(steps_taken: int) -> bool:
+    return steps_taken % (EARLY_INTERVALS if steps_taken < EARLY_STEPS else LATE_INTERVALS)[1] == 0
+
+
+def step_size(steps_taken: int, learning_rate: float) -> float:
+    """The learning rate, corrected for the moments' start at 0."""
+    return learning_rate * (1 - MEMORY ** (steps_taken + 1)) ** 0.5 / (1 - MOMENTUM ** (steps_taken + 1))
+
+
+class Soap:
+    """The optimiser of a stack of matrices, each with bases of its own.
+
+    It changes `weights` in place, by what `gradient` holds at each step and by an L2 penalty. That pulls
+    towards 0 or, if `is_anchored`, towards the weights as they are now.
+    """
+
+    def __init__(self, weights: Tensor, gradient: Tensor, penalty_factor: float, is_anchored: bool) -> None:
         matrices, rows, columns = weights.shape
         self.weights = weights
+        self.gradient = gradient
+        self.penalty_factor = penalty_factor
+        self.anchor = weights.clone(memory_format=torch.contiguous_format) if is_anchored else None
+        self.work = 2 * weights.numel() * (rows + columns)  # its multiply-adds in a step
         # Adam's moments, in the eigenbases.
         self.mean = weights.new_zeros(weights.shape)
         self.square = weights.new_zeros(weights.shape)
@@ -31,25 +55,25 @@ class Soap:
         self.v = torch.zeros_like(self.right)
 
     def state(self) -> Mapping[str, Tensor]:
-        return {name: getattr(self, name) for name in ("mean", "square", "left", "right", "u", "v")}
+        names = "mean", "square", "left", "right", "u", "v", "anchor"
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
-    def step(self, gradient: Tensor, steps_taken: int, learning_rate: float) -> None:
-        interval, refresh = EARLY_INTERVALS if steps_taken < EARLY_STEPS else LATE_INTERVALS
-        if steps_taken % interval == 0:
-            keep = MEMORY**interval
+    def step(self, gradient_scale: float, penalty: float, steps_taken: int, learning_rate: float) -> None:
+        offset = self.weights if self.anchor is None else self.weights - self.anchor
+        gradient = (gradient_scale * self.gradient).add_(offset, alpha=penalty * self.penalty_factor)
+        if (keep := covariance_memory(steps_taken)) < 1:
             self.left.baddbmm_(gradient, gradient.mT, beta=keep, alpha=1 - keep)
             self.right.baddbmm_(gradient.mT, gradient, beta=keep, alpha=1 - keep)
         if steps_taken == 0:
             self.u.copy_(_eigenvectors(self.left))
             self.v.copy_(_eigenvectors(self.right))
-        elif steps_taken % refresh == 0:
+        elif moves_bases(steps_taken):
             self._refresh()
         rotated = self.u.mT.bmm(gradient).bmm(self.v)
         self.mean.lerp_(rotated, 1 - MOMENTUM)
         self.square.mul_(MEMORY).addcmul_(rotated, rotated, value=1 - MEMORY)
-        direction = (self.mean / self.square.sqrt().add_(1e-8)).bmm(self.v.mT)
-        unbias = (1 - MEMORY ** (steps_taken + 1)) ** 0.5 / (1 - MOMENTUM ** (steps_taken + 1))
-        self.weights.sub_(self.u.bmm(direction), alpha=learning_rate * unbias)
+        direction = (self.mean / self.square.sqrt().add_(FLOOR)).bmm(self.v.mT)
+        self.weights.sub_(self.u.bmm(direction), alpha=step_size(steps_taken, learning_rate))
 
     def _refresh(self) -> None:
         """Improve the bases by one power iteration.

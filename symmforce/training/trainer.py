@@ -3,23 +3,35 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from symmforce.backends import get_backend
 from symmforce.data.batch import Batch
 from symmforce.potential import Potential
 from symmforce.training.dataset import Dataset
+from symmforce.training.examples import Example
 from symmforce.training.loss import Loss
 from symmforce.training.optimizer import Optimizer
 from symmforce.training.plan import Plan
 from symmforce.training.priors import choose_priors
-from symmforce.training.priors.demand import add_penalties
+from symmforce.training.priors.demand import Demand, add_penalties
 from symmforce.training.rehearsal import Rehearsal
 
 BATCH_ATOMS = 256  # for each process, unless `batch_size` is given
 MIN_STEPS_PER_EPOCH = 8  # A small set gets smaller batches, so that its epochs still have this many steps.
+
+
+class _Drawn(NamedTuple):
+    """What this process works on in one step."""
+
+    step: int
+    examples: list[Example]
+    frames: int  # the labelled ones of all processes
+    demands: Sequence[Demand]
+    batch: Batch | None  # the examples and then the demands, if there are any
 
 
 class Trainer:
@@ -34,25 +46,33 @@ class Trainer:
         self._rehearsal = None
         if dataset.rehearsed:
             self._rehearsal = Rehearsal(dataset.rehearsed, model, compute, dataset.statistics.mean_weight)
-        self.gradients: Sequence[Tensor] = ()
+        self._gradient_scale = 0.0
+        self._drawn: _Drawn | None = None
         self._plan = plan
         self._mean_size = dataset.statistics.mean_size
-        self._forward = model.bound(compute.backend, compute.threads)
-        threads = compute.threads if compute.backend == "numba" else 1
-        self._optimizer = Optimizer(model, threads, anchored=plan.is_fine_tuning)
+        self._bound = get_backend(compute.backend, compute.device).bind(model, compute.threads)
+        self._optimizer = Optimizer(model, compute, anchored=plan.is_fine_tuning)
         usual_size = round(plan.processes.count * BATCH_ATOMS / self._mean_size)
         batch_size = plan.fit.batch_size or max(1, min(usual_size, self.examples.size // MIN_STEPS_PER_EPOCH))
         self.steps_per_epoch = min(self.examples.rounds, math.ceil(self.examples.size / batch_size))
 
+    @property
+    def gradient(self) -> Tensor:
+        """That of the last `compute_gradient`, in all parameters end to end."""
+        return self._gradient_scale * self._optimizer.gradient
+
     def compute_gradient(self, step: int, fraction_done: float) -> float:
-        """Set the `gradients` for `update`, and return the loss, or NaN if they are not finite."""
-        gradients, sums = self._gradient_of_shard(step, fraction_done)
-        *gradients, totals = self._plan.processes.sum([*gradients, gradients[0].new_tensor(sums)])
-        squared_loss, penalties = totals.tolist()
-        slope = 0.5 / math.sqrt(squared_loss + penalties + 1e-12)  # of the square root
-        self.gradients = torch._foreach_mul(gradients, slope)
-        norm = torch.nn.utils.get_total_norm(self.gradients, foreach=True).item()
-        return math.sqrt(squared_loss) if math.isfinite(norm + squared_loss) else math.nan
+        """Find the gradient for `update`, and return the loss, or NaN if that gradient is not finite."""
+        gradient = self._optimizer.gradient
+        sums = self._gradient_of_shard(step, fraction_done)
+        if self._plan.processes.count > 1:
+            total, summed = self._plan.processes.sum([gradient, gradient.new_tensor(sums)])
+            gradient.copy_(total)
+            sums = summed.tolist()
+        squared_loss, penalties = sums
+        self._gradient_scale = 0.5 / math.sqrt(squared_loss + penalties + 1e-12)  # the square root's slope
+        is_finite = math.isfinite(gradient.dot(gradient).item() + squared_loss)
+        return math.sqrt(squared_loss) if is_finite else math.nan
 
     def update(self, steps_taken: int, learning_rate: float, penalty: float) -> None:
         """Move the weights.
@@ -60,7 +80,7 @@ class Trainer:
         Only one process does, since eigenvectors could differ between unlike machines.
         """
         if self._plan.processes.is_main:
-            self._optimizer.step(self.gradients, steps_taken, learning_rate, penalty)
+            self._optimizer.step(self._gradient_scale, penalty, steps_taken, learning_rate)
         self._plan.processes.copy_from_main(self._optimizer.parameters)
 
     def state(self) -> dict[str, Tensor]:
@@ -72,34 +92,38 @@ class Trainer:
             f"{part}/{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()
         }
 
-    def _gradient_of_shard(self, step: int, fraction_done: float) -> tuple[Sequence[Tensor], list[float]]:
-        """The gradient of the squared loss plus the priors, and their two values."""
-        seed, device, parameters = self._plan.fit.seed, self._plan.compute.device, self._optimizer.parameters
+    def _gradient_of_shard(self, step: int, fraction_done: float) -> list[float]:
+        """Give the optimiser the gradient of the squared loss plus the priors, and return their two values."""
+        drawn = self._drawn if self._drawn and self._drawn.step == step else self._draw(step)
+        if drawn.batch is None:
+            self._optimizer.gradient.zero_()
+            return [0.0, 0.0]
+
+        def draw_next() -> None:
+            self._drawn = self._draw(step + 1)
+
+        outputs, pullback = self._bound.with_pullback(drawn.batch, meanwhile=draw_next)
+        unlabelled = slice(sum(example.size for example in drawn.examples), None)
+        with np.errstate(all="ignore"):  # A diverged model overflows.
+            squared_loss, slopes = self.loss.of_batch(drawn.examples, outputs, drawn.frames, fraction_done)
+            penalties = add_penalties(drawn.demands, outputs.forces[unlabelled], slopes.forces[unlabelled])
+            self._optimizer.gradient.copy_(pullback(slopes))
+        return [squared_loss, penalties]
+
+    def _draw(self, step: int) -> _Drawn:
+        seed, processes = self._plan.fit.seed, self._plan.processes
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
         rounds = _batches_of_epoch(self.examples.rounds, self.steps_per_epoch, seed, epoch)[step_in_epoch]
         examples, frames = self.examples.batch(rounds)
-        rng = np.random.default_rng([seed, step])
-        drawn = [demand for prior in self.priors for demand in prior.draw(rng, frames * self._mean_size)]
-        demands = self._plan.processes.shard(drawn)
+        rng, atoms = np.random.default_rng([seed, step]), frames * self._mean_size
+        demands = processes.shard([demand for prior in self.priors for demand in prior.draw(rng, atoms)])
         if self._rehearsal:
-            examples += self._plan.processes.shard(self._rehearsal.draw(rng, frames * self._mean_size))
+            examples += processes.shard(self._rehearsal.draw(rng, atoms))
         structures = [example.neighborhoods for example in examples] + [
             demand.structure for demand in demands
         ]
-        if not structures:
-            return [torch.zeros_like(parameter) for parameter in parameters], [0.0, 0.0]
-
-        outputs = self._forward(Batch.join(structures, device))
-        values = outputs.map(lambda tensor: tensor.numpy(force=True))
-        labelled_atoms = sum(example.size for example in examples)
-        with np.errstate(all="ignore"):  # A diverged model overflows.
-            squared_loss, slopes = self.loss.of_batch(examples, values, frames, fraction_done)
-            penalties = add_penalties(demands, values.forces[labelled_atoms:], slopes.forces[labelled_atoms:])
-        names = list(vars(outputs))
-        cotangents = [torch.from_numpy(getattr(slopes, name)).to(device) for name in names]
-        tensors = [getattr(outputs, name) for name in names]
-        gradients = torch.autograd.grad(tensors, parameters, cotangents, materialize_grads=True)
-        return gradients, [squared_loss, penalties]
+        batch = Batch.join(structures, self._plan.compute.device) if structures else None
+        return _Drawn(step, examples, frames, demands, batch)
 
 
 @lru_cache(1)

@@ -1,25 +1,65 @@
 """A model on the CPU's fused kernels, for batches and for training."""
 
-from threading import get_ident
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from symmforce.backends.cpu.kernels import forces, sites
-from symmforce.backends.cpu.kernels.edges import BLOCK, most_edges
-from symmforce.backends.cpu.kernels.sites import PackedModel, SiteResults, Workspace, workspace
-from symmforce.backends.cpu.padding import packed_model, padded_constants, padded_sizes, padded_weights
-from symmforce.backends.interface import BoundModel
-from symmforce.backends.weights import Weights, pack_constants, pack_weights
+from symmforce.backends.cpu.compiler.kernel import Call, aligned_zeros, compiled
+from symmforce.backends.cpu.kernels.forces import ForceForm, sum_forces
+from symmforce.backends.cpu.kernels.mlp import BLOCK
+from symmforce.backends.cpu.kernels.sites import SiteForm, sites
+from symmforce.backends.cpu.packing import PackedModel
+from symmforce.backends.cpu.team import team
+from symmforce.backends.interface import BoundModel, Pullback
 from symmforce.data.batch import Batch
 from symmforce.model.definition import Model
-from symmforce.model.density import Edges
 from symmforce.model.outputs import Outputs
-from symmforce.threads import in_parallel
 
-MIN_ATOMS_PER_THREAD = 2 * BLOCK  # Fewer are done before a second thread has woken.
+ATOM_COST = 40  # An atom's invariants and MLP take about as long as this many edges.
+TASKS_PER_THREAD = (
+    8  # at most, in a forward pass. Small tasks even out threads that start at different times.
+)
+
+
+class SiteKernel:
+    """One form of the kernel `sites`, with a workspace for each thread."""
+
+    def __init__(self, packed: PackedModel, form: SiteForm) -> None:
+        self.call = packed.call(sites, form)
+        self._form = form
+        self._packed = packed
+        self._most_edges = -1
+
+    def make_room(self, most_edges: int, threads: int) -> None:
+        """For atoms of up to so many edges."""
+        if most_edges > self._most_edges or threads > len(self.call.arguments["workspace"]):
+            self._most_edges = most_edges + most_edges // 8
+            workspace = aligned_zeros(
+                (threads, self._form.workspace_size(self._most_edges)), self._packed.dtype
+            )
+            member_size = self._form.member_size(self._most_edges)
+            self.call.set(workspace=workspace, workspace_row=workspace.shape[1], member_size=member_size)
+
+    def run(
+        self, first: np.ndarray, element: np.ndarray, most_tasks: int, meanwhile: Any = None, **arguments: Any
+    ) -> int:
+        """Share all atoms out in tasks of equal cost, and return the number of those."""
+        threads = self._packed.threads
+        counts = first[1:] - first[:-1]
+        atoms = element.argsort(kind="stable")
+        self.make_room(int(counts.max(initial=0)), threads)
+        self.call.set(first=first, element=element, atoms=atoms, **arguments)
+        tasks = max(1, min(most_tasks, len(atoms) // BLOCK)) if threads > 1 else 1
+        bounds = [0, len(atoms)]
+        if tasks > 1:
+            cost = (counts[atoms] + ATOM_COST).cumsum()
+            bounds[1:1] = cost.searchsorted(np.arange(1, tasks) * (cost[-1] / tasks)).tolist()
+        team(threads).run([(self.call, *work) for work in zip(bounds, bounds[1:], strict=False)], meanwhile)
+        return tasks
 
 
 class FusedModel(BoundModel):
@@ -28,103 +68,173 @@ class FusedModel(BoundModel):
     Otherwise it keeps the weights that it last saw, so that a call costs no repacking.
     """
 
-    packed: PackedModel
-    offsets: Tensor  # (elements,) eV, the constant energies that the kernels leave out
-
     def __init__(self, model: Model, threads: int | None = None) -> None:
         super().__init__(model)
         self.threads = threads or torch.get_num_threads()
-        self._sizes = padded_sizes(model.sizes)
-        self._constants = padded_constants(pack_constants(model), model.sizes)
-        with torch.no_grad():
-            self._repack()
+        self.packed = PackedModel(model, self.threads)
+        self.offsets = (
+            model.offsets.numpy()
+        )  # (elements,) eV, the constant energies that the kernels leave out
+        self._isolated = model.isolated.numpy() if model.lone_range.any() else None
+        self._plain = SiteKernel(self.packed, SiteForm.of(model.sizes, parts=1))
+        self._repack()
+
+    def __reduce__(self) -> tuple:
+        """The kernels' arguments are addresses, so a copy must make its own."""
+        return FusedModel, (self.model, self.threads)
 
     def __call__(self, batch: Batch) -> Outputs[Tensor]:
         if not torch.is_grad_enabled():
-            return self.with_novelty(batch)[0]
-        return self._outputs(batch, *_FusedFunction.apply(self, batch, *self._repack()))
+            return self._forward(batch)[0].map(torch.from_numpy)
+        return Outputs(*_FusedFunction.apply(self, batch, *self.model.parameters()))
 
     def with_novelty(self, batch: Batch) -> tuple[Outputs[Tensor], Tensor]:
-        energies, forces, strain_gradients, novelty = self.run_forward(batch)
-        return self._outputs(batch, energies, forces, strain_gradients), novelty
+        outputs, novelty = self._forward(batch, wants_novelty=True)
+        return outputs.map(torch.from_numpy), torch.from_numpy(novelty)
 
-    def edges(self, first: np.ndarray, pair: np.ndarray) -> Edges[np.ndarray]:
-        return Edges(first, pair, self._constants.fade, self.model.cutoff, self._sizes.l_max)
+    def with_pullback(
+        self, batch: Batch, meanwhile: Callable[[], Any] | None = None
+    ) -> tuple[Outputs[np.ndarray], Pullback]:
+        self._repack()
+        outputs = self._forward(batch, meanwhile=meanwhile)[0]
+        return outputs, lambda cotangents: torch.from_numpy(self._backward(batch, cotangents))
 
     def evaluate_sites(
-        self, out: SiteResults, vectors: np.ndarray, edges: Edges[np.ndarray], element: np.ndarray
-    ) -> None:
-        """Run the plain kernel on all threads."""
+        self,
+        vectors: np.ndarray,
+        first: np.ndarray,
+        pair: np.ndarray,
+        element: np.ndarray,
+        vectors_bar: np.ndarray,
+        wants_novelty: bool = False,
+        meanwhile: Any = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The site energies without their offsets, and the novelties. It writes g to `vectors_bar`."""
+        energy, novelty = np.zeros((2, len(element)), self.packed.dtype)
+        self._plain.run(
+            first,
+            element,
+            TASKS_PER_THREAD * self.threads,
+            meanwhile,
+            vectors=vectors,
+            pair=pair,
+            energy=energy,
+            novelty=novelty,
+            vectors_bar=vectors_bar,
+            wants_novelty=wants_novelty,
+        )
+        return energy, novelty
 
-        def work(atoms: np.ndarray) -> None:
-            space = self._workspace(vectors, edges)
-            sites.evaluate_sites(out, self.packed, vectors, edges, element, atoms, space)
+    @cached_property
+    def _dual(self) -> SiteKernel:
+        self.packed.add_gradient_arrays()
+        return SiteKernel(self.packed, SiteForm.of(self.model.sizes, parts=2))
 
-        in_parallel(work, self._atoms_by_thread(element))
+    @cached_property
+    def _sum_forces(self) -> Call:
+        return Call(compiled(sum_forces, ForceForm(), self.packed.dtype))
 
-    def run_forward(self, batch: Batch) -> tuple[Tensor, ...]:
-        """The site energies without their offsets, the forces, the strain gradients and the novelties."""
-        vectors = batch.vectors.numpy()
-        edges = self.edges(batch.first.numpy(), batch.pair.numpy())
-        energy, novelty = np.zeros((2, edges.atoms), vectors.dtype)
-        results = SiteResults(energy, novelty, gradient=np.empty_like(vectors))
-        self.evaluate_sites(results, vectors, edges, batch.element.numpy())
-        force = np.zeros((edges.atoms, 3), vectors.dtype)
-        strain = np.zeros((edges.atoms, 6), vectors.dtype)
-        forces.sum_forces(force, strain, results.gradient, vectors, edges.first, batch.neighbor.numpy())
-        return tuple(map(torch.from_numpy, (energy, force, strain, novelty)))
+    def _repack(self) -> None:
+        self.packed.refresh()
+        if self._isolated is not None:  # This is `Model.lone`.
+            lone = self.packed.arrays["lone"]
+            lone.fill(0)
+            vectors, first, pair, element = self._lone_atoms
+            lone[:] = self._isolated - self.evaluate_sites(vectors, first, pair, element, vectors)[0]
 
-    def run_backward(self, batch: Batch, packed: PackedModel, *cotangents: Tensor) -> list[np.ndarray]:
-        """The gradient in each of the packed weights, from that in the first three of `run_forward`."""
-        energies_bar, forces_bar, strain_bar = (tensor.contiguous().numpy() for tensor in cotangents)
-        vectors, element = batch.vectors.numpy(), batch.element.numpy()
-        edges = self.edges(batch.first.numpy(), batch.pair.numpy())
-        dual = np.stack([vectors, vectors])
-        forces.spread_forces(dual[1], forces_bar, strain_bar, vectors, edges.first, batch.neighbor.numpy())
-        seeds = np.stack([np.ones_like(energies_bar), energies_bar])[..., None]
+    @cached_property
+    def _lone_atoms(self) -> tuple[np.ndarray, ...]:
+        """The vectors, `first`, the pairs and the elements of one atom of each element, with no edges."""
+        elements = self.packed.elements
+        no_vectors = np.zeros((0, 3), self.packed.dtype)
+        return (
+            no_vectors,
+            np.zeros(elements + 1, np.int64),
+            np.zeros(0, np.int32),
+            np.arange(elements, dtype=np.int64),
+        )
 
-        def work(atoms: np.ndarray) -> Weights:
-            gradient = Weights(*(np.zeros(grid.shape, grid.dtype) for grid in packed.weights))
-            space = self._workspace(dual, edges)
-            sites.training_gradient(gradient, seeds, packed, dual, edges, element, atoms, space)
-            return gradient
+    def _forward(
+        self, batch: Batch, wants_novelty: bool = False, meanwhile: Any = None
+    ) -> tuple[Outputs[np.ndarray], np.ndarray]:
+        vectors, first, pair, element, neighbor = _arrays_of(batch)
+        vectors_bar = np.empty_like(vectors)
+        energy, novelty = self.evaluate_sites(
+            vectors, first, pair, element, vectors_bar, wants_novelty, meanwhile
+        )
+        forces = np.zeros((len(element), 3), vectors.dtype)
+        strain = np.zeros((len(element), 6), vectors.dtype)
+        self._sum_forces.set(
+            first=first,
+            neighbor=neighbor,
+            vectors=vectors,
+            vectors_bar=vectors_bar,
+            forces=forces,
+            strain=strain,
+        )
+        self._sum_forces(0, len(element))
+        return Outputs(energy + self.offsets[element], forces, strain), novelty
 
-        by_thread = in_parallel(work, self._atoms_by_thread(element))
-        return [sum(others, first) for first, *others in zip(*by_thread, strict=True)]
+    def _backward(self, batch: Batch, cotangents: Outputs[np.ndarray]) -> np.ndarray:
+        tasks = self._add_gradient(*_arrays_of(batch), cotangents)
+        if self._isolated is not None:  # The lone-atom term falls by what the network gives those atoms.
+            energies_bar = -self.packed.lone_bar.sum(0)
+            unused = np.zeros((len(energies_bar), 6))
+            lone_cotangents = Outputs(energies_bar, unused[:, :3], unused)
+            tasks = max(tasks, self._add_gradient(*self._lone_atoms, self._lone_atoms[2], lone_cotangents))
+            self.packed.lone_bar.fill(0)
+        return self.packed.take_gradient(tasks)
 
-    def _repack(self) -> Weights[Tensor]:
-        weights, self.offsets = pack_weights(self.model)
-        weights = padded_weights(weights, self.model.sizes)
-        self.packed = packed_model(self._sizes, weights, self._constants)
-        return weights
+    def _add_gradient(
+        self,
+        vectors: np.ndarray,
+        first: np.ndarray,
+        pair: np.ndarray,
+        element: np.ndarray,
+        neighbor: np.ndarray,
+        cotangents: Outputs[np.ndarray],
+    ) -> int:
+        """Each thread gets one task with a gradient of its own, so that the sums are the same in every run."""
+        energy_bar, forces_bar, strain_bar = (
+            np.ascontiguousarray(array, vectors.dtype)
+            for array in (cotangents.energies, cotangents.forces, cotangents.strain_gradients)
+        )
+        return self._dual.run(
+            first,
+            element,
+            self.threads,
+            vectors=(vectors, np.empty_like(vectors)),
+            pair=pair,
+            neighbor=neighbor,
+            energy_bar=energy_bar,
+            forces_bar=forces_bar,
+            strain_bar=strain_bar,
+        )
 
-    def _outputs(self, batch: Batch, energies: Tensor, forces: Tensor, strain: Tensor) -> Outputs[Tensor]:
-        return Outputs(energies + self.offsets.index_select(0, batch.element), forces, strain)
 
-    def _atoms_by_thread(self, element: np.ndarray) -> list[np.ndarray]:
-        """The indices of each thread's atoms, sorted by element."""
-        order = np.argsort(element, kind="stable")
-        threads = max(1, min(self.threads, len(order) // MIN_ATOMS_PER_THREAD))
-        return [order[len(order) * k // threads : len(order) * (k + 1) // threads] for k in range(threads)]
-
-    def _workspace(self, vectors: np.ndarray, edges: Edges[np.ndarray]) -> Workspace:
-        return workspace(self._sizes, vectors, most_edges(edges), owner=get_ident())
+def _arrays_of(batch: Batch) -> list[np.ndarray]:
+    tensors = batch.vectors, batch.first, batch.pair, batch.element, batch.neighbor
+    return [tensor.contiguous().numpy() for tensor in tensors]
 
 
 class _FusedFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, fused: FusedModel, batch: Batch, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.fused = fused
-        ctx.batch = batch
-        ctx.packed = fused.packed
-        ctx.save_for_backward(*weights)
-        energies, forces, strain_gradients, _ = fused.run_forward(batch)
-        return energies, forces, strain_gradients
+    def forward(ctx: Any, fused: FusedModel, batch: Batch, *parameters: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(
+            *parameters
+        )  # With this, torch refuses a backward pass after they have changed.
+        outputs, ctx.pullback = fused.with_pullback(batch)
+        return tuple(map(torch.from_numpy, vars(outputs).values()))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple:
         if torch.is_grad_enabled():
             raise RuntimeError("for higher derivatives in the weights, let batch.vectors require a gradient")
-        grids = ctx.fused.run_backward(ctx.batch, ctx.packed, *cotangents)
-        pairs = zip(grids, ctx.saved_tensors, strict=True)
-        return None, None, *(torch.from_numpy(grid.reshape(weights.shape)) for grid, weights in pairs)
+        parameters = ctx.saved_tensors
+        gradient = ctx.pullback(Outputs(*(tensor.numpy() for tensor in cotangents))).clone()
+        parts = gradient.split([parameter.numel() for parameter in parameters])
+        return (
+            None,
+            None,
+            *(part.view_as(parameter) for part, parameter in zip(parts, parameters, strict=True)),
+        )

@@ -1,20 +1,17 @@
-"""The density alone on the CPU: the four functions that `backends.autograd` asks for, on two kernels.
+"""The density alone on the CPU: the four functions that `backends.autograd` asks for, on two kernels."""
 
-A kernel is dual when its vectors are.
-"""
-
-from threading import get_ident
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from symmforce.backends.autograd import Direction
-from symmforce.backends.cpu.kernels.algebra import padded
-from symmforce.backends.cpu.kernels.density import density_pullback, density_sums
-from symmforce.backends.cpu.kernels.edges import EdgeSpace, edge_space, most_edges
+from symmforce.backends.cpu.compiler.kernel import Call, aligned_zeros, compiled
+from symmforce.backends.cpu.kernels.density import DensityForm, density_pullback, density_sums
+from symmforce.backends.cpu.team import team
 from symmforce.model.density import Edges
-from symmforce.threads import in_parallel
 
 MIN_EDGES_PER_THREAD = 4096  # Fewer are done before a second thread has woken.
 
@@ -32,54 +29,61 @@ def pullback(
 def density_dual(
     vectors: Tensor, radial: Tensor, direction: Direction | None, edges: Edges[Tensor]
 ) -> Tensor:
-    inputs = _inputs(vectors, radial, direction, edges)
-    out = vectors.new_empty(edges.atoms, (edges.l_max + 1) ** 2, padded(radial.shape[2]))
-
-    def work(atoms: np.ndarray) -> None:
-        density_sums(out.flatten(0, 1).numpy(), *inputs, atoms, _workspace(*inputs))
-
-    in_parallel(work, _atoms_by_thread(edges))
-    return out[..., : radial.shape[2]].contiguous()
+    out = vectors.new_empty(edges.atoms, (edges.l_max + 1) ** 2, radial.shape[2])
+    _launch(density_sums, vectors, radial, direction, edges, density=out.numpy())
+    return out
 
 
 def pullback_dual(
     vectors: Tensor, radial: Tensor, cotangent: Tensor, direction: Direction | None, edges: Edges[Tensor]
 ) -> tuple[Tensor, Tensor]:
-    inputs = _inputs(vectors, radial, direction, edges)
-    cotangent_rows = _padded_rows(cotangent)
     vectors_bar = torch.empty_like(vectors)
-
-    def work(atoms: np.ndarray) -> np.ndarray:
-        radial_bar = np.zeros((3 * radial.shape[1], padded(radial.shape[2])), cotangent_rows.dtype)
-        density_pullback(vectors_bar.numpy(), radial_bar, cotangent_rows, *inputs, atoms, _workspace(*inputs))
-        return radial_bar
-
-    radial_bar = torch.from_numpy(np.sum(in_parallel(work, _atoms_by_thread(edges)), 0))
-    return vectors_bar, radial_bar[:, : radial.shape[2]].reshape(radial.shape).clone()
-
-
-def _inputs(
-    vectors: Tensor, radial: Tensor, direction: Direction | None, edges: Edges[Tensor]
-) -> tuple[np.ndarray, np.ndarray, Edges[np.ndarray]]:
-    """The same as arrays, of which the first two are dual if there is a direction."""
-    arrays = Edges(edges.first.numpy(), edges.pair.numpy(), edges.fade.numpy(), edges.cutoff, edges.l_max)
-    if direction is None:
-        return vectors.numpy(), _padded_rows(radial), arrays
-    dual_vectors = np.stack([vectors.numpy(), direction[0].numpy()])
-    return dual_vectors, np.stack([_padded_rows(radial), _padded_rows(direction[1])]), arrays
+    radial_bar = radial.new_zeros(_threads(edges), radial.shape[1] + 16, 3, radial.shape[2])
+    results = {"vectors_bar": vectors_bar.numpy(), "radial_bar": radial_bar.numpy()}
+    row = radial_bar.stride(0)  # The rows have some pairs to spare, so that no two share a cache line.
+    _launch(
+        density_pullback,
+        vectors,
+        radial,
+        direction,
+        edges,
+        density=cotangent.numpy(),
+        radial_bar_row=row,
+        **results,
+    )
+    return vectors_bar, radial_bar[:, : radial.shape[1]].sum(0).transpose(0, 1).contiguous()
 
 
-def _workspace(vectors: np.ndarray, radial: np.ndarray, edges: Edges[np.ndarray]) -> EdgeSpace:
-    return edge_space(vectors, most_edges(edges), edges.l_max, radial.shape[-1], owner=get_ident())
+def _launch(
+    function: Callable,
+    vectors: Tensor,
+    radial: Tensor,
+    direction: Direction | None,
+    edges: Edges[Tensor],
+    **more: Any,
+) -> None:
+    """The kernel is dual if there is a direction."""
+    inputs = [(vectors, radial)] + ([direction] if direction else [])
+    all_vectors = [part.numpy() for part, _ in inputs]
+    by_pair = [part.transpose(0, 1).contiguous().numpy() for _, part in inputs]
+    dtype, first, threads = by_pair[0].dtype, edges.first.contiguous().numpy(), _threads(edges)
+    form = DensityForm(edges.l_max, radial.shape[2], vectors.shape[1], len(inputs))
+    workspace = aligned_zeros((threads, form.workspace_size(int(np.diff(first).max(initial=0)))), dtype)
+    call = Call(
+        compiled(function, form, dtype),
+        first=first,
+        pair=edges.pair.contiguous().numpy(),
+        fade=edges.fade.contiguous().numpy(),
+        cutoff=np.array([edges.cutoff], dtype),
+        vectors=all_vectors if direction else all_vectors[0],
+        radial=by_pair if direction else by_pair[0],
+        workspace=workspace,
+        workspace_row=workspace.shape[1],
+        **more,
+    )
+    bounds = [edges.atoms * task // threads for task in range(threads + 1)]
+    team(threads).run([(call, *work) for work in zip(bounds, bounds[1:], strict=False)])
 
 
-def _padded_rows(tensor: Tensor) -> np.ndarray:
-    """(a, b, K) as a grid of a·b rows, padded with zeros to whole vectors."""
-    rows = tensor.flatten(0, 1).numpy()
-    missing = padded(tensor.shape[2]) - tensor.shape[2]
-    return np.pad(rows, ((0, 0), (0, missing))) if missing else rows
-
-
-def _atoms_by_thread(edges: Edges[Tensor]) -> list[np.ndarray]:
-    threads = max(1, min(torch.get_num_threads(), len(edges.pair) // MIN_EDGES_PER_THREAD))
-    return np.array_split(np.arange(edges.atoms), threads)
+def _threads(edges: Edges[Tensor]) -> int:
+    return max(1, min(torch.get_num_threads(), len(edges.pair) // MIN_EDGES_PER_THREAD))

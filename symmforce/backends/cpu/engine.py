@@ -1,17 +1,19 @@
 """The CPU engine: its workspaces, and the calls into its kernel."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
 from numba import typeof
 
-from symmforce.backends.cpu.batches import FusedModel
-from symmforce.backends.cpu.kernels import dynamics
-from symmforce.backends.cpu.kernels.dynamics import AWAITS_FORCES, STEP, Geometry, Integration
-from symmforce.backends.cpu.kernels.sites import Workspace, workspace
-from symmforce.backends.cpu.kernels.tiles import STOP, TILE, SharedState, tile_buffers
+from symmforce.backends.cpu.batches import FusedModel, SiteKernel
+from symmforce.backends.cpu.compiler.kernel import Call
+from symmforce.backends.cpu.kernels.sites import SiteForm
+from symmforce.backends.cpu.loops import dynamics
+from symmforce.backends.cpu.loops.dynamics import AWAITS_FORCES, STEP, Geometry, Integration
+from symmforce.backends.cpu.loops.tiles import STOP, TILE, SharedState, tile_buffers
 from symmforce.backends.cpu.verlet_list import CpuVerletList
 from symmforce.backends.integrator import MAX_MOVE, Motion
 from symmforce.backends.interface import Engine
@@ -31,7 +33,8 @@ class _Setup(NamedTuple):
 
     verlet: CpuVerletList
     shared: SharedState
-    workspaces: list[Workspace]  # one for each thread
+    threads: int
+    calls: tuple[Call, Call]  # They keep alive what `shared.tables` points to.
 
 
 class CpuEngine(Engine):
@@ -46,9 +49,8 @@ class CpuEngine(Engine):
         self.threads = compute.threads
         self.builds = 0
         self.clock: np.ndarray | None = None
-        fused = FusedModel(model.frozen(compute))
-        self._model = fused.packed
-        self._offsets = fused.offsets.numpy(force=True)
+        self._fused = FusedModel(model.frozen(compute), threads=1)
+        self._sites: SiteKernel | None = None
         self._formula = None if model.uncertainty is None else model.uncertainty.formula()
         self._setup: _Setup | None = None
         self._kernel: Callable | None = None
@@ -57,7 +59,7 @@ class CpuEngine(Engine):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, perhaps in another process, finds the kernel and makes its list anew."""
-        return vars(self) | {"_setup": None, "_kernel": None}
+        return vars(self) | {"_setup": None, "_kernel": None, "_sites": None}
 
     def __call__(
         self, atoms: Atoms, location: str = "the structure", stresses: bool = False
@@ -99,38 +101,53 @@ class CpuEngine(Engine):
         if closest < MIN_DISTANCE**2:
             raise coincident(location, *self._setup.verlet.closest_atoms())
         element = self._setup.verlet.element
-        np.add(totals.energies, self._offsets[element], out=totals.energies)
+        np.add(totals.energies, self._fused.offsets[element], out=totals.energies)
         return to_outputs(totals, self._formula, element)
 
     def _call_kernel(
         self, setup: _Setup, totals: Totals, geometry: Geometry, integration: Integration
     ) -> float:
         """Run it on every thread, and return the square of the shortest distance that it met."""
-        shared, workspaces = setup.shared, setup.workspaces
+        arguments = totals, setup.shared, geometry, integration, self._formula is not None
         if self._kernel is None:  # numba would work out the types on every call, in the time of ten atoms.
-            types = map(typeof, (totals, shared, workspaces[0], geometry, integration, True))
-            self._kernel = dynamics.run.compile(tuple(types))  # type: ignore[attr-defined]
-        kernel, counters = self._kernel, shared.buffers.counters
+            self._kernel = dynamics.run.compile(tuple(map(typeof, (*arguments, 0))))  # type: ignore[attr-defined]
+        kernel, counters = self._kernel, setup.shared.buffers.counters
         counters.fill(0)
-        return in_parallel(
-            lambda thread: kernel(totals, shared, workspaces[thread], geometry, integration, thread == 0),
-            range(len(workspaces)),
-            cancel=lambda: counters.put(STOP, 1),
-        )[0]
+        if setup.threads == 1:
+            return kernel(*arguments, 0)
+        return in_parallel(partial(kernel, *arguments), range(setup.threads), lambda: counters.put(STOP, 1))[
+            0
+        ]
 
     def _build(self, atoms: Atoms, location: str) -> _Setup:
         verlet = CpuVerletList(atoms, self.numbers, self.cutoff, location)
         threads = max(1, min(self.threads, len(atoms) // (2 * TILE)))
         count = BUFFERS_PER_THREAD * threads if threads > 1 else 1
-        buffers = tile_buffers(count, verlet.most_candidates, self._model, self.cutoff)
-        workspaces = [
-            workspace(
-                self._model.sizes, buffers.vectors, verlet.most_candidates, (id(self), thread), self.clock
-            )
-            for thread in range(threads)
-        ]
+        packed = self._fused.packed
+        buffers = tile_buffers(count, verlet.most_candidates, packed.dtype)
+        if self._sites is None:
+            self._sites = SiteKernel(packed, SiteForm.of(self._fused.model.sizes, 1, self.clock is not None))
+        self._sites.make_room(verlet.most_candidates, threads)
+        kernel, given = (
+            self._sites.call.kernel,
+            self._sites.call.arguments | {"atoms": np.arange(len(buffers.first))},
+        )
+        given |= {name: array for name, array in buffers._asdict().items() if name in kernel.declared}
+        if self.clock is not None:
+            given["clock"] = self.clock
+        calls = Call(kernel, **given, wants_novelty=0), Call(kernel, **given, wants_novelty=1)
+        tables = calls[0].table_address, calls[1].table_address
+        shared = SharedState(
+            verlet.points,
+            verlet.candidates,
+            buffers,
+            packed.elements,
+            float(self.cutoff),
+            kernel.address,
+            tables,
+        )
         self.builds += 1
-        return _Setup(verlet, SharedState(self._model, verlet.points, verlet.candidates, buffers), workspaces)
+        return _Setup(verlet, shared, threads, calls)
 
 
 def _for_kernel(array: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from ase import Atoms
 
-from symmforce.backends.cpu.kernels.verlet import Candidates, Points, search
+from symmforce.backends.cpu.loops.verlet import Candidates, Points, search
 from symmforce.backends.verlet import SKIN, allowed_motion, periodic_points
 from symmforce.data.batch import element_indices
 from symmforce.data.geometry import check_structure

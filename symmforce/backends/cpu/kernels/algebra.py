@@ -1,108 +1,142 @@
-"""The two products that kernels spend their time in: dense matrix products and sparse contractions."""
+"""Matrix products, whose sums are held in registers.
 
-from typing import NamedTuple
+A plain result of dual operands is the tangent alone, which is how gradients in the weights arise.
+"""
 
-import numpy as np
+import math
+from collections.abc import Callable
 
-from symmforce.backends.cpu.kernels.compiling import subroutine
-from symmforce.backends.cpu.kernels.grids import (
-    Grid,
-    highest_of,
-    is_dual,
-    load_wide,
-    store,
-    tile_multiplier,
-    values_of,
-    window,
+from symmforce.backends.cpu.compiler.grids import Grid, Span, spans, subroutine
+from symmforce.backends.cpu.compiler.lanes import (
+    Lanes,
+    add_tangent_of_product,
+    multiply_add,
+    total,
+    transposed,
+    zeros,
 )
-from symmforce.backends.cpu.kernels.lanes import WIDE, WIDTH, zero_like
+from symmforce.backends.cpu.compiler.tracing import Index, Integer, Variable, loop, trace
+from symmforce.model.harmonics import degrees
 
-# Six rows of two vectors fill the 16 registers of AVX2: twelve sums, two operands and a broadcast.
-_large_tile = tile_multiplier(6, 2 * WIDTH)
-_short_tile = tile_multiplier(4, 2 * WIDTH)
-_narrow_tile = tile_multiplier(8, WIDTH)
+ROW_TILE = 4  # A number of rows that is known only at run time is rounded up to a multiple of this.
+MAX_TILE_ROWS, MAX_TILE_VECTORS = 12, 8
+OPERAND_REGISTERS = 4
 
-
-@subroutine
-def _plain_matmul(out: Grid, a: Grid, b: Grid, rows: int, depth: int, columns: int, accumulate: bool) -> None:
-    for column in range(0, columns, 2 * WIDTH):
-        right, row = window(b, 0, column, 1), 0
-        while row < rows:
-            target, left, remaining = window(out, row, column, 1), window(a, row, 0, 1), rows - row
-            if columns - column <= WIDTH:
-                _narrow_tile(target, left, right, remaining - 1, depth, accumulate)
-                row += 8
-            elif remaining in (5, 6) or remaining > 8:
-                _large_tile(target, left, right, remaining - 1, depth, accumulate)
-                row += 6
-            else:
-                _short_tile(target, left, right, remaining - 1, depth, accumulate)
-                row += 4
+Factors = Callable[[int, Integer], tuple[Lanes, Grid]]
 
 
-@subroutine
-def matmul(out: Grid, a: Grid, b: Grid, shape: tuple[int, int, int], accumulate: bool) -> None:
-    """out (+)= a @ b, for shape = (rows, depth, columns). Columns are rounded up to WIDTH.
+def sum_products(targets: list[Grid], depth: Integer, factors: Factors, accumulate: bool = False) -> None:
+    """targets[r] (+)= Σ_step number · row, where `factors(r, step)` gives the number and the row."""
+    lanes, columns = trace().lanes, targets[0].shape[0]
+    sums = _sums_in_registers(targets[0])
+    most_vectors = min(max(2, sums // len(targets)), MAX_TILE_VECTORS)
+    vectors = _even_share(math.ceil(columns / lanes), most_vectors)
+    height = _even_share(len(targets), sums // vectors)
 
-    A plain `out` of dual operands gets the tangent alone.
-    """
-    rows, depth, columns = shape
-    if is_dual(out) or not (is_dual(a) or is_dual(b)):
-        _plain_matmul(values_of(out), values_of(a), values_of(b), rows, depth, columns, accumulate)
-    if is_dual(a):
-        _plain_matmul(highest_of(out), highest_of(a), values_of(b), rows, depth, columns, accumulate)
-    if is_dual(b):
-        _plain_matmul(
-            highest_of(out), values_of(a), highest_of(b), rows, depth, columns, accumulate or is_dual(a)
-        )
+    def columns_from(start: Integer, width: int) -> None:
+        tile = [Span(start + offset, min(lanes, width - offset)) for offset in range(0, width, lanes)]
+        for first in range(0, len(targets), height):
+            rows = dict(list(enumerate(targets))[first : first + height])
+            _tile(rows, tile, depth, factors, accumulate)
 
-
-class SparseTable(NamedTuple):
-    """The non-zero entries of a table T[a, b, c], grouped by a."""
-
-    first: np.ndarray  # (outputs + 1,)
-    left: np.ndarray  # (terms,) b
-    right: np.ndarray  # (terms,) c
-    coefficient: np.ndarray  # (terms,)
+    width = vectors * lanes
+    for start in loop(columns - columns % width, step=width):
+        columns_from(start, width)
+    if columns % width:
+        columns_from(columns - columns % width, columns % width)
 
 
-def sparse_table(table: np.ndarray, dtype: np.dtype) -> SparseTable:
-    a, b, c = table.nonzero()
-    starts = np.searchsorted(a, np.arange(len(table) + 1))
-    first, left, right = (index.astype(np.uint32) for index in (starts, b, c))
-    return SparseTable(first, left, right, table[a, b, c].astype(dtype))
-
-
-@subroutine
-def contract(out: Grid, x: Grid, y: Grid, terms: SparseTable, columns: int) -> None:
-    """out[a] = Σ T[a, b, c]·x[b]·y[c], in each column. Columns are rounded up to WIDE.
-
-    Rows are finished in order, so `x` may hold earlier rows of `out`.
-    """
-    for column in range(0, columns, WIDE):
-        for a in range(len(terms.first) - 1):
-            running = zero_like(load_wide(out, a, column))
-            for t in range(terms.first[a], terms.first[a + 1]):
-                left, right = load_wide(x, terms.left[t], column), load_wide(y, terms.right[t], column)
-                running += terms.coefficient[t] * left * right
-            store(out, a, column, running)
-
-
-@subroutine
-def contract_two(
-    outs: tuple[Grid, Grid], x: Grid, ys: tuple[Grid, Grid], terms: SparseTable, columns: int
+def _tile(
+    rows: dict[int, Grid], tile: list[Span], depth: Integer, factors: Factors, accumulate: bool
 ) -> None:
-    """`contract` of one x with two y, which loads x only once."""
-    for column in range(0, columns, WIDE):
-        for a in range(len(terms.first) - 1):
-            one = other = zero_like(load_wide(x, a, column))
-            for t in range(terms.first[a], terms.first[a + 1]):
-                left = terms.coefficient[t] * load_wide(x, terms.left[t], column)
-                one += left * load_wide(ys[0], terms.right[t], column)
-                other += left * load_wide(ys[1], terms.right[t], column)
-            store(outs[0], a, column, one)
-            store(outs[1], a, column, other)
+    def start(target: Grid, span: Span) -> Variable:
+        return Variable(target[span] if accumulate else zeros(span.width, len(target.parts)))
+
+    sums = {r: [start(target, span) for span in tile] for r, target in rows.items()}
+    for step in loop(depth):
+        for r, target in rows.items():
+            number, row = factors(r, step)
+            add = multiply_add if len(target.parts) > 1 else add_tangent_of_product
+            for span, running in zip(tile, sums[r], strict=True):
+                running.value = add(number, row[span], running.value)
+    for r, target in rows.items():
+        for span, running in zip(tile, sums[r], strict=True):
+            target[span] = running.value
 
 
-def padded(size: int, multiple: int = WIDTH) -> int:
-    return -(-size // multiple) * multiple
+def _sums_in_registers(target: Grid) -> int:
+    return (trace().registers - OPERAND_REGISTERS) // len(target.parts)
+
+
+def _even_share(count: int, most: int) -> int:
+    """The size of the fewest equal groups of at most so many."""
+    return math.ceil(count / math.ceil(count / most))
+
+
+@subroutine
+def matmul(out: Grid, a: Grid, b: Grid, rows: Integer, depth: Integer, accumulate: bool) -> None:
+    """out[:rows] (+)= a[:rows, :depth] @ b[:depth]"""
+
+    def rows_from(first: Integer, height: int) -> None:
+        left = a[first:]
+        targets = [out[first + r] for r in range(height)]
+        sum_products(targets, depth, lambda r, step: (left[r, step], b[step]), accumulate)
+
+    if isinstance(rows, Index):
+        for first in loop(rows, step=ROW_TILE):
+            rows_from(first, ROW_TILE)
+        return
+    vectors = min(2, math.ceil(out.shape[1] / trace().lanes))
+    height = _even_share(rows, min(MAX_TILE_ROWS, _sums_in_registers(out) // vectors))
+    for first in loop(rows - rows % height, step=height):
+        rows_from(first, height)
+    if rows % height:
+        rows_from(rows - rows % height, rows % height)
+
+
+@subroutine
+def linear(out: Grid, x: Grid, weights: Grid, accumulate: bool) -> None:
+    """out[lm] (+)= x[lm] @ weights[l], for every degree l that the weights have."""
+    degree = degrees(weights.shape[0] - 1).tolist()
+    targets = [out[lm] for lm in range(len(degree))]
+    sum_products(targets, weights.shape[1], lambda lm, k: (x[lm, k], weights[degree[lm], k]), accumulate)
+
+
+@subroutine
+def add_linear_gradient(weights_bar: Grid, x: Grid, out_bar: Grid) -> None:
+    """Add the gradient of `linear` in its weights."""
+    for degree in loop(weights_bar.shape[0]):
+        first = degree * degree
+        matmul(weights_bar[degree], x[first:].T, out_bar[first:], x.shape[1], 2 * degree + 1, True)
+
+
+def sum_over(columns: int, parts: int, terms: Callable[[Span], Lanes]) -> Lanes:
+    """The sum over a row of what `terms` gives for each span of it."""
+    lanes = trace().lanes
+    sums = {width: Variable(zeros(width, parts)) for width in {min(lanes, columns), columns % lanes} if width}
+    for span in spans(columns):
+        sums[span.width].value += terms(span)
+    first, *others = (total(running.value) for running in sums.values())
+    return sum(others, first)
+
+
+def inner_product(a: Grid, b: Grid) -> Lanes:
+    return sum_over(a.shape[0], len(a.parts), lambda span: a[span] * b[span])
+
+
+@subroutine
+def transpose(out: Grid, x: Grid) -> None:
+    """out = xᵀ, by squares that are turned in registers, and one by one at the borders."""
+    rows, columns = x.shape
+    side = min(8, trace().lanes)
+    whole_rows, whole_columns = rows - rows % side, columns - columns % side
+    for row in loop(whole_rows, step=side):
+        for column in loop(whole_columns, step=side):
+            for offset, turned in enumerate(
+                transposed([x[row + r, Span(column, side)] for r in range(side)])
+            ):
+                out[column + offset, Span(row, side)] = turned
+    for first_row, last_row, first_column in ((0, whole_rows, whole_columns), (whole_rows, rows, 0)):
+        for row in loop(last_row, first_row):
+            for column in loop(columns, first_column):
+                out[column, row] = x[row, column]

@@ -1,269 +1,253 @@
-"""The steps from neighbour vectors to the density and back, for one block of atoms.
+"""The steps from an atom's neighbour vectors to its density, and back.
 
-A block's edges are copied side by side into a small workspace that stays in cache. Geometry and harmonics
-are vectorised over edges, and radial functions over k, so a pair's parameters are one contiguous load. An
-atom's density is then the matrix product Y[lm, edge] @ R[edge, k], with no padding and no scatter.
+The edges are copied into chunks of a workspace that stays in cache. Geometry and harmonics are vectorised
+over a chunk's edges, and radial functions over k, so a pair's parameters are one contiguous load. The density
+is then the matrix product Y[lm, edge] @ R[edge, k], with no scatter.
 """
 
-from collections.abc import Hashable
-from functools import cache, lru_cache
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from symmforce.backends.cpu.kernels.algebra import SparseTable, contract, matmul, padded, sparse_table
-from symmforce.backends.cpu.kernels.compiling import subroutine
-from symmforce.backends.cpu.kernels.grids import (
-    Grid,
-    add_to,
-    item,
-    load,
-    store,
-    transpose_tile,
-    transposed,
-    window,
-)
-from symmforce.backends.cpu.kernels.lanes import WIDTH, clamp, exp, highest, sqrt, total, zero_like
-from symmforce.model.density import Edges
+from symmforce.backends.cpu.compiler.grids import Grid, Span, carve, room_for, spans
+from symmforce.backends.cpu.compiler.kernel import Array, Declarations
+from symmforce.backends.cpu.compiler.lanes import Lanes, Real, clamp, dot, exp, sqrt, zeros
+from symmforce.backends.cpu.compiler.tracing import Index, Integer, loop
+from symmforce.backends.cpu.kernels.algebra import matmul, sum_over, sum_products, transpose
 from symmforce.model.envelopes import CUTOFF_EPS
-from symmforce.model.harmonics import degrees, gradient_coefficients
+from symmforce.model.harmonics import gradient_coefficients, harmonic_terms
 
-BLOCK = 12  # atoms
-
-# The rows of `EdgeSpace.geometry`.
-UNIT = 0  # three rows, for x, y and z
-DISTANCE = 3
-ENVELOPE = 4
-ENVELOPE_SLOPE = 5
-FADE = 6
-DISTANCE_BAR = 7
-UNIT_BAR = 8  # three rows
-GEOMETRY_ROWS = 11
+CHUNK = 8  # edges
+EDGES = Span(0, CHUNK)
+WEIGHT, ETA, CENTER = range(3)  # the rows of a pair's radial parameters
 
 
-class EdgeSpace(NamedTuple):
-    """One thread's workspace. The atoms of a block are its members, and each of their edges has a slot."""
+class Chunk(NamedTuple):
+    """What the pullback needs of CHUNK edges."""
 
-    first: np.ndarray  # (BLOCK + 1,) each atom's first slot
-    pair: np.ndarray  # (slots,)
-    geometry: np.ndarray  # grid (GEOMETRY_ROWS, slots)
-    harmonics: np.ndarray  # grid (lm, slots)
-    harmonics_bar: np.ndarray
-    gaussians: np.ndarray  # grid (slots, K)
-    radial: np.ndarray
-    radial_by_k: np.ndarray  # grid (K, slots)
-    raising: SparseTable  # the harmonics of degree l from those of l - 1
-    lowering: SparseTable  # their gradients
-
-
-def most_edges(edges: Edges[np.ndarray]) -> int:
-    """The largest number of edges that an atom has."""
-    return int((edges.first[1:] - edges.first[:-1]).max(initial=0))
+    unit: Any
+    distance: Any
+    fade: Any
+    envelope: Any
+    envelope_slope: Any
+    distance_bar: Any
+    harmonics: Any
+    gaussians: Any
+    radial: Any
 
 
-def edge_space(vectors: np.ndarray, most: int, l_max: int, width: int, owner: Hashable) -> EdgeSpace:
-    """The owner's workspace for atoms of up to `most` edges, which is dual if the vectors are."""
-    # Rows are an odd number of cache lines long, or a column would crowd into a few sets of the cache.
-    slots = BLOCK * padded(most, 16) + 16
-    return _edge_space(owner, vectors.shape[:-2], vectors.dtype, slots, l_max, width)
+class EdgeScratch(NamedTuple):
+    """What the pullback of one chunk works in."""
+
+    radial_bar: Any
+    radial_by_k: Any
+    harmonics_bar: Any
+    vectors_bar: Any
 
 
-@lru_cache(64)
-def _edge_space(
-    owner: Hashable, parts: tuple[int, ...], dtype: np.dtype, slots: int, l_max: int, width: int
-) -> EdgeSpace:
-    def grid(rows: int, columns: int) -> np.ndarray:
-        return aligned_zeros((*parts, rows, columns), dtype)
-
-    raising, lowering = _tables(l_max, dtype)
-    return EdgeSpace(
-        first=np.zeros(BLOCK + 1, np.int64),
-        pair=np.zeros(slots, np.int64),
-        geometry=grid(GEOMETRY_ROWS, slots),
-        harmonics=grid((l_max + 1) ** 2, slots),
-        harmonics_bar=grid((l_max + 1) ** 2, slots),
-        gaussians=grid(slots, width),
-        radial=grid(slots, width),
-        radial_by_k=grid(width, slots),
-        raising=raising,
-        lowering=lowering,
-    )
+def chunk_shapes(l_max: int, radial: int) -> Chunk:
+    by_k = CHUNK, _whole_chunks(radial)
+    return Chunk((3, CHUNK), *[(CHUNK,)] * 5, ((l_max + 1) ** 2, CHUNK), by_k, by_k)
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Zeros that start on a cache line, so that no vector straddles two."""
-    size = np.prod(shape)
-    memory = np.zeros(size + 16, dtype)
-    start = -memory.ctypes.data % 64 // memory.itemsize
-    return memory[start : start + size].reshape(shape)
+def edge_scratch_shapes(l_max: int, radial: int) -> EdgeScratch:
+    return EdgeScratch((CHUNK, radial), (_whole_chunks(radial), CHUNK), ((l_max + 1) ** 2, CHUNK), (3, CHUNK))
 
 
-@cache
-def _tables(l_max: int, dtype: np.dtype) -> tuple[SparseTable, SparseTable]:
-    gradient = gradient_coefficients(l_max)
-    raising = gradient[1:] / degrees(l_max)[1:, None, None]
-    return sparse_table(raising, dtype), sparse_table(gradient.transpose(2, 0, 1), dtype)
+def room_for_edges(count: int, l_max: int, radial: int, parts: int) -> int:
+    """The reals of the workspace that an atom with so many edges takes."""
+    return _whole_chunks(count) // CHUNK * room_for(chunk_shapes(l_max, radial), parts)
 
 
-@subroutine
-def expand_angles(space: EdgeSpace, vectors: Grid, edges: Edges, atoms: np.ndarray) -> None:
-    """Fill the workspace with the geometry and the harmonics of the atoms' edges."""
-    slots = _gather(space, vectors, edges, atoms)
-    geometry, harmonics = space.geometry, space.harmonics
-    _measure(geometry, slots, vectors.shape[-1] == 1, edges.cutoff)
-    for slot in range(0, slots, WIDTH):
-        store(harmonics, 0, slot, zero_like(load(harmonics, 0, slot)) + 1)
-    lower, unit = window(harmonics, 0, 0, 1), window(geometry, UNIT, 0, 1)
-    contract(window(harmonics, 1, 0, 1), lower, unit, space.raising, slots)
+def _whole_chunks(count: int) -> int:
+    return -(-count // CHUNK) * CHUNK
 
 
-@subroutine
-def expand_radial(space: EdgeSpace, parameters: Grid) -> None:
-    """Fill the workspace with the radial functions.
-
-    `parameters` has rows of weights, then of eta, then of Fs.
-    """
-    geometry = space.geometry
-    pairs = parameters.shape[-2] // 3
-    for slot in range(space.first[BLOCK]):
-        distance = item(geometry, DISTANCE, slot)
-        envelope = item(geometry, ENVELOPE, slot)
-        pair = space.pair[np.uint64(slot)]
-        for k in range(0, parameters.shape[-1], WIDTH):
-            offset = load(parameters, 2 * pairs + pair, k) - distance
-            gaussian = exp(-1 * load(parameters, pairs + pair, k) * offset * offset)
-            store(space.gaussians, slot, k, gaussian)
-            store(space.radial, slot, k, load(parameters, pair, k) * envelope * gaussian)
+def edge_arguments(radial: int, axes: int, parts: int, radial_parts: int) -> Declarations:
+    """`Edges` with the vectors, the radial parameters, and a workspace with a row for each thread."""
+    return {
+        "first": Array((0,), integer=np.int64),
+        "pair": Array((0,), integer=np.int32),
+        "fade": Array((0,)),
+        "cutoff": Array((1,)),
+        "vectors": Array((0, axes), parts),
+        "radial": Array((0, 3, radial), radial_parts),
+        "workspace": Array((0,)),
+        "workspace_row": int,
+    }
 
 
-@subroutine
-def _gather(space: EdgeSpace, vectors: Grid, edges: Edges, atoms: np.ndarray) -> int:
-    """Copy the atoms' edges into the workspace, and return their number."""
-    slot = 0
-    for member in range(BLOCK):
-        if member < len(atoms):
-            for edge in range(edges.first[atoms[member]], edges.first[atoms[member] + 1]):
-                store(space.geometry, UNIT, slot, item(vectors, edge, 0))
-                if vectors.shape[-1] == 3:
-                    store(space.geometry, UNIT + 1, slot, item(vectors, edge, 1))
-                    store(space.geometry, UNIT + 2, slot, item(vectors, edge, 2))
-                pair = space.pair[np.uint64(slot)] = edges.pair[np.uint64(edge)]
-                store(space.geometry, FADE, slot, edges.fade[np.uint32(pair)])
-                slot += 1
-        space.first[member + 1] = slot
-    return slot
-
-
-@subroutine
-def _measure(geometry: Grid, slots: int, signed: bool, cutoff: float) -> None:
-    """Turn vectors into directions, distances, envelopes and the envelopes' slopes."""
-    for slot in range(0, slots, WIDTH):
-        x, y, z = load(geometry, UNIT, slot), load(geometry, UNIT + 1, slot), load(geometry, UNIT + 2, slot)
-        if signed:
-            distance = clamp(x, -cutoff, cutoff)
-        else:
-            distance = sqrt(x * x + y * y + z * z)
-            inverse = 1 / distance
-            store(geometry, UNIT, slot, x * inverse)
-            store(geometry, UNIT + 1, slot, y * inverse)
-            store(geometry, UNIT + 2, slot, z * inverse)
-        smooth, smooth_slope = smooth_cutoff(distance, 1 / cutoff)
-        fade = load(geometry, FADE, slot)
-        steepness = 2 * fade / clamp(fade * fade, 1e-30, np.inf)  # 2 / fade, or 0
-        t = clamp(1 + (distance - fade) * steepness, 0, 1)
-        rise = t * t * t * (10 + t * (6 * t - 15))
-        rise_slope = 30 * steepness * t * t * (1 - t) * (1 - t)
-        store(geometry, DISTANCE, slot, distance)
-        store(geometry, ENVELOPE, slot, smooth * rise)
-        store(geometry, ENVELOPE_SLOPE, slot, smooth_slope * rise + smooth * rise_slope)
-
-
-@subroutine
-def smooth_cutoff(distance: Grid, inverse_cutoff: float) -> tuple:
+def smooth_cutoff(distance: Lanes, inverse_cutoff: Real) -> tuple[Lanes, Lanes]:
     """fc and its slope."""
     x = distance * inverse_cutoff
-    pole = 1 / clamp(1 - x * x, CUTOFF_EPS, 1)
+    pole = 1 / clamp(1 - x * x, CUTOFF_EPS)
     value = exp(1 - pole)
     return value, -2 * inverse_cutoff * value * x * pole * pole
 
 
-@subroutine
-def sum_density(density: Grid, space: EdgeSpace, member: int) -> None:
-    """Write density[lm, k] for one member of the block."""
-    first = space.first[member]
-    count = space.first[member + 1] - first
-    shape = space.harmonics.shape[-2], count, space.radial.shape[-1]
-    matmul(density, window(space.harmonics, 0, first, 1), window(space.radial, first, 0, 1), shape, False)
+@dataclass(frozen=True)
+class AtomEdges:
+    """One atom's edges. `given` holds the `edge_arguments`, and `memory` has `room_for_edges`."""
 
+    given: Any
+    atom: Integer
+    memory: Grid
+    l_max: int
 
-@subroutine
-def spread_cotangent(cotangent: Grid, space: EdgeSpace, member: int, angular: bool) -> None:
-    """From an atom's cotangent[lm, k] to that of its radial functions, in their place, and of its harmonics.
+    def chunks(self) -> Iterator[tuple[Chunk, Index, Index]]:
+        """A loop over the chunks, with the first edge of each and its number of edges."""
+        first, count = self._range()
+        for start in loop(count, step=CHUNK):
+            yield self._chunk(start // CHUNK), first + start, (count - start).at_most(CHUNK)
 
-    Call it for the members in order, because each overwrites a few slots of the next.
-    """
-    first = space.first[member]
-    count = space.first[member + 1] - first
-    lm, width = space.harmonics.shape[-2], space.radial.shape[-1]
-    radial = window(space.radial, first, 0, 1)
-    if angular and lm > 1:
-        by_k = window(space.radial_by_k, 0, 0, 1)
-        for slot in range(0, count, WIDTH):
-            for k in range(0, width, WIDTH):
-                transpose_tile(window(by_k, k, slot, 1), window(radial, slot, k, 1))
-        target = window(space.harmonics_bar, 1, first, 1)
-        matmul(target, window(cotangent, 1, 0, 1), by_k, (lm - 1, width, count), False)
-    matmul(radial, transposed(window(space.harmonics, 0, first, 1)), cotangent, (count, lm, width), False)
+    def each(self) -> Iterator[tuple[Chunk, Integer, Index]]:
+        """A loop over the edges, with the chunk of each, its lane there, and its index."""
+        first, count = self._range()
+        for slot in loop(count):
+            yield self._chunk(slot // CHUNK), slot % CHUNK, first + slot
 
-
-@subroutine
-def pull_radial(space: EdgeSpace, parameters: Grid, gradient: Grid | None) -> None:
-    """From the radial functions' cotangents to the distances', adding to `gradient` if it is given."""
-    geometry = space.geometry
-    pairs = parameters.shape[-2] // 3
-    for slot in range(space.first[BLOCK]):
-        distance = item(geometry, DISTANCE, slot)
-        envelope = item(geometry, ENVELOPE, slot)
-        pair = space.pair[np.uint64(slot)]
-        envelope_slope = item(geometry, ENVELOPE_SLOPE, slot)
-        distance_bar = zero_like(load(space.radial, slot, 0))
-        for k in range(0, parameters.shape[-1], WIDTH):
-            offset = distance - load(parameters, 2 * pairs + pair, k)
-            bare = load(space.radial, slot, k) * load(space.gaussians, slot, k)
-            weighted = bare * load(parameters, pair, k)
-            along = weighted * envelope * offset
-            center_bar = 2 * load(parameters, pairs + pair, k) * along
-            distance_bar += weighted * envelope_slope - center_bar
-            if gradient is not None:
-                add_to(gradient, pair, k, highest(bare * envelope))
-                add_to(gradient, pairs + pair, k, highest(-1 * along * offset))
-                add_to(gradient, 2 * pairs + pair, k, highest(center_bar))
-        store(geometry, DISTANCE_BAR, slot, total(distance_bar))
-
-
-@subroutine
-def pull_vectors(gradient: Grid, space: EdgeSpace, edges: Edges, atoms: np.ndarray) -> None:
-    """From the cotangents of distances and harmonics to gradient[edge, axis]."""
-    geometry = space.geometry
-    slots = space.first[BLOCK]
-    axes = gradient.shape[-1]
-    if axes == 3:
-        harmonics_bar, harmonics = window(space.harmonics_bar, 0, 0, 1), window(space.harmonics, 0, 0, 1)
-        contract(window(geometry, UNIT_BAR, 0, 1), harmonics_bar, harmonics, space.lowering, slots)
-        for slot in range(0, slots, WIDTH):
-            # g = r̄·u + (ū - u·(u·ū)) / r, since only the part of ū across u turns the direction.
-            inverse = 1 / load(geometry, DISTANCE, slot)
-            along = load(geometry, DISTANCE_BAR, slot)
+    def expand_angles(self) -> None:
+        """Fill the chunks with the geometry and the harmonics."""
+        given = self.given
+        for chunk, _, _ in self.chunks():  # Lanes without an edge get one at the cutoff.
+            chunk.fade[EDGES] = 0.0
             for axis in range(3):
-                along -= load(geometry, UNIT + axis, slot) * load(geometry, UNIT_BAR + axis, slot) * inverse
-            for axis in range(3):
-                turn = load(geometry, UNIT_BAR + axis, slot) * inverse
-                store(geometry, UNIT_BAR + axis, slot, along * load(geometry, UNIT + axis, slot) + turn)
-    row = UNIT_BAR if axes == 3 else DISTANCE_BAR
-    for member in range(len(atoms)):
-        shift = edges.first[atoms[member]] - space.first[member]
-        for slot in range(space.first[member], space.first[member + 1]):
-            store(gradient, slot + shift, 0, highest(item(geometry, row, slot)))
-            if axes == 3:
-                store(gradient, slot + shift, 1, highest(item(geometry, row + 1, slot)))
-                store(gradient, slot + shift, 2, highest(item(geometry, row + 2, slot)))
+                chunk.unit[axis, EDGES] = 0.0 if axis else given.cutoff[0]
+        for chunk, lane, edge in self.each():
+            chunk.fade[lane] = given.fade[given.pair[edge]]
+            for axis in range(given.vectors.shape[1]):
+                chunk.unit[axis, lane] = given.vectors[edge, axis]
+        for chunk, _, _ in self.chunks():
+            self._measure(chunk)
+
+    def expand_radial(self) -> None:
+        for chunk, lane, edge in self.each():
+            parameters = self.given.radial[self.given.pair[edge]]
+            distance, envelope = chunk.distance[lane], chunk.envelope[lane]
+            for k in spans(parameters.shape[1]):
+                offset = distance - parameters[CENTER, k]
+                gaussian = exp(clamp(-parameters[ETA, k] * offset * offset, high=80.0))
+                chunk.gaussians[lane, k] = gaussian
+                chunk.radial[lane, k] = parameters[WEIGHT, k] * envelope * gaussian
+
+    def sum_density(self, density: Grid) -> None:
+        """Write density[lm, k]."""
+        chunk = self._chunk(0)
+        size = self._chunk_size
+
+        def factors(lm: int, slot: Integer) -> tuple[Lanes, Grid]:
+            offset, lane = slot // CHUNK * size, slot % CHUNK
+            return chunk.harmonics.moved(offset + lane)[lm, 0], chunk.radial.moved(offset)[lane]
+
+        sum_products([density[lm] for lm in range(density.shape[0])], self._range()[1], factors)
+
+    def pull_back(
+        self, density_bar: Grid, scratch: EdgeScratch, vectors_bar: Grid | None, radial_bar: Grid | None
+    ) -> None:
+        """Write the gradient in the vectors and add that in the radial parameters, whichever is given."""
+        for chunk, first, count in self.chunks():
+            matmul(scratch.radial_bar, chunk.harmonics.T, density_bar, CHUNK, density_bar.shape[0], False)
+            for lane in loop(count):
+                pair = self.given.pair[first + lane]
+                parameters_bar = None if radial_bar is None else radial_bar[pair]
+                slope = _pull_radial(chunk, lane, self.given.radial[pair], scratch.radial_bar, parameters_bar)
+                if vectors_bar is not None:
+                    chunk.distance_bar[lane] += slope
+            if vectors_bar is not None:
+                self._pull_geometry(chunk, density_bar, scratch)
+                for lane in loop(count):
+                    for axis in range(vectors_bar.shape[1]):
+                        vectors_bar[first + lane, axis] = scratch.vectors_bar[axis, lane].highest
+
+    @property
+    def _chunk_size(self) -> int:
+        return room_for_edges(CHUNK, self.l_max, self.given.radial.shape[2], len(self.given.vectors.parts))
+
+    def _chunk(self, index: Integer) -> Chunk:
+        shapes = chunk_shapes(self.l_max, self.given.radial.shape[2])
+        return carve(self.memory[index * self._chunk_size :], shapes, len(self.given.vectors.parts))
+
+    def _range(self) -> tuple[Index, Index]:
+        first = self.given.first[self.atom]
+        return first, self.given.first[self.atom + 1] - first
+
+    def _measure(self, chunk: Chunk) -> None:
+        """Turn vectors into directions, distances, envelopes and harmonics."""
+        cutoff = self.given.cutoff[0]
+        x, y, z = (chunk.unit[axis, EDGES] for axis in range(3))
+        if self.given.vectors.shape[1] == 1:
+            distance = clamp(x, -cutoff, cutoff)
+        else:
+            distance = sqrt(x * x + y * y + z * z)
+            inverse = 1 / distance
+            x, y, z = x * inverse, y * inverse, z * inverse
+            for axis, component in enumerate((x, y, z)):
+                chunk.unit[axis, EDGES] = component
+        for lm, value in enumerate(harmonic_terms(x, y, z, self.l_max)):
+            chunk.harmonics[lm, EDGES] = value
+        smooth, smooth_slope = smooth_cutoff(distance, 1 / cutoff)
+        fade = chunk.fade[EDGES]
+        steepness = 2 * fade / clamp(fade * fade, 1e-30)  # 2 / fade, or 0
+        t = clamp(1 + (distance - fade) * steepness, 0.0, 1.0)
+        rise = t * t * t * (10 + t * (6 * t - 15))
+        rise_slope = 30 * steepness * t * t * (1 - t) * (1 - t)
+        chunk.distance[EDGES] = distance
+        chunk.distance_bar[EDGES] = 0.0
+        chunk.envelope[EDGES] = smooth * rise
+        chunk.envelope_slope[EDGES] = smooth_slope * rise + smooth * rise_slope
+
+    def _pull_geometry(self, chunk: Chunk, density_bar: Grid, scratch: EdgeScratch) -> None:
+        """g = r̄·u + (ū - u·(u·ū)) / r, since only the part of ū across u turns the direction."""
+        if self.given.vectors.shape[1] == 1:
+            scratch.vectors_bar[0, EDGES] = chunk.distance_bar[EDGES]
+            return
+        unit = [chunk.unit[axis, EDGES] for axis in range(3)]
+        turn = [zeros(CHUNK)] * 3
+        if self.l_max:
+            inverse = 1 / chunk.distance[EDGES]
+            turn = [part * inverse for part in self._unit_bar(chunk, density_bar, scratch)]
+        along = chunk.distance_bar[EDGES] - dot(zip(unit, turn, strict=True))
+        for axis in range(3):
+            scratch.vectors_bar[axis, EDGES] = along * unit[axis] + turn[axis]
+
+    def _unit_bar(self, chunk: Chunk, density_bar: Grid, scratch: EdgeScratch) -> list[Lanes]:
+        harmonics, radial = density_bar.shape
+        transpose(scratch.radial_by_k, chunk.radial)
+        matmul(scratch.harmonics_bar[1:], density_bar[1:], scratch.radial_by_k, harmonics - 1, radial, False)
+        table = gradient_coefficients(self.l_max)
+        unit_bar = [zeros(CHUNK)] * 3
+        for lower in range(self.l_max**2):
+            for axis, column in enumerate(table[:, lower].T):
+                terms = [
+                    (column[lm], scratch.harmonics_bar[lm, EDGES]) for lm in column.nonzero()[0].tolist()
+                ]
+                if terms:
+                    unit_bar[axis] = dot([(dot(terms), chunk.harmonics[lower, EDGES])], unit_bar[axis])
+        return unit_bar
+
+
+def _pull_radial(
+    chunk: Chunk, lane: Integer, parameters: Grid, radial_bar: Grid, parameters_bar: Grid | None
+) -> Lanes:
+    """The distance's cotangent from those of one edge's radial functions. It adds to `parameters_bar`."""
+    distance, envelope, envelope_slope = (
+        chunk.distance[lane],
+        chunk.envelope[lane],
+        chunk.envelope_slope[lane],
+    )
+
+    def terms(k: Span) -> Lanes:
+        offset = distance - parameters[CENTER, k]
+        bare = radial_bar[lane, k] * chunk.gaussians[lane, k]
+        weighted = bare * parameters[WEIGHT, k]
+        along = weighted * envelope * offset
+        center_bar = 2 * parameters[ETA, k] * along
+        if parameters_bar is not None:
+            parameters_bar[WEIGHT, k] += (bare * envelope).highest
+            parameters_bar[ETA, k] -= (along * offset).highest
+            parameters_bar[CENTER, k] += center_bar.highest
+        return weighted * envelope_slope - center_bar
+
+    return sum_over(parameters.shape[1], len(radial_bar.parts), terms)

@@ -1,62 +1,56 @@
 """From the gradients g = ∂E/∂(edge vector) to forces and strain gradients, and back."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
-from symmforce.backends.cpu.kernels.compiling import kernel, subroutine
+from symmforce.backends.cpu.compiler.grids import Span
+from symmforce.backends.cpu.compiler.kernel import Array, Declarations, Work
+from symmforce.backends.cpu.compiler.lanes import dot, picked, zeros
+from symmforce.backends.cpu.compiler.tracing import Integer, Variable, loop
+from symmforce.model.outputs import VOIGT_COLUMNS, VOIGT_ROWS
+
+AXES, VOIGT = Span(0, 3), Span(0, 6)
+TENSOR = (0, 5, 4), (5, 1, 3), (4, 3, 2)  # the Voigt index of each entry
 
 
-@kernel
-def sum_forces(
-    forces: np.ndarray,
-    strain: np.ndarray,
-    gradient: np.ndarray,
-    vectors: np.ndarray,
-    first: np.ndarray,
-    neighbor: np.ndarray,
-) -> None:
-    """Add each edge's part to the forces and strain gradients of its two atoms, in a fixed order."""
-    for i in range(len(forces)):
-        # Unsigned indices spare numba its test for negative ones.
-        for edge in range(np.uint64(first[i]), np.uint64(first[i + 1])):
-            j = np.uint32(neighbor[edge])
-            for axis in range(3):
-                forces[i, axis] += gradient[edge, axis]
-                forces[j, axis] -= gradient[edge, axis]
-            add_edge_strain(strain, i, j, vectors, gradient, edge)
+class ForceForm(NamedTuple):
+    def arguments(self) -> Declarations:
+        return {
+            "first": Array((0,), integer=np.int64),
+            "neighbor": Array((0,), integer=np.int32),
+            "vectors": Array((0, 3)),
+            "vectors_bar": Array((0, 3)),
+            "forces": Array((0, 3)),
+            "strain": Array((0, 6)),
+        }
 
 
-@subroutine
-def add_edge_strain(
-    strain: np.ndarray, i: int, j: int, vectors: np.ndarray, gradient: np.ndarray, edge: int
-) -> None:
-    """Give each end of an edge half of the symmetric part of its r ⊗ g."""
-    gx, gy, gz = gradient[edge, 0], gradient[edge, 1], gradient[edge, 2]
-    x, y, z = vectors[edge, 0] / 4, vectors[edge, 1] / 4, vectors[edge, 2] / 4
-    half = 2 * x * gx, 2 * y * gy, 2 * z * gz, y * gz + z * gy, x * gz + z * gx, x * gy + y * gx
-    for component in range(6):
-        strain[i, component] += half[component]
-        strain[j, component] += half[component]
+def sum_forces(form: ForceForm, given: Any, work: Work) -> None:
+    """An edge gives its centre +g and its neighbour -g, and each half of the symmetric part of r ⊗ g."""
+    for i in loop(work.stop, work.start):
+        force, strain = Variable(zeros(3)), Variable(zeros(6))
+        for edge in loop(given.first[i + 1], given.first[i]):
+            j, g, r = given.neighbor[edge], given.vectors_bar[edge, AXES], 0.25 * given.vectors[edge, AXES]
+            orders = (VOIGT_ROWS, VOIGT_COLUMNS), (VOIGT_COLUMNS, VOIGT_ROWS)
+            half = dot((picked(r, rows), picked(g, columns)) for rows, columns in orders)
+            force.value += g
+            strain.value += half
+            given.forces[j, AXES] -= g
+            given.strain[j, VOIGT] += half
+        given.forces[i, AXES] += force.value
+        given.strain[i, VOIGT] += strain.value
 
 
-@kernel
-def spread_forces(
-    gradient_bar: np.ndarray,
-    forces_bar: np.ndarray,
-    strain_bar: np.ndarray,
-    vectors: np.ndarray,
-    first: np.ndarray,
-    neighbor: np.ndarray,
-) -> None:
-    """The transpose of `sum_forces`. It writes the derivative of a loss in each edge's g."""
-    for i in range(len(forces_bar)):
-        for edge in range(np.uint64(first[i]), np.uint64(first[i + 1])):
-            j = np.uint32(neighbor[edge])
-            for axis in range(3):
-                value = forces_bar[i, axis] - forces_bar[j, axis]
-                for other in range(3):
-                    component = axis if other == axis else 6 - axis - other
-                    factor = 0.5 if other == axis else 0.25
-                    value += (
-                        factor * (strain_bar[i, component] + strain_bar[j, component]) * vectors[edge, other]
-                    )
-                gradient_bar[edge, axis] = value
+def spread_forces(given: Any, i: Integer) -> None:
+    """The transpose of `sum_forces` for one atom. The derivative of a loss in each g becomes its tangent."""
+    vectors, tangents = (given.vectors.with_parts([part]) for part in given.vectors.parts)
+    for edge in loop(given.first[i + 1], given.first[i]):
+        j = given.neighbor[edge]
+        strain_bar = given.strain_bar[i, VOIGT] + given.strain_bar[j, VOIGT]
+        # Each entry on the diagonal counts twice.
+        diagonal = picked(strain_bar, range(3)), vectors[edge, AXES]
+        product = dot(
+            [diagonal, *((picked(strain_bar, TENSOR[axis]), vectors[edge, axis]) for axis in range(3))]
+        )
+        tangents[edge, AXES] = given.forces_bar[i, AXES] - given.forces_bar[j, AXES] + 0.25 * product

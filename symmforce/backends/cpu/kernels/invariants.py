@@ -1,181 +1,165 @@
-"""`model.Invariants` for a block of atoms, and its pullback.
+"""`model.Invariants` for one atom, and its pullback. Arrays with an angular index are [lm, channel]."""
 
-Arrays with an angular index are laid out as [lm, atom, channel]. The rows of one degree are then one matrix,
-and for the tensor product (atom, channel) is one long vector.
-"""
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from symmforce.backends.cpu.kernels.algebra import contract, contract_two, matmul
-from symmforce.backends.cpu.kernels.compiling import subroutine
-from symmforce.backends.cpu.kernels.grids import Grid, add_to, load, store, transposed, window
-from symmforce.backends.cpu.kernels.lanes import WIDTH, zero_like
-from symmforce.backends.cpu.kernels.network import Block, NetworkSpace, PaddedSizes, Transposes
-from symmforce.backends.weights import Weights
+from symmforce.backends.cpu.compiler.grids import Grid, spans
+from symmforce.backends.cpu.compiler.lanes import dot, multiply_add, shifted, zeros
+from symmforce.backends.cpu.compiler.tracing import Integer, Variable, loop
+from symmforce.backends.cpu.kernels.algebra import add_linear_gradient, linear
+from symmforce.backends.cpu.kernels.sphere import from_rings, multiply_rings, ring_shape, to_rings
+from symmforce.model.architecture import Architecture
 
 
-@subroutine
-def invariants_forward(space: NetworkSpace, sizes: PaddedSizes, matrices: Weights, block: Block) -> None:
+class AtomState(NamedTuple):
+    """What the pullback needs of an atom. The last four have an entry for each product."""
+
+    density: Any
+    a: Any
+    left_rings: Any  # of X·W1
+    right_rings: Any  # of A·W2
+    third: Any  # A·W3
+    x: Any
+
+
+class InvariantScratch(NamedTuple):
+    density_bar: Any
+    a_bar: Any
+    x_bar: Any
+    factor: Any
+    rings: Any
+    x_bar_rings: Any
+
+
+class Matrices(NamedTuple):
+    """One element's matrices, their transposes, or their gradients."""
+
+    embed: Grid
+    mix: Grid
+    first_layer: Grid
+    deeper: Grid
+
+
+def invariant_shapes(sizes: Architecture) -> tuple[AtomState, InvariantScratch]:
+    harmonics = (sizes.l_max + 1) ** 2
+    density, a = (harmonics, sizes.radial), (harmonics, sizes.channels)
+    x, rings = ((sizes.l_product + 1) ** 2, sizes.channels), ring_shape(sizes.l_product, sizes.channels)
+    by_product = [(sizes.products, *shape) for shape in (rings, rings, x, x)]
+    return AtomState(density, a, *by_product), InvariantScratch(density, a, x, x, rings, rings)
+
+
+def invariants_forward(
+    features: Grid, state: AtomState, scratch: InvariantScratch, sizes: Architecture, weights: Matrices
+) -> None:
     """From the density to the features."""
-    states, channels, stack, atoms = space.states, sizes.channels, block.stack, block.atoms
-    for atom in range(atoms):
-        for k in range(0, sizes.radial, WIDTH):
-            store(space.features, atom, k, load(space.density, atom, k))
+    for k in spans(sizes.radial):
+        features[k] = state.density[0, k]
     if not sizes.l_max:
         return
-    a = _slab(states, sizes, 0, atoms)
-    column = sizes.radial  # of the next features to write
-    embed = window(matrices.embed, stack * (sizes.l_max + 1) * sizes.radial, 0, 1)
-    _linear(a, window(space.density, 0, 0, 1), embed, (sizes.l_max, atoms, sizes.radial, channels), False)
-    # Shifted loads run into the row after A, which may hold an old NaN.
-    _clear(_slab(states, sizes, 1, atoms), channels)
-    for shift in range(sizes.shifts):
-        _sum_over_m(
-            window(space.features, 0, column, 1), a, window(a, 0, shift, 1), sizes.l_max, atoms, channels
-        )
-        column += (sizes.l_max + 1) * channels
+    three_body, higher = _groups(features, sizes)
+    linear(state.a, state.density, weights.embed, False)
+    channels = state.a.row
+    for degree in range(sizes.l_max + 1):
+        sums = [Variable(zeros(sizes.channels, len(features.parts))) for _ in range(sizes.shifts)]
+        for lm in _orders(degree):
+            a = state.a[lm, channels]
+            for shift, running in enumerate(sums):
+                running.value = multiply_add(a, shifted(a, shift), running.value)
+        for shift, running in enumerate(sums):
+            three_body[shift, degree, channels] = running.value
+
     for product in range(sizes.products):
-        for j in range(3):  # W1 acts on the last product, and W2 and W3 on A.
-            source = _slab(states, sizes, 0 if j else 4 * product, atoms)
-            weights = _mix(matrices, sizes, stack, 3 * product + j)
-            target = _slab(states, sizes, 4 * product + 1 + j, atoms)
-            _linear(target, source, weights, (sizes.l_product, atoms, channels, channels), False)
-        left, right, third, x = _product_slabs(states, sizes, product, atoms)
-        contract(_flat(x, atoms), _flat(left, atoms), _flat(right, atoms), space.gaunt, atoms * channels)
-        for other in (third, x):
-            _sum_over_m(window(space.features, 0, column, 1), x, other, sizes.l_product, atoms, channels)
-            column += (sizes.l_product + 1) * channels
+        x, third = state.x[product], state.third[product]
+        sources = state.x[product - 1] if product else state.a, state.a
+        for j, rings in enumerate((state.left_rings, state.right_rings)):
+            linear(scratch.factor, sources[j][: x.shape[0]], weights.mix[3 * product + j], False)
+            to_rings(rings[product], scratch.factor)
+        multiply_rings(scratch.rings, state.left_rings[product], state.right_rings[product])
+        from_rings(x, scratch.rings)
+        linear(third, state.a[: x.shape[0]], weights.mix[3 * product + 2], False)
+        for c in spans(sizes.channels):
+            for degree in range(sizes.l_product + 1):
+                orders = range(degree**2, (degree + 1) ** 2)
+                for group, other in enumerate((third, x)):
+                    higher[product, group, degree, c] = dot((x[lm, c], other[lm, c]) for lm in orders)
 
 
-@subroutine
 def invariants_backward(
-    space: NetworkSpace, sizes: PaddedSizes, transposes: Transposes, gradient: Weights | None, block: Block
+    features_bar: Grid,
+    state: AtomState,
+    scratch: InvariantScratch,
+    sizes: Architecture,
+    transposes: Matrices,
+    gradient: Matrices | None,
 ) -> None:
-    """From `features_bar` to `density_bar`. It adds to the gradient in the weights, if that is given."""
-    states, states_bar, channels = space.states, space.states_bar, sizes.channels
-    stack, atoms = block.stack, block.atoms
-    a, a_bar = _slab(states, sizes, 0, atoms), _slab(states_bar, sizes, 0, atoms)
-    _clear(
-        a_bar, atoms * ((sizes.l_max + 1) ** 2 + 4 * sizes.products * (sizes.l_product + 1) ** 2) * channels
-    )
-    column = sizes.features
-    shape = sizes.l_product, atoms, channels, channels
-    for product in range(sizes.products - 1, -1, -1):
-        left, right, third, x = _product_slabs(states, sizes, product, atoms)
-        left_bar, right_bar, third_bar, x_bar = _product_slabs(states_bar, sizes, product, atoms)
-        for other, other_bar in ((x, x_bar), (third, third_bar)):
-            column -= (sizes.l_product + 1) * channels
-            sums_bar = window(space.features_bar, 0, column, 1)
-            _spread_over_m(x_bar, sums_bar, other, sizes.l_product, atoms, channels)
-            _spread_over_m(other_bar, sums_bar, x, sizes.l_product, atoms, channels)
-        # Gaunt coefficients are symmetric in all three indices, so the product is its own transpose.
-        bars = _flat(left_bar, atoms), _flat(right_bar, atoms)
-        factors = _flat(right, atoms), _flat(left, atoms)
-        contract_two(bars, _flat(x_bar, atoms), factors, space.gaunt, atoms * channels)
-        for j in range(3):
-            source = 0 if j else 4 * product
-            target_bar = _slab(states_bar, sizes, 4 * product + 1 + j, atoms)
-            weights = _mix(transposes, sizes, stack, 3 * product + j)
-            _linear(_slab(states_bar, sizes, source, atoms), target_bar, weights, shape, True)
-            if gradient is not None:
-                mix_bar = _mix(gradient, sizes, stack, 3 * product + j)
-                _linear_gradient(mix_bar, _slab(states, sizes, source, atoms), target_bar, shape)
-    for shift in range(sizes.shifts if sizes.l_max else 0):
-        sums_bar = window(space.features_bar, 0, sizes.radial + shift * (sizes.l_max + 1) * channels, 1)
-        _spread_over_m(a_bar, sums_bar, window(a, 0, shift, 1), sizes.l_max, atoms, channels)
-        _spread_over_m(window(a_bar, 0, shift, 1), sums_bar, a, sizes.l_max, atoms, channels)
-    embed = window(transposes.embed, stack * (sizes.l_max + 1) * channels, 0, 1)
-    _linear(
-        window(space.density_bar, 0, 0, 1), a_bar, embed, (sizes.l_max, atoms, channels, sizes.radial), False
-    )
+    """From `features_bar` to `scratch.density_bar`. It adds to the gradient in the weights, if that is given."""
+    if not sizes.l_max:
+        for k in spans(sizes.radial):
+            scratch.density_bar[0, k] = features_bar[k]
+        return
+    three_body_bar, higher_bar = _groups(features_bar, sizes)
+    channels = state.a.row
+    for degree in range(sizes.l_max + 1):
+        # Channel c meets channel c + shift in the sum of c, and channel c - shift in the sum of that one.
+        bars = {shift: three_body_bar[shift, degree, channels] for shift in range(sizes.shifts)}
+        bars |= {-shift: shifted(bar, -shift) if shift else 2 * bar for shift, bar in bars.items()}
+        for lm in _orders(degree):
+            a = state.a[lm, channels]
+            scratch.a_bar[lm, channels] = dot((bar, shifted(a, shift)) for shift, bar in bars.items())
+    for product in reversed(range(sizes.products)):
+        _product_backward(product, higher_bar[product], state, scratch, sizes, transposes, gradient)
+    linear(scratch.density_bar, scratch.a_bar, transposes.embed, False)
     if gradient is not None:
-        embed_bar = window(gradient.embed, stack * (sizes.l_max + 1) * sizes.radial, 0, 1)
-        shape = sizes.l_max, atoms, sizes.radial, channels
-        _linear_gradient(embed_bar, window(space.density, 0, 0, 1), a_bar, shape)
-    for atom in range(atoms):
-        for k in range(0, sizes.radial, WIDTH):
-            add_to(space.density_bar, atom, k, load(space.features_bar, atom, k))
+        add_linear_gradient(gradient.embed, state.density, scratch.a_bar)
+    for k in spans(sizes.radial):
+        scratch.density_bar[0, k] += features_bar[k]
 
 
-@subroutine
-def _mix(matrices: Weights | Transposes, sizes: PaddedSizes, stack: int, index: int) -> Grid:
-    """One of the matrices W1, W2 and W3 of the products, for all degrees."""
-    return window(
-        matrices.mix, (stack * 3 * sizes.products + index) * (sizes.l_product + 1) * sizes.channels, 0, 1
-    )
+def _product_backward(
+    product: int,
+    sums_bar: Grid,
+    state: AtomState,
+    scratch: InvariantScratch,
+    sizes: Architecture,
+    transposes: Matrices,
+    gradient: Matrices | None,
+) -> None:
+    """Add one product's part to `a_bar`, and leave the cotangent of the product before it in `x_bar`."""
+    x, third, x_bar = state.x[product], state.third[product], scratch.x_bar
+    a, a_bar = state.a[: x.shape[0]], scratch.a_bar[: x.shape[0]]
+
+    def pull_factor(j: int, source: Grid, source_bar: Grid, accumulate: bool) -> None:
+        linear(source_bar, scratch.factor, transposes.mix[3 * product + j], accumulate)
+        if gradient is not None:
+            add_linear_gradient(gradient.mix[3 * product + j], source, scratch.factor)
+
+    for c in spans(sizes.channels):
+        for degree in range(sizes.l_product + 1):
+            mixed_bar, square_bar = sums_bar[0, degree, c], 2 * sums_bar[1, degree, c]
+            for lm in _orders(degree):
+                from_later = x_bar[lm, c] if product + 1 < sizes.products else None
+                x_bar[lm, c] = dot([(mixed_bar, third[lm, c]), (square_bar, x[lm, c])], from_later)
+                scratch.factor[lm, c] = mixed_bar * x[lm, c]
+    pull_factor(2, a, a_bar, True)
+
+    # The product is symmetric in its factors and its result, so it is its own transpose.
+    to_rings(scratch.x_bar_rings, x_bar)
+    for j, other in ((1, state.left_rings), (0, state.right_rings)):
+        multiply_rings(scratch.rings, scratch.x_bar_rings, other[product])
+        from_rings(scratch.factor, scratch.rings)
+        if j or not product:
+            pull_factor(j, a, a_bar, True)
+        else:
+            pull_factor(j, state.x[product - 1], x_bar, False)
 
 
-@subroutine
-def _slab(states: Grid, sizes: PaddedSizes, index: int, atoms: int) -> Grid:
-    """One of the arrays that `NetworkSpace.states` holds end to end."""
-    harmonics_before = (sizes.l_max + 1) ** 2 + (index - 1) * (sizes.l_product + 1) ** 2 if index else 0
-    return window(states, harmonics_before * atoms, 0, 1)
+def _groups(features: Grid, sizes: Architecture) -> tuple[Grid, Grid]:
+    """The features after G1: those of the shifts, and those of the products."""
+    three_body = features[sizes.radial :].reshape(sizes.shifts, sizes.l_max + 1, sizes.channels)
+    higher = three_body[sizes.shifts :].reshape(sizes.products, 2, sizes.l_product + 1, sizes.channels)
+    return three_body, higher
 
 
-@subroutine
-def _product_slabs(states: Grid, sizes: PaddedSizes, product: int, atoms: int) -> tuple:
-    """A product's two factors, A·W3, and the product itself."""
-    left = _slab(states, sizes, 4 * product + 1, atoms)
-    rows = (sizes.l_product + 1) ** 2 * atoms
-    return left, window(left, rows, 0, 1), window(left, 2 * rows, 0, 1), window(left, 3 * rows, 0, 1)
-
-
-@subroutine
-def _linear(out: Grid, x: Grid, weights: Grid, shape: tuple[int, int, int, int], accumulate: bool) -> None:
-    """out[lm] (+)= x[lm] @ weights[l], for shape = (l_max, atoms, inputs, outputs)."""
-    l_max, atoms, inputs, outputs = shape
-    for degree in range(l_max + 1):
-        row = degree * degree * atoms
-        rows = (2 * degree + 1) * atoms
-        matrix = window(weights, degree * inputs, 0, 1)
-        matmul(window(out, row, 0, 1), window(x, row, 0, 1), matrix, (rows, inputs, outputs), accumulate)
-
-
-@subroutine
-def _linear_gradient(weights_bar: Grid, x: Grid, out_bar: Grid, shape: tuple[int, int, int, int]) -> None:
-    """Add the gradient of `_linear` in its weights."""
-    l_max, atoms, inputs, outputs = shape
-    for degree in range(l_max + 1):
-        row = degree * degree * atoms
-        rows = (2 * degree + 1) * atoms
-        matrix_bar = window(weights_bar, degree * inputs, 0, 1)
-        matmul(
-            matrix_bar,
-            transposed(window(x, row, 0, 1)),
-            window(out_bar, row, 0, 1),
-            (inputs, rows, outputs),
-            True,
-        )
-
-
-@subroutine
-def _flat(slab: Grid, atoms: int) -> Grid:
-    """A view of a slab in which (atom, channel) is one row."""
-    return window(slab, 0, 0, atoms)
-
-
-@subroutine
-def _sum_over_m(sums: Grid, x: Grid, y: Grid, l_max: int, atoms: int, channels: int) -> None:
-    """sums[atom, l·channels + c] = Σ_m x·y."""
-    for degree in range(l_max + 1):
-        for atom in range(atoms):
-            for c in range(0, channels, WIDTH):
-                running = zero_like(load(x, 0, 0))
-                for lm in range(degree * degree, (degree + 1) * (degree + 1)):
-                    running += load(x, lm * atoms + atom, c) * load(y, lm * atoms + atom, c)
-                store(sums, atom, degree * channels + c, running)
-
-
-@subroutine
-def _spread_over_m(x_bar: Grid, sums_bar: Grid, y: Grid, l_max: int, atoms: int, channels: int) -> None:
-    """The pullback of `_sum_over_m` to one of its factors."""
-    for degree in range(l_max + 1):
-        for atom in range(atoms):
-            for c in range(0, channels, WIDTH):
-                factor = load(sums_bar, atom, degree * channels + c)
-                for lm in range(degree * degree, (degree + 1) * (degree + 1)):
-                    add_to(x_bar, lm * atoms + atom, c, factor * load(y, lm * atoms + atom, c))
-
-
-@subroutine
-def _clear(grid: Grid, count: int) -> None:
-    for start in range(0, count, WIDTH):
-        store(grid, 0, start, zero_like(load(grid, 0, 0)))
+def _orders(degree: int) -> Iterator[Integer]:
+    """A loop over the harmonics of one degree."""
+    return loop((degree + 1) ** 2, degree**2)

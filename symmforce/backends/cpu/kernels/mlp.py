@@ -1,125 +1,131 @@
-"""`model.AtomicMLP` for a block of atoms, and its pullback."""
+"""`model.AtomicMLP` for a block of atoms that share their matrices, and its pullback."""
 
-import numpy as np
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from symmforce.backends.cpu.kernels.algebra import matmul
-from symmforce.backends.cpu.kernels.compiling import subroutine
-from symmforce.backends.cpu.kernels.edges import BLOCK
-from symmforce.backends.cpu.kernels.grids import (
-    Grid,
-    add_to,
-    item,
-    load,
-    load_wide,
-    store,
-    transposed,
-    window,
-)
-from symmforce.backends.cpu.kernels.lanes import WIDTH, clamp, exp, highest, scalar, total, zero_like
-from symmforce.backends.cpu.kernels.network import Block, NetworkSpace, PaddedSizes, Transposes
-from symmforce.backends.weights import Constants, Weights
+from symmforce.backends.cpu.compiler.grids import Grid, spans
+from symmforce.backends.cpu.compiler.lanes import Lanes, Real, clamp, exp, multiply_add, widened
+from symmforce.backends.cpu.compiler.tracing import Index, Integer, loop
+from symmforce.backends.cpu.kernels.algebra import ROW_TILE, inner_product, matmul
+from symmforce.backends.cpu.kernels.invariants import Matrices
+from symmforce.model.architecture import Architecture
 from symmforce.model.uncertainty import HEADS
 
+BLOCK = 3 * ROW_TILE  # atoms
 
-@subroutine
-def mlp_forward(
-    space: NetworkSpace, sizes: PaddedSizes, weights: Weights, constants: Constants, block: Block
-) -> None:
-    """From the features to the energies. The features are standardised in place; padding has a gain of 0."""
-    element, stack, atoms = block
-    mean, gain = constants.mean, constants.gain
-    for atom in range(atoms):
-        linear = zero_like(load(space.features, atom, 0))
-        for f in range(0, sizes.features, WIDTH):
-            standard = (load(space.features, atom, f) - load(mean, element, f)) * load(gain, element, f)
-            store(space.features, atom, f, standard)
-            linear += standard * load(weights.skip, element, f)
-        store(space.energy, atom, 0, total(linear))
+
+class Layers(NamedTuple):
+    """The MLP's part of a workspace, with a row for each member of a block."""
+
+    features: Any
+    features_bar: Any
+    hidden: Any  # after SiLU
+    hidden_slope: Any
+    hidden_bar: Any
+    heads: Any  # of the uncertainty
+    energy: Any
+
+
+class Block(NamedTuple):
+    given: Any  # the kernel's arguments
+    atoms: Grid
+    size: Index
+
+    def members(self) -> Iterator[tuple[Integer, Index, Index]]:
+        """A loop over the atoms, with the row, the index and the element of each."""
+        for member in loop(self.size):
+            atom = self.atoms[member]
+            yield member, atom, self.given.element[atom]
+
+    def seed(self, atom: Index) -> Real:
+        """The cotangent of an atom's energy. It is 1, and in the dual form it has a tangent."""
+        if not hasattr(self.given, "energy_bar"):
+            return 1.0
+        return Lanes(widened(1.0, 1) + self.given.energy_bar[atom].parts)
+
+
+def layer_shapes(sizes: Architecture) -> Layers:
+    features, hidden = (BLOCK, sizes.features), (sizes.layers, BLOCK, sizes.hidden)
+    return Layers(features, features, hidden, hidden, hidden, (BLOCK, HEADS), (BLOCK,))
+
+
+def mlp_forward(layers: Layers, sizes: Architecture, block: Block, weights: Matrices) -> None:
+    """From the features to the last hidden layer. The features are standardised in place."""
+    given = block.given
+    for member, _, element in block.members():
+        features, mean, gain = layers.features[member], given.mean[element], given.gain[element]
+        for f in spans(sizes.features):
+            features[f] = (features[f] - mean[f]) * gain[f]
     for layer in range(sizes.layers):
-        source, width = _layer_input(space.features, space.hidden, sizes, layer)
-        matrix = _layer_matrix(weights, sizes, stack, layer, sizes.features)
-        start = layer * BLOCK
-        matmul(window(space.hidden, start, 0, 1), source, matrix, (atoms, width, sizes.hidden), False)
-        for row in range(start, start + atoms):
-            for h in range(0, sizes.hidden, WIDTH):
-                x = load(space.hidden, row, h) + load(weights.bias, element * sizes.layers + layer, h)
-                sigmoid = 1 / (1 + exp(clamp(-1 * x, -np.inf, 40)))
-                store(space.hidden, row, h, x * sigmoid)
-                store(space.hidden_slope, row, h, sigmoid * (1 + x * (1 - sigmoid)))
-    for atom in range(atoms):
-        for h in range(0, sizes.hidden, WIDTH):
-            unit = load(space.hidden, (sizes.layers - 1) * BLOCK + atom, h)
-            add_to(space.energy, atom, 0, total(unit * load(weights.head, element, h)))
+        source = layers.hidden[layer - 1] if layer else layers.features
+        matmul(layers.hidden[layer], source, _matrix(weights, layer), block.size, source.shape[1], False)
+        for member, _, element in block.members():
+            for h in spans(sizes.hidden):
+                x = layers.hidden[layer, member, h] + given.bias[element, layer, h]
+                sigmoid = 1 / (1 + exp(clamp(-x, high=40.0)))
+                layers.hidden[layer, member, h] = x * sigmoid
+                layers.hidden_slope[layer, member, h] = sigmoid * (1 + x * (1 - sigmoid))
 
 
-@subroutine
-def write_novelty(
-    novelty: np.ndarray, space: NetworkSpace, probe: Grid, element: int, atoms: np.ndarray
+def read_out(layers: Layers, sizes: Architecture, block: Block) -> None:
+    """Write the energies."""
+    for member, _, element in block.members():
+        head = inner_product(layers.hidden[sizes.layers - 1, member], block.given.head[element])
+        skip = inner_product(layers.features[member], block.given.skip[element])
+        layers.energy[member] = head + skip + block.given.constant[element]
+
+
+def write_novelty(layers: Layers, sizes: Architecture, block: Block) -> None:
+    """novelty = |standardised features @ probe|², for a block of one element."""
+    probe = block.given.probe[block.given.element[block.atoms[0]]]
+    matmul(layers.heads, layers.features, probe, block.size, sizes.features, False)
+    for member, atom, _ in block.members():
+        block.given.novelty[atom] = inner_product(layers.heads[member], layers.heads[member])
+
+
+def mlp_backward(layers: Layers, sizes: Architecture, block: Block, transposes: Matrices) -> None:
+    """From the seeds to `hidden_bar`, the cotangents before each SiLU, and to `features_bar`."""
+    given = block.given
+    for layer in reversed(range(sizes.layers)):
+        hidden_bar = layers.hidden_bar[layer]
+        for member, atom, element in block.members():
+            for h in spans(sizes.hidden):
+                is_last = layer == sizes.layers - 1
+                unit_bar = block.seed(atom) * given.head[element, h] if is_last else hidden_bar[member, h]
+                hidden_bar[member, h] = unit_bar * layers.hidden_slope[layer, member, h]
+        source_bar = layers.hidden_bar[layer - 1] if layer else layers.features_bar
+        matmul(source_bar, hidden_bar, _matrix(transposes, layer), block.size, sizes.hidden, False)
+    for member, atom, element in block.members():
+        features_bar, skip, gain = layers.features_bar[member], given.skip[element], given.gain[element]
+        seed = block.seed(atom)
+        for f in spans(sizes.features):
+            features_bar[f] = multiply_add(seed, skip[f], features_bar[f]) * gain[f]
+
+
+def add_mlp_gradient(
+    layers: Layers, sizes: Architecture, block: Block, matrices_bar: Matrices, bar: Any
 ) -> None:
-    """novelty[atom] = |standardised features @ probe|², for the atoms of a block."""
-    features = space.features.shape[-1]
-    heads = window(space.heads, 0, 0, 1)
-    matrix = window(probe, element * features, 0, 1)
-    matmul(heads, window(space.features, 0, 0, 1), matrix, (len(atoms), features, HEADS), False)
-    for member in range(len(atoms)):
-        answers = load_wide(heads, member, 0)  # The heads fill exactly one wide vector.
-        novelty[atoms[member]] = scalar(total(answers * answers))
+    """After `mlp_backward`. `bar` has the gradients of the weights that are no matrices."""
+    for layer in range(sizes.layers):
+        source = layers.hidden[layer - 1] if layer else layers.features
+        matmul(
+            _matrix(matrices_bar, layer),
+            source.T,
+            layers.hidden_bar[layer],
+            source.shape[1],
+            block.size,
+            True,
+        )
+    for member, atom, element in block.members():
+        seed = block.seed(atom)
+        bar.constant[element] += block.given.energy_bar[atom]
+        for h in spans(sizes.hidden):
+            bar.head[element, h] += (seed * layers.hidden[sizes.layers - 1, member, h]).highest
+            for layer in range(sizes.layers):
+                bar.bias[element, layer, h] += layers.hidden_bar[layer, member, h].highest
+        for f in spans(sizes.features):
+            bar.skip[element, f] += (seed * layers.features[member, f]).highest
 
 
-@subroutine
-def mlp_backward(
-    space: NetworkSpace,
-    sizes: PaddedSizes,
-    weights: Weights,
-    transposes: Transposes,
-    constants: Constants,
-    gradient: Weights | None,
-    block: Block,
-) -> None:
-    """From the seeds to `features_bar`. It adds to the gradient in the weights, if that is given."""
-    element, stack, atoms = block
-    for atom in range(atoms):
-        seed = item(space.seed, atom, 0)
-        row = (sizes.layers - 1) * BLOCK + atom
-        for h in range(0, sizes.hidden, WIDTH):
-            store(space.hidden_bar, row, h, seed * load(weights.head, element, h))
-            if gradient is not None:
-                add_to(gradient.head, element, h, highest(seed * load(space.hidden, row, h)))
-    for layer in range(sizes.layers - 1, -1, -1):
-        for row in range(layer * BLOCK, layer * BLOCK + atoms):
-            for h in range(0, sizes.hidden, WIDTH):
-                x_bar = load(space.hidden_bar, row, h) * load(space.hidden_slope, row, h)
-                store(space.hidden_bar, row, h, x_bar)
-                if gradient is not None:
-                    add_to(gradient.bias, element * sizes.layers + layer, h, highest(x_bar))
-        target_bar = window(space.hidden_bar, layer * BLOCK, 0, 1)
-        source_bar, width = _layer_input(space.features_bar, space.hidden_bar, sizes, layer)
-        matrix = _layer_matrix(transposes, sizes, stack, layer, sizes.hidden)
-        matmul(source_bar, target_bar, matrix, (atoms, sizes.hidden, width), False)
-        if gradient is not None:
-            source = transposed(_layer_input(space.features, space.hidden, sizes, layer)[0])
-            matrix_bar = _layer_matrix(gradient, sizes, stack, layer, sizes.features)
-            matmul(matrix_bar, source, target_bar, (width, atoms, sizes.hidden), True)
-    for atom in range(atoms):
-        seed = item(space.seed, atom, 0)
-        for f in range(0, sizes.features, WIDTH):
-            standard_bar = load(space.features_bar, atom, f) + seed * load(weights.skip, element, f)
-            store(space.features_bar, atom, f, standard_bar * load(constants.gain, element, f))
-            if gradient is not None:
-                add_to(gradient.skip, element, f, highest(seed * load(space.features, atom, f)))
-
-
-@subroutine
-def _layer_input(features: Grid, hidden: Grid, sizes: PaddedSizes, layer: int) -> tuple[Grid, int]:
-    if layer:
-        return window(hidden, (layer - 1) * BLOCK, 0, 1), sizes.hidden
-    return window(features, 0, 0, 1), sizes.features
-
-
-@subroutine
-def _layer_matrix(
-    matrices: Weights | Transposes, sizes: PaddedSizes, stack: int, layer: int, first_rows: int
-) -> Grid:
-    if layer:
-        return window(matrices.deeper, (stack * (sizes.layers - 1) + layer - 1) * sizes.hidden, 0, 1)
-    return window(matrices.first, stack * first_rows, 0, 1)
+def _matrix(matrices: Matrices, layer: int) -> Grid:
+    return matrices.deeper[layer - 1] if layer else matrices.first_layer

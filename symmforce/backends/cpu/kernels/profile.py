@@ -2,31 +2,25 @@
 
 from enum import IntEnum
 
-import numpy as np
-
-from symmforce.backends.cpu.kernels.compiling import subroutine
-from symmforce.backends.cpu.kernels.machine import ticks
+from symmforce.backends.cpu.compiler.grids import Grid
+from symmforce.backends.cpu.compiler.tracing import INT64, Index, external
 
 
 class Phase(IntEnum):
-    OTHER = 0
-    NEIGHBORS = 1
-    HARMONICS = 2
-    RADIAL = 3
-    DENSITY = 4
-    INVARIANTS = 5
-    MLP = 6
+    OUTSIDE = 0  # the neighbour list, the sums of the forces, and Python
+    HARMONICS = 1
+    RADIAL = 2
+    DENSITY = 3
+    INVARIANTS = 4
+    MLP = 5
+    UNCERTAINTY = 6
     INVARIANTS_BACK = 7
-    DENSITY_BACK = 8
-    RADIAL_BACK = 9
-    HARMONICS_BACK = 10
-    FORCES = 11
+    EDGES_BACK = 8
 
 
-@subroutine
-def lap(clock: np.ndarray | None, phase: Phase) -> None:
-    """Add the ticks since the last lap, which clock[-1] holds, to the phase's. None compiles to nothing."""
+def lap(clock: Grid | None, phase: Phase) -> None:
+    """Add the ticks since the last lap, which the clock's last entry holds, to the phase's."""
     if clock is not None:
-        now = ticks()
-        clock[phase.value] += now - clock[-1]
-        clock[-1] = now
+        now = Index(external("llvm.readcyclecounter", INT64))
+        clock[phase.value] += now - clock[len(Phase)]
+        clock[len(Phase)] = now

@@ -5,219 +5,187 @@ them. With ē = ∂loss/∂(site energy) and v = ∂loss/∂g, that gradient is 
 vectors move along v and the cotangent 1 of each site energy, its seed, moves along ē.
 """
 
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from symmforce.backends.cpu.kernels.compiling import kernel, subroutine
+from symmforce.backends.cpu.compiler.grids import Shape, carve, room_for
+from symmforce.backends.cpu.compiler.kernel import Array, Declarations, Work
+from symmforce.backends.cpu.compiler.tracing import Index, Integer, Variable, choose, loop, when, while_loop
 from symmforce.backends.cpu.kernels.edges import (
-    BLOCK,
-    DISTANCE,
-    DISTANCE_BAR,
-    ENVELOPE,
-    ENVELOPE_SLOPE,
-    EdgeSpace,
-    edge_space,
-    expand_angles,
-    expand_radial,
-    pull_radial,
-    pull_vectors,
-    smooth_cutoff,
-    spread_cotangent,
-    sum_density,
+    AtomEdges,
+    edge_arguments,
+    edge_scratch_shapes,
+    room_for_edges,
 )
-from symmforce.backends.cpu.kernels.grids import Grid, add_to, item, store, window
-from symmforce.backends.cpu.kernels.invariants import invariants_backward, invariants_forward
-from symmforce.backends.cpu.kernels.lanes import exp, highest, scalar, zero_like
-from symmforce.backends.cpu.kernels.mlp import mlp_backward, mlp_forward, write_novelty
-from symmforce.backends.cpu.kernels.network import Block, NetworkSpace, PaddedSizes, Transposes, network_space
+from symmforce.backends.cpu.kernels.forces import spread_forces
+from symmforce.backends.cpu.kernels.invariants import (
+    AtomState,
+    Matrices,
+    invariant_shapes,
+    invariants_backward,
+    invariants_forward,
+)
+from symmforce.backends.cpu.kernels.mlp import (
+    BLOCK,
+    Block,
+    add_mlp_gradient,
+    layer_shapes,
+    mlp_backward,
+    mlp_forward,
+    read_out,
+    write_novelty,
+)
+from symmforce.backends.cpu.kernels.packing import Packed, packed_arguments
+from symmforce.backends.cpu.kernels.pairs import add_lone_energy, add_repulsion
 from symmforce.backends.cpu.kernels.profile import Phase, lap
-from symmforce.backends.weights import AMPLITUDES, DECAYS, ONSET, REACH, WALL, Constants, Weights
-from symmforce.model.density import Edges
+from symmforce.backends.weights import REPULSION_COLUMNS
+from symmforce.model.architecture import Architecture
+from symmforce.model.uncertainty import HEADS
 
 
-class PackedModel(NamedTuple):
-    """A model as `cpu.padding` lays it out."""
+class SiteForm(NamedTuple):
+    """What the kernel is compiled for."""
 
-    sizes: PaddedSizes
-    weights: Weights
-    transposes: Transposes
-    constants: Constants
-    own_matrices: bool  # whether each element has its own set
+    sizes: Architecture
+    parts: int  # 2 for the dual form
+    is_timed: bool = False
 
+    @classmethod
+    def of(cls, sizes: Architecture, parts: int, is_timed: bool = False) -> "SiteForm":
+        """Models that differ only in their cutoff or their elements share a kernel."""
+        return cls(replace(sizes, cutoff=0.0, element_rank=1, zbl=True), parts, is_timed)
 
-class Workspace(NamedTuple):
-    """One thread's scratch memory."""
+    def scratch_shapes(self) -> tuple[tuple[Shape, ...], ...]:
+        """What lies at the start of a thread's workspace. A `member_size` for each atom of a block follows."""
+        sizes = self.sizes
+        return edge_scratch_shapes(sizes.l_max, sizes.radial), invariant_shapes(sizes)[1], layer_shapes(sizes)
 
-    edges: EdgeSpace
-    network: NetworkSpace
-    clock: np.ndarray | None  # for `profile.lap`
+    def member_size(self, most_edges: int) -> int:
+        edges = room_for_edges(most_edges, self.sizes.l_max, self.sizes.radial, self.parts)
+        return room_for(invariant_shapes(self.sizes)[0], self.parts) + edges
 
+    def workspace_size(self, most_edges: int) -> int:
+        scratch = sum(room_for(shapes, self.parts) for shapes in self.scratch_shapes())
+        return scratch + BLOCK * self.member_size(most_edges)
 
-class SiteResults(NamedTuple):
-    """What the plain kernel writes."""
-
-    energy: np.ndarray  # (atoms,) without the offsets
-    novelty: np.ndarray  # (atoms,) if the model has an uncertainty
-    gradient: np.ndarray  # (edges, 3) g
-
-
-def workspace(
-    sizes: PaddedSizes, vectors: np.ndarray, most_edges: int, owner: Hashable, clock: np.ndarray | None = None
-) -> Workspace:
-    """The owner's workspace for atoms of up to `most_edges` edges. It is dual if the vectors are."""
-    edges = edge_space(vectors, most_edges, sizes.l_max, sizes.radial, owner)
-    return Workspace(edges, network_space(sizes, vectors, owner), clock)
-
-
-@kernel
-def evaluate_sites(
-    out: SiteResults,
-    model: PackedModel,
-    vectors: Grid,
-    edges: Edges,
-    element: np.ndarray,
-    atoms: np.ndarray,
-    space: Workspace,
-) -> None:
-    """Write the results of `atoms`, which are indices sorted by element."""
-    start = 0
-    while start < len(atoms):
-        block = atoms[start : _block_end(atoms, element, start)]
-        for member in range(BLOCK):
-            store(space.network.seed, member, 0, 1.0)
-        _forward_and_back(model, vectors, edges, element[block[0]], block, space, None)
-        _add_repulsion(model.constants.repulsion, space.edges, space.network.energy)
-        lap(space.clock, Phase.RADIAL_BACK)
-        pull_vectors(out.gradient, space.edges, edges, block)
-        lap(space.clock, Phase.HARMONICS_BACK)
-        for member in range(len(block)):
-            out.energy[block[member]] = space.network.energy[member, 0]
-        if model.constants.probe.size:
-            write_novelty(out.novelty, space.network, model.constants.probe, element[block[0]], block)
-        start += len(block)
+    def arguments(self) -> Declarations:
+        features = self.sizes.features
+        declared: dict[str, Any] = {
+            **packed_arguments(self.sizes),
+            **edge_arguments(self.sizes.radial, 3, self.parts, 1),
+            "member_size": int,
+            "atoms": Array(
+                (0,), integer=np.int64
+            ),  # The work counts in this list, which is sorted by element.
+            "element": Array((0,), integer=np.int64),
+            "own_matrices": int,  # 1 if each element has its own set, and 0 if all share one
+            "mean": Array((0, features)),
+            "gain": Array((0, features)),
+            "lone_range": Array((0,)),
+            "clock": Array((0,), integer=np.int64),
+        }
+        if self.parts == 1:
+            return declared | {
+                "repulsion": Array((0, REPULSION_COLUMNS)),
+                "probe": Array((0, features, HEADS)),
+                "wants_novelty": int,
+                "energy": Array((0,)),
+                "novelty": Array((0,)),
+                "vectors_bar": Array((0, 3)),
+            }
+        return declared | {
+            "neighbor": Array((0,), integer=np.int32),
+            "energy_bar": Array((0,)),
+            "forces_bar": Array((0, 3)),
+            "strain_bar": Array((0, 6)),
+        }
 
 
-@kernel
-def training_gradient(
-    gradient: Weights,
-    seeds: Grid,
-    model: PackedModel,
-    vectors: Grid,
-    edges: Edges,
-    element: np.ndarray,
-    atoms: np.ndarray,
-    space: Workspace,
-) -> None:
-    """Add the part of `atoms` to the gradient in the weights. The seeds and the vectors are dual."""
-    start = 0
-    while start < len(atoms):
-        block = atoms[start : _block_end(atoms, element, start)]
-        for member in range(BLOCK):
-            store(space.network.seed, member, 0, 0.0)
-        for member in range(len(block)):
-            store(space.network.seed, member, 0, item(seeds, block[member], 0))
-        _forward_and_back(model, vectors, edges, element[block[0]], block, space, gradient)
-        start += len(block)
+def sites(form: SiteForm, given: Any, work: Work) -> None:
+    """The plain form writes `energy`, `vectors_bar` and perhaps `novelty`. The dual adds to the gradient."""
+    sizes, is_dual = form.sizes, form.parts == 2
+    clock = given.clock if form.is_timed else None
+    memory = given.workspace[work.thread * given.workspace_row :]
+    records: list[Any] = []
+    for shapes in form.scratch_shapes():
+        records.append(carve(memory, shapes, form.parts))
+        memory = memory[room_for(shapes, form.parts) :]
+    edge_scratch, scratch, layers = records
+    bar = _gradient_of_task(given, work.task) if is_dual else None
+
+    def saved(member: Integer, atom: Index) -> tuple[AtomState, AtomEdges]:
+        own, shapes = memory[member * given.member_size :], invariant_shapes(sizes)[0]
+        edges = AtomEdges(given, atom, own[room_for(shapes, form.parts) :], sizes.l_max)
+        return carve(own, shapes, form.parts), edges
+
+    lap(clock, Phase.OUTSIDE)
+    for block in _blocks(
+        given, work, given.own_matrices if is_dual else given.own_matrices + given.wants_novelty
+    ):
+        matrix_set = given.own_matrices * given.element[block.atoms[0]]
+        weights, transposes = _matrices(given, "", matrix_set), _matrices(given, "_transposed", matrix_set)
+        matrices_bar = _matrices(bar, "", matrix_set) if bar else None
+
+        for member, atom, _ in block.members():
+            state, edges = saved(member, atom)
+            if is_dual:
+                spread_forces(given, atom)
+            edges.expand_angles()
+            lap(clock, Phase.HARMONICS)
+            edges.expand_radial()
+            lap(clock, Phase.RADIAL)
+            edges.sum_density(state.density)
+            lap(clock, Phase.DENSITY)
+            invariants_forward(layers.features[member], state, scratch, sizes, weights)
+            lap(clock, Phase.INVARIANTS)
+
+        mlp_forward(layers, sizes, block, weights)
+        mlp_backward(layers, sizes, block, transposes)
+        if matrices_bar:
+            add_mlp_gradient(layers, sizes, block, matrices_bar, bar)
+        else:
+            read_out(layers, sizes, block)
+            lap(clock, Phase.MLP)
+            with when(given.wants_novelty > 0):
+                write_novelty(layers, sizes, block)
+        lap(clock, Phase.MLP if is_dual else Phase.UNCERTAINTY)
+
+        for member, atom, element in block.members():
+            state, edges = saved(member, atom)
+            invariants_backward(layers.features_bar[member], state, scratch, sizes, transposes, matrices_bar)
+            lap(clock, Phase.INVARIANTS_BACK)
+            add_lone_energy(layers.energy[member:], edges, element, block.seed(atom), bar)
+            if bar:
+                edges.pull_back(scratch.density_bar, edge_scratch, None, bar.radial)
+            else:
+                add_repulsion(layers.energy[member:], edges)
+                edges.pull_back(scratch.density_bar, edge_scratch, given.vectors_bar, None)
+                given.energy[atom] = layers.energy[member]
+            lap(clock, Phase.EDGES_BACK)
 
 
-@subroutine
-def _block_end(atoms: np.ndarray, element: np.ndarray, start: int) -> int:
-    """A block ends when it is full, or where the element changes."""
-    stop = start + 1
-    while stop < min(start + BLOCK, len(atoms)) and element[atoms[stop]] == element[atoms[start]]:
-        stop += 1
-    return stop
+def _blocks(given: Any, work: Work, by_element: Index) -> Iterator[Block]:
+    """A loop over the blocks. One ends when it is full or, unless `by_element` is 0, at another element."""
+    start = Variable(work.start)
+    for _ in while_loop(lambda: start.value < work.stop):
+        atoms = given.atoms[start.value :]
+        size = Variable((work.stop - start.value).at_most(BLOCK))
+        with when(by_element > 0):
+            for member in loop(size.value):
+                is_same = given.element[atoms[member]].equals(given.element[atoms[0]])
+                size.value = choose(is_same, size.value, size.value.at_most(member))
+        yield Block(given, atoms, size.value)
+        start.value += size.value
 
 
-@subroutine
-def _forward_and_back(
-    model: PackedModel,
-    vectors: Grid,
-    edges: Edges,
-    element: int,
-    atoms: np.ndarray,
-    space: Workspace,
-    gradient: Weights | None,
-) -> None:
-    """From a block's vectors to its energies, and back to the cotangents of distances and harmonics."""
-    network, sizes, weights = space.network, model.sizes, model.weights
-    multiple = 2 if sizes.channels % 16 == 0 else 4
-    rows = -(-len(atoms) // multiple) * multiple  # The atoms that pad the block have no edges.
-    block = Block(element, element if model.own_matrices else 0, rows)
-    expand_angles(space.edges, vectors, edges, atoms)
-    lap(space.clock, Phase.HARMONICS)
-    expand_radial(space.edges, weights.radial)
-    lap(space.clock, Phase.RADIAL)
-    for member in range(rows):
-        sum_density(window(network.density, member, 0, rows), space.edges, member)
-    lap(space.clock, Phase.DENSITY)
-    invariants_forward(network, sizes, weights, block)
-    lap(space.clock, Phase.INVARIANTS)
-    mlp_forward(network, sizes, weights, model.constants, block)
-    mlp_backward(network, sizes, weights, model.transposes, model.constants, gradient, block)
-    lap(space.clock, Phase.MLP)
-    invariants_backward(network, sizes, model.transposes, gradient, block)
-    lap(space.clock, Phase.INVARIANTS_BACK)
-    for member in range(len(atoms)):
-        spread_cotangent(window(network.density_bar, member, 0, rows), space.edges, member, gradient is None)
-    lap(space.clock, Phase.DENSITY_BACK)
-    if gradient is None:
-        pull_radial(space.edges, weights.radial, None)
-    else:
-        pull_radial(space.edges, weights.radial, gradient.radial)
-    if model.constants.lone_range[element] > 0:
-        for member in range(len(atoms)):
-            _add_lone_energy(model, space, member, element, gradient)
+def _matrices(source: Any, suffix: str, matrix_set: Index) -> Matrices:
+    return Matrices(*(getattr(source, name + suffix)[matrix_set] for name in Matrices._fields))
 
 
-@subroutine
-def _add_lone_energy(
-    model: PackedModel, space: Workspace, member: int, element: int, gradient: Weights | None
-) -> None:
-    """`LoneAtomStage` for one atom of a block."""
-    geometry = space.edges.geometry
-    slots = range(space.edges.first[member], space.edges.first[member + 1])
-    seed = item(space.network.seed, member, 0)
-    lone = item(model.weights.lone, element, 0)
-    coordination = zero_like(seed)
-    for slot in slots:
-        coordination += item(geometry, ENVELOPE, slot)
-    alone, slope = smooth_cutoff(coordination, 1 / model.constants.lone_range[element])
-    add_to(space.network.energy, member, 0, lone * alone)
-    for slot in slots:
-        add_to(geometry, DISTANCE_BAR, slot, seed * lone * slope * item(geometry, ENVELOPE_SLOPE, slot))
-    if gradient is not None:
-        add_to(gradient.lone, element, 0, highest(seed * alone))
-
-
-@subroutine
-def _add_repulsion(table: Grid, space: EdgeSpace, energy: Grid) -> None:
-    """Add half of `Repulsion.pair_energy` for each edge that is shorter than its pair's onset."""
-    for member in range(BLOCK):
-        for slot in range(space.first[member], space.first[member + 1]):
-            distance = item(space.geometry, DISTANCE, slot)
-            pair = space.pair[np.uint64(slot)]
-            if scalar(distance) < scalar(item(table, pair, ONSET)):
-                value, slope = _pair_energy(table, pair, distance)
-                add_to(energy, member, 0, 0.5 * value)
-                add_to(space.geometry, DISTANCE_BAR, slot, 0.5 * slope)
-
-
-@subroutine
-def _pair_energy(table: Grid, pair: int, distance: Grid) -> tuple:
-    """The repulsion and its slope."""
-    screened = zero_like(distance)
-    screened_slope = zero_like(distance)
-    for k in range(DECAYS - AMPLITUDES):
-        decay = item(table, pair, DECAYS + k)
-        term = item(table, pair, AMPLITUDES + k) * exp(-1 * decay * distance) / distance
-        screened += term
-        screened_slope -= term * (decay + 1 / distance)
-    reach = item(table, pair, REACH)
-    switch, slope_in_square = smooth_cutoff(distance * distance, 1 / (reach * reach))
-    depth = item(table, pair, ONSET) - distance
-    wall = item(table, pair, WALL) * depth * depth
-    slope = screened_slope * switch + screened * slope_in_square * 2 * distance - 3 * wall
-    return screened * switch + wall * depth, slope
+def _gradient_of_task(given: Any, task: Index) -> Packed:
+    return Packed(
+        *(getattr(given, f"{name}_bar").moved(task * given.gradient_row) for name in Packed._fields)
+    )

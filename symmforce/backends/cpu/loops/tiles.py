@@ -12,15 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symmforce.backends.cpu.kernels.compiling import subroutine
-from symmforce.backends.cpu.kernels.edges import BLOCK
-from symmforce.backends.cpu.kernels.forces import add_edge_strain
-from symmforce.backends.cpu.kernels.machine import atomic_load, atomic_store, compare_and_swap
-from symmforce.backends.cpu.kernels.profile import Phase, lap
-from symmforce.backends.cpu.kernels.sites import PackedModel, SiteResults, Workspace, evaluate_sites
-from symmforce.backends.cpu.kernels.verlet import Candidates, Points
+from symmforce.backends.cpu.kernels.mlp import BLOCK
+from symmforce.backends.cpu.loops.compiling import subroutine
+from symmforce.backends.cpu.loops.intrinsics import atomic_load, atomic_store, call_kernel, compare_and_swap
+from symmforce.backends.cpu.loops.verlet import Candidates, Points
 from symmforce.backends.totals import Totals
-from symmforce.model.density import Edges
 
 TILE = 2 * BLOCK  # atoms
 ROWS = TILE + 1  # of each buffer in the arrays by atom. The last marks where the tile's edges end.
@@ -29,46 +25,51 @@ ROWS = TILE + 1  # of each buffer in the arrays by atom. The last marks where th
 NEXT_TILE = 0  # the lowest tile that no thread has claimed
 FIRST_BLOCKED_TILE = 8  # the lowest tile that has no free buffer yet
 STOP = 16  # 1 when the other threads should return
-FINISHED = 24  # From here on, each buffer has one entry: 1 + the last tile that was written to it.
+WANTS_NOVELTY = 24  # 1 in a force call whose uncertainty is needed
+FINISHED = 32  # From here on, each buffer has one entry: 1 + the last tile that was written to it.
 
 
 class TileBuffers(NamedTuple):
-    """Room for the edges and results of a few tiles, end to end."""
+    """Room for the edges and results of a few tiles, end to end, under the names of the kernel `sites`."""
 
     counters: np.ndarray
-    rows: np.ndarray  # 0, 1, 2 and so on, to slice a tile's rows from
-    element: np.ndarray  # (rows,)
-    edges: Edges
-    vectors: np.ndarray  # (edges, 3)
-    neighbor: np.ndarray  # (edges,) uint32, the point at the far end
-    results: SiteResults
     closest: np.ndarray  # (buffers,) the square of the tile's shortest distance
+    neighbor: np.ndarray  # (edges,) uint32, the point at the far end
+    element: np.ndarray  # (rows,)
+    first: np.ndarray  # (rows,)
+    energy: np.ndarray  # (rows,)
+    novelty: np.ndarray  # (rows,)
+    pair: np.ndarray  # (edges,)
+    vectors: np.ndarray  # (edges, 3)
+    vectors_bar: np.ndarray  # (edges, 3) g
 
 
 class SharedState(NamedTuple):
     """All that the threads of a force call have in common."""
 
-    model: PackedModel
     points: Points
     candidates: Candidates
     buffers: TileBuffers
+    elements: int
+    cutoff: float
+    kernel: int  # the address of `sites`,
+    tables: tuple[int, int]  # and those of its arguments without the novelty and with it
 
 
-def tile_buffers(count: int, most_candidates: int, model: PackedModel, cutoff: float) -> TileBuffers:
+def tile_buffers(count: int, most_candidates: int, dtype: np.dtype) -> TileBuffers:
     rows = count * ROWS
     edges = count * (TILE * most_candidates + 1)
-    fade = model.constants.fade
-    energy, novelty = np.zeros((2, rows), fade.dtype)
-    vectors, gradient = np.empty((2, edges, 3), fade.dtype)
     return TileBuffers(
         counters=np.zeros(FINISHED + count, np.int64),
-        rows=np.arange(rows),
-        element=np.zeros(rows, np.int64),
-        edges=Edges(np.zeros(rows, np.int64), np.empty(edges, np.int32), fade, cutoff, model.sizes.l_max),
-        vectors=vectors,
-        neighbor=np.empty(edges, np.uint32),
-        results=SiteResults(energy, novelty, gradient),
         closest=np.empty(count),
+        neighbor=np.empty(edges, np.uint32),
+        element=np.zeros(rows, np.int64),
+        first=np.zeros(rows, np.int64),
+        energy=np.zeros(rows, dtype),
+        novelty=np.zeros(rows, dtype),
+        pair=np.empty(edges, np.int32),
+        vectors=np.empty((edges, 3), dtype),
+        vectors_bar=np.empty((edges, 3), dtype),
     )
 
 
@@ -85,22 +86,18 @@ def _locate(shared: SharedState, tile: int) -> tuple[int, int, int]:
 
 
 @subroutine
-def compute_next_tile(shared: SharedState, space: Workspace) -> bool:
+def compute_next_tile(shared: SharedState, thread: int) -> bool:
     """Claim a tile and fill its buffer. The answer is False if no tile can be claimed just now."""
-    buffers, counters = shared.buffers, shared.buffers.counters
+    counters = shared.buffers.counters
     tile = atomic_load(counters, NEXT_TILE)
     if tile >= atomic_load(counters, FIRST_BLOCKED_TILE):
         return False
     if not compare_and_swap(counters, NEXT_TILE, tile, tile + 1):
         return False
     buffer, start, count = _locate(shared, tile)
-    lap(space.clock, Phase.OTHER)
     _pick_neighbors(shared, buffer, start, count)
-    lap(space.clock, Phase.NEIGHBORS)
-    rows = buffers.rows[buffer * ROWS : buffer * ROWS + count]
-    evaluate_sites(
-        buffers.results, shared.model, buffers.vectors, buffers.edges, buffers.element, rows, space
-    )
+    table = shared.tables[counters[WANTS_NOVELTY]]
+    call_kernel(shared.kernel, table, buffer * ROWS, buffer * ROWS + count, 0, thread)
     atomic_store(counters, FINISHED + buffer, tile + 1)
     return True
 
@@ -112,40 +109,36 @@ def _pick_neighbors(shared: SharedState, buffer: int, start: int, count: int) ->
     To spare a branch, each is written, and overwritten if it is not.
     """
     points, candidates, buffers = shared.points, shared.candidates, shared.buffers
-    position, edges, vectors = points.position, buffers.edges, buffers.vectors
-    elements = len(shared.model.constants.mean)
-    limit = edges.cutoff**2
+    position, vectors = points.position, buffers.vectors
+    limit = shared.cutoff**2
     closest = np.inf
     edge = np.uint64(buffer * (len(vectors) // len(buffers.closest)))
-    edges.first[buffer * ROWS] = edge
+    buffers.first[buffer * ROWS] = edge
     for member in range(count):
         center = start + member
         i = candidates.center[center]
         xi, yi, zi = position[i, 0], position[i, 1], position[i, 2]
-        first_pair = points.element[i] * elements
+        first_pair = points.element[i] * shared.elements
         for candidate in range(np.uint64(candidates.first[center]), np.uint64(candidates.first[center + 1])):
             j = candidates.point[candidate]
             x, y, z = position[j, 0] - xi, position[j, 1] - yi, position[j, 2] - zi
             vectors[edge, 0], vectors[edge, 1], vectors[edge, 2] = x, y, z
-            edges.pair[edge] = first_pair + points.element[j]
+            buffers.pair[edge] = first_pair + points.element[j]
             buffers.neighbor[edge] = j
             square = x * x + y * y + z * z
             closest = square if square < closest else closest
             edge += np.uint64(square < limit)
-        edges.first[buffer * ROWS + member + 1] = edge
+        buffers.first[buffer * ROWS + member + 1] = edge
         buffers.element[buffer * ROWS + member] = points.element[i]
     buffers.closest[buffer] = closest
 
 
 @subroutine
-def collect_tile(
-    totals: Totals, shared: SharedState, space: Workspace, tile: int, is_last_call: bool
-) -> float:
+def collect_tile(totals: Totals, shared: SharedState, tile: int) -> float:
     """Add a finished tile to the points' forces and to the totals, and return its `closest`."""
     points, buffers = shared.points, shared.buffers
-    force, gradient, first = points.force, buffers.results.gradient, buffers.edges.first
+    force, gradient, first = points.force, buffers.vectors_bar, buffers.first
     buffer, start, count = _locate(shared, tile)
-    lap(space.clock, Phase.OTHER)
     for member in range(count):
         i = shared.candidates.center[start + member]
         atom = points.owner[i]
@@ -158,14 +151,13 @@ def collect_tile(
             force[j, 0], force[j, 1], force[j, 2] = force[j, 0] - gx, force[j, 1] - gy, force[j, 2] - gz
             fx, fy, fz = fx + gx, fy + gy, fz + gz
         force[i, 0], force[i, 1], force[i, 2] = force[i, 0] + fx, force[i, 1] + fy, force[i, 2] + fz
-        totals.energies[atom] = buffers.results.energy[row]
-        if is_last_call and shared.model.constants.probe.size:
+        totals.energies[atom] = buffers.energy[row]
+        if buffers.counters[WANTS_NOVELTY]:
             _add_novelty(totals.novelty_sums, shared, row, atom)
         if len(totals.strain_gradients) > 1:
             for edge in edges:
                 other = points.owner[buffers.neighbor[edge]]
-                add_edge_strain(totals.strain_gradients, atom, other, buffers.vectors, gradient, edge)
-    lap(space.clock, Phase.FORCES)
+                _add_edge_strain(totals.strain_gradients, atom, other, buffers.vectors, gradient, edge)
     return buffers.closest[buffer]
 
 
@@ -173,9 +165,9 @@ def collect_tile(
 def _add_novelty(sums: np.ndarray, shared: SharedState, row: int, atom: int) -> None:
     """A neighbour's novelty may not be known yet, so each atom hands its own out along its edges."""
     buffers = shared.buffers
-    vectors, first = buffers.vectors, buffers.edges.first
-    inverse_cutoff = 1 / buffers.edges.cutoff
-    own = buffers.results.novelty[row]
+    vectors, first = buffers.vectors, buffers.first
+    inverse_cutoff = 1 / shared.cutoff
+    own = buffers.novelty[row]
     weights = 0.0
     count = 0.0
     for edge in range(np.uint64(first[row]), np.uint64(first[row + 1])):
@@ -187,3 +179,16 @@ def _add_novelty(sums: np.ndarray, shared: SharedState, row: int, atom: int) -> 
     sums[atom, 0] = own
     sums[atom, 2] = weights
     sums[atom, 3] = count
+
+
+@subroutine
+def _add_edge_strain(
+    strain: np.ndarray, i: int, j: int, vectors: np.ndarray, gradient: np.ndarray, edge: int
+) -> None:
+    """Give each end of an edge half of the symmetric part of its r ⊗ g."""
+    gx, gy, gz = gradient[edge, 0], gradient[edge, 1], gradient[edge, 2]
+    x, y, z = vectors[edge, 0] / 4, vectors[edge, 1] / 4, vectors[edge, 2] / 4
+    half = 2 * x * gx, 2 * y * gy, 2 * z * gz, y * gz + z * gy, x * gz + z * gx, x * gy + y * gx
+    for component in range(6):
+        strain[i, component] += half[component]
+        strain[j, component] += half[component]

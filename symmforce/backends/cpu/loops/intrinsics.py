@@ -1,12 +1,13 @@
-"""What kernels need of the machine and numba does not offer: atomics, yielding the core, and a clock."""
+"""What the loops need and numba does not offer: atomics, yielding the core, and calling a kernel."""
 
-import sys
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from symmforce.backends.cpu.compiler.machine import YIELD
 
 
 def _address(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
@@ -45,17 +46,24 @@ def atomic_store(typing: Any, counters: types.Array, index: types.Integer, value
     return types.void(counters, types.intp, types.int64), lower
 
 
-def _c_function(name: str, result: types.Integer) -> Any:
-    @intrinsic
-    def call(typing: Any) -> tuple:
-        def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
-            kind = ir.FunctionType(context.get_value_type(result), [])
-            return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [])
+@intrinsic
+def yield_core(typing: Any) -> tuple:
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
+        kind = ir.FunctionType(ir.IntType(32), [])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, YIELD), [])
 
-        return result(), lower
-
-    return call
+    return types.int32(), lower
 
 
-yield_core = _c_function("SwitchToThread" if sys.platform == "win32" else "sched_yield", types.int32)
-ticks = _c_function("llvm.readcyclecounter", types.int64)
+@intrinsic
+def call_kernel(
+    typing: Any, address: Any, table: Any, start: Any, stop: Any, task: Any, thread: Any
+) -> tuple:
+    """Run a `compiler.kernel.Kernel`."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
+        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 5)
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 6), lower

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symmforce.backends.cpu.kernels.compiling import kernel, subroutine
+from symmforce.backends.cpu.loops.compiling import kernel, subroutine
 
 
 class Points(NamedTuple):

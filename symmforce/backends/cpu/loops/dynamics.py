@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symmforce.backends.cpu.kernels.compiling import kernel, subroutine
-from symmforce.backends.cpu.kernels.machine import atomic_load, atomic_store, yield_core
-from symmforce.backends.cpu.kernels.sites import Workspace
-from symmforce.backends.cpu.kernels.tiles import (
+from symmforce.backends.cpu.loops.compiling import kernel, subroutine
+from symmforce.backends.cpu.loops.intrinsics import atomic_load, atomic_store, yield_core
+from symmforce.backends.cpu.loops.tiles import (
     FINISHED,
     FIRST_BLOCKED_TILE,
     NEXT_TILE,
     STOP,
+    WANTS_NOVELTY,
     SharedState,
     collect_tile,
     compute_next_tile,
     tile_count,
 )
-from symmforce.backends.cpu.kernels.verlet import fold_points, move_points, still_holds
+from symmforce.backends.cpu.loops.verlet import fold_points, move_points, still_holds
 from symmforce.backends.integrator import splitmix
 from symmforce.backends.totals import Totals
 
@@ -57,10 +57,10 @@ class Integration(NamedTuple):
 def run(
     totals: Totals,
     shared: SharedState,
-    space: Workspace,
     geometry: Geometry,
     motion: Integration,
-    is_main: bool,
+    wants_novelty: bool,
+    thread: int,
 ) -> float:
     """Every thread calls this. The main one integrates, and the others only help with the tiles.
 
@@ -68,6 +68,7 @@ def run(
     early, with AWAITS_FORCES set.
     """
     counters, progress = shared.buffers.counters, motion.progress
+    is_main = thread == 0
     closest = np.inf
     while is_main:
         if progress[AWAITS_FORCES]:
@@ -75,16 +76,16 @@ def run(
             if not still_holds(built, geometry.positions, geometry.deformation, geometry.allowed_distance):
                 break
             move_points(shared.points, geometry.positions, geometry.cell)
+            counters[WANTS_NOVELTY] = wants_novelty and progress[STEP] >= motion.last_step
             tile = atomic_load(counters, NEXT_TILE)
             end = tile + tile_count(shared)
             buffers = len(shared.buffers.closest)
             while tile < end:
                 atomic_store(counters, FIRST_BLOCKED_TILE, min(end, tile + buffers))
                 if atomic_load(counters, FINISHED + tile % buffers) == tile + 1:
-                    is_last_call = progress[STEP] >= motion.last_step
-                    closest = min(closest, collect_tile(totals, shared, space, tile, is_last_call))
+                    closest = min(closest, collect_tile(totals, shared, tile))
                     tile += 1
-                elif not compute_next_tile(shared, space):
+                elif not compute_next_tile(shared, thread):
                     yield_core()
             fold_points(totals.forces, totals.strain_gradients, shared.points)
             _kick(motion, totals.forces)
@@ -98,7 +99,7 @@ def run(
     if is_main:
         atomic_store(counters, STOP, 1)
     while not atomic_load(counters, STOP):
-        if not compute_next_tile(shared, space):
+        if not compute_next_tile(shared, thread):
             yield_core()
     return closest
 

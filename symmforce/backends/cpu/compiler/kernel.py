@@ -1,0 +1,201 @@
+"""From a Python function to machine code, which is kept on disk, and the calls into that code."""
+
+import ctypes
+import hashlib
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+from threading import Lock
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
+
+import llvmlite
+import numpy as np
+from llvmlite import binding, ir
+from platformdirs import user_cache_path
+
+from symmforce.backends.cpu.compiler.grids import Grid, Shape
+from symmforce.backends.cpu.compiler.machine import Machine, machine
+from symmforce.backends.cpu.compiler.tracing import INT64, Index, Trace, builder, writing
+from symmforce.errors import InputError
+from symmforce.files import replacing
+
+logger = logging.getLogger(__name__)
+
+# Every kernel is void kernel(table, start, stop, task, thread). The table holds its other arguments.
+ENTRY_POINT = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
+
+_PACKAGE = Path(__file__).parents[3]
+_SOURCES = "backends/cpu/**/*.py", "backends/weights.py", "model/*.py"
+_locks: defaultdict[Hashable, Lock] = defaultdict(Lock)
+_kernels: dict[Hashable, "Kernel"] = {}
+
+
+class Array(NamedTuple):
+    """An argument that is a C-contiguous array, or a pair of them if it has two `parts`."""
+
+    shape: Shape  # A first axis of length 0 may have any length.
+    parts: int = 1
+    integer: type | None = None  # NumPy's type, if it does not hold reals
+
+
+class Work(NamedTuple):
+    """What one call of a kernel is to do."""
+
+    start: Index
+    stop: Index
+    task: Index  # the number of this call among those of one job
+    thread: Index  # No two calls with the same number run at once.
+
+
+Declarations = Mapping[str, Array | type[int]]
+
+
+class Form(Protocol):
+    """What a kernel is compiled for. It is hashable, and its `repr` says all about it."""
+
+    def arguments(self) -> Declarations: ...
+
+
+def compiled(function: Callable, form: Form, dtype: Any) -> "Kernel":
+    """`function(form, arguments, work)` in machine code. A thread waits for another that is making the same."""
+    key = function, form, np.dtype(dtype)
+    if key not in _kernels:
+        with _locks[key]:
+            if key not in _kernels:
+                _kernels[key] = Kernel(*key)
+    return _kernels[key]
+
+
+class Kernel:
+    def __init__(self, function: Callable, form: Form, dtype: np.dtype) -> None:
+        self.dtype = dtype
+        self.declared = form.arguments()
+        widths = [kind.parts if isinstance(kind, Array) else 1 for kind in self.declared.values()]
+        self.entries = dict(zip(self.declared, accumulate(widths, initial=0), strict=False))
+        self.table_size = sum(widths)
+        cpu = machine()
+        digest = hashlib.sha256(repr((form, dtype.name, cpu, _fingerprint())).encode()).hexdigest()[:32]
+        file = cache_folder() / f"{function.__name__}-{digest}.kernel"
+        code = _read(file) or _write(file, _compile(self._trace(function, form, cpu), cpu))
+        self._engine = _load(code, cpu)  # It owns the code.
+        self.address = self._engine.get_function_address("kernel")
+        self.run = ENTRY_POINT(self.address)
+
+    def _trace(self, function: Callable, form: Form, cpu: Machine) -> ir.Module:
+        logger.debug("Compiling the CPU kernel %s for %s.", function.__name__, form)
+        module = ir.Module()
+        entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [INT64] * 5), "kernel")
+        real = ir.FloatType() if self.dtype == np.float32 else ir.DoubleType()
+        with writing(
+            entry, Trace(ir.IRBuilder(), real, cpu.register_bytes // self.dtype.itemsize, cpu.registers)
+        ):
+            table = Grid.contiguous([builder().inttoptr(entry.args[0], INT64.as_pointer())], (0,))
+            arguments = SimpleNamespace()
+            for name, kind in self.declared.items():
+                setattr(arguments, name, _argument(table[self.entries[name] :], kind, real))
+            function(form, arguments, Work(*map(Index, entry.args[1:])))
+        return module
+
+
+class Call:
+    """A kernel with its arguments, which stay set from one run to the next."""
+
+    def __init__(self, kernel: Kernel, **arguments: Any) -> None:
+        self.kernel = kernel
+        self.table = np.zeros(kernel.table_size, np.int64)
+        self.table_address = self.table.ctypes.data
+        self.arguments: dict[str, Any] = {}  # This keeps the arrays alive.
+        self.set(**arguments)
+
+    def set(self, **arguments: Any) -> None:
+        for name, value in arguments.items():
+            kind, entry = self.kernel.declared[name], self.kernel.entries[name]
+            if not isinstance(kind, Array):
+                self.table[entry] = value
+                continue
+            for part, array in enumerate(value if kind.parts > 1 else [value]):
+                if array.dtype != (kind.integer or self.kernel.dtype) or not array.flags.c_contiguous:
+                    raise TypeError(f"the kernel's {name} has the wrong dtype, or is not contiguous")
+                self.table[entry + part] = array.ctypes.data
+        self.arguments.update(arguments)
+
+    def __call__(self, start: int, stop: int) -> None:
+        """Run it on this thread alone. The GIL is released."""
+        self.kernel.run(self.table_address, start, stop, 0, 0)
+
+
+def aligned_zeros(shape: Shape, dtype: Any) -> np.ndarray:
+    """Zeros that start on a cache line, so that no vector straddles two."""
+    size = int(np.prod(shape))
+    memory = np.zeros(size + 16, dtype)
+    start = -memory.ctypes.data % 64 // memory.itemsize
+    return memory[start : start + size].reshape(shape)
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("NUMBA_CACHE_DIR")
+    return Path(chosen) / "symmforce" if chosen else user_cache_path("symmforce")
+
+
+def _argument(entries: Grid, kind: Array | type[int], real: ir.Type) -> Grid | Index:
+    if not isinstance(kind, Array):
+        return entries[0]
+    item = ir.IntType(8 * np.dtype(kind.integer).itemsize) if kind.integer else real
+    pointers = [builder().inttoptr(entries[part].value, item.as_pointer()) for part in range(kind.parts)]
+    return Grid.contiguous(pointers, kind.shape)
+
+
+@cache
+def _fingerprint() -> str:
+    """A digest of all the code that a kernel may be traced through."""
+    files = sorted(file for pattern in _SOURCES for file in _PACKAGE.glob(pattern))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files)) + llvmlite.__version__.encode()).hexdigest()
+
+
+def _target(cpu: Machine) -> Any:
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(
+        cpu.name, cpu.features, opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+def _compile(module: ir.Module, cpu: Machine) -> bytes:
+    target = _target(cpu)
+    module.triple, module.data_layout = target.triple, str(target.target_data)
+    parsed = binding.parse_assembly(str(module), binding.create_context())
+    # The kernels choose their own vectors and unrolling.
+    tuning = binding.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+    passes = binding.create_pass_builder(target, tuning)
+    passes.getModulePassManager().run(parsed, passes)
+    return target.emit_object(parsed)
+
+
+def _load(code: bytes, cpu: Machine) -> Any:
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target(cpu))
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine
+
+
+def _read(file: Path) -> bytes | None:
+    """The code in a file of the cache, unless that is missing or damaged. Its digest stands before it."""
+    with suppress(OSError):
+        content = file.read_bytes()
+        if hashlib.sha256(content[32:]).digest() == content[:32]:
+            return content[32:]
+    return None
+
+
+def _write(file: Path, code: bytes) -> bytes:
+    with suppress(OSError, InputError):  # If the folder is not writable, every process compiles for itself.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(file) as temporary:
+            temporary.write_bytes(hashlib.sha256(code).digest() + code)
+    return code

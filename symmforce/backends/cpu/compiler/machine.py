@@ -1,0 +1,30 @@
+"""The vector registers of the CPU that we run on."""
+
+import sys
+from functools import cache
+from typing import NamedTuple
+
+from llvmlite import binding
+
+YIELD = (
+    "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+)  # It lets another thread have the core.
+
+
+class Machine(NamedTuple):
+    name: str  # LLVM's name of the CPU
+    features: str
+    register_bytes: int
+    registers: int
+
+
+@cache
+def machine() -> Machine:
+    """AVX-512 has 32 registers of 64 bytes, AVX 16 of 32, SSE 16 of 16, and ARM's NEON 32 of 16."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    features = binding.get_host_cpu_features()
+    register_bytes = 64 if features.get("avx512vl") else 32 if features.get("avx") else 16
+    is_arm = binding.get_process_triple().startswith(("aarch64", "arm64"))
+    registers = 32 if is_arm or register_bytes == 64 else 16
+    return Machine(binding.get_host_cpu_name(), features.flatten(), register_bytes, registers)

@@ -1,0 +1,110 @@
+"""`training.soap.Soap.step` as a kernel, for the steps that leave the bases as they are."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from symmforce.backends.cpu.compiler.grids import Grid, Span, carve, room_for, spans
+from symmforce.backends.cpu.compiler.kernel import Array, Declarations, Work
+from symmforce.backends.cpu.compiler.lanes import sqrt
+from symmforce.backends.cpu.compiler.tracing import Integer, loop, when
+from symmforce.backends.cpu.kernels.algebra import inner_product, matmul, transpose
+
+
+class StepSettings(NamedTuple):
+    gradient_scale: Any
+    penalty: Any
+    covariance_memory: Any  # 1 in a step that leaves the covariances alone
+    momentum: Any
+    memory: Any
+    floor: Any  # It is added to the root of the second moment.
+    step_size: Any
+
+
+class _Scratch(NamedTuple):
+    gradient: Any
+    product: Any
+    transposed: Any  # of the gradient, or of the basis v
+
+
+class SoapForm(NamedTuple):
+    """A stack of matrices, which may be cut from a larger one."""
+
+    rows: int
+    columns: int
+    strides: tuple[int, ...]  # of the weights and the gradient, from matrix to matrix and from row to row
+
+    @property
+    def scratch_shapes(self) -> _Scratch:
+        shape = self.rows, self.columns
+        return _Scratch(shape, shape, (self.columns, max(shape) if self.rows > 1 else 1))
+
+    @property
+    def workspace_row(self) -> int:
+        return room_for(self.scratch_shapes, 1)
+
+    def arguments(self) -> Declarations:
+        rows, columns = self.rows, self.columns
+        return {
+            **dict.fromkeys(("weights", "gradient"), Array((0,))),
+            "penalty_factor": Array((1,)),
+            "is_anchored": int,
+            **dict.fromkeys(("anchor", "mean", "square"), Array((0, rows, columns))),
+            **dict.fromkeys(("left", "u"), Array((0, rows, rows))),
+            **dict.fromkeys(("right", "v"), Array((0, columns, columns))),
+            "settings": Array((len(StepSettings._fields),)),
+            "workspace": Array((0, self.workspace_row)),
+        }
+
+
+def soap_step(form: SoapForm, given: Any, work: Work) -> None:
+    rows, columns = form.rows, form.columns
+    settings = StepSettings(*(given.settings[index] for index in range(len(StepSettings._fields))))
+    g, product, transposed = carve(given.workspace[work.thread], form.scratch_shapes, 1)
+    penalty = given.penalty_factor[0] * settings.penalty
+    for matrix in loop(work.stop, work.start):
+        weights, gradient = (
+            Grid(grid.parts, (0, rows, columns), (*form.strides, 1))[matrix]
+            for grid in (given.weights, given.gradient)
+        )
+        u, v, mean, square = (grid[matrix] for grid in (given.u, given.v, given.mean, given.square))
+        for entry in _entries(g):
+            g[entry] = settings.gradient_scale * gradient[entry] + penalty * weights[entry]
+        with when(given.is_anchored > 0):
+            for entry in _entries(g):
+                g[entry] -= penalty * given.anchor[matrix][entry]
+
+        with when(settings.covariance_memory < 1.0):
+            transpose(transposed, g)
+            for entry in _entries(g):
+                product[entry] = (1 - settings.covariance_memory) * g[entry]
+            for covariance, a, b in (
+                (given.left[matrix], product, transposed),
+                (given.right[matrix], product.T, g),
+            ):
+                for entry in _entries(covariance):
+                    covariance[entry] *= settings.covariance_memory
+                matmul(covariance, a, b, *a.shape, True)
+
+        matmul(product, u.T, g, rows, rows, False)
+        matmul(g, product, v, rows, columns, False)
+        for entry in _entries(g):
+            rotated = g[entry]
+            first = mean[entry] = rotated + settings.momentum * (mean[entry] - rotated)
+            second = square[entry] = (
+                settings.memory * square[entry] + (1 - settings.memory) * rotated * rotated
+            )
+            g[entry] = -settings.step_size * first / (sqrt(second) + settings.floor)
+        if rows > 1:
+            transpose(transposed, v)
+            matmul(product, g, transposed, rows, columns, False)
+        else:  # A single row does not repay the transposing.
+            for column in loop(columns):
+                product[0, column] = inner_product(g[0], v[column])
+        matmul(weights, u, product, rows, rows, True)
+
+
+def _entries(grid: Grid) -> Iterator[tuple[Integer, Span]]:
+    """A loop over a matrix, one register at a time."""
+    for row in loop(grid.shape[0]):
+        for span in spans(grid.shape[1]):
+            yield row, span

@@ -1,0 +1,125 @@
+"""Threads that share out the tasks of a job.
+
+Waking a thread takes as long as a task may. So between jobs that come in quick succession, the other threads
+wait in compiled code. The caller works too, and waits only for tasks that have been claimed, so a thread that
+starts late or never holds nothing up. Tasks are numbered on from one job to the next.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import lru_cache
+from threading import get_ident
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from symmforce.backends.cpu.compiler.kernel import Array, Call, Declarations, Work, compiled
+from symmforce.backends.cpu.compiler.machine import YIELD
+from symmforce.backends.cpu.compiler.tracing import (
+    INT64,
+    Index,
+    Variable,
+    builder,
+    external,
+    when,
+    while_loop,
+)
+from symmforce.threads import in_background
+
+MAX_TASKS = 4096  # in one job
+PATIENCE = 10_000  # A thread gives way to others so many times, for a few ms, before it goes to sleep.
+
+# The counters, each on a cache line of its own: the tasks that were claimed, posted and finished.
+CLAIMED, POSTED, FINISHED = 0, 8, 16
+
+Task = tuple[Call, int, int]  # with the start and the stop of its work
+
+
+class Team:
+    """Only the thread that made it may use it."""
+
+    def __init__(self, threads: int) -> None:
+        self._tasks = np.zeros((MAX_TASKS, 5), np.int64)
+        self._posted = 0
+        self._others: list[Future | None] = [None] * (threads - 1)
+        if self._others:
+            counters = np.zeros(FINISHED + 8, np.int64)
+            self._serve = Call(compiled(serve, TeamForm(), np.float32), tasks=self._tasks, counters=counters)
+
+    def run(self, tasks: Sequence[Task], meanwhile: Callable[[], Any] | None = None) -> None:
+        """Do all tasks, in any order. The caller does `meanwhile` first, while the others begin."""
+        rows = [(call.kernel.address, call.table_address, *work, k) for k, (call, *work) in enumerate(tasks)]
+        if not self._others or not 1 < len(tasks) <= MAX_TASKS:
+            if meanwhile:
+                meanwhile()
+            for (call, *_), (_, *row) in zip(tasks, rows, strict=True):
+                call.kernel.run(*row, 0)
+            return
+        serve = self._serve.kernel.run
+        self._tasks[: len(rows)] = rows
+        self._posted += len(rows)
+        try:
+            serve(self._serve.table_address, self._posted - len(rows), self._posted, POST, 0)
+            for index, other in enumerate(self._others):
+                if other is None or other.done():
+                    self._others[index] = in_background(self._help, index + 1)
+            if meanwhile:
+                meanwhile()
+        finally:  # The tasks write to arrays that the caller may be about to drop.
+            serve(self._serve.table_address, self._posted - len(rows), self._posted, FINISH, 0)
+
+    def _help(self, thread: int) -> None:
+        self._serve.kernel.run(self._serve.table_address, 0, 0, HELP, thread)
+
+
+def team(threads: int) -> Team:
+    return _team(threads, get_ident(), os.getpid())
+
+
+@lru_cache(64)
+def _team(threads: int, owner: int, process: int) -> Team:
+    return Team(threads)
+
+
+# What `serve` is asked to do, in place of a task's number.
+POST, FINISH, HELP = range(3)
+FIRST_OF_JOB = POSTED + 1  # the counter with the number of the job's first task
+
+
+class TeamForm(NamedTuple):
+    def arguments(self) -> Declarations:
+        return {"tasks": Array((MAX_TASKS, 5), integer=np.int64), "counters": Array((0,), integer=np.int64)}
+
+
+def serve(form: TeamForm, given: Any, work: Work) -> None:
+    """The owner posts the tasks from `work.start` to `work.stop`. Then any thread claims and runs them."""
+    claimed, posted, finished = (given.counters[index:].parts[0] for index in (CLAIMED, POSTED, FINISHED))
+
+    def read(counter: ir.Value) -> Index:
+        return Index(builder().load_atomic(counter, "acquire", 8))
+
+    with when(work.task < HELP), when(read(posted) < work.stop):
+        given.counters[FIRST_OF_JOB] = work.start
+        builder().store_atomic(work.stop.value, posted, "release", 8)
+    idle = Variable(0)
+
+    def goes_on() -> ir.Value:
+        is_unfinished = builder().and_(work.task.equals(FINISH), read(finished) < work.stop)
+        return builder().select(work.task.equals(HELP), idle.value < PATIENCE, is_unfinished)
+
+    for _ in while_loop(goes_on):
+        number = read(claimed)
+        with builder().if_else(number < read(posted)) as (then, otherwise):
+            with then:
+                outcome = builder().cmpxchg(claimed, number.value, (number + 1).value, "acq_rel", "acquire")
+                with when(builder().extract_value(outcome, 1)):
+                    row = given.tasks[number - given.counters[FIRST_OF_JOB]]
+                    kernel = builder().inttoptr(row[0].value, builder().function.type)
+                    builder().call(kernel, [*(row[k].value for k in range(1, 5)), work.thread.value])
+                    builder().atomic_rmw("add", finished, INT64(1), "acq_rel")
+                    idle.value = Index(INT64(0))
+            with otherwise:
+                external(YIELD, ir.IntType(32))
+                idle.value += 1
