@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from ase import Atoms
 
+from symmforce.data.spool import Spoolable
+
 IN_MEMORY = "frames"  # Messages use this in place of a file's name for Atoms that came from no file.
 
 
 @dataclass(frozen=True, eq=False)
-class Frame:
+class Frame(Spoolable):
     """One structure, with whichever labels it has. The dictionaries are keyed by the names of `LABELS`."""
 
     atoms: Atoms  # in Å, with no calculator and no constraints

@@ -1,5 +1,6 @@
 """From files and `ase.Atoms` to labelled frames in eV and Å."""
 
+import math
 import os
 import warnings
 from collections import Counter
@@ -9,12 +10,13 @@ from typing import Any
 from ase import Atoms
 
 from symmforce.data.checks.units import unit_warnings
-from symmforce.data.formats import read_contents
+from symmforce.data.formats import Convert, read_contents
 from symmforce.data.formats.ase_io import detached
-from symmforce.data.formats.contents import Contents, describe_losses
+from symmforce.data.formats.contents import describe_losses
 from symmforce.data.frame import IN_MEMORY, Frame, location_of
 from symmforce.data.labelling.declared_units import convert_in_place
 from symmforce.data.labelling.labeller import Labeller, StoredLabels
+from symmforce.data.spool import Spool
 from symmforce.data.units import Conversion, conversion
 from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath
@@ -23,6 +25,7 @@ from symmforce.options import DataOptions, ReadOptions, refuse_unknown
 
 Source = FilePath | Atoms | Iterable[FilePath | Atoms]
 _NO_OPTIONS = DataOptions()
+FRAME_BYTES, ATOM_BYTES = 3000, 60  # about what a frame takes in memory, and each of its atoms
 
 
 def read(source: Source, **data_options: str | None) -> list[Atoms]:
@@ -39,17 +42,23 @@ def read(source: Source, **data_options: str | None) -> list[Atoms]:
     return [frame.atoms for frame in frames]
 
 
-def load_frames(source: Source, options: DataOptions = _NO_OPTIONS) -> list[Frame]:
-    """The frames of files and Atoms, in order. The Atoms are left as they are."""
-    labeller = Labeller(options)
+def load_frames(source: Source, options: DataOptions = _NO_OPTIONS, room: float = math.inf) -> list[Frame]:
+    """The frames of files and Atoms, in order. The Atoms are left as they are.
+
+    Once the frames take `room` bytes, the rest keep their atoms and labels on disk.
+    """
+    labeller, spool = Labeller(options), Spool(("atoms", "labels"), room)
+
+    def spooled(frame: Frame) -> Frame:
+        spool.add(frame, FRAME_BYTES + ATOM_BYTES * len(frame.atoms))
+        return frame
+
     frames: list[Frame] = []
     for index, item in enumerate(listed(source)):
         if isinstance(item, Atoms):
-            frames.append(labeller.from_memory(item, index))
+            frames.append(spooled(labeller.from_memory(item, index)))
         else:
-            for contents in _contents_of(item, options):
-                for number, atoms in enumerate(contents.structures):
-                    frames.append(labeller.label(atoms, contents.file, number, contents.has_fixed_units))
+            frames += _read_path(item, options, lambda *found: spooled(labeller.label(*found)))
     if not frames:
         raise InputError("no frames were given")
     labeller.check_named_keys(list(_by_file(frames)))
@@ -65,30 +74,30 @@ def load_frames(source: Source, options: DataOptions = _NO_OPTIONS) -> list[Fram
 
 def structures_of(source: Source, options: ReadOptions = _NO_OPTIONS) -> list[tuple[str, Atoms]]:
     """Each structure in eV and Å, after what a message calls it. No label is chosen or checked."""
+
+    def located(atoms: Atoms, file: str, index: int, has_fixed_units: bool) -> tuple[str, Atoms]:
+        if not has_fixed_units:
+            convert_in_place(atoms, options)
+        return location_of(file, index), atoms
+
     found = []
     for index, item in enumerate(listed(source)):
-        if isinstance(item, Atoms):
-            atoms = item
-            if conversion(options) != Conversion():
-                atoms = detached(item)
-                convert_in_place(atoms, options)
-            found.append((location_of(IN_MEMORY, index), atoms))
-            continue
-        for contents in _contents_of(item, options):
-            for number, atoms in enumerate(contents.structures):
-                if not contents.has_fixed_units:
-                    convert_in_place(atoms, options)
-                found.append((location_of(contents.file, number), atoms))
+        if not isinstance(item, Atoms):
+            found += _read_path(item, options, located)
+        elif conversion(options) == Conversion():
+            found.append((location_of(IN_MEMORY, index), item))
+        else:
+            found.append(located(detached(item), IN_MEMORY, index, False))
     return found
 
 
-def _contents_of(path: FilePath, options: ReadOptions) -> list[Contents]:
-    """What a file or a folder holds, with one warning for all the steps that are left out."""
-    files = read_contents(path, options)
+def _read_path(path: FilePath, options: ReadOptions, convert: Convert) -> list[Any]:
+    """The converted structures of a file or a folder, with one warning for all steps that are left out."""
+    files = read_contents(path, options, convert)
     if losses := describe_losses(files):
         name = files[0].file if len(files) == 1 else os.fspath(path)
         warnings.warn(f"{name}: {losses}", DataWarning, stacklevel=3)
-    return files
+    return [structure for contents in files for structure in contents.structures]
 
 
 def describe_keys(frames: list[Frame]) -> list[str]:

@@ -45,7 +45,7 @@ def calibrate(model: Potential, dataset: Dataset, compute: Compute) -> None:
     live = model.mlp.live.cpu().nonzero()[:, 0]
     most = min(MAX_FEATURES, int((MAX_ENTRIES / elements) ** 0.5))
     used = live[torch.randperm(len(live), generator=generator)][:most]
-    sample = dataset.training.every(math.ceil(statistics.atoms / MAX_ATOMS))
+    sample = dataset.training.thinned(MAX_ATOMS)
 
     uncertainty = Uncertainty(elements, model.sizes.features)
     _set_ranges(uncertainty, dataset, model.cutoff)

@@ -27,6 +27,8 @@ from symmforce.training.statistics import Statistics
 logger = logging.getLogger(__name__)
 
 MIN_TRAINING_FRAMES = 2  # of each element, which are never held out
+# A set's frames and its edges each stay in memory up to so many bytes, in all processes together.
+FRAME_ROOM, EDGE_ROOM = 1e8, 3e8
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,8 @@ def load_dataset(plan: Plan) -> Dataset:
     def search(frame: Frame) -> Neighborhoods:
         return Neighborhoods.around(frame.atoms, numbers, sizes.cutoff, plan.compute, frame.location)
 
-    examples = ExampleSet.distribute(training, search, processes)
-    held_out = ExampleSet.distribute(validation, search, processes)
+    examples = ExampleSet.distribute(training, search, processes, EDGE_ROOM / processes.count)
+    held_out = ExampleSet.distribute(validation, search, processes, EDGE_ROOM / processes.count)
     statistics = Statistics.of(examples, len(numbers))
     return Dataset(examples, held_out, statistics, numbers, sizes, digest, _rehearsed(examples, plan))
 
@@ -78,7 +80,7 @@ def _rehearsed(examples: ExampleSet, plan: Plan) -> Sample:
 
 def _read(source: Source, plan: Plan) -> list[Frame]:
     """The frames that have a label with any weight in the loss."""
-    frames = load_frames(source, plan.reading)
+    frames = load_frames(source, plan.reading, FRAME_ROOM / plan.processes.count)
     for line in describe_keys(frames):
         logger.info("%s", line)
     for file in dict.fromkeys(frame.file for frame in frames if is_from_md(frame.atoms, frame.energy)):
@@ -124,7 +126,7 @@ def _screen(training: list[Frame], validation: list[Frame], plan: Plan) -> tuple
 
 
 def _elements_and_sizes(frames: list[Frame], plan: Plan) -> tuple[list[int], Architecture]:
-    numbers = np.unique(np.concatenate([frame.atoms.numbers for frame in frames])).tolist()
+    numbers = sorted({number for frame in frames for number in frame.atoms.numbers.tolist()})
     if earlier := plan.resumed.model if plan.resumed else plan.parent:
         numbers = sorted({*numbers, *earlier.numbers})
         sizes = widen_architecture(earlier.sizes, len(earlier.numbers), len(numbers))
@@ -137,7 +139,7 @@ def _elements_and_sizes(frames: list[Frame], plan: Plan) -> tuple[list[int], Arc
 
 def split(frames: list[Frame], fraction: float, seed: int, cutoff: float) -> tuple[list[Frame], list[Frame]]:
     """The frames for training and those for validation. Isolated atoms are never held out."""
-    remaining = np.bincount(np.concatenate([np.unique(frame.atoms.numbers) for frame in frames]))
+    remaining = np.bincount([number for frame in frames for number in set(frame.atoms.numbers.tolist())])
     held_out: set[int] = set()
     for index in np.random.default_rng(seed).permutation(len(frames)):
         if len(held_out) >= round(fraction * len(frames)):

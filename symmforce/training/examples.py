@@ -9,6 +9,7 @@ import numpy as np
 
 from symmforce.data.batch import Neighborhoods
 from symmforce.data.frame import Frame
+from symmforce.data.spool import Spool, Spoolable
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.metrics import Evaluated
 from symmforce.labels import LABELS
@@ -16,13 +17,15 @@ from symmforce.model.outputs import Outputs
 from symmforce.training.processes import SINGLE_PROCESS, Processes
 
 Value = TypeVar("Value")
+EXAMPLE_BYTES, EDGE_BYTES = 2000, 22  # about what an example takes in memory, and each of its edges
 
 
 @dataclass(frozen=True)
-class Example:
+class Example(Spoolable):
     """A frame as the loss takes it."""
 
     id: int  # its index in the whole set
+    size: int  # its atoms
     frame: Frame
     neighborhoods: Neighborhoods
     targets: dict[str, np.ndarray]  # for each label that it has, what the output or its sum should be
@@ -33,11 +36,7 @@ class Example:
             name: value * frame.atoms.cell.volume if LABELS[name].per_volume else value
             for name, value in frame.labels.items()
         }
-        return cls(id, frame, neighborhoods, targets)
-
-    @property
-    def size(self) -> int:
-        return len(self.neighborhoods.element)
+        return cls(id, len(neighborhoods.element), frame, neighborhoods, targets)
 
     def composition(self, elements: int) -> np.ndarray:
         """(elements,) the number of its atoms of each."""
@@ -62,10 +61,12 @@ class ExampleSet:
         frames: Sequence[Frame],
         search: Callable[[Frame], Neighborhoods],
         processes: Processes = SINGLE_PROCESS,
+        room: float = math.inf,
     ) -> "ExampleSet":
         """Sort the frames by their number of edges, and deal them out in rounds of one to each process.
 
-        A batch is a choice of rounds, so the processes have about the same work in every batch.
+        A batch is a choice of rounds, so the processes have about the same work in every batch. Once
+        a shard's edges take `room` bytes, the rest of them stay on disk.
         """
         ids = list(range(len(frames)))
         if processes.count > 1:
@@ -78,7 +79,11 @@ class ExampleSet:
             # Every second round runs backwards, so that the totals match too.
             owner = np.where(round_number % 2, processes.count - 1 - turn, turn)
             ids = np.compress(owner == processes.rank, ids).tolist()
-        return cls([Example.of(id, frames[id], search(frames[id])) for id in ids], len(frames), processes)
+        spool, shard = Spool(("neighborhoods", "targets"), room), []
+        for id in ids:
+            shard.append(example := Example.of(id, frames[id], search(frames[id])))
+            spool.add(example, EXAMPLE_BYTES + EDGE_BYTES * len(example.neighborhoods.pair))
+        return cls(shard, len(frames), processes)
 
     @property
     def rounds(self) -> int:
@@ -96,6 +101,11 @@ class ExampleSet:
         """A smaller set, of every so many examples."""
         kept = [example for example in self.shard if example.id % stride == 0]
         return replace(self, shard=kept, size=sum(self.processes.gather(len(kept))))
+
+    def thinned(self, atoms: int) -> "ExampleSet":
+        """Every so many examples, with at most about so many atoms in all."""
+        total = sum(self.processes.gather(sum(example.size for example in self.shard)))
+        return self.every(math.ceil(total / atoms)) if total > atoms else self
 
     def shard_alone(self) -> "ExampleSet":
         """The shard as a set of its own, for when the other processes no longer answer."""

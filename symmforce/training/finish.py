@@ -3,7 +3,7 @@
 import numpy as np
 
 from symmforce.inference.evaluator import Evaluator
-from symmforce.inference.metrics import error_sums, tabulate
+from symmforce.inference.metrics import Evaluated, error_sums, tabulate
 from symmforce.potential import Potential
 from symmforce.training.calibration import calibrate
 from symmforce.training.conventions import convention_warnings
@@ -16,6 +16,8 @@ from symmforce.training.plan import Plan
 from symmforce.training.rehearsal import draw_sample
 from symmforce.training.repulsion import raise_walls
 
+MAX_EVALUATED_ATOMS = 300_000  # of a set, whose outputs are all held at once for the checks and the report
+
 
 def finish(loop: Loop, dataset: Dataset) -> list[str]:
     """Make the loop's model the best one, and complete it. The result is the warnings about the labels."""
@@ -25,9 +27,9 @@ def finish(loop: Loop, dataset: Dataset) -> list[str]:
     # The latest weights check the labels, since wrong validation labels make an untrained model look best.
     latest = Evaluator(model, compute)
     with np.errstate(all="ignore"):  # An interruption may have caught the weights diverging.
-        messages = convention_warnings(
-            dataset.training.evaluated(latest) + dataset.validation.evaluated(latest)
-        )
+        sets = _evaluated_sets(dataset, latest)
+        messages = convention_warnings([pair for evaluated in sets.values() for pair in evaluated])
+    del sets
 
     outcome = loop.restore_best_model(dataset)
     refit_offsets(model, dataset.training, compute)
@@ -61,8 +63,7 @@ def write_results(model: Potential, dataset: Dataset, plan: Plan) -> None:
     if plan.files:
         plan.files.save_model(model)
     if plan.has_report:
-        evaluator = Evaluator(model, plan.compute)
-        sets = {name: examples.evaluated(evaluator) for name, examples in _named_sets(dataset).items()}
+        sets = _evaluated_sets(dataset, Evaluator(model, plan.compute))
         if plan.files and plan.files.report:
             from symmforce.report.page import write_report  # It brings matplotlib, which is slow to import.
 
@@ -72,3 +73,11 @@ def write_results(model: Potential, dataset: Dataset, plan: Plan) -> None:
 def _named_sets(dataset: Dataset) -> dict[str, ExampleSet]:
     sets = {"train": dataset.training, "valid": dataset.validation}
     return {name: examples for name, examples in sets.items() if examples.size}
+
+
+def _evaluated_sets(dataset: Dataset, evaluator: Evaluator) -> dict[str, list[Evaluated]]:
+    sets = {}
+    for name, examples in _named_sets(dataset).items():
+        sample = examples.thinned(MAX_EVALUATED_ATOMS)
+        sets[name if sample is examples else f"{name}, a sample"] = sample.evaluated(evaluator)
+    return sets

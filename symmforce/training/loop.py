@@ -28,7 +28,8 @@ logger = logging.getLogger(__name__)
 
 # Validations come after whole epochs, and ever more rarely as a run goes on, so that they cost little.
 SHORT_RUN_EPOCHS = 100  # A run of up to this many epochs validates after each.
-MIN_VALIDATION_STEPS, MAX_VALIDATION_STEPS = 40, 1000  # between the validations of a longer run
+MIN_VALIDATION_STEPS, MAX_VALIDATION_STEPS = 150, 1000  # between the validations of a longer run
+MAX_VALIDATION_ATOMS = 50_000  # More would take longer than the steps between. The final errors use all.
 STAND_IN_FRAMES = 50  # training frames that serve for validation if none is held out
 # A later model has been trained more finely, and a small validation set is noisy. So it counts as the best
 # unless its loss is more than this many times the lowest.
@@ -239,7 +240,7 @@ class Loop:
 
 def _validation_set(dataset: Dataset) -> ExampleSet:
     if dataset.validation.size:
-        return dataset.validation
+        return dataset.validation.thinned(MAX_VALIDATION_ATOMS)
     return dataset.training.every(math.ceil(dataset.training.size / STAND_IN_FRAMES))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from ase.data import chemical_symbols, covalent_radii
+from ase.data import covalent_radii
 from scipy.spatial import KDTree
 
 from symmforce.data.electrons import total_charge
@@ -223,8 +223,11 @@ def _peers(frames: list[Frame], geometries: list[Geometry]) -> tuple[np.ndarray,
 
 def _fractions(frames: Sequence[Frame]) -> np.ndarray:
     """(frames, elements present) each frame's composition."""
-    counts = np.array([np.bincount(frame.atoms.numbers, minlength=len(chemical_symbols)) for frame in frames])
-    return counts[:, counts.any(0)] / counts.sum(1, keepdims=True)
+    present = sorted({number for frame in frames for number in frame.atoms.numbers.tolist()})
+    counts = np.zeros((len(frames), len(present)))
+    for row, frame in zip(counts, frames, strict=True):
+        row[:] = np.bincount(frame.atoms.numbers, minlength=present[-1] + 1)[present]
+    return counts / counts.sum(1, keepdims=True)
 
 
 def _has_rare_element(frames: list[Frame]) -> np.ndarray:

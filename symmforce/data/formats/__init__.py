@@ -1,7 +1,8 @@
 """Reading files into `ase.Atoms`, with every field kept and none interpreted as a label."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from ase import Atoms
 
@@ -45,7 +46,7 @@ _OUTPUTS: dict[str, Callable[[str], Steps]] = {
     "aims-output": Aims.read,
 }
 _STEP_READERS = _OUTPUTS | {"vasp-ml-ab": MlAb.read}
-_FRAME_READERS: dict[str, Callable[[str, ReadOptions], list[Atoms]]] = {
+_FRAME_READERS: dict[str, Callable[[str, ReadOptions], Iterable[Atoms]]] = {
     "extxyz": lambda path, _: read_extxyz(path),
     "npz": lambda path, _: read_npz(path),
     "runnerdata": read_runner,
@@ -58,8 +59,15 @@ _OPEN_UNITS = {"extxyz", "runnerdata", "npz", "traj", "db", "json"}
 _OPEN_UNITS |= {"lammps-data", "lammps-dump-text", "lammps-dump-binary"}
 
 
-def read_contents(path: FilePath, options: ReadOptions = _NO_OPTIONS) -> list[Contents]:
-    """What a file holds, or each of the data files in a folder. At least one frame is among it."""
+# It gets a structure, its file, its index there, and whether the format has put it in eV and Å already.
+Convert = Callable[[Atoms, str, int, bool], Any]
+
+
+def read_contents(path: FilePath, options: ReadOptions, convert: Convert) -> list[Contents]:
+    """What a file holds, or each of the data files in a folder. At least one frame is among it.
+
+    Each structure is converted as soon as it is read, so a file need not fit in memory.
+    """
     name = os.fspath(path)
     # Unlike Path's methods, these answer False for a name that the system rejects.
     if os.path.isdir(name):  # noqa: PTH112
@@ -68,7 +76,7 @@ def read_contents(path: FilePath, options: ReadOptions = _NO_OPTIONS) -> list[Co
         raise InputError(f"{name}: is a pipe or a device, not a file")
     else:
         formats = {name: format_of(name)}
-    files = [_read_file(file, file_format, options) for file, file_format in formats.items()]
+    files = [_read_file(file, file_format, options, convert) for file, file_format in formats.items()]
     if not any(contents.structures for contents in files):
         if losses := describe_losses(files):
             raise InputError(f"{name}: has no step that can be used; {losses}")
@@ -84,18 +92,24 @@ def read_structures(path: FilePath, options: ReadOptions = _NO_OPTIONS) -> list[
     Formats with fixed units give eV and Å, and the others their own numbers. An `input.data` file is
     converted from atomic units here, for each unit that `options` leaves open.
     """
-    return [atoms for contents in read_contents(path, options) for atoms in contents.structures]
+    files = read_contents(path, options, lambda atoms, *_: atoms)
+    return [atoms for contents in files for atoms in contents.structures]
 
 
-def _read_file(path: str, file_format: str, options: ReadOptions) -> Contents:
+def _read_file(path: str, file_format: str, options: ReadOptions, convert: Convert) -> Contents:
+    steps = Steps()
+    structures: Iterable[Atoms]
     if file_format in _STEP_READERS:
         steps = _STEP_READERS[file_format](path)
+        structures = steps.frames
     elif file_format in _FRAME_READERS:
-        steps = Steps(_FRAME_READERS[file_format](path, options))
+        structures = _FRAME_READERS[file_format](path, options)
     else:
-        steps = Steps(read_with_ase(path, file_format))
-    refuse_other_vectors(path, steps.frames)
-    for index, atoms in enumerate(steps.frames):
+        structures = read_with_ase(path, file_format)
+    converted = []
+    for index, atoms in enumerate(structures):
+        if index == 0:
+            refuse_other_vectors(path, atoms)
         check_structure(atoms, location_of(path, index))
-    has_fixed_units = file_format not in _OPEN_UNITS
-    return Contents(path, steps.frames, has_fixed_units, steps.left_out, steps.remarks, steps.is_cut_off)
+        converted.append(convert(atoms, path, index, file_format not in _OPEN_UNITS))
+    return Contents(path, converted, steps.left_out, steps.remarks, steps.is_cut_off)

@@ -16,20 +16,20 @@ from symmforce.errors import InputError
 _PER_ATOM_RESULTS = {"forces", "energies", "stresses", "charges", "magmoms", "born_effective_charges"}
 
 
-def read_with_ase(path: str, file_format: str) -> list[Atoms]:
+def read_with_ase(path: str, file_format: str) -> Iterator[Atoms]:
     """Every frame, with each field in `info` or `arrays`."""
-    frames = []
+    count = 0
     try:
-        for atoms in _frames(str(Path(path).absolute()), file_format):
-            frames.append(detached(atoms))
+        for atoms in map(detached, _frames(str(Path(path).absolute()), file_format)):
             if file_format == "lammps-dump-binary":  # ASE invents an energy of zero.
-                frames[-1].info.pop("energy", None)
+                atoms.info.pop("energy", None)
+            count += 1
+            yield atoms
     except Exception as error:  # ASE's parsers fail with every kind of exception
-        location = f"{path}, frame {len(frames) + 1}" if frames else path
+        location = f"{path}, frame {count + 1}" if count else path
         raise InputError(
             f"{location}: ASE cannot read it as {file_format}; it is damaged, cut off or in another format"
         ) from error
-    return frames
 
 
 def _frames(path: str, file_format: str) -> Iterator[Atoms]:

@@ -2,8 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-
-from ase import Atoms
+from typing import Any
 
 _NAMED = 3  # A message names this many files or reasons, and counts the others.
 
@@ -11,8 +10,7 @@ _NAMED = 3  # A message names this many files or reasons, and counts the others.
 @dataclass(frozen=True)
 class Contents:
     file: str
-    structures: list[Atoms]
-    has_fixed_units: bool  # whether the format settles the units, so that the values are in eV and Å already
+    structures: list[Any]  # as the caller has converted them
     left_out: Counter[str] = field(default_factory=Counter)  # steps of a calculation, by the reason
     remarks: Counter[str] = field(default_factory=Counter)  # structures, by what is doubtful about them
     is_cut_off: bool = False

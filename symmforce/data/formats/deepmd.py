@@ -1,6 +1,7 @@
 """A system of DeePMD-kit: a folder with `type.raw`, and arrays in `set.*/*.npy` or in `*.raw`."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +17,12 @@ def is_deepmd_system(folder: Path) -> bool:
     return (folder / "type.raw").is_file()
 
 
-def read_deepmd(path: str, options: ReadOptions) -> list[Atoms]:
+def read_deepmd(path: str, options: ReadOptions) -> Iterator[Atoms]:
     system = Path(path)
     types = _array(system / "type.raw").ravel()
     is_periodic = not (system / "nopbc").exists()
     # The .npy files are made from the .raw files, so a folder with both holds each frame twice.
     sets = [(folder, ".npy") for folder in sorted(system.glob("set.*")) if folder.is_dir()]
-    frames = []
     for folder, suffix in sets or [(system, ".raw")]:
         arrays = _arrays(folder, suffix, len(types), is_periodic)
         # With mixed types each frame has its own, and -1 pads a frame that has fewer atoms.
@@ -30,8 +30,7 @@ def read_deepmd(path: str, options: ReadOptions) -> list[Atoms]:
         species = _species(system, all_types.clip(min=0), options)
         for index, is_real in enumerate(all_types >= 0):
             row = {name: array[index] for name, array in arrays.items()}
-            frames.append(_frame(row, species[index], is_real))
-    return frames
+            yield _frame(row, species[index], is_real)
 
 
 def _frame(row: dict[str, np.ndarray], species: np.ndarray, is_real: np.ndarray) -> Atoms:

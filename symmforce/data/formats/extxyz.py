@@ -29,20 +29,20 @@ from symmforce.limits import MAX_ATOMS
 _LINES_AT_ONCE = 8192  # bounds the text held in memory, however large a frame is or claims to be
 
 
-def read_extxyz(path: str) -> list[Atoms]:
+def read_extxyz(path: str) -> Iterator[Atoms]:
     """Every frame, with each field under its own key in `info` or `arrays`."""
-    frames: list[Atoms] = []
+    last, count = None, 0  # A frame is held back, since its cell may follow it.
     with open_text(path) as stream:
         lines = numbered_lines(stream, path)
         for number, line in lines:
             text = line.lstrip("\ufeff").strip()  # joined files keep their byte order marks
             if not text:
                 continue
-            if frames and re.match(r"VEC[123]\s", text):
-                _set_cell_vector(frames[-1], text, f"{path}, line {number}")
+            if last is not None and re.match(r"VEC[123]\s", text):
+                _set_cell_vector(last, text, f"{path}, line {number}")
                 continue
             if not text.isdecimal():
-                hint = f"; is frame {len(frames)}'s count of {len(frames[-1])} too low?" if frames else ""
+                hint = "" if last is None else f"; is frame {count}'s count of {len(last)} too low?"
                 raise InputError(
                     f"{path}, line {number}: expected an atom count, found {excerpt(text)}{hint}"
                 )
@@ -50,8 +50,12 @@ def read_extxyz(path: str) -> list[Atoms]:
                 raise InputError(
                     f"{path}, line {number}: {excerpt(text)} atoms are above the limit of {MAX_ATOMS:,}"
                 )
-            frames.append(_read_frame(lines, int(float(text)), path, len(frames) + 1))
-    return frames
+            if last is not None:
+                yield last
+            count += 1
+            last = _read_frame(lines, int(float(text)), path, count)
+    if last is not None:
+        yield last
 
 
 def _read_frame(lines: Iterator[NumberedLine], count: int, path: str, frame: int) -> Atoms:

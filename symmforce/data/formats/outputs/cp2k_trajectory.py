@@ -38,12 +38,12 @@ class Trajectory:
         return None if frame is None else frame.positions * (Hartree / Bohr)
 
 
-def refuse_other_vectors(path: str, frames: list[Atoms]) -> None:
+def refuse_other_vectors(path: str, first: Atoms) -> None:
     """CP2K writes forces and velocities exactly as it writes positions."""
-    if not frames or not {"i", "E"} <= frames[0].info.keys() or len(frames[0].arrays) > 2:
+    if not {"i", "E"} <= first.info.keys() or len(first.arrays) > 2:
         return
     name = re.search(r"-(frc|vel)-", Path(path).name)
-    if name or (len(frames[0]) > 1 and np.ptp(frames[0].positions, axis=0).max() < _SMALLEST_MOLECULE):
+    if name or (len(first) > 1 and np.ptp(first.positions, axis=0).max() < _SMALLEST_MOLECULE):
         kind = "velocity" if name and name[1] == "vel" else "force"
         raise InputError(
             f"{path}: is CP2K's {kind} file, and holds no positions; name the run's log instead, "
