@@ -13,6 +13,7 @@ from torch import Tensor
 from symmforce.backends.integrator import Motion, take_step
 from symmforce.compute import Compute
 from symmforce.data.batch import Batch
+from symmforce.model.architecture import Architecture
 from symmforce.model.definition import Model
 from symmforce.model.density import Edges
 from symmforce.model.outputs import Outputs
@@ -20,6 +21,7 @@ from symmforce.model.uncertainty import novelty_sums
 
 # From the derivatives of a loss in the outputs to its gradient in all parameters, end to end.
 Pullback = Callable[[Outputs[np.ndarray]], Tensor]
+Meanwhile = Callable[[], Any] | None  # other work, which may overlap with a back end's own
 
 
 class BoundModel(ABC):
@@ -37,9 +39,9 @@ class BoundModel(ABC):
         """The outputs and each atom's novelty, for a model that has an uncertainty."""
 
     def with_pullback(
-        self, batch: Batch, meanwhile: Callable[[], Any] | None = None
+        self, batch: Batch, meanwhile: Meanwhile = None
     ) -> tuple[Outputs[np.ndarray], Pullback]:
-        """The outputs on the host, for training. `meanwhile` is other work that may overlap with them."""
+        """The outputs on the host, for training."""
         outputs = self(batch)
         if meanwhile:
             meanwhile()
@@ -90,6 +92,9 @@ class Engine(ABC):
 
 class Backend(ABC):
     """One way to compute what `Model` defines."""
+
+    def prepare(self, sizes: Architecture, compute: Compute) -> None:  # noqa: B027
+        """Begin, in the background, to compile what the training of such a model will need."""
 
     @abstractmethod
     def density(self, vectors: Tensor, radial: Tensor, edges: Edges[Tensor]) -> Tensor:

@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ase import Atoms
@@ -42,14 +42,21 @@ def read(source: Source, **data_options: str | None) -> list[Atoms]:
     return [frame.atoms for frame in frames]
 
 
-def load_frames(source: Source, options: DataOptions = _NO_OPTIONS, room: float = math.inf) -> list[Frame]:
+def load_frames(
+    source: Source,
+    options: DataOptions = _NO_OPTIONS,
+    room: float = math.inf,
+    watch: Callable[[Frame], None] = lambda frame: None,
+) -> list[Frame]:
     """The frames of files and Atoms, in order. The Atoms are left as they are.
 
-    Once the frames take `room` bytes, the rest keep their atoms and labels on disk.
+    Once the frames take `room` bytes, the rest keep their atoms and labels on disk. `watch` sees each
+    frame as soon as it is read.
     """
     labeller, spool = Labeller(options), Spool(("atoms", "labels"), room)
 
     def spooled(frame: Frame) -> Frame:
+        watch(frame)
         spool.add(frame, FRAME_BYTES + ATOM_BYTES * len(frame.atoms))
         return frame
 

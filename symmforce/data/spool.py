@@ -9,7 +9,7 @@ from symmforce.errors import InputError
 
 
 class Spoolable:
-    """An object of which some fields may be on disk. They are read back when used, and must not be changed."""
+    """An object of which some fields may be on disk. They are read when used, and must not be changed."""
 
     def __getattr__(self, name: str) -> Any:
         """Python calls this only for a field that the object does not hold."""

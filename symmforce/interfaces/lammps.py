@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from ase.data import chemical_symbols
 
-from symmforce.backends.cpu.batches import FusedModel
+from symmforce.backends.cpu.batches import FusedModel, SiteInputs
 from symmforce.compute import Compute
 from symmforce.data.batch import unknown_elements
 from symmforce.errors import InputError
@@ -89,8 +89,8 @@ class PairStyle:
         pair += other
         first = np.concatenate([[0], counts.cumsum(dtype=np.int64)])
         gradient = self._gradient[:pairs]
-        energies = self._fused.evaluate_sites(vectors, first, pair, element.astype(np.int64), gradient)[0]
-        energies = energies + self._fused.offsets[element]
+        inputs = SiteInputs(vectors, first, pair, element.astype(np.int64))
+        energies = self._fused.evaluate_sites(inputs, gradient)[0] + self._fused.offsets[element]
         if not np.isfinite(energies.sum() + gradient.sum()):
             raise InputError("an energy or a force is not finite: atoms coincide, or the simulation blew up")
         data.eatoms = energies

@@ -51,5 +51,5 @@ class CompiledSoap:
 
 
 def _from_first_entry(matrices: Tensor) -> np.ndarray:
-    """A block that is cut from a larger matrix is not contiguous, so the kernel gets its start and strides."""
+    """A block of a larger matrix is not contiguous, so the kernel gets its start and its strides."""
     return matrices[0, 0].numpy()

@@ -3,12 +3,13 @@
 import hashlib
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from ase.stress import voigt_6_to_full_3x3_stress
 
+from symmforce.backends import get_backend
 from symmforce.data.batch import Neighborhoods
 from symmforce.data.checks.bad_frames import bad_frames_warning, find_bad_frames
 from symmforce.data.checks.unused import unseen_state_warnings, unused_labels
@@ -26,6 +27,7 @@ from symmforce.training.statistics import Statistics
 
 logger = logging.getLogger(__name__)
 
+HEAD_START_ATOMS = 1000  # So many are read before the model's sizes are guessed from their elements.
 MIN_TRAINING_FRAMES = 2  # of each element, which are never held out
 # A set's frames and its edges each stay in memory up to so many bytes, in all processes together.
 FRAME_ROOM, EDGE_ROOM = 1e8, 3e8
@@ -48,7 +50,7 @@ class Dataset:
 def load_dataset(plan: Plan) -> Dataset:
     """Every process reads all frames, and keeps only its shard."""
     processes = plan.processes
-    training = processes.run_on_each(lambda: _read(plan.training, plan))
+    training = processes.run_on_each(lambda: _read(plan.training, plan, _HeadStart(plan)))
     validation = processes.run_on_each(lambda: _read(plan.validation, plan) if plan.validation else [])
     digest = fingerprint(training, validation)
     if len(set(processes.gather(digest))) > 1:
@@ -72,15 +74,35 @@ def load_dataset(plan: Plan) -> Dataset:
     return Dataset(examples, held_out, statistics, numbers, sizes, digest, _rehearsed(examples, plan))
 
 
+class _HeadStart:
+    """It watches the first frames, and then has the kernels compiled while the rest are read."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._numbers: list[int] = []
+
+    def __call__(self, frame: Frame) -> None:
+        if len(self._numbers) >= HEAD_START_ATOMS:
+            return
+        self._numbers += frame.atoms.numbers.tolist()
+        if len(self._numbers) >= HEAD_START_ATOMS:
+            plan, compute = self._plan, self._plan.compute
+            earlier = plan.resumed.model if plan.resumed else plan.parent
+            numbers = sorted(set(self._numbers))
+            sizes = earlier.sizes if earlier else choose_architecture(plan.model, len(numbers), cutoff=1.0)
+            checked_shapes(sizes, numbers, "the options")
+            get_backend(compute.backend, compute.device).prepare(sizes, compute)
+
+
 def _rehearsed(examples: ExampleSet, plan: Plan) -> Sample:
     if plan.resumed:
         return plan.resumed.rehearsed
     return structures_to_rehearse(plan.parent, examples) if plan.parent else []
 
 
-def _read(source: Source, plan: Plan) -> list[Frame]:
+def _read(source: Source, plan: Plan, watch: Callable[[Frame], None] = lambda frame: None) -> list[Frame]:
     """The frames that have a label with any weight in the loss."""
-    frames = load_frames(source, plan.reading, FRAME_ROOM / plan.processes.count)
+    frames = load_frames(source, plan.reading, FRAME_ROOM / plan.processes.count, watch)
     for line in describe_keys(frames):
         logger.info("%s", line)
     for file in dict.fromkeys(frame.file for frame in frames if is_from_md(frame.atoms, frame.energy)):

@@ -12,18 +12,23 @@ from torch import Tensor
 MOMENTUM = 0.95  # of the gradient
 MEMORY = 0.98  # of its square, and of its covariances
 FLOOR = 1e-8  # It is added to the root of the mean square.
-# Steps between updates of the covariances, and of the bases. Both change quickly at first, and then settle.
-EARLY_STEPS, EARLY_INTERVALS, LATE_INTERVALS = 200, (1, 20), (4, 60)
+# From each of these steps on, the steps between updates of the covariances and between those of the bases.
+# Both change quickly at first, and then settle.
+INTERVALS = {0: (1, 20), 200: (4, 60), 600: (8, 200)}
+
+
+def _intervals(steps_taken: int) -> tuple[int, int]:
+    return INTERVALS[max(start for start in INTERVALS if start <= steps_taken)]
 
 
 def covariance_memory(steps_taken: int) -> float:
     """How much of the covariances a step keeps. In most steps they stay as they are."""
-    interval = (EARLY_INTERVALS if steps_taken < EARLY_STEPS else LATE_INTERVALS)[0]
+    interval = _intervals(steps_taken)[0]
     return 1.0 if steps_taken % interval else MEMORY**interval
 
 
 def moves_bases(steps_taken: int) -> bool:
-    return steps_taken % (EARLY_INTERVALS if steps_taken < EARLY_STEPS else LATE_INTERVALS)[1] == 0
+    return steps_taken % _intervals(steps_taken)[1] == 0
 
 
 def step_size(steps_taken: int, learning_rate: float) -> float:

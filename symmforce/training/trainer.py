@@ -93,7 +93,7 @@ class Trainer:
         }
 
     def _gradient_of_shard(self, step: int, fraction_done: float) -> list[float]:
-        """Give the optimiser the gradient of the squared loss plus the priors, and return their two values."""
+        """Give the optimiser the gradient of the squared loss plus the priors, and return those two."""
         drawn = self._drawn if self._drawn and self._drawn.step == step else self._draw(step)
         if drawn.batch is None:
             self._optimizer.gradient.zero_()

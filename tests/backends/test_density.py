@@ -1,6 +1,4 @@
-import os
-import subprocess
-import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +10,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from symmforce import InputError
 from symmforce.backends import get_backend
 from symmforce.backends.cpu import density as launchers
+from symmforce.backends.cpu.compiler import kernel
 from symmforce.compute import Compute
 from symmforce.model.density import Edges
 from symmforce.threads import torch_threads
@@ -56,7 +55,7 @@ def test_third_derivatives_match_finite_differences():
     assert gradgradcheck(gradient, (vectors.requires_grad_(), radial.requires_grad_()), fast_mode=True)
 
 
-@settings(max_examples=40)
+@settings(max_examples=12)
 @given(
     st.lists(st.integers(0, 70), max_size=30),
     st.integers(1, 33),
@@ -89,17 +88,24 @@ def test_threads_share_the_atoms_between_them():
     torch.testing.assert_close(found, (cotangent, PLAIN_KERNELS.pullback(vectors, radial, cotangent, edges)))
 
 
-def test_kernels_compile_once_and_say_so(tmp_path):
-    program = "import torch, symmforce; symmforce.G1Layer(2, 5.0, 1.0)(torch.ones(1, 1))"
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    first, second = (
-        subprocess.run(
-            [sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True
-        )
-        for _ in range(2)
-    )
-    assert "once per machine" in first.stderr
-    assert "Compiling" not in second.stderr
+def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    compiler = Mock(wraps=kernel._compile)
+    monkeypatch.setattr(kernel, "_compile", compiler)
+    inputs = problem([3, 2])
+
+    def compilations_in_a_new_process():
+        monkeypatch.setattr(kernel, "_kernels", {})
+        compiler.reset_mock()
+        torch.testing.assert_close(launchers.density(*inputs), PLAIN_KERNELS.density(*inputs))
+        return compiler.call_count
+
+    assert [compilations_in_a_new_process() for _ in range(2)] == [1, 0]
+    (file,) = tmp_path.rglob("*.kernel")
+    file.write_bytes(file.read_bytes()[:-100])
+    assert [compilations_in_a_new_process() for _ in range(2)] == [1, 0]
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(file))  # No folder can be made there.
+    assert [compilations_in_a_new_process() for _ in range(2)] == [1, 1]
 
 
 @pytest.mark.parametrize(

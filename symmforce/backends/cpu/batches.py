@@ -1,7 +1,7 @@
 """A model on the CPU's fused kernels, for batches and for training."""
 
-from collections.abc import Callable
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from symmforce.backends.cpu.kernels.mlp import BLOCK
 from symmforce.backends.cpu.kernels.sites import SiteForm, sites
 from symmforce.backends.cpu.packing import PackedModel
 from symmforce.backends.cpu.team import team
-from symmforce.backends.interface import BoundModel, Pullback
+from symmforce.backends.interface import BoundModel, Meanwhile, Pullback
 from symmforce.data.batch import Batch
 from symmforce.model.definition import Model
 from symmforce.model.outputs import Outputs
@@ -23,6 +23,32 @@ ATOM_COST = 40  # An atom's invariants and MLP take about as long as this many e
 TASKS_PER_THREAD = (
     8  # at most, in a forward pass. Small tasks even out threads that start at different times.
 )
+_NO_EDGES = np.zeros(0, np.int32)
+
+
+class SiteInputs:
+    """Atoms with their edges as in a `Batch`, and the order in which the kernel takes them."""
+
+    def __init__(self, vectors: np.ndarray, first: np.ndarray, pair: np.ndarray, element: np.ndarray) -> None:
+        self.vectors = vectors
+        counts = first[1:] - first[:-1]
+        atoms = element.argsort(kind="stable")
+        self.indices = {"first": first, "pair": pair, "element": element, "atoms": atoms}
+        self.most_edges = int(counts.max(initial=0))
+        self._cost = (counts[atoms] + ATOM_COST).cumsum()
+
+    def __len__(self) -> int:
+        return len(self._cost)
+
+    @classmethod
+    def of(cls, batch: Batch) -> "SiteInputs":
+        return cls(*map(_array, (batch.vectors, batch.first, batch.pair, batch.element)))
+
+    def shares(self, most: int) -> list[tuple[int, int]]:
+        """The starts and stops of up to so many tasks of equal cost."""
+        count = min(most, len(self) // BLOCK)
+        inner = self._cost.searchsorted(np.arange(1, count) * (self._cost[-1] / count)) if count > 1 else ()
+        return list(pairwise([0, *map(int, inner), len(self)]))
 
 
 class SiteKernel:
@@ -44,22 +70,14 @@ class SiteKernel:
             member_size = self._form.member_size(self._most_edges)
             self.call.set(workspace=workspace, workspace_row=workspace.shape[1], member_size=member_size)
 
-    def run(
-        self, first: np.ndarray, element: np.ndarray, most_tasks: int, meanwhile: Any = None, **arguments: Any
-    ) -> int:
-        """Share all atoms out in tasks of equal cost, and return the number of those."""
+    def run(self, inputs: SiteInputs, most_tasks: int, meanwhile: Meanwhile = None, **arguments: Any) -> int:
+        """Share all atoms out in tasks, and return the number of those."""
         threads = self._packed.threads
-        counts = first[1:] - first[:-1]
-        atoms = element.argsort(kind="stable")
-        self.make_room(int(counts.max(initial=0)), threads)
-        self.call.set(first=first, element=element, atoms=atoms, **arguments)
-        tasks = max(1, min(most_tasks, len(atoms) // BLOCK)) if threads > 1 else 1
-        bounds = [0, len(atoms)]
-        if tasks > 1:
-            cost = (counts[atoms] + ATOM_COST).cumsum()
-            bounds[1:1] = cost.searchsorted(np.arange(1, tasks) * (cost[-1] / tasks)).tolist()
-        team(threads).run([(self.call, *work) for work in zip(bounds, bounds[1:], strict=False)], meanwhile)
-        return tasks
+        self.make_room(inputs.most_edges, threads)
+        self.call.set(**inputs.indices, **arguments)
+        tasks = [(self.call, *share) for share in inputs.shares(most_tasks if threads > 1 else 1)]
+        team(threads).run(tasks, meanwhile)
+        return len(tasks)
 
 
 class FusedModel(BoundModel):
@@ -72,11 +90,13 @@ class FusedModel(BoundModel):
         super().__init__(model)
         self.threads = threads or torch.get_num_threads()
         self.packed = PackedModel(model, self.threads)
-        self.offsets = (
-            model.offsets.numpy()
-        )  # (elements,) eV, the constant energies that the kernels leave out
-        self._isolated = model.isolated.numpy() if model.lone_range.any() else None
+        self.offsets = model.offsets.numpy()  # (elements,) eV, which the kernels leave out
         self._plain = SiteKernel(self.packed, SiteForm.of(model.sizes, parts=1))
+        self._lone_atoms = None  # one atom of each element, with no edges
+        if model.lone_range.any():
+            element = np.arange(len(model.numbers), dtype=np.int64)
+            first = np.zeros(len(element) + 1, np.int64)
+            self._lone_atoms = SiteInputs(np.zeros((0, 3), self.packed.dtype), first, _NO_EDGES, element)
         self._repack()
 
     def __reduce__(self) -> tuple:
@@ -85,43 +105,34 @@ class FusedModel(BoundModel):
 
     def __call__(self, batch: Batch) -> Outputs[Tensor]:
         if not torch.is_grad_enabled():
-            return self._forward(batch)[0].map(torch.from_numpy)
+            return self._forward(SiteInputs.of(batch), batch)[0].map(torch.from_numpy)
         return Outputs(*_FusedFunction.apply(self, batch, *self.model.parameters()))
 
     def with_novelty(self, batch: Batch) -> tuple[Outputs[Tensor], Tensor]:
-        outputs, novelty = self._forward(batch, wants_novelty=True)
+        outputs, novelty = self._forward(SiteInputs.of(batch), batch, wants_novelty=True)
         return outputs.map(torch.from_numpy), torch.from_numpy(novelty)
 
     def with_pullback(
-        self, batch: Batch, meanwhile: Callable[[], Any] | None = None
+        self, batch: Batch, meanwhile: Meanwhile = None
     ) -> tuple[Outputs[np.ndarray], Pullback]:
         self._repack()
-        outputs = self._forward(batch, meanwhile=meanwhile)[0]
-        return outputs, lambda cotangents: torch.from_numpy(self._backward(batch, cotangents))
+        inputs = SiteInputs.of(batch)
+        outputs = self._forward(inputs, batch, meanwhile=meanwhile)[0]
+        return outputs, lambda cotangents: torch.from_numpy(self._backward(inputs, batch, cotangents))
 
     def evaluate_sites(
         self,
-        vectors: np.ndarray,
-        first: np.ndarray,
-        pair: np.ndarray,
-        element: np.ndarray,
+        inputs: SiteInputs,
         vectors_bar: np.ndarray,
         wants_novelty: bool = False,
-        meanwhile: Any = None,
+        meanwhile: Meanwhile = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The site energies without their offsets, and the novelties. It writes g to `vectors_bar`."""
-        energy, novelty = np.zeros((2, len(element)), self.packed.dtype)
+        energy, novelty = np.zeros((2, len(inputs)), self.packed.dtype)
+        results = {"energy": energy, "novelty": novelty, "vectors_bar": vectors_bar}
+        tasks = TASKS_PER_THREAD * self.threads
         self._plain.run(
-            first,
-            element,
-            TASKS_PER_THREAD * self.threads,
-            meanwhile,
-            vectors=vectors,
-            pair=pair,
-            energy=energy,
-            novelty=novelty,
-            vectors_bar=vectors_bar,
-            wants_novelty=wants_novelty,
+            inputs, tasks, meanwhile, vectors=inputs.vectors, wants_novelty=wants_novelty, **results
         )
         return energy, novelty
 
@@ -136,85 +147,48 @@ class FusedModel(BoundModel):
 
     def _repack(self) -> None:
         self.packed.refresh()
-        if self._isolated is not None:  # This is `Model.lone`.
+        if self._lone_atoms is not None:  # This is `Model.lone`.
             lone = self.packed.arrays["lone"]
             lone.fill(0)
-            vectors, first, pair, element = self._lone_atoms
-            lone[:] = self._isolated - self.evaluate_sites(vectors, first, pair, element, vectors)[0]
-
-    @cached_property
-    def _lone_atoms(self) -> tuple[np.ndarray, ...]:
-        """The vectors, `first`, the pairs and the elements of one atom of each element, with no edges."""
-        elements = self.packed.elements
-        no_vectors = np.zeros((0, 3), self.packed.dtype)
-        return (
-            no_vectors,
-            np.zeros(elements + 1, np.int64),
-            np.zeros(0, np.int32),
-            np.arange(elements, dtype=np.int64),
-        )
+            lone[:] = (
+                self.model.isolated.numpy()
+                - self.evaluate_sites(self._lone_atoms, self._lone_atoms.vectors)[0]
+            )
 
     def _forward(
-        self, batch: Batch, wants_novelty: bool = False, meanwhile: Any = None
+        self, inputs: SiteInputs, batch: Batch, wants_novelty: bool = False, meanwhile: Meanwhile = None
     ) -> tuple[Outputs[np.ndarray], np.ndarray]:
-        vectors, first, pair, element, neighbor = _arrays_of(batch)
-        vectors_bar = np.empty_like(vectors)
-        energy, novelty = self.evaluate_sites(
-            vectors, first, pair, element, vectors_bar, wants_novelty, meanwhile
-        )
-        forces = np.zeros((len(element), 3), vectors.dtype)
-        strain = np.zeros((len(element), 6), vectors.dtype)
+        vectors_bar = np.empty_like(inputs.vectors)
+        energy, novelty = self.evaluate_sites(inputs, vectors_bar, wants_novelty, meanwhile)
+        forces, strain = (np.zeros((len(inputs), columns), energy.dtype) for columns in (3, 6))
         self._sum_forces.set(
-            first=first,
-            neighbor=neighbor,
-            vectors=vectors,
-            vectors_bar=vectors_bar,
-            forces=forces,
-            strain=strain,
+            first=inputs.indices["first"], neighbor=_array(batch.neighbor), vectors=inputs.vectors
         )
-        self._sum_forces(0, len(element))
-        return Outputs(energy + self.offsets[element], forces, strain), novelty
+        self._sum_forces.set(vectors_bar=vectors_bar, forces=forces, strain=strain)
+        self._sum_forces(0, len(inputs))
+        return Outputs(energy + self.offsets[inputs.indices["element"]], forces, strain), novelty
 
-    def _backward(self, batch: Batch, cotangents: Outputs[np.ndarray]) -> np.ndarray:
-        tasks = self._add_gradient(*_arrays_of(batch), cotangents)
-        if self._isolated is not None:  # The lone-atom term falls by what the network gives those atoms.
-            energies_bar = -self.packed.lone_bar.sum(0)
-            unused = np.zeros((len(energies_bar), 6))
-            lone_cotangents = Outputs(energies_bar, unused[:, :3], unused)
-            tasks = max(tasks, self._add_gradient(*self._lone_atoms, self._lone_atoms[2], lone_cotangents))
+    def _backward(self, inputs: SiteInputs, batch: Batch, cotangents: Outputs[np.ndarray]) -> np.ndarray:
+        by_output = cotangents.energies, cotangents.forces, cotangents.strain_gradients
+        tasks = self._add_gradient(inputs, _array(batch.neighbor), by_output)
+        if self._lone_atoms is not None:  # The lone-atom term falls by what the network gives those atoms.
+            by_output = -self.packed.lone_bar.sum(0), np.zeros(0), np.zeros(0)
+            tasks = max(tasks, self._add_gradient(self._lone_atoms, _NO_EDGES, by_output))
             self.packed.lone_bar.fill(0)
         return self.packed.take_gradient(tasks)
 
     def _add_gradient(
-        self,
-        vectors: np.ndarray,
-        first: np.ndarray,
-        pair: np.ndarray,
-        element: np.ndarray,
-        neighbor: np.ndarray,
-        cotangents: Outputs[np.ndarray],
+        self, inputs: SiteInputs, neighbor: np.ndarray, cotangents: tuple[np.ndarray, ...]
     ) -> int:
-        """Each thread gets one task with a gradient of its own, so that the sums are the same in every run."""
-        energy_bar, forces_bar, strain_bar = (
-            np.ascontiguousarray(array, vectors.dtype)
-            for array in (cotangents.energies, cotangents.forces, cotangents.strain_gradients)
-        )
-        return self._dual.run(
-            first,
-            element,
-            self.threads,
-            vectors=(vectors, np.empty_like(vectors)),
-            pair=pair,
-            neighbor=neighbor,
-            energy_bar=energy_bar,
-            forces_bar=forces_bar,
-            strain_bar=strain_bar,
-        )
+        """Each thread gets one task with its own gradient, so that the sums are the same in every run."""
+        arrays = (np.ascontiguousarray(array, self.packed.dtype) for array in cotangents)
+        bars: dict[str, Any] = dict(zip(("energy_bar", "forces_bar", "strain_bar"), arrays, strict=True))
+        vectors = inputs.vectors, np.empty_like(inputs.vectors)
+        return self._dual.run(inputs, self.threads, vectors=vectors, neighbor=neighbor, **bars)
 
 
-def _arrays_of(batch: Batch) -> list[np.ndarray]:
-    tensors = batch.vectors, batch.first, batch.pair, batch.element, batch.neighbor
-    return [tensor.contiguous().numpy() for tensor in tensors]
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.contiguous().numpy()
 
 
 class _FusedFunction(torch.autograd.Function):

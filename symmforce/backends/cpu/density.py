@@ -1,6 +1,7 @@
 """The density alone on the CPU: the four functions that `backends.autograd` asks for, on two kernels."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,7 @@ def _launch(
         **more,
     )
     bounds = [edges.atoms * task // threads for task in range(threads + 1)]
-    team(threads).run([(call, *work) for work in zip(bounds, bounds[1:], strict=False)])
+    team(threads).run([(call, *work) for work in pairwise(bounds)])
 
 
 def _threads(edges: Edges[Tensor]) -> int:

@@ -13,16 +13,17 @@ from symmforce.backends.cpu.compiler.kernel import Call
 from symmforce.backends.cpu.kernels.sites import SiteForm
 from symmforce.backends.cpu.loops import dynamics
 from symmforce.backends.cpu.loops.dynamics import AWAITS_FORCES, STEP, Geometry, Integration
-from symmforce.backends.cpu.loops.tiles import STOP, TILE, SharedState, tile_buffers
+from symmforce.backends.cpu.loops.tiles import STOP, TILE, SharedState, TileBuffers, tile_buffers
 from symmforce.backends.cpu.verlet_list import CpuVerletList
 from symmforce.backends.integrator import MAX_MOVE, Motion
 from symmforce.backends.interface import Engine
-from symmforce.backends.totals import Totals, to_outputs
+from symmforce.backends.totals import Totals
 from symmforce.compute import Compute
 from symmforce.data.neighbors import coincident
 from symmforce.limits import MIN_DISTANCE
 from symmforce.model.definition import Model
 from symmforce.model.outputs import Outputs
+from symmforce.model.uncertainty import UncertaintyFormula
 from symmforce.threads import in_parallel
 
 BUFFERS_PER_THREAD = 4  # tiles that a thread may finish before the main thread has added them up
@@ -51,15 +52,17 @@ class CpuEngine(Engine):
         self.clock: np.ndarray | None = None
         self._fused = FusedModel(model.frozen(compute), threads=1)
         self._sites: SiteKernel | None = None
-        self._formula = None if model.uncertainty is None else model.uncertainty.formula()
+        self._formula = (
+            model.uncertainty.formula() if model.uncertainty else UncertaintyFormula(np.zeros(0), 0.0)
+        )
         self._setup: _Setup | None = None
-        self._kernel: Callable | None = None
+        self._loop: Callable | None = None
         nothing = np.zeros((0, 3))
         self._at_rest = Integration(nothing, nothing, nothing, np.zeros(2, np.int64), 0, 0.0, 1.0, 0.0, 0)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, perhaps in another process, finds the kernel and makes its list anew."""
-        return vars(self) | {"_setup": None, "_kernel": None, "_sites": None}
+        return vars(self) | {"_setup": None, "_loop": None, "_sites": None}
 
     def __call__(
         self, atoms: Atoms, location: str = "the structure", stresses: bool = False
@@ -89,65 +92,65 @@ class CpuEngine(Engine):
     def _run(self, atoms: Atoms, location: str, totals: Totals, integration: Integration) -> Outputs:
         """Call the kernel, and call it again with a new list whenever the atoms have outrun the old one."""
         positions = atoms.arrays["positions"] = _for_kernel(atoms.positions)
+        uncertainty = np.zeros(len(positions) if len(self._formula.sparsest) else 0)
         while True:
-            if self._setup and self._setup.verlet.is_for(atoms):
-                cell = _for_kernel(atoms.cell.array)
-                geometry = Geometry(positions, cell, *self._setup.verlet.allowed_motion(atoms))
-                closest = self._call_kernel(self._setup, totals, geometry, integration)
+            if (setup := self._setup) and setup.verlet.is_for(atoms):
+                geometry = Geometry(
+                    positions, _for_kernel(atoms.cell.array), *setup.verlet.allowed_motion(atoms)
+                )
+                closest = self._call_loop(
+                    setup, totals, setup.shared, geometry, integration, self._formula, uncertainty
+                )
                 if not integration.progress[AWAITS_FORCES]:
                     break
-            self._setup = None  # The new list may need the old one's memory.
+            setup = self._setup = None  # The new list may need the old one's memory.
             self._setup = self._build(atoms, location)
         if closest < MIN_DISTANCE**2:
-            raise coincident(location, *self._setup.verlet.closest_atoms())
-        element = self._setup.verlet.element
-        np.add(totals.energies, self._fused.offsets[element], out=totals.energies)
-        return to_outputs(totals, self._formula, element)
+            raise coincident(location, *setup.verlet.closest_atoms())
+        return Outputs(*totals[:3], uncertainty if len(self._formula.sparsest) else None)
 
-    def _call_kernel(
-        self, setup: _Setup, totals: Totals, geometry: Geometry, integration: Integration
-    ) -> float:
-        """Run it on every thread, and return the square of the shortest distance that it met."""
-        arguments = totals, setup.shared, geometry, integration, self._formula is not None
-        if self._kernel is None:  # numba would work out the types on every call, in the time of ten atoms.
-            self._kernel = dynamics.run.compile(tuple(map(typeof, (*arguments, 0))))  # type: ignore[attr-defined]
-        kernel, counters = self._kernel, setup.shared.buffers.counters
+    def _call_loop(self, setup: _Setup, *arguments: Any) -> float:
+        """Run `dynamics.run` on every thread, and return the square of the shortest distance that it met."""
+        if self._loop is None:  # numba would work out the types on every call, in the time of ten atoms.
+            types = tuple(map(typeof, (*arguments, 0)))
+            self._loop = dynamics.run.compile(types)  # type: ignore[attr-defined]
+        counters = setup.shared.buffers.counters
         counters.fill(0)
         if setup.threads == 1:
-            return kernel(*arguments, 0)
-        return in_parallel(partial(kernel, *arguments), range(setup.threads), lambda: counters.put(STOP, 1))[
-            0
-        ]
+            return self._loop(*arguments, 0)
+        work = partial(self._loop, *arguments)
+        return in_parallel(work, range(setup.threads), cancel=lambda: counters.put(STOP, 1))[0]
 
     def _build(self, atoms: Atoms, location: str) -> _Setup:
         verlet = CpuVerletList(atoms, self.numbers, self.cutoff, location)
         threads = max(1, min(self.threads, len(atoms) // (2 * TILE)))
         count = BUFFERS_PER_THREAD * threads if threads > 1 else 1
-        packed = self._fused.packed
-        buffers = tile_buffers(count, verlet.most_candidates, packed.dtype)
-        if self._sites is None:
-            self._sites = SiteKernel(packed, SiteForm.of(self._fused.model.sizes, 1, self.clock is not None))
-        self._sites.make_room(verlet.most_candidates, threads)
-        kernel, given = (
-            self._sites.call.kernel,
-            self._sites.call.arguments | {"atoms": np.arange(len(buffers.first))},
-        )
-        given |= {name: array for name, array in buffers._asdict().items() if name in kernel.declared}
-        if self.clock is not None:
-            given["clock"] = self.clock
-        calls = Call(kernel, **given, wants_novelty=0), Call(kernel, **given, wants_novelty=1)
-        tables = calls[0].table_address, calls[1].table_address
+        buffers = tile_buffers(count, verlet.most_candidates, self._fused.packed.dtype)
+        calls = self._calls_on(buffers, verlet.most_candidates, threads)
         shared = SharedState(
-            verlet.points,
-            verlet.candidates,
-            buffers,
-            packed.elements,
-            float(self.cutoff),
-            kernel.address,
-            tables,
+            points=verlet.points,
+            candidates=verlet.candidates,
+            buffers=buffers,
+            offsets=self._fused.offsets,
+            cutoff=float(self.cutoff),
+            kernel=calls[0].kernel.address,
+            tables=(calls[0].table_address, calls[1].table_address),
         )
         self.builds += 1
         return _Setup(verlet, shared, threads, calls)
+
+    def _calls_on(self, buffers: TileBuffers, most_edges: int, threads: int) -> tuple[Call, Call]:
+        """The kernel `sites` on the tiles' buffers, without the novelty and with it."""
+        if self._sites is None:
+            form = SiteForm.of(self._fused.model.sizes, parts=1, is_timed=self.clock is not None)
+            self._sites = SiteKernel(self._fused.packed, form)
+        self._sites.make_room(most_edges, threads)
+        kernel = self._sites.call.kernel
+        given = self._sites.call.arguments | {"atoms": np.arange(len(buffers.first), dtype=np.int64)}
+        given |= {name: array for name, array in buffers._asdict().items() if name in kernel.declared}
+        if self.clock is not None:
+            given["clock"] = self.clock
+        return Call(kernel, **given, wants_novelty=0), Call(kernel, **given, wants_novelty=1)
 
 
 def _for_kernel(array: np.ndarray) -> np.ndarray:

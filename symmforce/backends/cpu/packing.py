@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from symmforce.model.definition import Model
 
 
 class PackedModel:
-    """`arrays` has the kernels' arguments by name. It follows the parameters for as long as they stay in place."""
+    """`arrays` has the kernels' arguments by name. It reads the parameters where they lie in memory."""
 
     def __init__(self, model: Model, threads: int) -> None:
         self.threads = threads
@@ -60,9 +61,7 @@ class PackedModel:
         """Pack the parameters as they are now."""
         tasks = min(self.elements, 2 * self.threads)
         bounds = [self.elements * task // tasks for task in range(tasks + 1)]
-        team(self.threads).run(
-            [(self._pack, start, stop) for start, stop in zip(bounds, bounds[1:], strict=False)]
-        )
+        team(self.threads).run([(self._pack, start, stop) for start, stop in pairwise(bounds)])
 
     def add_gradient_arrays(self) -> None:
         """Add the `_bar` arrays, each with a row for each thread's task."""

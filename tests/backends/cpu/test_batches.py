@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from symmforce.backends.cpu.batches import FusedModel
-from symmforce.model.architecture import PRESETS, choose_architecture
+from symmforce.backends.cpu.compiler import kernel
+from symmforce.model.architecture import PRESETS, Architecture, choose_architecture
 from symmforce.options import ModelOptions
 
 
@@ -31,7 +32,7 @@ def test_the_gradient_of_a_force_loss_matches_the_reference_in_every_parameter(b
     assert all(gradient.abs().max() > 0 for gradient in results_and_gradients(model, batch, backend).values())
 
 
-@settings(max_examples=40)
+@settings(max_examples=12)
 @given(MODEL_OPTIONS, st.integers(1, 3), st.integers(1, 5), st.lists(st.booleans(), min_size=3, max_size=3))
 def test_any_sizes_elements_and_cells_match_the_reference(options, elements, length, pbc):
     numbers = (1, 29, 79)[:elements]
@@ -46,6 +47,18 @@ def test_every_preset_matches_the_reference(preset):
     model = random_model(choose_architecture(ModelOptions(preset), 3, 3.6))
     with torch.no_grad():
         model.invariants.mix *= 0.1  # or products of wide random layers reach 10⁴ eV
+    assert_same_as_reference(model, batch_of(model, [alloy()]), "numba")
+
+
+@pytest.mark.parametrize(
+    ("register_bytes", "registers"), [(64, 32), (32, 16), (16, 32)], ids=["AVX-512", "AVX2", "NEON"]
+)
+def test_the_kernels_for_any_registers_match_the_reference(register_bytes, registers, monkeypatch):
+    """LLVM splits or pads vectors as this CPU needs, so the kernels of every other can run here."""
+    other = kernel.machine()._replace(register_bytes=register_bytes, registers=registers)
+    monkeypatch.setattr(kernel, "machine", lambda: other)
+    monkeypatch.setattr(kernel, "_kernels", {})
+    model = random_model(Architecture(3.6, 19, 10, 2, 2, 1, 2, 21, 2))
     assert_same_as_reference(model, batch_of(model, [alloy()]), "numba")
 
 

@@ -135,7 +135,7 @@ def carve(memory: Grid, shapes: Record, parts: int) -> Record:
         pointers = [memory[start + part * size :].parts[0] for part in range(parts)]
         grids.append(Grid.contiguous(pointers, shape))
         start += parts * size
-    return type(shapes)(*grids)
+    return shapes._make(grids)  # type: ignore[attr-defined]
 
 
 def subroutine(function: Callable[..., None]) -> Callable[..., None]:

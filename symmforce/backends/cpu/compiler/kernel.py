@@ -5,7 +5,7 @@ import hashlib
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from itertools import accumulate
@@ -32,8 +32,8 @@ ENTRY_POINT = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
 
 _PACKAGE = Path(__file__).parents[3]
 _SOURCES = "backends/cpu/**/*.py", "backends/weights.py", "model/*.py"
-_locks: defaultdict[Hashable, Lock] = defaultdict(Lock)
-_kernels: dict[Hashable, "Kernel"] = {}
+_locks: defaultdict[tuple, Lock] = defaultdict(Lock)
+_kernels: dict[tuple, "Kernel"] = {}
 
 
 class Array(NamedTuple):
@@ -63,7 +63,7 @@ class Form(Protocol):
 
 
 def compiled(function: Callable, form: Form, dtype: Any) -> "Kernel":
-    """`function(form, arguments, work)` in machine code. A thread waits for another that is making the same."""
+    """`function(form, arguments, work)` as machine code. It is made once, even if several threads ask."""
     key = function, form, np.dtype(dtype)
     if key not in _kernels:
         with _locks[key]:

@@ -49,7 +49,8 @@ class EdgeScratch(NamedTuple):
 
 def chunk_shapes(l_max: int, radial: int) -> Chunk:
     by_k = CHUNK, _whole_chunks(radial)
-    return Chunk((3, CHUNK), *[(CHUNK,)] * 5, ((l_max + 1) ** 2, CHUNK), by_k, by_k)
+    row = (CHUNK,)
+    return Chunk((3, CHUNK), row, row, row, row, row, ((l_max + 1) ** 2, CHUNK), by_k, by_k)
 
 
 def edge_scratch_shapes(l_max: int, radial: int) -> EdgeScratch:

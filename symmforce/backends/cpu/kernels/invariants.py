@@ -92,7 +92,7 @@ def invariants_backward(
     transposes: Matrices,
     gradient: Matrices | None,
 ) -> None:
-    """From `features_bar` to `scratch.density_bar`. It adds to the gradient in the weights, if that is given."""
+    """From `features_bar` to `scratch.density_bar`. It adds to the `gradient`, if that is given."""
     if not sizes.l_max:
         for k in spans(sizes.radial):
             scratch.density_bar[0, k] = features_bar[k]

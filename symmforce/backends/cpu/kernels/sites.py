@@ -59,7 +59,7 @@ class SiteForm(NamedTuple):
         return cls(replace(sizes, cutoff=0.0, element_rank=1, zbl=True), parts, is_timed)
 
     def scratch_shapes(self) -> tuple[tuple[Shape, ...], ...]:
-        """What lies at the start of a thread's workspace. A `member_size` for each atom of a block follows."""
+        """The start of a thread's workspace. A `member_size` for each atom of a block follows."""
         sizes = self.sizes
         return edge_scratch_shapes(sizes.l_max, sizes.radial), invariant_shapes(sizes)[1], layer_shapes(sizes)
 

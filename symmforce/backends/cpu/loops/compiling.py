@@ -16,7 +16,12 @@ _SETTINGS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wr
 
 # numba notices only changes to a kernel's own file, so the cache's name depends on all that it inlines.
 _PACKAGE = Path(__file__).parents[3]
-_ELSEWHERE = "backends/integrator.py", "backends/totals.py", "backends/cpu/kernels/mlp.py"
+_ELSEWHERE = (
+    "backends/integrator.py",
+    "backends/totals.py",
+    "backends/cpu/kernels/mlp.py",
+    "model/uncertainty.py",
+)
 _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), *(_PACKAGE / name for name in _ELSEWHERE)]
 _FINGERPRINT = hashlib.sha256(b"".join(source.read_bytes() for source in _SOURCES)).hexdigest()[:12]
 

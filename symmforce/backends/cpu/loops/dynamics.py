@@ -24,12 +24,14 @@ from symmforce.backends.cpu.loops.tiles import (
 from symmforce.backends.cpu.loops.verlet import fold_points, move_points, still_holds
 from symmforce.backends.integrator import splitmix
 from symmforce.backends.totals import Totals
+from symmforce.model.uncertainty import UncertaintyFormula, uncertainty_from
 
 # The entries of `Integration.progress`.
 STEP = 0
 AWAITS_FORCES = 1  # 1 if that step's atoms have moved, but their forces are still to come
 
 _splitmix = subroutine(splitmix)
+_uncertainty_from = subroutine(uncertainty_from)
 
 
 class Geometry(NamedTuple):
@@ -59,13 +61,14 @@ def run(
     shared: SharedState,
     geometry: Geometry,
     motion: Integration,
-    wants_novelty: bool,
+    formula: UncertaintyFormula,
+    uncertainty: np.ndarray,
     thread: int,
 ) -> float:
     """Every thread calls this. The main one integrates, and the others only help with the tiles.
 
     It returns the square of the shortest distance that it met. If the atoms have outrun the list, it returns
-    early, with AWAITS_FORCES set.
+    early, with AWAITS_FORCES set. `uncertainty` is empty for a model that has none.
     """
     counters, progress = shared.buffers.counters, motion.progress
     is_main = thread == 0
@@ -76,7 +79,7 @@ def run(
             if not still_holds(built, geometry.positions, geometry.deformation, geometry.allowed_distance):
                 break
             move_points(shared.points, geometry.positions, geometry.cell)
-            counters[WANTS_NOVELTY] = wants_novelty and progress[STEP] >= motion.last_step
+            counters[WANTS_NOVELTY] = len(uncertainty) > 0 and progress[STEP] >= motion.last_step
             tile = atomic_load(counters, NEXT_TILE)
             end = tile + tile_count(shared)
             buffers = len(shared.buffers.closest)
@@ -88,6 +91,8 @@ def run(
                 elif not compute_next_tile(shared, thread):
                     yield_core()
             fold_points(totals.forces, totals.strain_gradients, shared.points)
+            if counters[WANTS_NOVELTY]:
+                _write_uncertainty(uncertainty, totals.novelty_sums, shared, formula)
             _kick(motion, totals.forces)
             progress[AWAITS_FORCES] = 0
         if progress[STEP] >= motion.last_step or not _moves_are_small(motion, totals.forces):
@@ -102,6 +107,15 @@ def run(
         if not compute_next_tile(shared, thread):
             yield_core()
     return closest
+
+
+@subroutine
+def _write_uncertainty(
+    uncertainty: np.ndarray, sums: np.ndarray, shared: SharedState, formula: UncertaintyFormula
+) -> None:
+    for point in shared.candidates.center:
+        atom, element = shared.points.owner[point], shared.points.element[point]
+        uncertainty[atom] = _uncertainty_from(sums[atom], formula.sparsest[element], formula.slope)
 
 
 @subroutine

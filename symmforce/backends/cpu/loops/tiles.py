@@ -50,7 +50,7 @@ class SharedState(NamedTuple):
     points: Points
     candidates: Candidates
     buffers: TileBuffers
-    elements: int
+    offsets: np.ndarray  # (elements,) eV
     cutoff: float
     kernel: int  # the address of `sites`,
     tables: tuple[int, int]  # and those of its arguments without the novelty and with it
@@ -118,7 +118,7 @@ def _pick_neighbors(shared: SharedState, buffer: int, start: int, count: int) ->
         center = start + member
         i = candidates.center[center]
         xi, yi, zi = position[i, 0], position[i, 1], position[i, 2]
-        first_pair = points.element[i] * shared.elements
+        first_pair = points.element[i] * len(shared.offsets)
         for candidate in range(np.uint64(candidates.first[center]), np.uint64(candidates.first[center + 1])):
             j = candidates.point[candidate]
             x, y, z = position[j, 0] - xi, position[j, 1] - yi, position[j, 2] - zi
@@ -151,7 +151,7 @@ def collect_tile(totals: Totals, shared: SharedState, tile: int) -> float:
             force[j, 0], force[j, 1], force[j, 2] = force[j, 0] - gx, force[j, 1] - gy, force[j, 2] - gz
             fx, fy, fz = fx + gx, fy + gy, fz + gz
         force[i, 0], force[i, 1], force[i, 2] = force[i, 0] + fx, force[i, 1] + fy, force[i, 2] + fz
-        totals.energies[atom] = buffers.energy[row]
+        totals.energies[atom] = buffers.energy[row] + shared.offsets[buffers.element[row]]
         if buffers.counters[WANTS_NOVELTY]:
             _add_novelty(totals.novelty_sums, shared, row, atom)
         if len(totals.strain_gradients) > 1:
