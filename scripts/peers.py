@@ -1,6 +1,7 @@
 """Train NEP or MACE for a while, and write its forces on a test file as JSON.
 
 benchmark_accuracy.py runs this with the peers' own Python, which needs torchnep and mace-torch.
+The other benchmarks import it.
 """
 
 import argparse
@@ -8,13 +9,23 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
+from contextlib import chdir, suppress
+from importlib import import_module
 from pathlib import Path
 from time import perf_counter, sleep
+from typing import Any
+from unittest.mock import patch
 
 import ase.io
 import torch
 from ase.calculators.calculator import Calculator
+
+MACE_OPTIONS = (
+    "--name m --energy_key energy --forces_key forces --stress_key stress --E0s average --r_max 5.0"
+    " --hidden_irreps 32x0e --batch_size 2 --default_dtype float32 --valid_fraction 0.05 --ema --seed 1"
+)
 
 
 def fit_nep(train: Path, output: Path, epochs: int) -> Path:
@@ -29,6 +40,23 @@ def fit_nep(train: Path, output: Path, epochs: int) -> Path:
     (output / "nep.in").write_text("\n".join([*lines, "stage2 1", f"start_stage2 {3 * epochs // 4}", ""]))
     train_nep(str(output / "nep.in"), str(train), str(output), device="cpu", run_seed=1, restart=False)
     return output / "nep_best.txt"
+
+
+def fit_nep_for(train: Path, output: Path, seconds: float) -> float:
+    """One run of about `seconds`, whose time is returned. Trials on a few frames choose its epochs."""
+
+    def run(file: Path, folder: Path, epochs: int) -> float:
+        started = perf_counter()
+        fit_nep(file, folder, epochs)
+        return perf_counter() - started
+
+    frames = ase.io.read(train, ":")
+    few = frames[:: max(1, len(frames) // 12)]
+    with tempfile.TemporaryDirectory() as folder:
+        ase.io.write(file := Path(folder, "few.xyz"), few)
+        _, two, six = (run(file, Path(folder), epochs) for epochs in (2, 2, 6))  # The first one warms up.
+    scale = sum(map(len, frames)) / sum(map(len, few))
+    return run(train, output, max(2, round(seconds / (scale * (six - two) / 4))))
 
 
 def nep(train: Path, folder: Path, seconds: float) -> Iterator[tuple[float, Calculator]]:
@@ -49,11 +77,7 @@ def mace(train: Path, folder: Path, seconds: float) -> Iterator[tuple[float, Cal
     """One run of MACE 32x0e, stopped after `seconds`. Each checkpoint is its best model so far."""
     from mace.calculators import MACECalculator
 
-    options = "--name m --energy_key energy --forces_key forces --stress_key stress --E0s average --r_max 5.0"
-    options += (
-        " --hidden_irreps 32x0e --batch_size 2 --default_dtype float32 --valid_fraction 0.05 --ema --seed 1"
-    )
-    command = [sys.executable, "-m", "mace.cli.run_train", "--train_file", str(train), *options.split()]
+    command = [sys.executable, "-m", "mace.cli.run_train", "--train_file", str(train), *MACE_OPTIONS.split()]
     command += ["--keep_checkpoints", "--checkpoints_dir", "run"]
     started, times = perf_counter(), {}
     with subprocess.Popen(command, cwd=folder) as process:
@@ -67,6 +91,30 @@ def mace(train: Path, folder: Path, seconds: float) -> Iterator[tuple[float, Cal
         model = torch.load(folder / "m.model", weights_only=False)
         model.load_state_dict(torch.load(path, weights_only=False)["model"])
         yield elapsed, MACECalculator(models=[model], default_dtype="float32")
+
+
+def fit_mace_for(train: Path, folder: Path, seconds: float) -> float:
+    """Write m.model with the averaged weights after `seconds`, and return the time taken.
+
+    MACE itself saves only between epochs, and one epoch of large frames can outlast the whole run.
+    """
+    from mace.cli.run_train import run
+    from mace.tools import build_default_arg_parser
+
+    loop = import_module("mace.tools.train")
+    take_step, started = loop.take_step, perf_counter()
+
+    def step_or_stop(**state: Any) -> Any:
+        if perf_counter() - started < seconds:
+            return take_step(**state)
+        state["ema"].copy_to()
+        torch.save(state["model"], "m.model")
+        raise TimeoutError
+
+    options = build_default_arg_parser().parse_args(["--train_file", str(train), *MACE_OPTIONS.split()])
+    with chdir(folder), patch.object(loop, "take_step", step_or_stop), suppress(TimeoutError):
+        run(options)
+    return perf_counter() - started
 
 
 def main() -> None:
