@@ -44,7 +44,7 @@ def _sample(frames: Sequence[Frame]) -> Counter[Frame]:
         return density, len(atoms), zlib.crc32(atoms.positions.tobytes())
 
     ordered = sorted(frames, key=content)
-    ends = np.cumsum([len(frame.atoms) for frame in ordered])
+    ends = np.cumsum([frame.size for frame in ordered])
     shares = int(np.clip(MAX_SAMPLE_ATOMS * len(frames) / ends[-1], 3, SAMPLE_FRAMES))
     middles = (np.arange(shares) + 0.5) * ends[-1] / shares
     return Counter(ordered[index] for index in np.searchsorted(ends, middles))

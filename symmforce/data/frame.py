@@ -1,6 +1,8 @@
 """A structure with its labels."""
 
+from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from ase import Atoms
@@ -23,6 +25,15 @@ class Frame(Spoolable):
     file: str = IN_MEMORY
     index: int = 0  # in the file, counted from 0
 
+    @cached_property
+    def composition(self) -> dict[int, int]:
+        """The number of atoms of each atomic number. It stays in memory if the atoms go to disk."""
+        return dict(Counter(self.atoms.numbers.tolist()))
+
+    @property
+    def size(self) -> int:
+        return sum(self.composition.values())
+
     @property
     def energy(self) -> float | None:
         return float(self.labels["energy"]) if "energy" in self.labels else None
@@ -37,7 +48,8 @@ class Frame(Spoolable):
 
     def weight_of(self, label: str) -> float:
         """How much a label of this frame counts in the fit, which is 0 if the frame lacks it."""
-        return self.weight * self.label_weights.get(label, 1.0) if label in self.labels else 0.0
+        present = self.keys or self.labels  # The keys are never on disk.
+        return self.weight * self.label_weights.get(label, 1.0) if label in present else 0.0
 
 
 def location_of(file: str, index: int) -> str:

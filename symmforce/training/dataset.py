@@ -148,7 +148,7 @@ def _screen(training: list[Frame], validation: list[Frame], plan: Plan) -> tuple
 
 
 def _elements_and_sizes(frames: list[Frame], plan: Plan) -> tuple[list[int], Architecture]:
-    numbers = sorted({number for frame in frames for number in frame.atoms.numbers.tolist()})
+    numbers = sorted({number for frame in frames for number in frame.composition})
     if earlier := plan.resumed.model if plan.resumed else plan.parent:
         numbers = sorted({*numbers, *earlier.numbers})
         sizes = widen_architecture(earlier.sizes, len(earlier.numbers), len(numbers))
@@ -161,12 +161,12 @@ def _elements_and_sizes(frames: list[Frame], plan: Plan) -> tuple[list[int], Arc
 
 def split(frames: list[Frame], fraction: float, seed: int, cutoff: float) -> tuple[list[Frame], list[Frame]]:
     """The frames for training and those for validation. Isolated atoms are never held out."""
-    remaining = np.bincount([number for frame in frames for number in set(frame.atoms.numbers.tolist())])
+    remaining = np.bincount([number for frame in frames for number in frame.composition])
     held_out: set[int] = set()
     for index in np.random.default_rng(seed).permutation(len(frames)):
         if len(held_out) >= round(fraction * len(frames)):
             break
-        numbers = np.unique(frames[index].atoms.numbers)
+        numbers = list(frames[index].composition)
         if (remaining[numbers] > MIN_TRAINING_FRAMES).all() and not _is_isolated(frames[index], cutoff):
             remaining[numbers] -= 1
             held_out.add(int(index))

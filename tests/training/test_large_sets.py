@@ -26,7 +26,7 @@ def test_the_model_is_the_same_to_the_bit(file, tmp_path, monkeypatch):
     in_memory = symmforce.train(file, **options)
     monkeypatch.setattr(dataset, "FRAME_ROOM", 10_000)
     monkeypatch.setattr(dataset, "EDGE_ROOM", 50_000)
-    monkeypatch.setattr(finish, "MAX_EVALUATED_ATOMS", 100)
+    monkeypatch.setattr(finish, "MAX_EVALUATED_ATOMS", 20)
     on_disk = symmforce.train(file, output=tmp_path / "model.safetensors", **options)
     torch.testing.assert_close(on_disk.state_dict(), in_memory.state_dict(), rtol=0, atol=0)
     assert on_disk.metadata["errors"] == in_memory.metadata["errors"]

@@ -177,7 +177,7 @@ def _wrong_energies(frames: list[Frame], geometries: list[Geometry]) -> Iterator
     peers, distances = _peers(frames, geometries)
     differences = energies - np.median(energies[peers], 1)
     scatter = np.maximum(np.median(abs(differences)), np.median(abs(differences)[peers], 1))
-    sizes = np.array([len(frame.atoms) for frame in frames])
+    sizes = np.array([frame.size for frame in frames])
     tolerance = np.maximum(ENERGY_TOLERANCE, MIN_TOTAL_ENERGY / sizes)
     distance = np.median(distances, 1)
     tolerance += ENERGY_SPREADS * scatter + ENERGY_SLOPES[0] * distance + ENERGY_SLOPES[1] * distance**2
@@ -223,10 +223,10 @@ def _peers(frames: list[Frame], geometries: list[Geometry]) -> tuple[np.ndarray,
 
 def _fractions(frames: Sequence[Frame]) -> np.ndarray:
     """(frames, elements present) each frame's composition."""
-    present = sorted({number for frame in frames for number in frame.atoms.numbers.tolist()})
+    present = sorted({number for frame in frames for number in frame.composition})
     counts = np.zeros((len(frames), len(present)))
     for row, frame in zip(counts, frames, strict=True):
-        row[:] = np.bincount(frame.atoms.numbers, minlength=present[-1] + 1)[present]
+        row[:] = [frame.composition.get(number, 0) for number in present]
     return counts / counts.sum(1, keepdims=True)
 
 
