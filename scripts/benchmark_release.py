@@ -1,107 +1,175 @@
-"""A training step and a force call, here and in another checkout such as that of the last release.
+"""Training, force calls and the first start, here and in another checkout such as that of the last release.
 
-    OMP_NUM_THREADS=1 python scripts/benchmark_release.py DATA OTHER_CHECKOUT
+    OMP_NUM_THREADS=1 python scripts/benchmark_release.py DATA CHECKOUT [--only steps calls errors start]
 
-Each checkout runs in a process of its own, and they take turns. DATA is as for benchmark_accuracy.py.
+Each checkout runs in a process of its own, and they take turns. DATA holds the sets in SETS.
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+import tempfile
+import warnings
+from functools import cache
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
-SETS = {"Si": "mlearn/Si_train.xyz", "acac": "acac/train_300K.xyz"}
+HERE = Path(__file__).resolve().parents[1]
+SETS = {
+    "Si": "mlearn/Si_train.xyz",
+    "acac": "acac/train_300K.xyz",
+    "aspirin": "aspirin/train.xyz",
+    "water": "water/train",
+    "Li6PS5Cl": "Li6PS5Cl/train.xyz",
+}
+SHORTER = 2.5, 5.0  # Our runs are so many times shorter than the other's, to bracket its error.
+
+# A server runs these three in its checkout. They use only what every release has.
 
 
-def step_timer(file: Path, threads: int) -> Callable[[], float]:
-    """The mean time of a step, once the optimiser has left its early schedule."""
+@cache
+def frames_of(file: str) -> list:
     import symmforce
 
-    frames = symmforce.read(file)
-
-    def timer() -> float:
-        times = []
-        symmforce.train(frames, epochs=12, threads=threads, progress=lambda now: times.append(now.seconds))
-        return float(np.diff(np.unique(times))[-120:].mean())
-
-    return timer
+    return symmforce.read(file)
 
 
-def call_timer(file: Path) -> Callable[[], float]:
-    """The time of a force call through ASE: on 4,096 atoms of a crystal, or on one molecule."""
+def step_time(file: str, threads: int) -> float:
+    """The mean time of a step, with its share of the validations, from the 200th on."""
+    import symmforce
+
+    times: list[float] = []
+    symmforce.train(frames_of(file), time=5, threads=threads, progress=lambda now: times.append(now.seconds))
+    return float(np.diff(np.unique(times))[200:].mean())
+
+
+def validation_error(file: str, seconds: float) -> float:
+    """The force MAE after a run of this length on two threads."""
+    import symmforce
+
+    model = symmforce.train(frames_of(file), time=seconds, threads=2, valid_fraction=0.1)
+    return model.metadata["errors"]["valid"]["forces"]["mae"]
+
+
+@cache
+def structure_with_calculator(file: str) -> Any:
     from ase.build import bulk
 
     import symmforce
 
-    frames = symmforce.read(file)[::10]
+    frames = frames_of(file)[::10]
     atoms = bulk("Si", a=5.47, cubic=True).repeat(8) if frames[0].pbc.all() else frames[0].copy()
     atoms.rattle(0.05)
     atoms.calc = symmforce.SymmForceCalculator(symmforce.train(frames, epochs=1, cutoff=5.4), threads=1)
+    return atoms
+
+
+def call_time(file: str) -> float:
+    """The time of a force call through ASE: on 4,096 atoms of a crystal, or on one molecule."""
+    atoms = structure_with_calculator(file)
     calls = max(10, 20_000 // len(atoms))
-
-    def timer() -> float:
-        started = perf_counter()
-        for call in range(calls):
-            atoms.positions[0, 0] += 0.01 * (-1) ** call
-            atoms.get_forces()
-        return (perf_counter() - started) / calls
-
-    return timer
+    started = perf_counter()
+    for call in range(calls):
+        atoms.positions[0, 0] += 0.01 * (-1) ** call
+        atoms.get_forces()
+    return (perf_counter() - started) / calls
 
 
-def serve(data: Path) -> None:
-    """For each line `KIND SET` on standard input, print one time."""
-    timers = {}
+def serve() -> None:
+    """For each line of JSON on standard input, with a function's name and arguments, print its result."""
+    warnings.simplefilter("ignore")
     for line in sys.stdin:
-        kind, name = line.split()
-        if line not in timers:
-            file = data / SETS[name]
-            timers[line] = call_timer(file) if kind == "call" else step_timer(file, threads=1)
-        print(timers[line](), flush=True)
+        name, *arguments = json.loads(line)
+        print(globals()[name](*arguments), flush=True)
+
+
+class Checkout:
+    def __init__(self, folder: Path) -> None:
+        self.environment = os.environ | {"PYTHONPATH": str(folder.resolve())}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.server = subprocess.Popen([sys.executable, __file__], env=self.environment, text=True, **pipes)
+
+    def ask(self, *request: Any) -> float:
+        print(json.dumps(request), file=self.server.stdin, flush=True)
+        return float(self.server.stdout.readline())
+
+    def first_start(self) -> float:
+        """The seconds from empty caches to the end of a fit of one epoch and of one step of dynamics."""
+        sample = HERE / "data" / "ethanol.xyz"
+        dynamics = ["md", "model.safetensors", sample, "-o", "run.xyz", "--steps=1", "--temperature=300"]
+        started = perf_counter()
+        with tempfile.TemporaryDirectory() as folder:
+            settings = {"cwd": folder, "env": self.environment | {"NUMBA_CACHE_DIR": folder}}
+            for command in (["train", sample, "--epochs=1"], [*dynamics, "--timestep=0.5"]):
+                subprocess.run(
+                    [sys.executable, "-m", "symmforce", *command], capture_output=True, check=True, **settings
+                )
+        return perf_counter() - started
+
+
+def steps(here: Checkout, other: Checkout, files: dict[str, str], options: argparse.Namespace) -> None:
+    print("\nA step, ms | here: one thread | two | gain | other: one thread | two | gain")
+    for name in ("Si", "aspirin"):
+        cases = [(checkout, threads) for checkout in (here, other) for threads in (1, 2)]
+        rounds = [[who.ask("step_time", files[name], threads) for who, threads in cases] for _ in range(2)]
+        cells = [
+            f"{one:.2f} | {two:.2f} | {one / two:.2f}" for one, two in 1000 * np.min(rounds, 0).reshape(2, 2)
+        ]
+        print(name, *cells, sep=" | ", flush=True)
+
+
+def calls(here: Checkout, other: Checkout, files: dict[str, str], options: argparse.Namespace) -> None:
+    print("\nA force call, ms | here | other | median gain")
+    for name in ("Si", "acac"):
+        times = np.array([[who.ask("call_time", files[name]) for who in (here, other)] for _ in range(22)])[
+            1:
+        ]
+        medians = (f"{1000 * seconds:.3f}" for seconds in np.median(times, 0))
+        print(name, *medians, f"{np.median(times[:, 1] / times[:, 0]):.2f}", sep=" | ", flush=True)
+
+
+def errors(here: Checkout, other: Checkout, files: dict[str, str], options: argparse.Namespace) -> None:
+    """The time to the other's error follows from a power law through our two runs."""
+    ours = [options.time / factor for factor in SHORTER]
+    print(f"\nValidation force MAE | other, {options.time:g} s | here, {ours[0]:g} s | {ours[1]:g} s | gain")
+    for name in ("aspirin", "water", "Li6PS5Cl", "Si"):
+        target = other.ask("validation_error", files[name], options.time)
+        reached = [here.ask("validation_error", files[name], seconds) for seconds in ours]
+        gain = np.exp(np.polyval(np.polyfit(np.log(reached), np.log(SHORTER), 1), np.log(target)))
+        print(name, *(f"{error:.2f}" for error in (target, *reached)), f"{gain:.1f}", sep=" | ", flush=True)
+
+
+def start(here: Checkout, other: Checkout, files: dict[str, str], options: argparse.Namespace) -> None:
+    print(f"\nFrom empty caches: {here.first_start():.1f} s here, {other.first_start():.1f} s in the other")
 
 
 def main() -> None:
+    import ase.io
+
+    import symmforce
+
+    cases = {case.__name__: case for case in (steps, calls, errors, start)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("other", type=Path, nargs="?", help="without it, the script serves times")
+    parser.add_argument("other", type=Path)
+    parser.add_argument("--only", nargs="+", choices=cases, default=list(cases))
+    parser.add_argument("--time", type=float, default=30, help="seconds of the other checkout's fits")
     options = parser.parse_args()
-    if not options.other:
-        serve(options.data)
-        return
-    servers = [
-        subprocess.Popen(
-            [sys.executable, __file__, options.data],
-            env=os.environ | {"PYTHONPATH": str(checkout.resolve())},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for checkout in (Path(__file__).parents[1], options.other)
-    ]
-
-    def ask(server: subprocess.Popen, case: str) -> float:
-        print(case, file=server.stdin, flush=True)
-        return float(server.stdout.readline())
-
-    print("case | here, ms | other, ms | median ratio")
-    for kind, rounds in ("step", 7), ("call", 31):
-        for name in SETS:
-            times = np.array(
-                [[ask(server, f"{kind} {name}") for server in servers] for _ in range(rounds + 1)]
-            )[1:]
-            here, other = 1000 * np.median(times, 0)
-            print(
-                f"{kind}, {name} | {here:.3f} | {other:.3f} | {np.median(times[:, 0] / times[:, 1]):.3f}",
-                flush=True,
-            )
-    for server in servers:
-        server.communicate()
+    here, other = Checkout(HERE), Checkout(options.other)
+    with tempfile.TemporaryDirectory() as folder:
+        files = {name: str(Path(folder, f"{name}.xyz")) for name in SETS}
+        for name, source in SETS.items():  # An older release may not read every format.
+            ase.io.write(files[name], symmforce.read(options.data / source))
+        for name in options.only:
+            cases[name](here, other, files, options)
+    for checkout in (here, other):
+        checkout.server.communicate()
 
 
 if __name__ == "__main__":
-    main()
+    main() if sys.argv[1:] else serve()

@@ -136,12 +136,16 @@ def _for_kernel(*tensors: Tensor) -> tuple[Tensor, ...]:
 def _needs_plain_pytorch(*tensors: Tensor, any_transform: bool = False) -> bool:
     """Whether a transform is at work that kernels cannot follow.
 
-    Those are forward mode and `is_grads_batched` and, with `any_transform`, all of torch.func.
+    Those are forward mode and `is_grads_batched` and, with `any_transform`, all of torch.func. Only private
+    parts of torch can tell. If a release lacks them, plain PyTorch is slower but always right.
     """
-    functorch = torch._C._functorch
-    if forward_ad._current_level >= 0 or any(map(functorch.is_legacy_batchedtensor, tensors)):
+    try:
+        functorch = torch._C._functorch
+        if forward_ad._current_level >= 0 or any(map(functorch.is_legacy_batchedtensor, tensors)):
+            return True
+        return any_transform and any(map(functorch.is_functorch_wrapped_tensor, tensors))
+    except AttributeError:
         return True
-    return any_transform and any(map(functorch.is_functorch_wrapped_tensor, tensors))
 
 
 def _merge_samples(tensor: Tensor, sample_axis: int | None, axis: int, samples: int) -> Tensor:

@@ -5,6 +5,7 @@ per atom, and a label of each atom counts every atom of the set alike.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,53 +20,63 @@ from symmforce.training.statistics import Statistics
 FIRST_ENERGY_WEIGHT = 0.1
 
 
+class Term(NamedTuple):
+    """What one label asks of a batch, with a row for each atom or for each frame."""
+
+    label: Label
+    targets: np.ndarray  # (rows, components)
+    weights: np.ndarray  # (rows, 1) on the squared errors
+    sizes: np.ndarray  # (frames,) their atoms
+    starts: np.ndarray  # (frames,) their first atoms
+
+    def errors(self, outputs: Outputs[np.ndarray]) -> np.ndarray:
+        atoms = self.starts[-1] + self.sizes[-1]
+        predicted = getattr(outputs, self.label.output)[:atoms].reshape(atoms, -1)
+        return (predicted if self.label.per_atom else np.add.reduceat(predicted, self.starts)) - self.targets
+
+
 class Loss:
     def __init__(self, options: FitOptions, statistics: Statistics) -> None:
         self._weights = {name: options.weight_of(name) / statistics.mean_weight for name in LABELS}
         self._mean_size = statistics.mean_size
 
-    def of_batch(
-        self, examples: Sequence[Example], outputs: Outputs[np.ndarray], frames: int, fraction_done: float
-    ) -> tuple[float, Outputs[np.ndarray]]:
-        """The squared loss of the labelled frames, which come first in the batch, and its gradient.
-
-        `frames` counts the batch's labelled frames on all processes. The gradient is written out by hand,
-        because autograd would take longer over it than the kernels take over the model.
-        """
-        gradient = outputs.map(np.zeros_like)
-        total = 0.0
+    def terms(self, examples: Sequence[Example]) -> list[Term]:
+        """One for each label that any of the examples has."""
         sizes = np.array([example.size for example in examples], int)
-        for label in LABELS.values():
-            if not any(label.name in example.targets for example in examples):
-                continue
-            errors, weights = self._errors(label, examples, sizes, outputs)
-            ramp = FIRST_ENERGY_WEIGHT + fraction_done if label is ENERGY else 1.0
-            slopes = errors * weights * (ramp / frames)
-            total += np.vdot(errors, slopes)
-            by_atom = slopes if label.per_atom else slopes.repeat(sizes, 0)
-            getattr(gradient, label.output)[: len(by_atom)] += 2 * by_atom.reshape(-1, *label.shape)
-        return float(total), gradient
+        starts = sizes.cumsum() - sizes
+        terms = []
+        for name, label in LABELS.items():
+            weights = np.array([example.frame.weight_of(name) for example in examples])
+            if weights.any():
+                weights *= self._weights[name] / label.components
+                weights = weights.repeat(sizes) / self._mean_size if label.per_atom else weights / sizes**2
+                targets = np.concatenate([_target_rows(label, example) for example in examples])
+                terms.append(Term(label, targets, weights[:, None], sizes, starts))
+        return terms
 
     def of_frame(self, example: Example, outputs: Outputs[np.ndarray]) -> float:
         """One frame's squared loss, with the energy at its full weight."""
-        total = 0.0
-        for name in example.targets:
-            errors, weights = self._errors(LABELS[name], [example], np.array([example.size]), outputs)
-            total += np.vdot(errors, errors * weights)
-        return float(total)
+        return float(sum((term.weights * term.errors(outputs) ** 2).sum() for term in self.terms([example])))
 
-    def _errors(
-        self, label: Label, examples: Sequence[Example], sizes: np.ndarray, outputs: Outputs[np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """A row of errors for each atom or each frame, and a column of the weights on their squares."""
-        predicted = getattr(outputs, label.output)[: sizes.sum()].reshape(-1, label.components)
-        targets = np.concatenate([_target_rows(label, example) for example in examples])
-        weights = np.array([example.frame.weight_of(label.name) for example in examples])
-        weights *= self._weights[label.name] / label.components
-        if label.per_atom:
-            return predicted - targets, weights.repeat(sizes)[:, None] / self._mean_size
-        sums = np.add.reduceat(predicted, sizes.cumsum() - sizes)
-        return sums - targets, (weights / sizes**2)[:, None]
+
+def loss_and_gradient(
+    terms: Sequence[Term], outputs: Outputs[np.ndarray], frames: int, fraction_done: float
+) -> tuple[float, Outputs[np.ndarray]]:
+    """The squared loss of the labelled frames, which come first in the batch, and its gradient.
+
+    `frames` counts the batch's labelled frames on all processes. The gradient is written out by hand,
+    because autograd would take longer over it than the kernels take over the model.
+    """
+    gradient = outputs.map(lambda values: np.zeros(values.shape, values.dtype))
+    total = 0.0
+    for term in terms:
+        label, errors = term.label, term.errors(outputs)
+        ramp = FIRST_ENERGY_WEIGHT + fraction_done if label is ENERGY else 1.0
+        slopes = errors * term.weights * (2 * ramp / frames)
+        total += np.vdot(errors, slopes) / 2
+        by_atom = slopes if label.per_atom else slopes.repeat(term.sizes, 0)
+        getattr(gradient, label.output)[: len(by_atom)] += by_atom.reshape(-1, *label.shape)
+    return float(total), gradient
 
 
 def _target_rows(label: Label, example: Example) -> np.ndarray:

@@ -12,8 +12,7 @@ from symmforce.backends import get_backend
 from symmforce.data.batch import Batch
 from symmforce.potential import Potential
 from symmforce.training.dataset import Dataset
-from symmforce.training.examples import Example
-from symmforce.training.loss import Loss
+from symmforce.training.loss import Loss, Term, loss_and_gradient
 from symmforce.training.optimizer import Optimizer
 from symmforce.training.plan import Plan
 from symmforce.training.priors import choose_priors
@@ -28,7 +27,8 @@ class _Drawn(NamedTuple):
     """What this process works on in one step."""
 
     step: int
-    examples: list[Example]
+    terms: list[Term]
+    labelled_atoms: int
     frames: int  # the labelled ones of all processes
     demands: Sequence[Demand]
     batch: Batch | None  # the examples and then the demands, if there are any
@@ -103,9 +103,9 @@ class Trainer:
             self._drawn = self._draw(step + 1)
 
         outputs, pullback = self._bound.with_pullback(drawn.batch, meanwhile=draw_next)
-        unlabelled = slice(sum(example.size for example in drawn.examples), None)
+        unlabelled = slice(drawn.labelled_atoms, None)
         with np.errstate(all="ignore"):  # A diverged model overflows.
-            squared_loss, slopes = self.loss.of_batch(drawn.examples, outputs, drawn.frames, fraction_done)
+            squared_loss, slopes = loss_and_gradient(drawn.terms, outputs, drawn.frames, fraction_done)
             penalties = add_penalties(drawn.demands, outputs.forces[unlabelled], slopes.forces[unlabelled])
             self._optimizer.gradient.copy_(pullback(slopes))
         return [squared_loss, penalties]
@@ -123,7 +123,8 @@ class Trainer:
             demand.structure for demand in demands
         ]
         batch = Batch.join(structures, self._plan.compute.device) if structures else None
-        return _Drawn(step, examples, frames, demands, batch)
+        labelled_atoms = sum(example.size for example in examples)
+        return _Drawn(step, self.loss.terms(examples), labelled_atoms, frames, demands, batch)
 
 
 @lru_cache(1)

@@ -77,6 +77,13 @@ def test_the_numba_launchers_match_the_reference(counts, width, l_max, precision
             torch.testing.assert_close(a, b, rtol=0, atol=tolerance * scale)
 
 
+def test_a_torch_without_the_private_parts_that_we_ask_gets_the_plain_density(monkeypatch):
+    monkeypatch.setattr("symmforce.backends.autograd.forward_ad", object())
+    monkeypatch.setattr(launchers, "density", None)
+    inputs = problem([3, 2])
+    torch.testing.assert_close(density(*inputs, "numba"), PLAIN_KERNELS.density(*inputs))
+
+
 def test_threads_share_the_atoms_between_them():
     vectors, radial, edges = problem([40] * 400)
     cotangent = PLAIN_KERNELS.density(vectors, radial, edges)

@@ -5,7 +5,7 @@ from helpers import alloy, examples_of, labelled
 
 from symmforce.model.outputs import Outputs
 from symmforce.options import FitOptions
-from symmforce.training.loss import Loss
+from symmforce.training.loss import Loss, loss_and_gradient
 from symmforce.training.soap import Soap
 from symmforce.training.statistics import Statistics
 
@@ -26,7 +26,7 @@ def test_the_gradient_of_the_loss_matches_finite_differences():
 
     def evaluate(step):
         outputs = Outputs(*(x + step * v for x, v in zip(point, direction, strict=True)))
-        return loss.of_batch(examples.shard, outputs, 3, 0.9)
+        return loss_and_gradient(loss.terms(examples.shard), outputs, 3, 0.9)
 
     slope = sum(np.vdot(*pair) for pair in zip(vars(evaluate(0)[1]).values(), direction, strict=True))
     assert slope == pytest.approx((evaluate(1e-6)[0] - evaluate(-1e-6)[0]) / 2e-6, rel=1e-7)
@@ -47,12 +47,14 @@ def test_soap_solves_a_problem_too_badly_conditioned_for_adam():
     rotation = torch.linalg.qr(torch.randn(20, 20, generator=generator))[0]
     mixing, target = torch.logspace(0, -3, 20)[:, None] * rotation, torch.randn(20, 4, generator=generator)
     weights = {name: torch.zeros(20, 4, requires_grad=True) for name in ("soap", "adam")}
-    soap, adam = Soap(weights["soap"].detach()[None]), torch.optim.Adam([weights["adam"]])
+    soap = Soap(weights["soap"].detach()[None], torch.zeros(1, 20, 4), 0.0, is_anchored=False)
+    adam = torch.optim.Adam([weights["adam"]])
     for step in range(600):
         inputs, rate = torch.randn(16, 20, generator=generator) @ mixing, 0.05 * (1 - step / 600)
         for value in weights.values():
             value.grad = torch.autograd.grad((inputs @ (value - target)).norm(), value)[0]
-        soap.step(weights["soap"].grad[None], step, rate)
+        soap.gradient[0] = weights["soap"].grad
+        soap.step(1.0, 0.0, step, rate)
         adam.param_groups[0]["lr"] = rate
         adam.step()
     assert (weights["soap"] - target).norm() < 0.2 * (weights["adam"] - target).norm()

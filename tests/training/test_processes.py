@@ -31,13 +31,13 @@ FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items(
 
 # Each rank notes its frames and the first gradient, for a batch of everything, and then trains on.
 SPY = """
-import json, sys, torch, symmforce
+import json, sys, symmforce
 from symmforce.training.trainer import Trainer
 
 seen, update = {}, Trainer.update
 
 def spy(trainer, *arguments):
-    seen.setdefault("gradient", torch.cat([part.flatten() for part in trainer.gradients]).tolist())
+    seen.setdefault("gradient", trainer.gradient.tolist())
     seen["edges"] = [len(example.neighborhoods.pair) for example in trainer.examples.shard]
     seen["rank"] = trainer.examples.processes.rank
     return update(trainer, *arguments)

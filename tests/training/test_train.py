@@ -53,10 +53,11 @@ def test_every_back_end_trains_on_the_same_gradient(backend, device, monkeypatch
 
     def first_gradient(backend, device):
         seen = []
-        monkeypatch.setattr(Trainer, "update", lambda trainer, *_: seen.append(trainer.gradients))
+        monkeypatch.setattr(Trainer, "update", lambda trainer, *_: seen.append(trainer.gradient))
         options = {"dtype": "float64", "epochs": 1, "batch_size": 4, "valid_fraction": 0}
         symmforce.train(frames, init=parent, backend=backend, device=device, **options)
-        return [gradient.cpu() for gradient in seen[0]]
+        sizes = [parameter.numel() for parameter in parent.parameters() if parameter.numel()]
+        return seen[0].cpu().split(sizes)
 
     expected = first_gradient("reference", "cpu")
     assert all(gradient.abs().max() > 1e-6 for gradient in expected)

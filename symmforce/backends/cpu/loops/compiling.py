@@ -1,4 +1,4 @@
-"""How kernels are compiled, and kept on disk so that it happens once per machine."""
+"""How numba compiles the loops, and keeps them on disk so that it happens once per machine."""
 
 import hashlib
 import logging
@@ -41,7 +41,7 @@ def kernel(function: Callable) -> Callable:
     compile_now = dispatcher._compiler.compile
 
     def announce_and_compile(*arguments: Any) -> Any:
-        logger.warning("Compiling the CPU kernel %s; this happens once per machine.", function.__name__)
+        logger.warning("Compiling the CPU loop %s; this happens once per machine.", function.__name__)
         return compile_now(*arguments)
 
     dispatcher._compiler.compile = announce_and_compile
