@@ -2,7 +2,9 @@
 
 benchmark_frontier.py runs this with a Python of its own, since deepmd-kit's wheel needs another torch:
 
-    pip install deepmd-kit==3.2.0 torch==2.11.0 e3nn "vesin[torch]" mpich ase
+    pip install deepmd-kit==3.2.0 torch==2.11.0 e3nn "vesin[torch]==0.6.0" mpich ase
+
+With vesin 0.7, deepmd-kit finds no `vesin.torch`, and silently searches all pairs of atoms instead.
 
 DPA4C is compiled by AOTInductor, which needs a C++ compiler. It is not compressed, because deepmd-kit 3.2.0
 has the kernels for that in CUDA only. Its later, unreleased sources add CPU kernels, so the time measured
@@ -22,6 +24,7 @@ from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 from typing import Any
+from unittest.mock import patch
 
 import ase.io
 import numpy as np
@@ -68,6 +71,7 @@ def serve(model: str) -> None:
     # Whatever the libraries print must stay out of the answers.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    import_module("vesin.torch")  # Without it, the neighbour search would take most of the time.
     from deepmd.calculator import DP
 
     calculator = DP(MODELS[model])
@@ -135,9 +139,28 @@ def se_settings(frames: list[Atoms], elements: list[str]) -> dict[str, Any]:
     }
 
 
+def export(model: str) -> None:
+    from deepmd.main import main as dp
+    from torch._inductor.codegen.cpp import CppVecKernel
+
+    store_line = CppVecKernel._get_store_line
+
+    # Inductor lets a gather reuse an index array that a scatter declares further down, and DPA4C's C++ then
+    # does not compile. Forgetting what each store declares mends that, and keeps the code vectorized.
+    def forgetful_store_line(kernel: CppVecKernel, *args: Any, **options: Any) -> Any:
+        with patch.dict(kernel.cse._cache):
+            return store_line(kernel, *args, **options)
+
+    if model == "dpa4c":
+        with patch.object(CppVecKernel, "_get_store_line", forgetful_store_line):
+            dp(["--pt-expt", "freeze", "-c", "model.ckpt.pt", "-o", MODELS[model]])
+    else:
+        dp(["--pt", "freeze", "-c", "model.ckpt.pt", "-o", "model.pth"])
+        dp(["--pt", "compress", "-i", "model.pth", "-o", MODELS[model], "-t", "input.json"])
+
+
 def fit(model: str, train: Path, seconds: float) -> None:
     """Train and export in the current folder. Short trials choose the number of steps."""
-    from deepmd.main import main as dp
     from deepmd.utils.argcheck import normalize
 
     frames = ase.io.read(train, ":")
@@ -161,11 +184,7 @@ def fit(model: str, train: Path, seconds: float) -> None:
     _, (_, short), (preparation, long) = run(2), run(2), run(2 + TRIAL_STEPS)  # The first one warms up.
     steps = max(TRIAL_STEPS, round((seconds - preparation) * TRIAL_STEPS / (long - short)))
     Path("run.json").write_text(json.dumps({"steps": steps, "seconds": sum(run(steps))}))
-    if model == "dpa4c":
-        dp(["--pt-expt", "freeze", "-c", "model.ckpt.pt", "-o", MODELS[model]])
-    else:
-        dp(["--pt", "freeze", "-c", "model.ckpt.pt", "-o", "model.pth"])
-        dp(["--pt", "compress", "-i", "model.pth", "-o", MODELS[model], "-t", "input.json"])
+    export(model)
 
 
 def main() -> None:
