@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -22,40 +23,36 @@ class PackedModel:
     def __init__(self, model: Model, threads: int) -> None:
         self.threads = threads
         self.elements = len(model.numbers)
-        self._parameters = {PARAMETERS[name]: _view(tensor) for name, tensor in model.named_parameters()}
-        self.dtype = self._parameters["change"].dtype
+        self.dtype = _view(model.isolated).dtype
         self._form = PackingForm(replace(model.sizes, cutoff=0.0, zbl=True), self.elements)
-        sets = self.elements if model.sizes.element_rank > 1 else 1
-        counts = dict.fromkeys(Matrices._fields, sets) | {"radial": self.elements**2}
-        self._shapes = {
-            name: (counts.get(name, self.elements), *shape)
-            for name, shape in packed_shapes(model.sizes)._asdict().items()
-        }
-        self.arrays: dict[str, Any] = {
-            name: aligned_zeros(shape, self.dtype) for name, shape in self._shapes.items()
-        }
-        self.arrays |= {
-            f"{name}_transposed": aligned_zeros(self._shapes[name], self.dtype) for name in Matrices._fields
-        }
-        self.arrays |= {
-            name: _view(tensor.contiguous()) for name, tensor in pack_constants(model)._asdict().items()
-        }
-        self.arrays |= {"cutoff": np.array([model.cutoff], self.dtype), "own_matrices": int(sets > 1)}
-        self._mixing = {
+        self._sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+        self._sources = {alias: _view(attrgetter(name)(model)) for name, alias in PARAMETERS.items()} | {
             "trust": _view(model.mixing.trust),
             "radial_start": _view(model.radial.start),
             "radial_scale": _view(model.radial.scale),
             "output_scale": _view(model.mlp.scale),
         }
-        self._pack = self.call(pack, self._form, **self._parameters, **self._mixing)
+        counts = dict.fromkeys(Matrices._fields, self._form.sets) | {"radial": self.elements**2}
+        self._shapes = {
+            name: (counts.get(name, self.elements), *shape)
+            for name, shape in packed_shapes(model.sizes)._asdict().items()
+        }
+        self.arrays: dict[str, Any] = {
+            "cutoff": np.array([model.cutoff], self.dtype),
+            "own_matrices": int(self._form.sets > 1),
+            **{name: _view(tensor) for name, tensor in pack_constants(model)._asdict().items()},
+            **{name: aligned_zeros(shape, self.dtype) for name, shape in self._shapes.items()},
+        }
+        for name in Matrices._fields:
+            self.arrays[f"{name}_transposed"] = aligned_zeros(self._shapes[name], self.dtype)
+        self._pack = self.call(pack, self._form, **self._sources)
         self._unpack: Call | None = None
 
     def call(self, function: Any, form: Any, **more: Any) -> Call:
         """A kernel with those of the `arrays` that it takes."""
         kernel = compiled(function, form, self.dtype)
-        return Call(
-            kernel, **{name: value for name, value in self.arrays.items() if name in kernel.declared}, **more
-        )
+        taken = {name: value for name, value in self.arrays.items() if name in kernel.declared}
+        return Call(kernel, **taken, **more)
 
     def refresh(self) -> None:
         """Pack the parameters as they are now."""
@@ -71,16 +68,11 @@ class PackedModel:
         self.arrays |= {f"{name}_bar": piece[0] for name, piece in zip(self._shapes, pieces, strict=True)}
         self.arrays["gradient_row"] = rows.shape[1]
         self.lone_bar = pieces[list(self._shapes).index("lone")][:, : self.elements]
-        lengths = [array.size for array in self._parameters.values()]
-        self._gradient = np.zeros(sum(lengths), self.dtype)
-        bars = zip(self._parameters, np.split(self._gradient, np.cumsum(lengths)[:-1]), strict=True)
-        self._unpack = self.call(
-            unpack,
-            self._form,
-            **self._parameters,
-            **self._mixing,
-            **{f"{name}_bar": bar for name, bar in bars},
-        )
+        ends = np.cumsum(list(self._sizes.values()))
+        self._gradient = np.zeros(ends[-1], self.dtype)
+        by_name = dict(zip(self._sizes, np.split(self._gradient, ends[:-1]), strict=True))
+        bars = {f"{alias}_bar": by_name[name] for name, alias in PARAMETERS.items()}
+        self._unpack = self.call(unpack, self._form, **self._sources, **bars)
 
     def take_gradient(self, tasks: int) -> np.ndarray:
         """The gradient in all parameters, end to end. The next call overwrites it."""
@@ -92,4 +84,4 @@ class PackedModel:
 
 
 def _view(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.detach().numpy()
+    return tensor.detach().contiguous().numpy()

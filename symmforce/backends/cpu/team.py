@@ -33,6 +33,9 @@ PATIENCE = 10_000  # A thread gives way to others so many times, for a few ms, b
 
 # The counters, each on a cache line of its own: the tasks that were claimed, posted and finished.
 CLAIMED, POSTED, FINISHED = 0, 8, 16
+FIRST_OF_JOB = POSTED + 1  # the number of the present job's first task
+
+POST, FINISH, HELP = range(3)  # what `serve` is asked to do, in place of a task's number
 
 Task = tuple[Call, int, int]  # with the start and the stop of its work
 
@@ -41,7 +44,7 @@ class Team:
     """Only the thread that made it may use it."""
 
     def __init__(self, threads: int) -> None:
-        self._tasks = np.zeros((MAX_TASKS, 5), np.int64)
+        self._tasks = np.zeros((MAX_TASKS, 5), np.int64)  # A row is a kernel and its first four arguments.
         self._posted = 0
         self._others: list[Future | None] = [None] * (threads - 1)
         if self._others:
@@ -62,7 +65,7 @@ class Team:
         self._posted += len(rows)
         try:
             serve(self._serve.table_address, self._posted - len(rows), self._posted, POST, 0)
-            for index, other in enumerate(self._others):
+            for index, other in enumerate(self._others[: len(tasks) - 1]):
                 if other is None or other.done():
                     self._others[index] = in_background(self._help, index + 1)
             if meanwhile:
@@ -81,11 +84,6 @@ def team(threads: int) -> Team:
 @lru_cache(64)
 def _team(threads: int, owner: int, process: int) -> Team:
     return Team(threads)
-
-
-# What `serve` is asked to do, in place of a task's number.
-POST, FINISH, HELP = range(3)
-FIRST_OF_JOB = POSTED + 1  # the counter with the number of the job's first task
 
 
 class TeamForm(NamedTuple):

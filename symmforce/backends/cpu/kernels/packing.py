@@ -1,7 +1,8 @@
 """`weights.pack_weights` as a kernel, and its pullback to the model's parameters."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 from symmforce.backends.cpu.compiler.grids import Grid, Shape, Span, spans
@@ -13,6 +14,8 @@ from symmforce.backends.cpu.kernels.edges import CENTER, ETA, WEIGHT
 from symmforce.backends.cpu.kernels.invariants import Matrices
 from symmforce.model.architecture import Architecture
 from symmforce.model.mlp import SKIP_SCALE
+
+Shares = list[tuple[Any, Any]]  # parts of a stack, each with its coefficient
 
 
 class Packed(NamedTuple):
@@ -76,6 +79,11 @@ class PackingForm(NamedTuple):
     sizes: Architecture
     elements: int
 
+    @property
+    def sets(self) -> int:
+        """Each element has a set of matrices, or all share one."""
+        return self.elements if self.sizes.element_rank > 1 else 1
+
     def arguments(self) -> Declarations:
         sizes, shapes = self.sizes, packed_shapes(self.sizes)
         stack = 1 + self.elements if self.elements > 1 else 1
@@ -100,26 +108,12 @@ class PackingForm(NamedTuple):
 def pack(form: PackingForm, given: Any, work: Work) -> None:
     """Write the weights of the elements in the work, but for `lone`."""
     for element in loop(work.stop, work.start):
-        own, low_rank = _own(form, given, element), _low_rank(form, given, element)
-        with when(element < (form.elements if form.sizes.element_rank > 1 else 1)):
+        with when(element < form.sets):
             for name in Matrices._fields:
-                matrices, transposes = (
-                    getattr(given, name)[element],
-                    getattr(given, f"{name}_transposed")[element],
-                )
-                _mix(_flat(matrices), getattr(given, f"{name}_stack"), low_rank)
-                *stack, rows, columns = matrices.shape
-                for index in loop(math.prod(stack)):
-                    transpose(
-                        transposes.reshape(0, columns, rows)[index], matrices.reshape(0, rows, columns)[index]
-                    )
-        for name, stack, scale in _small_weights(form, given, ""):
-            _mix(
-                _flat(getattr(given, name)[element:][:1]), stack, [(row, scale * share) for row, share in own]
-            )
-        for neighbor in loop(form.elements):
-            pair = element * form.elements + neighbor
-            parts = [(given.change[a, b], x * y) for a, x in own for b, y in _own(form, given, neighbor)]
+                _pack_matrices(form, given, element, name)
+        for name, stack, shares in _small_weights(form, given, element, ""):
+            _mix(_row_of(given, name, element), stack, shares)
+        for pair, parts in _pairs(form, given, element, given.change):
             for k in spans(form.sizes.radial):
                 weight, log_eta, center = (
                     dot(((part[row, k], share) for part, share in parts), given.radial_start[pair, row, k])
@@ -130,43 +124,49 @@ def pack(form: PackingForm, given: Any, work: Work) -> None:
                 given.radial[pair, CENTER, k] = center
 
 
+def _pack_matrices(form: PackingForm, given: Any, element: Integer, name: str) -> None:
+    matrices, transposes = getattr(given, name)[element], getattr(given, f"{name}_transposed")[element]
+    _mix(_row_of(given, name, element), getattr(given, f"{name}_stack"), _low_rank(form, given, element))
+    *stack, rows, columns = matrices.shape
+    for index in loop(math.prod(stack)):
+        transpose(transposes.reshape(0, columns, rows)[index], matrices.reshape(0, rows, columns)[index])
+
+
 def unpack(form: PackingForm, given: Any, work: Work) -> None:
     """Add the gradient in the packed weights to that in the parameters, and clear it."""
-
-    def taken(bar: Grid, span: Span) -> Lanes:
-        running = Variable(zeros(span.width))
-        for task in loop(given.gradient_rows):
-            row = bar.moved(task * given.gradient_row)
-            running.value += row[span]
-            row[span] = 0.0
-        return running.value
-
     for element in loop(work.stop, work.start):
-        own, low_rank = _own(form, given, element), _low_rank(form, given, element)
-        with when(element < (form.elements if form.sizes.element_rank > 1 else 1)):
+        with when(element < form.sets):
             for name in Matrices._fields:
-                bar, stack = _flat(getattr(given, f"{name}_bar")[element]), getattr(given, f"{name}_stack")
-                for span in spans(bar.shape[0]):
-                    bar[span] = taken(bar, span)
-                for row, _ in low_rank[1:] if bar.shape[0] else ():
-                    overlap = inner_product(bar, stack[row])
-                    given.proportions_bar[element, row - 1] += given.trust[element] * overlap
-                _unmix(getattr(given, f"{name}_stack_bar"), low_rank, bar, taken)
-        for name, stack_bar, scale in _small_weights(form, given, "_bar"):
-            bar = _flat(getattr(given, name)[element:][:1])
-            _unmix(stack_bar, [(row, scale * share) for row, share in own], bar, taken)
-        for neighbor in loop(form.elements):
-            pair = element * form.elements + neighbor
-            parts = [(given.change_bar[a, b], x * y) for a, x in own for b, y in _own(form, given, neighbor)]
+                _unpack_matrices(form, given, element, name)
+        for name, stack_bar, shares in _small_weights(form, given, element, "_bar"):
+            _unmix(given, stack_bar, shares, _row_of(given, name, element))
+        for pair, parts_bar in _pairs(form, given, element, given.change_bar):
             for k in spans(form.sizes.radial):
                 slopes = {WEIGHT: given.radial_scale[0], ETA: given.radial[pair, ETA, k], CENTER: 1.0}
                 for row, slope in slopes.items():
-                    value = slope * taken(given.radial_bar[pair, row], k)
-                    for part_bar, share in parts:
+                    value = slope * _take(given, given.radial_bar[pair, row], k)
+                    for part_bar, share in parts_bar:
                         part_bar[row, k] += share * value
 
 
-Shares = list[tuple[Any, Any]]  # rows of a stack, each with its coefficient
+def _unpack_matrices(form: PackingForm, given: Any, element: Integer, name: str) -> None:
+    bar, stack = _row_of(given, f"{name}_bar", element), getattr(given, f"{name}_stack")
+    if form.sizes.element_rank > 1 and bar.shape[0]:
+        for span in spans(bar.shape[0]):
+            bar[span] = _take(given, bar, span)
+        for row in range(1, form.sizes.element_rank):
+            given.proportions_bar[element, row - 1] += given.trust[element] * inner_product(bar, stack[row])
+    _unmix(given, getattr(given, f"{name}_stack_bar"), _low_rank(form, given, element), bar)
+
+
+def _take(given: Any, bar: Grid, span: Span) -> Lanes:
+    """The sum of all tasks' gradients, which are then cleared."""
+    running = Variable(zeros(span.width))
+    for task in loop(given.gradient_rows):
+        row = bar.moved(task * given.gradient_row)
+        running.value += row[span]
+        row[span] = 0.0
+    return running.value
 
 
 def _own(form: PackingForm, given: Any, element: Integer) -> Shares:
@@ -179,16 +179,26 @@ def _low_rank(form: PackingForm, given: Any, element: Integer) -> Shares:
     return [(0, 1.0), *((row, given.trust[element] * given.proportions[element, row - 1]) for row in others)]
 
 
-def _small_weights(form: PackingForm, given: Any, suffix: str) -> list[tuple[str, Grid, Any]]:
-    """As in `AtomicMLP.small_weights`: the name of each, the columns that it is mixed from, and its scale."""
+def _pairs(form: PackingForm, given: Any, center: Integer, change: Grid) -> Iterator[tuple[Integer, Shares]]:
+    """A loop over an element's pairs, each with its parts of `RadialFunctions.change`."""
+    for neighbor in loop(form.elements):
+        both = product(_own(form, given, center), _own(form, given, neighbor))
+        yield center * form.elements + neighbor, [(change[a, b], x * y) for (a, x), (b, y) in both]
+
+
+def _small_weights(
+    form: PackingForm, given: Any, element: Integer, suffix: str
+) -> Iterator[tuple[str, Grid, Shares]]:
+    """As in `AtomicMLP.small_weights`: the name of each, and the columns that it is mixed from."""
     output, scale = getattr(given, f"output_stack{suffix}"), given.output_scale[0]
     hidden, features = form.sizes.hidden, form.sizes.features
-    return [
-        (f"bias{suffix}", getattr(given, f"bias_stack{suffix}"), 1.0),
-        (f"head{suffix}", output[:, :hidden], scale),
-        (f"skip{suffix}", output[:, hidden : hidden + features], SKIP_SCALE * scale),
-        (f"constant{suffix}", output[:, hidden + features :], scale),
-    ]
+    for name, stack, factor in (
+        ("bias", getattr(given, f"bias_stack{suffix}"), 1.0),
+        ("head", output[:, :hidden], scale),
+        ("skip", output[:, hidden : hidden + features], SKIP_SCALE * scale),
+        ("constant", output[:, hidden + features :], scale),
+    ):
+        yield name + suffix, stack, [(row, factor * share) for row, share in _own(form, given, element)]
 
 
 def _mix(out: Grid, stack: Grid, shares: Shares) -> None:
@@ -196,12 +206,14 @@ def _mix(out: Grid, stack: Grid, shares: Shares) -> None:
         out[span] = dot((stack[row, span], share) for row, share in shares)
 
 
-def _unmix(stack_bar: Grid, shares: Shares, bar: Grid, taken: Callable[[Grid, Span], Lanes]) -> None:
+def _unmix(given: Any, stack_bar: Grid, shares: Shares, bar: Grid) -> None:
     for span in spans(bar.shape[0]):
-        value = taken(bar, span)
+        value = _take(given, bar, span)
         for row, share in shares:
             stack_bar[row, span] += share * value
 
 
-def _flat(grid: Grid) -> Grid:
-    return grid.reshape(math.prod(grid.shape))
+def _row_of(given: Any, name: str, element: Integer) -> Grid:
+    """All of an element's entries in one of the packed arrays."""
+    array = getattr(given, name)
+    return array.reshape(0, math.prod(array.shape[1:]))[element]

@@ -77,9 +77,8 @@ class SiteForm(NamedTuple):
             **packed_arguments(self.sizes),
             **edge_arguments(self.sizes.radial, 3, self.parts, 1),
             "member_size": int,
-            "atoms": Array(
-                (0,), integer=np.int64
-            ),  # The work counts in this list, which is sorted by element.
+            # The work counts in this list, which is sorted by element.
+            "atoms": Array((0,), integer=np.int64),
             "element": Array((0,), integer=np.int64),
             "own_matrices": int,  # 1 if each element has its own set, and 0 if all share one
             "mean": Array((0, features)),
@@ -121,10 +120,9 @@ def sites(form: SiteForm, given: Any, work: Work) -> None:
         edges = AtomEdges(given, atom, own[room_for(shapes, form.parts) :], sizes.l_max)
         return carve(own, shapes, form.parts), edges
 
+    by_element = given.own_matrices if is_dual else given.own_matrices + given.wants_novelty
     lap(clock, Phase.OUTSIDE)
-    for block in _blocks(
-        given, work, given.own_matrices if is_dual else given.own_matrices + given.wants_novelty
-    ):
+    for block in _blocks(given, work, by_element):
         matrix_set = given.own_matrices * given.element[block.atoms[0]]
         weights, transposes = _matrices(given, "", matrix_set), _matrices(given, "_transposed", matrix_set)
         matrices_bar = _matrices(bar, "", matrix_set) if bar else None
@@ -186,6 +184,5 @@ def _matrices(source: Any, suffix: str, matrix_set: Index) -> Matrices:
 
 
 def _gradient_of_task(given: Any, task: Index) -> Packed:
-    return Packed(
-        *(getattr(given, f"{name}_bar").moved(task * given.gradient_row) for name in Packed._fields)
-    )
+    offset = task * given.gradient_row
+    return Packed(*(getattr(given, f"{name}_bar").moved(offset) for name in Packed._fields))
