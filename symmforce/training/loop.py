@@ -27,8 +27,8 @@ from symmforce.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 # Validations come after whole epochs, and ever more rarely as a run goes on, so that they cost little.
-SHORT_RUN_EPOCHS = 100  # A run of up to this many epochs validates after each.
-MIN_VALIDATION_STEPS, MAX_VALIDATION_STEPS = 150, 1000  # between the validations of a longer run
+VALIDATIONS = 50  # A short run has up to this many, and a long one this many in each factor e of its steps.
+USUAL_VALIDATION_STEPS, MAX_VALIDATION_STEPS = 150, 1000  # between two of them
 MAX_VALIDATION_ATOMS = 50_000  # More would take longer than the steps between. The final errors use all.
 STAND_IN_FRAMES = 50  # training frames that serve for validation if none is held out
 # A later model has been trained more finely, and a small validation set is noisy. So it counts as the best
@@ -154,8 +154,8 @@ class Loop:
 
     def _steps_to_next_validation(self) -> int:
         per_epoch = self.trainer.steps_per_epoch
-        is_short = (self.plan.fit.epochs or math.inf) <= SHORT_RUN_EPOCHS
-        wanted = max(1 if is_short else MIN_VALIDATION_STEPS, self.step // SHORT_RUN_EPOCHS)
+        steps = per_epoch * (self.plan.fit.epochs or math.inf)
+        wanted = max(min(steps / VALIDATIONS, USUAL_VALIDATION_STEPS), self.step // VALIDATIONS)
         return min(per_epoch * math.ceil(wanted / per_epoch), MAX_VALIDATION_STEPS)
 
     def _first_snapshot(self) -> Snapshot:
