@@ -44,6 +44,7 @@ class CompiledSoap:
             gradient=_from_first_entry(soap.gradient),
             penalty_factor=np.array([soap.penalty_factor], self._settings.dtype),
             is_anchored=soap.anchor is not None,
+            row_bases=soap.row_bases,
             settings=self._settings,
             workspace=aligned_zeros((self._threads, form.workspace_row), self._settings.dtype),
             **{name: tensor.numpy() for name, tensor in soap.state().items()},

@@ -14,6 +14,9 @@ from symmforce.training.soap import Soap, moves_bases
 # Factors on the L2 penalty. The embeddings start large, and enter the features up to the fourth power.
 PENALTY_FACTORS = {"invariants.embed": 0.1, "invariants.mix": 0.1}
 MAX_SIDE = 640  # Longer matrices are cut into blocks, since a basis costs the square of its side.
+# With more elements than this, only the radial parts that all centres share get a basis over the neighbours.
+# Those of the pairs gain nothing from one, and it would take a third of a step.
+MANY_ELEMENTS = 16
 LARGE_MATRIX = 3.75e6  # rows · columns · (rows + columns)
 
 
@@ -41,10 +44,11 @@ class Optimizer:
                 rows = 1  # Each element's output layer gets a basis of its own.
             shape = parameter.numel() // (rows * columns), rows, columns
             for part in _parts(*shape):
-                weights = parameter.detach().view(shape)[part]
-                self._soaps.append(
-                    Soap(weights, gradient.view(shape)[part], PENALTY_FACTORS.get(name, 1.0), anchored)
-                )
+                blocks = parameter.detach().view(shape)[part], gradient.view(shape)[part]
+                row_bases = None
+                if name == "radial.change" and len(model.numbers) > MANY_ELEMENTS:
+                    row_bases = int(part[0].start == 0)
+                self._soaps.append(Soap(*blocks, PENALTY_FACTORS.get(name, 1.0), anchored, row_bases))
         self._compiled = None
         self._soaps_by_thread: list[list[Soap]] = [[]]
         if compute.backend == "numba":
@@ -78,7 +82,7 @@ class Optimizer:
 
 def _refresh_work(soap: Soap) -> int:
     matrices, rows, columns = soap.weights.shape
-    return matrices * (rows**3 + columns**3)
+    return soap.row_bases * rows**3 + matrices * columns**3
 
 
 def _parts(matrices: int, rows: int, columns: int) -> Iterator[tuple[slice, slice, slice]]:

@@ -40,16 +40,25 @@ class Soap:
     """The optimiser of a stack of matrices, each with bases of its own.
 
     It changes `weights` in place, by what `gradient` holds at each step and by an L2 penalty. That pulls
-    towards 0 or, if `is_anchored`, towards the weights as they are now.
+    towards 0 or, if `is_anchored`, towards the weights as they are now. With `row_bases`, only so many
+    matrices have a basis for their rows, and the others only one for their columns.
     """
 
-    def __init__(self, weights: Tensor, gradient: Tensor, penalty_factor: float, is_anchored: bool) -> None:
+    def __init__(
+        self,
+        weights: Tensor,
+        gradient: Tensor,
+        penalty_factor: float,
+        is_anchored: bool,
+        row_bases: int | None = None,
+    ) -> None:
         matrices, rows, columns = weights.shape
         self.weights = weights
         self.gradient = gradient
         self.penalty_factor = penalty_factor
         self.anchor = weights.clone(memory_format=torch.contiguous_format) if is_anchored else None
-        self.work = 2 * weights.numel() * (rows + columns)  # its multiply-adds in a step
+        self.row_bases = matrices if row_bases is None else row_bases
+        self.work = 2 * rows * columns * (self.row_bases * rows + matrices * columns)  # multiply-adds a step
         # Adam's moments, in the eigenbases.
         self.mean = weights.new_zeros(weights.shape)
         self.square = weights.new_zeros(weights.shape)
@@ -67,31 +76,37 @@ class Soap:
         offset = self.weights if self.anchor is None else self.weights - self.anchor
         gradient = (gradient_scale * self.gradient).add_(offset, alpha=penalty * self.penalty_factor)
         if (keep := covariance_memory(steps_taken)) < 1:
-            self.left.baddbmm_(gradient, gradient.mT, beta=keep, alpha=1 - keep)
+            with_rows = gradient[: self.row_bases]
+            self.left[: self.row_bases].baddbmm_(with_rows, with_rows.mT, beta=keep, alpha=1 - keep)
             self.right.baddbmm_(gradient.mT, gradient, beta=keep, alpha=1 - keep)
         if steps_taken == 0:
             self.u.copy_(_eigenvectors(self.left))
             self.v.copy_(_eigenvectors(self.right))
         elif moves_bases(steps_taken):
             self._refresh()
-        rotated = self.u.mT.bmm(gradient).bmm(self.v)
+        rotated = self._turn_rows(self.u.mT, gradient).bmm(self.v)
         self.mean.lerp_(rotated, 1 - MOMENTUM)
         self.square.mul_(MEMORY).addcmul_(rotated, rotated, value=1 - MEMORY)
         direction = (self.mean / self.square.sqrt().add_(FLOOR)).bmm(self.v.mT)
-        self.weights.sub_(self.u.bmm(direction), alpha=step_size(steps_taken, learning_rate))
+        self.weights.sub_(self._turn_rows(self.u, direction), alpha=step_size(steps_taken, learning_rate))
+
+    def _turn_rows(self, bases: Tensor, matrices: Tensor) -> Tensor:
+        count = self.row_bases
+        return torch.cat([bases[:count].bmm(matrices[:count]), matrices[count:]])
 
     def _refresh(self) -> None:
         """Improve the bases by one power iteration.
 
         The second moments follow the eigenvectors into their new order.
         """
-        mean = self.u @ self.mean @ self.v.mT
-        for covariance, basis, axis in ((self.left, self.u, 1), (self.right, self.v, 2)):
-            moved = _conditioned(covariance) @ basis
+        mean = self._turn_rows(self.u, self.mean) @ self.v.mT
+        for covariance, basis, axis in ((self.left, self.u[: self.row_bases], 1), (self.right, self.v, 2)):
+            moved = _conditioned(covariance[: len(basis)]) @ basis
             order = (basis * moved).sum(1, keepdim=True).argsort(dim=2, descending=True, stable=True)
-            self.square.copy_(self.square.take_along_dim(order if axis == 2 else order.mT, axis))
+            square = self.square[: len(basis)]
+            square.copy_(square.take_along_dim(order if axis == 2 else order.mT, axis))
             basis.copy_(torch.linalg.qr(moved.take_along_dim(order, 2))[0])
-        self.mean.copy_(self.u.mT @ mean @ self.v)
+        self.mean.copy_(self._turn_rows(self.u.mT, mean) @ self.v)
 
 
 def _conditioned(covariance: Tensor) -> Tensor:

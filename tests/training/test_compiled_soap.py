@@ -5,15 +5,16 @@ from symmforce.training.compiled_soap import CompiledSoap
 from symmforce.training.soap import Soap, moves_bases
 
 
-@pytest.mark.parametrize("is_anchored", [False, True])
+@pytest.mark.parametrize(("is_anchored", "row_bases"), [(False, None), (True, 1), (False, 0)])
 @pytest.mark.parametrize("shape", [(3, 21, 10), (2, 1, 37), (1, 5, 1)])
-def test_the_kernel_takes_the_steps_of_the_definition(shape, is_anchored):
+def test_the_kernel_takes_the_steps_of_the_definition(shape, is_anchored, row_bases):
     """The matrices are cut from larger ones, whose other entries must stay as they are."""
     generator = torch.Generator().manual_seed(0)
     weights = torch.randn(shape[0], shape[1] + 2, shape[2] + 3, generator=generator, dtype=torch.float64)
     other_weights, gradient = weights.clone(), torch.zeros_like(weights)
     plain, fused = (
-        Soap(w[:, 2:, 1:-2], gradient[:, 2:, 1:-2], 0.3, is_anchored) for w in (weights, other_weights)
+        Soap(w[:, 2:, 1:-2], gradient[:, 2:, 1:-2], 0.3, is_anchored, row_bases)
+        for w in (weights, other_weights)
     )
     kernel = CompiledSoap([fused], threads=2)
     for step in [*range(5), *range(201, 210)]:

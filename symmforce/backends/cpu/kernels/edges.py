@@ -19,7 +19,7 @@ from symmforce.backends.cpu.kernels.algebra import matmul, sum_over, sum_product
 from symmforce.model.envelopes import CUTOFF_EPS
 from symmforce.model.harmonics import gradient_coefficients, harmonic_terms
 
-CHUNK = 8  # edges
+CHUNK = 8  # edges. With AVX-512, sixteen gain about as much as their padding costs.
 EDGES = Span(0, CHUNK)
 WEIGHT, ETA, CENTER = range(3)  # the rows of a pair's radial parameters
 
