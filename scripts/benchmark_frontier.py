@@ -152,7 +152,8 @@ def plot(results: dict[str, dict[str, Result]], output: Path) -> None:
             points = [(rows[who].cost, rows[who].rmse) for who in group if who in rows]
             axes.plot(*np.reshape(points, (-1, 2)).T, style, markersize=5, label=label)
         for who, row in rows.items():
-            place = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center", "fontsize": 8}
+            height = -13 if who in ("balanced", "nep", "mace") else 6  # Neighbouring labels take turns.
+            place = {"xytext": (0, height), "textcoords": "offset points", "ha": "center", "fontsize": 8}
             axes.annotate(PEERS.get(who, who), (row.cost, row.rmse), **place)
         axes.margins(0.15)
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
