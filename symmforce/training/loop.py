@@ -27,7 +27,7 @@ from symmforce.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 # Validations come after whole epochs, and ever more rarely as a run goes on, so that they cost little.
-VALIDATIONS = 50  # A short run has up to this many, and a long one this many in each factor e of its steps.
+VALIDATIONS = 100  # A short run has up to this many, and a long one this many in each factor e of its steps.
 USUAL_VALIDATION_STEPS, MAX_VALIDATION_STEPS = 150, 1000  # between two of them
 MAX_VALIDATION_ATOMS = 50_000  # More would take longer than the steps between. The final errors use all.
 STAND_IN_FRAMES = 50  # training frames that serve for validation if none is held out
@@ -39,6 +39,7 @@ NEAR_TIE = 1.1
 STEP_DIVERGENCE = 20  # for a step, against the worst single frame
 VALIDATION_DIVERGENCE = 5
 FAILED_FIT = 2  # for the last validation of a run that never improved
+NEGLIGIBLE_LOSS = 0.01  # A start may be exact, as for isolated atoms, and any step then makes it worse.
 RATE_AFTER_ROLLBACK = 0.5  # Each rollback multiplies the learning rate by this.
 
 CHECKPOINT_SECONDS = 2.0  # at least, between checkpoints
@@ -134,7 +135,7 @@ class Loop:
             )
         if kept.valid_loss < IMPROVEMENT * first.valid_loss:
             return "improved"
-        if self.rollbacks or last.valid_loss > FAILED_FIT * first.valid_loss:
+        if self.rollbacks or last.valid_loss > FAILED_FIT * max(first.valid_loss, NEGLIGIBLE_LOSS):
             return "diverged"
         # A parent may be as good as it can get on the validation frames, and yet learn from the others.
         return "improved" if self.plan.is_fine_tuning and kept is latest and self.step else "unimproved"
