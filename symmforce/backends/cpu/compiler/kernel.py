@@ -168,6 +168,9 @@ def _target(cpu: Machine) -> Any:
 def _compile(module: ir.Module, cpu: Machine) -> bytes:
     target = _target(cpu)
     module.triple, module.data_layout = target.triple, str(target.target_data)
+    # The loader puts the addresses of the C library's functions among the writable data, but reserves no
+    # room for them. This one number makes it reserve a page.
+    ir.GlobalVariable(module, INT64, "writable").initializer = INT64(1)
     parsed = binding.parse_assembly(str(module), binding.create_context())
     # The kernels choose their own vectors and unrolling.
     tuning = binding.create_pipeline_tuning_options(speed_level=1)
@@ -178,7 +181,9 @@ def _compile(module: ir.Module, cpu: Machine) -> bytes:
 
 
 def _load(code: bytes, cpu: Machine) -> Any:
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target(cpu))
+    # The code reaches its constants by 32-bit offsets, which saves a twentieth of its time. Only llvmlite's
+    # memory manager keeps the two together. LLVM's own may map them gigabytes apart.
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target(cpu), use_lmm=True)
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
