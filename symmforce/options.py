@@ -73,7 +73,9 @@ class DataOptions(ReadOptions):
 class ModelOptions:
     """The model. A size that is not given comes from the preset and the data."""
 
-    preset: Literal["g1", "fast", "balanced", "accurate"] = option("balanced", "Speed against accuracy.")
+    preset: Literal["g1", "fast", "balanced", "accurate", "deep"] = option(
+        "balanced", "Speed against accuracy."
+    )
     cutoff: float | None = option(None, "Range of an atom's neighbourhood, in Å.", 0.5, 20)
     radial: int | None = option(None, "Radial functions for each pair of elements.", 1, 128)
     channels: int | None = option(None, "Channels that the density is mixed into.", 1, 256)
@@ -85,6 +87,8 @@ class ModelOptions:
     layers: int | None = option(None, "Hidden layers of the atomic MLP.", 1, 8)
     element_rank: int | None = option(None, "Weight matrices that the elements mix their own from.", 1, 32)
     zbl: bool = option(True, "ZBL repulsion below the data's distances, and the priors that go with it.")
+    messages: int | None = option(None, "Rounds in which atoms see their neighbours' features.", 0, 3)
+    l_message: int | None = option(None, "Highest angular degree of a message; 0 sends scalars.", 0, 2)
 
 
 @dataclass(frozen=True)

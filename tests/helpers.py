@@ -1,5 +1,6 @@
 """Random models and small labelled data sets."""
 
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +28,7 @@ ROOT = Path(__file__).parents[1]
 ODD_SIZES = Architecture(
     4.5, radial=5, channels=3, l_max=3, shifts=2, products=2, l_product=2, hidden=7, layers=2, element_rank=2
 )
+DEEP_SIZES = replace(ODD_SIZES, products=1, messages=2, l_message=2)
 TINY = {"radial": 8, "channels": 4, "l_max": 2, "hidden": 8, "cutoff": 4.5, "threads": 1}
 
 # The four functions of a back end's density, in plain PyTorch.
@@ -49,6 +51,8 @@ MODEL_OPTIONS = st.builds(
     layers=st.integers(1, 3),
     element_rank=st.integers(1, 3),
     zbl=st.booleans(),
+    messages=st.sampled_from([0, 0, 1, 1, 2]),
+    l_message=st.integers(0, 2),
 )
 
 
@@ -75,13 +79,20 @@ def random_model(sizes=ODD_SIZES, numbers=(1, 29, 79), seed=0):
     with torch.no_grad():
         for tensor in (*model.parameters(), model.mlp.mean, model.offsets, model.isolated):
             tensor.normal_(0, 0.3, generator=generator)
-        model.radial.start.uniform_(0, 1, generator=generator)[..., 2 * sizes.radial :] *= sizes.cutoff
-        model.radial.scale.fill_(0.2)
-        model.mlp.gain.uniform_(0.1, 0.3, generator=generator)
+        for network in model.networks:
+            network.radial.start.uniform_(0, 1, generator=generator)[..., 2 * sizes.radial :] *= sizes.cutoff
+            network.radial.scale.fill_(0.2)
+            network.mlp.gain.uniform_(0.1, 0.3, generator=generator)
+        for weights in model.rounds:
+            weights.mlp.mean.normal_(0, 0.3, generator=generator)
+            weights.send *= 0.2  # or the products of later rounds overflow
         model.mixing.trust.uniform_(0.5, 1, generator=generator)
         model.lone_range.uniform_(8, 12, generator=generator)
         for name, value in {"reach": 2.8, "onset": 3.1, "wall": 2.0, "fade": 2.6}.items():
             getattr(model.repulsion, name).uniform_(value, 1.1 * value, generator=generator).mul_(sizes.zbl)
+        if sizes.messages:
+            fade = model.repulsion.fade.view(len(numbers), -1)
+            fade.copy_(fade.maximum(fade.T))
     return model
 
 

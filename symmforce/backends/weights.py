@@ -10,9 +10,12 @@ from symmforce.model.density import Array
 from symmforce.model.elements import per_element
 from symmforce.model.local import LocalStage
 from symmforce.model.lone_atoms import LoneAtomStage
+from symmforce.model.messages import MessageStage
 from symmforce.model.repulsion import Repulsion
 
-FUSED_STAGES = LocalStage, Repulsion, LoneAtomStage
+# In these stages a site's energy depends on its own edges alone. The GPU's engine covers only them.
+LOCAL_STAGES = LocalStage, Repulsion, LoneAtomStage
+FUSED_STAGES = *LOCAL_STAGES, MessageStage
 
 # The columns of `Constants.repulsion`. ZBL has four terms, each with an amplitude and a decay.
 AMPLITUDES, DECAYS, REACH, ONSET, WALL, REPULSION_COLUMNS = 0, 4, 8, 9, 10, 11
@@ -44,12 +47,16 @@ class Constants(NamedTuple, Generic[Array]):
 
 
 def is_fused(model: Model) -> bool:
-    """Whether the kernels cover all of a model's stages. If not, only its density runs on them."""
+    """Whether the CPU's kernels cover all of a model's stages. If not, only its density runs on them."""
     return all(isinstance(stage, FUSED_STAGES) for stage in model.stages())
 
 
+def is_local(model: Model) -> bool:
+    return all(isinstance(stage, LOCAL_STAGES) for stage in model.stages())
+
+
 def pack_weights(model: Model) -> tuple[Weights[Tensor], Tensor]:
-    """The weights, and each element's constant energy in float64. Autograd follows both."""
+    """A local model's weights, and each element's constant energy in float64. Autograd follows both."""
     own = model.mixing.own()
     matrices = model.matrices
     if model.sizes.element_rank > 1:
@@ -61,8 +68,9 @@ def pack_weights(model: Model) -> tuple[Weights[Tensor], Tensor]:
     return weights, model.offsets + constant
 
 
-def pack_constants(model: Model) -> Constants[Tensor]:
-    mlp, repulsion = model.mlp, model.repulsion
+def pack_constants(model: Model, depth: int = 0) -> Constants[Tensor]:
+    """With the mean and the gain of the network at that depth."""
+    mlp, repulsion = model.networks[depth].mlp, model.repulsion
     ranges = torch.stack([repulsion.reach.clamp(min=1e-3), repulsion.onset, repulsion.wall], 1)
     return Constants(
         mean=mlp.mean,

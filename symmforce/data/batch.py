@@ -99,6 +99,18 @@ class Neighborhoods:
             positions=None if self.positions is None else self.positions[kept],
         )
 
+    def surroundings(self, kept: np.ndarray, hops: int) -> tuple["Neighborhoods", np.ndarray]:
+        """The atoms within so many edges of the `kept` ones, and a mask of the kept ones among them.
+
+        Edges that lead out of these end at the first atom, so only the kept atoms' messages are right.
+        """
+        near = kept.copy()
+        for _ in range(hops):
+            near[self.neighbor[near.repeat(self.counts)]] = True
+        part = self.of_atoms(near)
+        new_index = np.where(near, near.cumsum() - 1, 0).astype(np.int32)
+        return replace(part, neighbor=new_index[part.neighbor]), kept[near]
+
     def in_parts(self, atoms: int = 5000) -> Iterator["Neighborhoods"]:
         """`of_atoms` for so many at a time, which bounds the memory of a large structure's features."""
         part = np.arange(len(self.element)) // atoms
@@ -141,6 +153,14 @@ class Batch:
         if len(positions) == len(parts):
             arrays["positions"] = np.concatenate(positions)
         return cls(len(parts), **{name: torch.from_numpy(array).to(device) for name, array in arrays.items()})
+
+    @classmethod
+    def lone_atoms(cls, elements: int, like: Tensor) -> "Batch":
+        """One atom of each element, with no edges, on the device and in the precision of `like`."""
+        element = torch.arange(elements, device=like.device)
+        no_edges = element.new_zeros(0, dtype=torch.int32)
+        first = element.new_zeros(elements + 1)
+        return cls(elements, element, element, first, no_edges, no_edges, like.new_zeros(0, 3))
 
     @property
     def center(self) -> Tensor:

@@ -9,7 +9,7 @@ from ase import Atoms
 from torch import Tensor
 
 from symmforce.backends import get_backend
-from symmforce.backends.weights import is_fused
+from symmforce.backends.weights import is_local
 from symmforce.compute import Compute
 from symmforce.data.batch import Batch, Neighborhoods
 from symmforce.errors import InputError
@@ -27,7 +27,7 @@ def hessian(model: Model, atoms: Atoms, compute: Compute) -> np.ndarray:
     structure = Neighborhoods.around(atoms, model.numbers, model.cutoff, compute, "the structure")
     batch = Batch.join([structure], compute.device)
     density = get_backend(compute.backend, compute.device).density
-    method = _edge_by_edge if is_fused(model) else _atom_by_atom
+    method = _edge_by_edge if is_local(model) else _atom_by_atom
     with torch.enable_grad(), torch_threads(compute.torch_threads):
         matrix = method(model.frozen(compute), batch, density)
     return matrix.reshape(3 * len(atoms), 3 * len(atoms)).cpu().numpy()

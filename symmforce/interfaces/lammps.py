@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 from ase.data import chemical_symbols
 
-from symmforce.backends.cpu.batches import FusedModel, SiteInputs
+from symmforce.backends.cpu.batches import FusedModel
+from symmforce.backends.cpu.passes import SiteInputs
 from symmforce.compute import Compute
 from symmforce.data.batch import unknown_elements
 from symmforce.errors import InputError

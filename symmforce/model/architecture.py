@@ -23,6 +23,18 @@ class Architecture:
     layers: int
     element_rank: int = 1
     zbl: bool = True
+    messages: int = 0
+    l_message: int = 0
+
+    @property
+    def message_degrees(self) -> list[int]:
+        """The degree of each part of a message that has a gate of its own: those of U, then those of V."""
+        return [*range(self.l_message + 1), *range(1, self.l_message + 1)]
+
+    @property
+    def sent(self) -> int:
+        """The numbers that a hidden layer gives the next round: the context and the gates."""
+        return self.hidden + len(self.message_degrees) * self.radial
 
     @property
     def feature_groups(self) -> list[int]:
@@ -46,6 +58,14 @@ class Architecture:
 
     def flops(self, neighbors: float = 30) -> float:
         """Floating-point operations per atom in one force call, counting a multiply-add as two."""
+        lm, rows = (self.l_max + 1) ** 2, 2 * (self.l_message + 1) ** 2 - 1
+        sending = 4 * (self.hidden * self.sent + (rows - 1) * self.radial**2)
+        passing = neighbors * self.radial * (20 + 2 * lm + 6 * rows)
+        stage = self._stage_flops(neighbors)
+        # A stage that sends runs forwards twice, and forwards is about 40% of it.
+        return stage + self.messages * (1.4 * stage + sending + passing)
+
+    def _stage_flops(self, neighbors: float) -> float:
         lm, lm_product = (self.l_max + 1) ** 2, (self.l_product + 1) ** 2
         edge = 100 + self.radial * (32 + 6 * lm) + 18 * lm
         dense = (
@@ -68,7 +88,9 @@ PRESETS = {
     "fast": ((8, 8, 4, 3, 1, 2, 16, 1), (16, 8, 2, 4, 1, 2, 16, 1)),
     "balanced": ((16, 8, 4, 5, 1, 4, 32, 1), (24, 16, 3, 3, 1, 3, 32, 2)),
     "accurate": ((16, 16, 6, 4, 2, 4, 32, 2), (32, 16, 4, 3, 2, 4, 32, 2)),
+    "deep": ((16, 16, 3, 3, 1, 3, 32, 2), (32, 16, 3, 3, 1, 3, 32, 2)),
 }
+L_MESSAGE = 1
 MAX_OWN_MATRICES = 4  # More elements than this share one set, so that a step's cost stays level.
 
 
@@ -76,6 +98,7 @@ def choose_architecture(options: ModelOptions, elements: int, cutoff: float) -> 
     """The preset, adapted to the data, with the sizes that the user gave."""
     rank = elements if elements <= MAX_OWN_MATRICES else 1
     sizes = replace(Architecture(cutoff, *PRESETS[options.preset][elements > 2]), element_rank=rank)
+    sizes = replace(sizes, messages=int(options.preset == "deep"), l_message=L_MESSAGE)
     given = {name: value for name, value in asdict(options).items() if value is not None and name != "preset"}
     sizes = replace(sizes, **given)
     return replace(
@@ -83,6 +106,7 @@ def choose_architecture(options: ModelOptions, elements: int, cutoff: float) -> 
         shifts=min(sizes.shifts, sizes.channels),
         l_product=min(sizes.l_product, sizes.l_max),
         products=sizes.products if sizes.l_max else 0,
+        l_message=min(sizes.l_message, sizes.l_max) if sizes.messages else 0,
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from typing import Self
+from typing import Any, Self
 
 import torch
 from ase.data import chemical_symbols
@@ -18,10 +18,11 @@ from symmforce.model.elements import ElementMixing
 from symmforce.model.invariants import Invariants
 from symmforce.model.local import LocalStage
 from symmforce.model.lone_atoms import LoneAtomStage, coordination
+from symmforce.model.messages import MessageStage, Round
 from symmforce.model.mlp import AtomicMLP
 from symmforce.model.radial import RadialFunctions
 from symmforce.model.repulsion import Repulsion
-from symmforce.model.stage import Sites, Stage
+from symmforce.model.stage import Stage, run
 from symmforce.model.uncertainty import Uncertainty
 
 
@@ -31,6 +32,7 @@ class Model(nn.Module):
     An atom's energy is its element's offset plus what each of the `stages` adds.
     """
 
+    rounds: Any  # a ModuleList of `Round`
     offsets: Tensor  # (elements,) eV, in float64 whatever the model's dtype
     isolated: Tensor  # (elements,) eV, an isolated atom's energy above the offset
     lone_range: Tensor  # (elements,) `LoneAtomStage.range`, which is 0 where that energy is unknown
@@ -44,6 +46,7 @@ class Model(nn.Module):
         self.radial = RadialFunctions(elements, self.mixing.stack, sizes.radial)
         self.invariants = Invariants(sizes)
         self.mlp = AtomicMLP(sizes, elements, self.mixing.stack)
+        self.rounds = nn.ModuleList(Round(sizes, elements, self.mixing.stack) for _ in range(sizes.messages))
         self.repulsion = Repulsion(self.numbers)
         self.uncertainty: Uncertainty | None = None  # It is set when training ends.
         self.register_buffer("offsets", torch.zeros(elements, dtype=torch.float64))
@@ -52,7 +55,7 @@ class Model(nn.Module):
 
     def stages(self, density: Density = plain_density) -> list[Stage]:
         """The steps from a batch to its site energies, in order."""
-        stages: list[Stage] = [self.local_stage(density)]
+        stages: list[Stage] = [self.local_stage(density), *self.message_stages()]
         if self.sizes.zbl:
             stages.append(self.repulsion)
         if self.lone_range.any():
@@ -61,21 +64,24 @@ class Model(nn.Module):
 
     def run_stages(self, batch: Batch, density: Density = plain_density) -> Tensor:
         """(atoms,) the site energies in eV and in float64, differentiable to any order."""
-        zeros = batch.vectors.new_zeros(len(batch.element))
-        sites = Sites(energies=zeros, features=zeros.new_zeros(len(zeros), 0))
-        for stage in self.stages(density):
-            sites = stage(batch, sites)
-        return sites.energies.double() + self.offsets[batch.element]
+        return run(self.stages(density), batch).energies.double() + self.offsets[batch.element]
 
     def local_stage(self, density: Density = plain_density) -> LocalStage:
         fade = self.repulsion.fade
         return LocalStage(self.sizes, self.mixing, self.radial, self.invariants, self.mlp, fade, density)
 
+    def message_stages(self) -> list[MessageStage]:
+        return [
+            MessageStage(self.sizes, self.mixing, weights, self.repulsion.fade) for weights in self.rounds
+        ]
+
     def lone(self) -> Tensor:
-        """(elements,) eV, what the local stage misses of each isolated atom's energy."""
+        """(elements,) eV, what the networks miss of each isolated atom's energy."""
         if not self.lone_range.any():
             return torch.zeros_like(self.isolated)
-        return (self.isolated - self.local_stage().energy_without_neighbors()) * (self.lone_range > 0)
+        alone = Batch.lone_atoms(len(self.numbers), self.isolated)
+        found = run([self.local_stage(), *self.message_stages()], alone).energies
+        return (self.isolated - found) * (self.lone_range > 0)
 
     def coordination(self, batch: Batch) -> Tensor:
         """(atoms,) the smooth count of neighbours that `lone_range` is measured in."""
@@ -92,8 +98,19 @@ class Model(nn.Module):
     @property
     def matrices(self) -> dict[str, Tensor]:
         """The stacks of weights that the elements mix their own matrices from."""
-        invariants, mlp = self.invariants, self.mlp
-        return {"embed": invariants.embed, "mix": invariants.mix, "first": mlp.first, "deeper": mlp.deeper}
+        stacks = {}
+        for depth, network in enumerate(self.networks):
+            invariants, mlp = network.invariants, network.mlp
+            own = {"embed": invariants.embed, "mix": invariants.mix, "first": mlp.first, "deeper": mlp.deeper}
+            if isinstance(network, Round):
+                own |= {"send": network.send, "send_angular": network.send_angular}
+            stacks |= {f"{name} {depth}" if depth else name: stack for name, stack in own.items()}
+        return stacks
+
+    @property
+    def networks(self) -> "list[Model | Round]":
+        """The owners of `radial`, `invariants` and `mlp`: the model for the local stage, and each round."""
+        return [self, *self.rounds]
 
     @property
     def probe(self) -> Tensor | None:

@@ -38,6 +38,14 @@ def plain_density(vectors: Tensor, radial: Tensor, edges: Edges[Tensor]) -> Tens
     and `radial` (3, pairs, K) holds weight, eta and Fs. With l_max = 0, `vectors` may be (edges, 1) instead
     and hold r itself, of any sign and size.
     """
+    functions, angles = edge_factors(vectors, radial, edges)
+    terms = functions[:, None, :] * angles[:, :, None] if edges.l_max else functions[:, None, :]
+    center = torch.repeat_interleave(edges.first.diff(), output_size=len(edges.pair))
+    return terms.new_zeros(edges.atoms, *terms.shape[1:]).index_add(0, center, terms)
+
+
+def edge_factors(vectors: Tensor, radial: Tensor, edges: Edges[Tensor]) -> tuple[Tensor, Tensor]:
+    """The radial functions (edges, K) and the harmonics (edges, lm) of `plain_density`."""
     if vectors.shape[1] == 1:
         distance = vectors.clamp(-edges.cutoff, edges.cutoff)
     else:
@@ -45,8 +53,5 @@ def plain_density(vectors: Tensor, radial: Tensor, edges: Edges[Tensor]) -> Tens
     pair = edges.pair.long()
     weight, eta, centers = radial.index_select(1, pair)
     gaussians = floored_exp(-eta * (distance - centers) ** 2)
-    terms = (weight * envelope(distance, edges.cutoff, edges.fade[pair, None]) * gaussians)[:, None, :]
-    if edges.l_max:
-        terms = terms * harmonics(vectors / distance, edges.l_max)[:, :, None]
-    center = torch.repeat_interleave(edges.first.diff(), output_size=len(pair))
-    return terms.new_zeros(edges.atoms, *terms.shape[1:]).index_add(0, center, terms)
+    functions = weight * envelope(distance, edges.cutoff, edges.fade[pair, None]) * gaussians
+    return functions, harmonics(vectors / distance, edges.l_max) if edges.l_max else torch.ones_like(distance)

@@ -34,3 +34,11 @@ def per_element(coefficients: Tensor, stack: Tensor) -> Tensor:
     if coefficients.numel() == 1:
         return stack
     return (coefficients @ stack.flatten(1)).view(len(coefficients), *stack.shape[1:])
+
+
+def own_product(x: Tensor, stack: Tensor, coefficients: Tensor) -> Tensor:
+    """x times each atom's own mixture of a stack of matrices, as one product with the whole stack.
+
+    (..., rows), (rank, rows, columns), (..., rank) -> (..., columns)
+    """
+    return (coefficients[..., None] * x[..., None, :]).flatten(-2) @ stack.flatten(0, 1)

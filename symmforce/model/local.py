@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from symmforce.data.batch import Batch
@@ -28,20 +27,22 @@ class LocalStage:
     density: Density
 
     def __call__(self, batch: Batch, sites: Sites) -> Sites:
-        features = self.standard_features(batch)
-        return Sites(sites.energies + self.mlp(features, batch.element, self.mixing), features)
+        density = self._density_of(batch)
+        features = self.mlp.standardized(self._invariants_of(density, batch), batch.element)
+        hidden = self.mlp.last_hidden(features, batch.element, self.mixing)
+        energies = self.mlp.read_out(features, hidden, batch.element, self.mixing)
+        return Sites(sites.energies + energies, features, density, hidden)
 
     def raw_features(self, batch: Batch) -> Tensor:
         """(atoms, features), before they are standardised."""
-        edges = Edges(batch.first, batch.pair, self.fade, self.sizes.cutoff, self.sizes.l_max)
-        density = self.density(batch.vectors, self.radial(self.mixing.own()), edges)
-        return self.invariants(density, self.mixing.low_rank()[batch.element])
+        return self._invariants_of(self._density_of(batch), batch)
 
     def standard_features(self, batch: Batch) -> Tensor:
         return self.mlp.standardized(self.raw_features(batch), batch.element)
 
-    def energy_without_neighbors(self) -> Tensor:
-        """(elements,) eV"""
-        element = torch.arange(len(self.mlp.mean), device=self.fade.device)
-        features = self.mlp.standardized(torch.zeros_like(self.mlp.mean), element)
-        return self.mlp(features, element, self.mixing)
+    def _density_of(self, batch: Batch) -> Tensor:
+        edges = Edges(batch.first, batch.pair, self.fade, self.sizes.cutoff, self.sizes.l_max)
+        return self.density(batch.vectors, self.radial(self.mixing.own()), edges)
+
+    def _invariants_of(self, density: Tensor, batch: Batch) -> Tensor:
+        return self.invariants(density, self.mixing.low_rank()[batch.element])

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from symmforce.model.architecture import Architecture
-from symmforce.model.elements import ElementMixing, per_element
+from symmforce.model.elements import ElementMixing, own_product, per_element
 
 SKIP_SCALE = 0.1  # It slows the linear skip down, since there are many more features than hidden units.
 
@@ -44,13 +44,18 @@ class AtomicMLP(nn.Module):
     def standardized(self, features: Tensor, element: Tensor) -> Tensor:
         return (features - self.mean[element]) * (self.gain * self.live)[element]
 
-    def forward(self, features: Tensor, element: Tensor, mixing: ElementMixing) -> Tensor:
-        """The energies in eV of standardised features: (atoms, features) -> (atoms,)."""
-        bias, head, skip, constant = (weights[element] for weights in self.small_weights(mixing.own()))
+    def last_hidden(
+        self, features: Tensor, element: Tensor, mixing: ElementMixing, context: Tensor | float = 0.0
+    ) -> Tensor:
+        """(atoms, hidden), from standardised features. The `context` is added to the first layer's bias."""
+        bias = self.small_weights(mixing.own())[0][element]
         coefficients = mixing.low_rank()[element]
-        x = features
-        for layer, stack in enumerate([self.first, *self.deeper.unbind(1)]):
-            # One product with the whole stack applies each atom's own mixture of its matrices.
-            mixed = (coefficients[:, :, None] * x[:, None]).flatten(1)
-            x = silu(mixed @ stack.flatten(0, 1) + bias[:, layer])
-        return (x * head).sum(1) + (features * skip).sum(1) + constant
+        x = silu(own_product(features, self.first, coefficients) + bias[:, 0] + context)
+        for layer, stack in enumerate(self.deeper.unbind(1), 1):
+            x = silu(own_product(x, stack, coefficients) + bias[:, layer])
+        return x
+
+    def read_out(self, features: Tensor, hidden: Tensor, element: Tensor, mixing: ElementMixing) -> Tensor:
+        """(atoms,) the energies in eV."""
+        _, head, skip, constant = (weights[element] for weights in self.small_weights(mixing.own()))
+        return (hidden * head).sum(1) + (features * skip).sum(1) + constant

@@ -1,6 +1,6 @@
 """What a stage of the model is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -14,6 +14,9 @@ class Sites:
 
     energies: Tensor  # (atoms,) eV, without the offsets of the elements
     features: Tensor  # (atoms, features) standardised invariants; there are none before the local stage
+    # What the latest network has found, which a round of messages sends on.
+    density: Tensor | None = None  # (atoms, lm, K)
+    hidden: Tensor | None = None  # (atoms, hidden) the last hidden layer
 
     def plus(self, energies: Tensor) -> "Sites":
         return replace(self, energies=self.energies + energies)
@@ -21,3 +24,11 @@ class Sites:
 
 # A stage reads the batch and the work of the earlier stages, and adds its own energies.
 Stage = Callable[[Batch, Sites], Sites]
+
+
+def run(stages: Iterable[Stage], batch: Batch) -> Sites:
+    zeros = batch.vectors.new_zeros(len(batch.element))
+    sites = Sites(energies=zeros, features=zeros.new_zeros(len(zeros), 0))
+    for stage in stages:
+        sites = stage(batch, sites)
+    return sites

@@ -1,7 +1,7 @@
 """The chain of migrations, each of which takes a file's contents from one format version to the next.
 
 To change what a file holds, append a migration here, and then run tests/stored/make.py. A new field of
-`Architecture` needs a line such as `contents.model["architecture"]["messages"] = 0`.
+`Architecture` needs a line such as `contents.model["architecture"]["ranges"] = 1`.
 """
 
 import math
@@ -39,7 +39,8 @@ def _version_1_to_2(contents: Contents) -> None:
 
 
 def _version_2_to_3(contents: Contents) -> None:
-    """Version 3 leaves bad frames out, rehearses in a fine-tuning, and says how a fit ended."""
+    """Version 3 has messages, leaves bad frames out, rehearses in a fine-tuning, and says how a fit ended."""
+    contents.model["architecture"] |= {"messages": 0, "l_message": 0}
     options = contents.model.get("options", {})
     if contents.is_checkpoint:
         options["keep_bad_frames"] = True  # The run must go on with the frames that it began with.

@@ -1,6 +1,7 @@
 """Which matrices SOAP sees in a model, and how strongly the L2 penalty holds each."""
 
 import math
+import re
 from collections.abc import Iterator
 from itertools import product
 
@@ -36,7 +37,8 @@ class Optimizer:
         sizes = [parameter.numel() for parameter in named.values()]
         self.gradient = self.parameters[0].new_zeros(sum(sizes))  # of all parameters, end to end
         self._soaps = []
-        for (name, parameter), gradient in zip(named.items(), self.gradient.split(sizes), strict=True):
+        for (path, parameter), gradient in zip(named.items(), self.gradient.split(sizes), strict=True):
+            name = re.sub(r"^rounds\.\d+\.", "", path)  # A round's network is treated as the local one.
             if not parameter.numel():
                 continue
             rows, columns = parameter.shape[-2:]

@@ -1,12 +1,16 @@
 """The untrained model: its radial functions, scales and offsets, all set from the data."""
 
+from itertools import islice
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from symmforce.backends import get_backend
 from symmforce.compute import Compute
-from symmforce.data.batch import batches_of
+from symmforce.data.batch import Batch, batches_of
 from symmforce.model.architecture import Architecture
+from symmforce.model.stage import run
 from symmforce.potential import Potential
 from symmforce.training.dataset import Dataset
 from symmforce.training.examples import Example, ExampleSet
@@ -48,33 +52,36 @@ def random_start(dataset: Dataset, compute: Compute, seed: int) -> Potential:
 
     model.mixing.trust[:, 0] = torch.from_numpy(counts / (counts + TRUSTED_ATOMS)).sqrt()
     model.mixing.proportions.copy_(_proportions(counts, sizes.element_rank - 1, generator))
-    model.radial.start.copy_(
-        _gaussians(sizes, torch.from_numpy(approach.expected), torch.from_numpy(known), generator)
-    )
-    model.radial.scale.fill_(max(1.0, statistics.mean_neighbors) ** -0.5)
+    for network in model.networks:
+        gaussians = _gaussians(sizes, torch.from_numpy(approach.expected), torch.from_numpy(known), generator)
+        network.radial.start.copy_(gaussians)
+        network.radial.scale.fill_(max(1.0, statistics.mean_neighbors) ** -0.5)
+        network.mlp.scale.fill_(ENERGY_SCALE * statistics.force_scale)
     for stack in model.matrices.values():
         stack[0].normal_(0, max(1, stack.shape[-2]) ** -0.5, generator=generator)
-    model.mlp.scale.fill_(ENERGY_SCALE * statistics.force_scale)
     if sizes.zbl:
         set_repulsion(model, approach)
     model.to(compute.device, compute.dtype)
-    standardize(model, dataset, compute, seed)
+    for depth in range(len(model.networks)):
+        standardize(model, depth, dataset, compute, seed)
     set_isolated_atoms(model, dataset.training, compute)
     return model
 
 
-def standardize(model: Potential, dataset: Dataset, compute: Compute, seed: int) -> None:
-    """Set each element's mean and deviation of the features. A rare element leans on those of all."""
+def standardize(model: Potential, depth: int, dataset: Dataset, compute: Compute, seed: int) -> None:
+    """Set each element's mean and deviation of a network's features. A rare element leans on those of all."""
     sizes, elements = model.sizes, len(model.numbers)
     sample = _sample_atoms(dataset.training, elements, seed)
 
     def moments(examples: list[Example]) -> np.ndarray:
         """(elements, 3, features) the sums of 1, x and x²."""
         sums = model.offsets.new_zeros(elements, 3, sizes.features)
-        structures = (e.neighborhoods.of_atoms(sample[e.id]) for e in examples if e.id in sample)
-        for batch in batches_of(structures, compute.device, size=20_000):
-            x = model.features(batch, compute.backend).double()
-            sums.index_add_(0, batch.element, torch.stack([torch.ones_like(x), x, x * x], 1))
+        parts = [e.neighborhoods.surroundings(sample[e.id], depth) for e in examples if e.id in sample]
+        masks = (mask for _, mask in parts)
+        for batch in batches_of((part for part, _ in parts), compute.device, size=20_000):
+            is_sampled = torch.from_numpy(np.concatenate(list(islice(masks, batch.frames))))
+            x = _raw_features(model, depth, batch, compute)[is_sampled].double()
+            sums.index_add_(0, batch.element[is_sampled], torch.stack([torch.ones_like(x), x, x * x], 1))
         return sums.cpu().numpy()
 
     sums = torch.from_numpy(dataset.training.sum(moments))
@@ -87,8 +94,17 @@ def standardize(model: Potential, dataset: Dataset, compute: Compute, seed: int)
     terms = (2 * torch.cat([torch.zeros(sizes.radial), *degrees]) + 1).sqrt().to(mean)  # √(terms in Σ_m)
     # Some features hardly vary in the data, and must not be blown up for the structures where they do.
     floor = terms * (deviation / terms).mean(1, keepdim=True) + 1e-3 * square.mean(1, keepdim=True).sqrt()
-    model.mlp.mean.copy_(mean)
-    model.mlp.gain.copy_(torch.where(floor > 1e-6, 1 / (deviation + floor), 1))
+    mlp = model.networks[depth].mlp
+    mlp.mean.copy_(mean)
+    mlp.gain.copy_(torch.where(floor > 1e-6, 1 / (deviation + floor), 1))
+
+
+def _raw_features(model: Potential, depth: int, batch: Batch, compute: Compute) -> Tensor:
+    local = model.local_stage(get_backend(compute.backend, compute.device).density)
+    if not depth:
+        return local.raw_features(batch)
+    *earlier, last = model.message_stages()[:depth]
+    return last.receive(batch, run([local, *earlier], batch))[1]
 
 
 def _how_well_known(atoms_by_element: np.ndarray) -> np.ndarray:

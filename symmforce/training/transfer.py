@@ -31,9 +31,12 @@ def model_from_parent(parent: Potential, dataset: Dataset, compute: Compute, see
     _copy_repulsion(model, parent, source, is_new, dataset.statistics.shortest)
     if parent.uncertainty is not None:
         model.uncertainty = _widened_uncertainty(parent.uncertainty, source, is_new, model.cutoff)
-    if is_new.any():
-        standardize(model, dataset, compute, seed)
-    for name in ("mlp.mean", "mlp.gain", "offsets", "isolated", "lone_range"):
+    for depth, (network, old) in enumerate(zip(model.networks, parent.networks, strict=True)):
+        if is_new.any():
+            standardize(model, depth, dataset, compute, seed)
+        for name in ("mlp.mean", "mlp.gain"):
+            network.get_buffer(name)[~is_new] = old.get_buffer(name)[source][~is_new]
+    for name in ("offsets", "isolated", "lone_range"):
         model.get_buffer(name)[~is_new] = parent.get_buffer(name)[source][~is_new]
 
     # New elements take up what they can of the energies, and only then do the old offsets move. An isolated
@@ -61,28 +64,30 @@ def _copy_weights(model: Potential, parent: Potential, source: np.ndarray, is_ne
     conversion[0, 0] = 1
     conversion[1 + np.arange(len(trust)), 1 + source] = ratio[:, 0]
     conversion = conversion[: model.mixing.stack, : parent.mixing.stack]
-    model.radial.change.copy_(torch.einsum("ac,bd,cdk->abk", conversion, conversion, parent.radial.change))
-    for name in ("mlp.bias", "mlp.output"):
-        model.get_parameter(name).copy_(conversion @ parent.get_parameter(name))
+    for network, old in zip(model.networks, parent.networks, strict=True):
+        network.radial.change.copy_(torch.einsum("ac,bd,cdk->abk", conversion, conversion, old.radial.change))
+        for name in ("mlp.bias", "mlp.output"):
+            network.get_parameter(name).copy_(conversion @ old.get_parameter(name))
+        for name in ("radial.scale", "mlp.scale"):
+            network.get_buffer(name).copy_(old.get_buffer(name))
     rank = parent.sizes.element_rank
     for name, stack in model.matrices.items():
         stack.zero_()[:rank] = parent.matrices[name]
     model.mixing.proportions.zero_()[:, : rank - 1] = ratio * parent.mixing.proportions[source]
     if model.sizes.element_rank > rank:
         model.mixing.proportions[is_new, rank - 1 :] = torch.eye(int(is_new.sum())).to(trust)
-    for name in ("radial.scale", "mlp.scale"):
-        model.get_buffer(name).copy_(parent.get_buffer(name))
 
 
 def _copy_gaussians(model: Potential, parent: Potential, source: np.ndarray, is_new: Tensor) -> None:
     """A new pair gets those of its source pair, stretched to start where its own distances do."""
     is_new_pair = is_new[:, None] | is_new
-    inner = model.radial.start[..., 2 * model.sizes.radial, None]
+    inner = model.radial.start[..., 2 * model.sizes.radial, None].clone()
     outer = OUTERMOST * model.cutoff
-    weight, log_eta, centers = parent.radial.start[source][:, source].chunk(3, 2)
-    stretch = torch.where(is_new_pair[..., None], (outer - inner) / (outer - centers[..., :1]), 1)
-    centers = centers + (1 - stretch) * (outer - centers)
-    model.radial.start.copy_(torch.cat([weight, log_eta - 2 * stretch.log(), centers], 2))
+    for network, old in zip(model.networks, parent.networks, strict=True):
+        weight, log_eta, centers = old.radial.start[source][:, source].chunk(3, 2)
+        stretch = torch.where(is_new_pair[..., None], (outer - inner) / (outer - centers[..., :1]), 1)
+        centers = centers + (1 - stretch) * (outer - centers)
+        network.radial.start.copy_(torch.cat([weight, log_eta - 2 * stretch.log(), centers], 2))
 
 
 def _copy_repulsion(

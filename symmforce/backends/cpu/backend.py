@@ -9,7 +9,7 @@ from symmforce.backends.cpu import density as density_kernels
 from symmforce.backends.cpu.batches import FusedModel
 from symmforce.backends.cpu.compiler.kernel import Form, compiled
 from symmforce.backends.cpu.kernels.density import DensityForm, density_sums
-from symmforce.backends.cpu.kernels.sites import SiteForm, sites
+from symmforce.backends.cpu.kernels.sites import passes, sites
 from symmforce.backends.interface import BoundModel, Engine
 from symmforce.backends.reference import ReferenceBackend
 from symmforce.backends.weights import is_fused
@@ -27,7 +27,7 @@ class CpuBackend(ReferenceBackend):
         kernels: list[tuple[Callable, Form]] = [
             (density_sums, DensityForm(sizes.l_max, sizes.radial, axes=3, parts=1))
         ]
-        kernels += [(sites, SiteForm.of(sizes, parts)) for parts in (1, 2)]
+        kernels += [(sites, form) for parts in (1, 2) for form in passes(sizes, parts)]
         in_background(lambda: [compiled(function, form, compute.numpy_dtype) for function, form in kernels])
 
     def density(self, vectors: Tensor, radial: Tensor, edges: Edges[Tensor]) -> Tensor:

@@ -1,83 +1,23 @@
 """A model on the CPU's fused kernels, for batches and for training."""
 
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from symmforce.backends.cpu.compiler.kernel import Call, aligned_zeros, compiled
+from symmforce.backends.cpu.compiler.kernel import Call, compiled
 from symmforce.backends.cpu.kernels.forces import ForceForm, sum_forces
-from symmforce.backends.cpu.kernels.mlp import BLOCK
-from symmforce.backends.cpu.kernels.sites import SiteForm, sites
-from symmforce.backends.cpu.packing import PackedModel
-from symmforce.backends.cpu.team import team
+from symmforce.backends.cpu.packing import PackedNetwork
+from symmforce.backends.cpu.passes import Passes, SiteInputs
 from symmforce.backends.interface import BoundModel, Meanwhile, Pullback
 from symmforce.data.batch import Batch
 from symmforce.model.definition import Model
 from symmforce.model.outputs import Outputs
 
-ATOM_COST = 40  # An atom's invariants and MLP take about as long as this many edges.
-TASKS_PER_THREAD = (
-    8  # at most, in a forward pass. Small tasks even out threads that start at different times.
-)
-_NO_EDGES = np.zeros(0, np.int32)
-
-
-class SiteInputs:
-    """Atoms with their edges as in a `Batch`, and the order in which the kernel takes them."""
-
-    def __init__(self, vectors: np.ndarray, first: np.ndarray, pair: np.ndarray, element: np.ndarray) -> None:
-        self.vectors = vectors
-        counts = first[1:] - first[:-1]
-        atoms = element.argsort(kind="stable")
-        self.indices = {"first": first, "pair": pair, "element": element, "atoms": atoms}
-        self.most_edges = int(counts.max(initial=0))
-        self._cost = (counts[atoms] + ATOM_COST).cumsum()
-
-    def __len__(self) -> int:
-        return len(self._cost)
-
-    @classmethod
-    def of(cls, batch: Batch) -> "SiteInputs":
-        return cls(*map(_array, (batch.vectors, batch.first, batch.pair, batch.element)))
-
-    def shares(self, most: int) -> list[tuple[int, int]]:
-        """The starts and stops of up to so many tasks of equal cost."""
-        count = min(most, len(self) // BLOCK)
-        inner = self._cost.searchsorted(np.arange(1, count) * (self._cost[-1] / count)) if count > 1 else ()
-        return list(pairwise([0, *map(int, inner), len(self)]))
-
-
-class SiteKernel:
-    """One form of the kernel `sites`, with a workspace for each thread."""
-
-    def __init__(self, packed: PackedModel, form: SiteForm) -> None:
-        self.call = packed.call(sites, form)
-        self._form = form
-        self._packed = packed
-        self._most_edges = -1
-
-    def make_room(self, most_edges: int, threads: int) -> None:
-        """For atoms of up to so many edges."""
-        if most_edges > self._most_edges or threads > len(self.call.arguments["workspace"]):
-            self._most_edges = most_edges + most_edges // 8
-            workspace = aligned_zeros(
-                (threads, self._form.workspace_size(self._most_edges)), self._packed.dtype
-            )
-            member_size = self._form.member_size(self._most_edges)
-            self.call.set(workspace=workspace, workspace_row=workspace.shape[1], member_size=member_size)
-
-    def run(self, inputs: SiteInputs, most_tasks: int, meanwhile: Meanwhile = None, **arguments: Any) -> int:
-        """Share all atoms out in tasks, and return the number of those."""
-        threads = self._packed.threads
-        self.make_room(inputs.most_edges, threads)
-        self.call.set(**inputs.indices, **arguments)
-        tasks = [(self.call, *share) for share in inputs.shares(most_tasks if threads > 1 else 1)]
-        team(threads).run(tasks, meanwhile)
-        return len(tasks)
+# At most, in a forward pass. Small tasks even out threads that start at different times.
+TASKS_PER_THREAD = 8
 
 
 class FusedModel(BoundModel):
@@ -89,14 +29,13 @@ class FusedModel(BoundModel):
     def __init__(self, model: Model, threads: int | None = None) -> None:
         super().__init__(model)
         self.threads = threads or torch.get_num_threads()
-        self.packed = PackedModel(model, self.threads)
+        self.networks = [PackedNetwork(model, depth, self.threads) for depth in range(len(model.networks))]
+        self.dtype = self.networks[0].dtype
         self.offsets = model.offsets.numpy()  # (elements,) eV, which the kernels leave out
-        self._plain = SiteKernel(self.packed, SiteForm.of(model.sizes, parts=1))
-        self._lone_atoms = None  # one atom of each element, with no edges
+        self._plain = Passes(self.networks, model.sizes, parts=1)
+        self._lone_atoms = None
         if model.lone_range.any():
-            element = np.arange(len(model.numbers), dtype=np.int64)
-            first = np.zeros(len(element) + 1, np.int64)
-            self._lone_atoms = SiteInputs(np.zeros((0, 3), self.packed.dtype), first, _NO_EDGES, element)
+            self._lone_atoms = _inputs_of(Batch.lone_atoms(len(model.numbers), model.isolated))
         self._repack()
 
     def __reduce__(self) -> tuple:
@@ -105,20 +44,20 @@ class FusedModel(BoundModel):
 
     def __call__(self, batch: Batch) -> Outputs[Tensor]:
         if not torch.is_grad_enabled():
-            return self._forward(SiteInputs.of(batch), batch)[0].map(torch.from_numpy)
+            return self._forward(_inputs_of(batch))[0].map(torch.from_numpy)
         return Outputs(*_FusedFunction.apply(self, batch, *self.model.parameters()))
 
     def with_novelty(self, batch: Batch) -> tuple[Outputs[Tensor], Tensor]:
-        outputs, novelty = self._forward(SiteInputs.of(batch), batch, wants_novelty=True)
+        outputs, novelty = self._forward(_inputs_of(batch), wants_novelty=True)
         return outputs.map(torch.from_numpy), torch.from_numpy(novelty)
 
     def with_pullback(
         self, batch: Batch, meanwhile: Meanwhile = None
     ) -> tuple[Outputs[np.ndarray], Pullback]:
         self._repack()
-        inputs = SiteInputs.of(batch)
-        outputs = self._forward(inputs, batch, meanwhile=meanwhile)[0]
-        return outputs, lambda cotangents: torch.from_numpy(self._backward(inputs, batch, cotangents))
+        inputs = _inputs_of(batch)
+        outputs = self._forward(inputs, meanwhile=meanwhile)[0]
+        return outputs, lambda cotangents: torch.from_numpy(self._backward(inputs, cotangents))
 
     def evaluate_sites(
         self,
@@ -128,67 +67,81 @@ class FusedModel(BoundModel):
         meanwhile: Meanwhile = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The site energies without their offsets, and the novelties. It writes g to `vectors_bar`."""
-        energy, novelty = np.zeros((2, len(inputs)), self.packed.dtype)
-        results = {"energy": energy, "novelty": novelty, "vectors_bar": vectors_bar}
-        tasks = TASKS_PER_THREAD * self.threads
-        self._plain.run(
-            inputs, tasks, meanwhile, vectors=inputs.vectors, wants_novelty=wants_novelty, **results
-        )
-        return energy, novelty
+        energies = np.zeros((len(self.networks), len(inputs)), self.dtype)
+        novelty = np.zeros(len(inputs), self.dtype)
+        gradients = [vectors_bar, *(np.zeros_like(vectors_bar) for _ in self.networks[1:])]
+        shared = {"vectors": inputs.vectors, "wants_novelty": wants_novelty, "novelty": novelty}
+        by_depth = [
+            shared | {"energy": energy, "vectors_bar": gradient}
+            for energy, gradient in zip(energies, gradients, strict=True)
+        ]
+        self._plain.run(inputs, TASKS_PER_THREAD * self.threads, by_depth, meanwhile)
+        for gradient in gradients[1:]:
+            vectors_bar += gradient
+        return energies.sum(0), novelty
 
     @cached_property
-    def _dual(self) -> SiteKernel:
-        self.packed.add_gradient_arrays()
-        return SiteKernel(self.packed, SiteForm.of(self.model.sizes, parts=2))
+    def _dual(self) -> tuple[Passes, np.ndarray]:
+        """The dual kernels, and the array for the gradient in all parameters, end to end."""
+        sizes = {name: parameter.numel() for name, parameter in self.model.named_parameters()}
+        ends = np.cumsum(list(sizes.values()))
+        gradient = np.zeros(ends[-1], self.dtype)
+        for network in self.networks:
+            network.add_gradient_arrays(dict(zip(sizes, np.split(gradient, ends[:-1]), strict=True)))
+        return Passes(self.networks, self.model.sizes, parts=2), gradient
 
     @cached_property
     def _sum_forces(self) -> Call:
-        return Call(compiled(sum_forces, ForceForm(), self.packed.dtype))
+        return Call(compiled(sum_forces, ForceForm(), self.dtype))
 
     def _repack(self) -> None:
-        self.packed.refresh()
+        for network in self.networks:
+            network.refresh()
         if self._lone_atoms is not None:  # This is `Model.lone`.
-            lone = self.packed.arrays["lone"]
+            lone = self.networks[0].arrays["lone"]
             lone.fill(0)
-            lone[:] = (
-                self.model.isolated.numpy()
-                - self.evaluate_sites(self._lone_atoms, self._lone_atoms.vectors)[0]
-            )
+            found, _ = self.evaluate_sites(self._lone_atoms, self._lone_atoms.vectors)
+            lone[:] = self.model.isolated.numpy() - found
 
     def _forward(
-        self, inputs: SiteInputs, batch: Batch, wants_novelty: bool = False, meanwhile: Meanwhile = None
+        self, inputs: SiteInputs, wants_novelty: bool = False, meanwhile: Meanwhile = None
     ) -> tuple[Outputs[np.ndarray], np.ndarray]:
         vectors_bar = np.empty_like(inputs.vectors)
         energy, novelty = self.evaluate_sites(inputs, vectors_bar, wants_novelty, meanwhile)
         forces, strain = (np.zeros((len(inputs), columns), energy.dtype) for columns in (3, 6))
-        self._sum_forces.set(
-            first=inputs.indices["first"], neighbor=_array(batch.neighbor), vectors=inputs.vectors
-        )
+        self._sum_forces.set(first=inputs.first, neighbor=inputs.neighbor, vectors=inputs.vectors)
         self._sum_forces.set(vectors_bar=vectors_bar, forces=forces, strain=strain)
         self._sum_forces(0, len(inputs))
-        return Outputs(energy + self.offsets[inputs.indices["element"]], forces, strain), novelty
+        return Outputs(energy + self.offsets[inputs.element], forces, strain), novelty
 
-    def _backward(self, inputs: SiteInputs, batch: Batch, cotangents: Outputs[np.ndarray]) -> np.ndarray:
-        by_output = cotangents.energies, cotangents.forces, cotangents.strain_gradients
-        tasks = self._add_gradient(inputs, _array(batch.neighbor), by_output)
-        if self._lone_atoms is not None:  # The lone-atom term falls by what the network gives those atoms.
-            by_output = -self.packed.lone_bar.sum(0), np.zeros(0), np.zeros(0)
-            tasks = max(tasks, self._add_gradient(self._lone_atoms, _NO_EDGES, by_output))
-            self.packed.lone_bar.fill(0)
-        return self.packed.take_gradient(tasks)
+    def _backward(self, inputs: SiteInputs, cotangents: Outputs[np.ndarray]) -> np.ndarray:
+        """The gradient in all parameters, end to end. The next call overwrites it."""
+        tasks = self._add_gradient(
+            inputs, cotangents.energies, cotangents.forces, cotangents.strain_gradients
+        )
+        if self._lone_atoms is not None:  # The lone-atom term falls by what the networks give those atoms.
+            lone_bar = self.networks[0].lone_bar
+            tasks = max(
+                tasks, self._add_gradient(self._lone_atoms, -lone_bar.sum(0), np.zeros(0), np.zeros(0))
+            )
+            lone_bar.fill(0)
+        _, gradient = self._dual
+        gradient.fill(0)
+        for network in self.networks:
+            network.unpack_gradient(tasks)
+        return gradient
 
-    def _add_gradient(
-        self, inputs: SiteInputs, neighbor: np.ndarray, cotangents: tuple[np.ndarray, ...]
-    ) -> int:
+    def _add_gradient(self, inputs: SiteInputs, *cotangents: np.ndarray) -> int:
         """Each thread gets one task with its own gradient, so that the sums are the same in every run."""
-        arrays = (np.ascontiguousarray(array, self.packed.dtype) for array in cotangents)
-        bars: dict[str, Any] = dict(zip(("energy_bar", "forces_bar", "strain_bar"), arrays, strict=True))
-        vectors = inputs.vectors, np.empty_like(inputs.vectors)
-        return self._dual.run(inputs, self.threads, vectors=vectors, neighbor=neighbor, **bars)
+        arrays = (np.ascontiguousarray(array, self.dtype) for array in cotangents)
+        given: dict[str, Any] = dict(zip(("energy_bar", "forces_bar", "strain_bar"), arrays, strict=True))
+        given |= {"vectors": (inputs.vectors, np.empty_like(inputs.vectors)), "neighbor": inputs.neighbor}
+        return self._dual[0].run(inputs, self.threads, [given] * len(self.networks))
 
 
-def _array(tensor: Tensor) -> np.ndarray:
-    return tensor.contiguous().numpy()
+def _inputs_of(batch: Batch) -> SiteInputs:
+    tensors = batch.vectors, batch.first, batch.pair, batch.element, batch.neighbor
+    return SiteInputs(*(tensor.contiguous().numpy() for tensor in tensors))
 
 
 class _FusedFunction(torch.autograd.Function):

@@ -8,12 +8,12 @@ import numpy as np
 from ase import Atoms
 from numba import typeof
 
-from symmforce.backends.cpu.batches import FusedModel, SiteKernel
+from symmforce.backends.cpu.batches import FusedModel
 from symmforce.backends.cpu.compiler.kernel import Call
-from symmforce.backends.cpu.kernels.sites import SiteForm
 from symmforce.backends.cpu.loops import dynamics
 from symmforce.backends.cpu.loops.dynamics import AWAITS_FORCES, STEP, Geometry, Integration
 from symmforce.backends.cpu.loops.tiles import STOP, TILE, SharedState, TileBuffers, tile_buffers
+from symmforce.backends.cpu.passes import Passes
 from symmforce.backends.cpu.verlet_list import CpuVerletList
 from symmforce.backends.integrator import MAX_MOVE, Motion
 from symmforce.backends.interface import Engine
@@ -35,7 +35,7 @@ class _Setup(NamedTuple):
     verlet: CpuVerletList
     shared: SharedState
     threads: int
-    calls: tuple[Call, Call]  # They keep alive what `shared.tables` points to.
+    calls: list[Call]  # They keep alive what `shared.tables` points to.
 
 
 class CpuEngine(Engine):
@@ -51,7 +51,7 @@ class CpuEngine(Engine):
         self.builds = 0
         self.clock: np.ndarray | None = None
         self._fused = FusedModel(model.frozen(compute), threads=1)
-        self._sites: SiteKernel | None = None
+        self._passes: Passes | None = None
         self._formula = (
             model.uncertainty.formula() if model.uncertainty else UncertaintyFormula(np.zeros(0), 0.0)
         )
@@ -62,7 +62,7 @@ class CpuEngine(Engine):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, perhaps in another process, finds the kernel and makes its list anew."""
-        return vars(self) | {"_setup": None, "_loop": None, "_sites": None}
+        return vars(self) | {"_setup": None, "_loop": None, "_passes": None}
 
     def __call__(
         self, atoms: Atoms, location: str = "the structure", stresses: bool = False
@@ -125,32 +125,34 @@ class CpuEngine(Engine):
         verlet = CpuVerletList(atoms, self.numbers, self.cutoff, location)
         threads = max(1, min(self.threads, len(atoms) // (2 * TILE)))
         count = BUFFERS_PER_THREAD * threads if threads > 1 else 1
-        buffers = tile_buffers(count, verlet.most_candidates, self._fused.packed.dtype)
-        calls = self._calls_on(buffers, verlet.most_candidates, threads)
+        buffers = tile_buffers(count, verlet.most_candidates, self._fused.dtype)
+        calls = self._calls_on(buffers, len(atoms), verlet.most_candidates, threads)
         shared = SharedState(
             points=verlet.points,
             candidates=verlet.candidates,
             buffers=buffers,
             offsets=self._fused.offsets,
             cutoff=float(self.cutoff),
-            kernel=calls[0].kernel.address,
-            tables=(calls[0].table_address, calls[1].table_address),
+            calls=np.array([(call.kernel.address, call.table_address) for call in calls], np.int64),
         )
         self.builds += 1
         return _Setup(verlet, shared, threads, calls)
 
-    def _calls_on(self, buffers: TileBuffers, most_edges: int, threads: int) -> tuple[Call, Call]:
-        """The kernel `sites` on the tiles' buffers, without the novelty and with it."""
-        if self._sites is None:
-            form = SiteForm.of(self._fused.model.sizes, parts=1, is_timed=self.clock is not None)
-            self._sites = SiteKernel(self._fused.packed, form)
-        self._sites.make_room(most_edges, threads)
-        kernel = self._sites.call.kernel
-        given = self._sites.call.arguments | {"atoms": np.arange(len(buffers.first), dtype=np.int64)}
-        given |= {name: array for name, array in buffers._asdict().items() if name in kernel.declared}
+    def _calls_on(self, buffers: TileBuffers, atoms: int, most_edges: int, threads: int) -> list[Call]:
+        """`SharedState.calls`, on the tiles' buffers."""
+        if self._passes is None:
+            fused = self._fused
+            self._passes = Passes(fused.networks, fused.model.sizes, parts=1, is_timed=self.clock is not None)
+        self._passes.make_room(atoms, most_edges, threads)
+        own = buffers._asdict() | {"atoms": np.arange(len(buffers.first), dtype=np.int64)}
         if self.clock is not None:
-            given["clock"] = self.clock
-        return Call(kernel, **given, wants_novelty=0), Call(kernel, **given, wants_novelty=1)
+            own["clock"] = self.clock
+
+        def on_buffers(call: Call, wants_novelty: int) -> Call:
+            taken = {name: array for name, array in own.items() if name in call.kernel.declared}
+            return Call(call.kernel, **call.arguments | taken, wants_novelty=wants_novelty)
+
+        return [on_buffers(call, 0) for call in self._passes.calls] + [on_buffers(self._passes.calls[-1], 1)]
 
 
 def _for_kernel(array: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from symmforce.backends.autograd import fused_density
 from symmforce.backends.gpu.engine import GpuEngine
 from symmforce.backends.interface import Engine
 from symmforce.backends.reference import ReferenceBackend
-from symmforce.backends.weights import is_fused
+from symmforce.backends.weights import is_local
 from symmforce.compute import Compute
 from symmforce.model.definition import Model
 from symmforce.model.density import Edges
@@ -20,4 +20,4 @@ class GpuBackend(ReferenceBackend):
         return fused_density(launchers, vectors, radial, edges)
 
     def engine(self, model: Model, compute: Compute) -> Engine:
-        return GpuEngine(model, compute) if is_fused(model) else super().engine(model, compute)
+        return GpuEngine(model, compute) if is_local(model) else super().engine(model, compute)

@@ -88,6 +88,11 @@ def smooth_cutoff(distance: Lanes, inverse_cutoff: Real) -> tuple[Lanes, Lanes]:
     return value, -2 * inverse_cutoff * value * x * pole * pole
 
 
+def gaussian(parameters: Grid, distance: Lanes, k: Span) -> Lanes:
+    offset = distance - parameters[CENTER, k]
+    return exp(clamp(-parameters[ETA, k] * offset * offset, high=80.0))
+
+
 @dataclass(frozen=True)
 class AtomEdges:
     """One atom's edges. `given` holds the `edge_arguments`, and `memory` has `room_for_edges`."""
@@ -128,21 +133,12 @@ class AtomEdges:
             parameters = self.given.radial[self.given.pair[edge]]
             distance, envelope = chunk.distance[lane], chunk.envelope[lane]
             for k in spans(parameters.shape[1]):
-                offset = distance - parameters[CENTER, k]
-                gaussian = exp(clamp(-parameters[ETA, k] * offset * offset, high=80.0))
-                chunk.gaussians[lane, k] = gaussian
-                chunk.radial[lane, k] = parameters[WEIGHT, k] * envelope * gaussian
+                chunk.gaussians[lane, k] = bell = gaussian(parameters, distance, k)
+                chunk.radial[lane, k] = parameters[WEIGHT, k] * envelope * bell
 
     def sum_density(self, density: Grid) -> None:
         """Write density[lm, k]."""
-        chunk = self._chunk(0)
-        size = self._chunk_size
-
-        def factors(lm: int, slot: Integer) -> tuple[Lanes, Grid]:
-            offset, lane = slot // CHUNK * size, slot % CHUNK
-            return chunk.harmonics.moved(offset + lane)[lm, 0], chunk.radial.moved(offset)[lane]
-
-        sum_products([density[lm] for lm in range(density.shape[0])], self._range()[1], factors)
+        self._add_density(density, accumulate=False)
 
     def pull_back(
         self, density_bar: Grid, scratch: EdgeScratch, vectors_bar: Grid | None, radial_bar: Grid | None
@@ -150,17 +146,36 @@ class AtomEdges:
         """Write the gradient in the vectors and add that in the radial parameters, whichever is given."""
         for chunk, first, count in self.chunks():
             matmul(scratch.radial_bar, chunk.harmonics.T, density_bar, CHUNK, density_bar.shape[0], False)
+            turns = vectors_bar is not None and self.l_max > 0
+            if turns:
+                _pull_harmonics(chunk, density_bar, scratch)
             for lane in loop(count):
+                self._pull_weights(chunk, lane, first + lane, density_bar, scratch, turns)
                 pair = self.given.pair[first + lane]
                 parameters_bar = None if radial_bar is None else radial_bar[pair]
                 slope = _pull_radial(chunk, lane, self.given.radial[pair], scratch.radial_bar, parameters_bar)
                 if vectors_bar is not None:
                     chunk.distance_bar[lane] += slope
             if vectors_bar is not None:
-                self._pull_geometry(chunk, density_bar, scratch)
+                self._pull_geometry(chunk, scratch)
                 for lane in loop(count):
                     for axis in range(vectors_bar.shape[1]):
                         vectors_bar[first + lane, axis] = scratch.vectors_bar[axis, lane].highest
+
+    def _add_density(self, density: Grid, accumulate: bool) -> None:
+        chunk = self._chunk(0)
+        size = self._chunk_size
+
+        def factors(lm: int, slot: Integer) -> tuple[Lanes, Grid]:
+            offset, lane = slot // CHUNK * size, slot % CHUNK
+            return chunk.harmonics.moved(offset + lane)[lm, 0], chunk.radial.moved(offset)[lane]
+
+        sum_products([density[lm] for lm in range(density.shape[0])], self._range()[1], factors, accumulate)
+
+    def _pull_weights(
+        self, chunk: Chunk, lane: Integer, edge: Index, density_bar: Grid, scratch: EdgeScratch, turns: bool
+    ) -> None:
+        """Edges that have weights correct `radial_bar` here and, if `turns`, add to `harmonics_bar`."""
 
     @property
     def _chunk_size(self) -> int:
@@ -199,7 +214,7 @@ class AtomEdges:
         chunk.envelope[EDGES] = smooth * rise
         chunk.envelope_slope[EDGES] = smooth_slope * rise + smooth * rise_slope
 
-    def _pull_geometry(self, chunk: Chunk, density_bar: Grid, scratch: EdgeScratch) -> None:
+    def _pull_geometry(self, chunk: Chunk, scratch: EdgeScratch) -> None:
         """g = r̄·u + (ū - u·(u·ū)) / r, since only the part of ū across u turns the direction."""
         if self.given.vectors.shape[1] == 1:
             scratch.vectors_bar[0, EDGES] = chunk.distance_bar[EDGES]
@@ -208,15 +223,12 @@ class AtomEdges:
         turn = [zeros(CHUNK)] * 3
         if self.l_max:
             inverse = 1 / chunk.distance[EDGES]
-            turn = [part * inverse for part in self._unit_bar(chunk, density_bar, scratch)]
+            turn = [part * inverse for part in self._unit_bar(chunk, scratch)]
         along = chunk.distance_bar[EDGES] - dot(zip(unit, turn, strict=True))
         for axis in range(3):
             scratch.vectors_bar[axis, EDGES] = along * unit[axis] + turn[axis]
 
-    def _unit_bar(self, chunk: Chunk, density_bar: Grid, scratch: EdgeScratch) -> list[Lanes]:
-        harmonics, radial = density_bar.shape
-        transpose(scratch.radial_by_k, chunk.radial)
-        matmul(scratch.harmonics_bar[1:], density_bar[1:], scratch.radial_by_k, harmonics - 1, radial, False)
+    def _unit_bar(self, chunk: Chunk, scratch: EdgeScratch) -> list[Lanes]:
         table = gradient_coefficients(self.l_max)
         unit_bar = [zeros(CHUNK)] * 3
         for lower in range(self.l_max**2):
@@ -227,6 +239,12 @@ class AtomEdges:
                 if terms:
                     unit_bar[axis] = dot([(dot(terms), chunk.harmonics[lower, EDGES])], unit_bar[axis])
         return unit_bar
+
+
+def _pull_harmonics(chunk: Chunk, density_bar: Grid, scratch: EdgeScratch) -> None:
+    harmonics, radial = density_bar.shape
+    transpose(scratch.radial_by_k, chunk.radial)
+    matmul(scratch.harmonics_bar[1:], density_bar[1:], scratch.radial_by_k, harmonics - 1, radial, False)
 
 
 def _pull_radial(

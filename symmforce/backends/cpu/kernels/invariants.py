@@ -38,6 +38,8 @@ class Matrices(NamedTuple):
     mix: Grid
     first_layer: Grid
     deeper: Grid
+    send: Grid  # This and the next belong to the next round. They are empty if there is none.
+    send_angular: Grid
 
 
 def invariant_shapes(sizes: Architecture) -> tuple[AtomState, InvariantScratch]:

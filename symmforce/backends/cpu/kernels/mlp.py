@@ -1,11 +1,11 @@
 """`model.AtomicMLP` for a block of atoms that share their matrices, and its pullback."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from symmforce.backends.cpu.compiler.grids import Grid, spans
 from symmforce.backends.cpu.compiler.lanes import Lanes, Real, clamp, exp, multiply_add, widened
-from symmforce.backends.cpu.compiler.tracing import Index, Integer, loop
+from symmforce.backends.cpu.compiler.tracing import Index, Integer, builder, loop, trace
 from symmforce.backends.cpu.kernels.algebra import ROW_TILE, inner_product, matmul
 from symmforce.backends.cpu.kernels.invariants import Matrices
 from symmforce.model.architecture import Architecture
@@ -22,6 +22,8 @@ class Layers(NamedTuple):
     hidden: Any  # after SiLU
     hidden_slope: Any
     hidden_bar: Any
+    sent: Any  # the next round's context and gates, if there is one
+    sent_bar: Any
     heads: Any  # of the uncertainty
     energy: Any
 
@@ -38,19 +40,28 @@ class Block(NamedTuple):
             yield member, atom, self.given.element[atom]
 
     def seed(self, atom: Index) -> Real:
-        """The cotangent of an atom's energy. It is 1, and in the dual form it has a tangent."""
-        if not hasattr(self.given, "energy_bar"):
-            return 1.0
-        return Lanes(widened(1.0, 1) + self.given.energy_bar[atom].parts)
+        """The cotangent of an atom's energy. It is 1, or 0 for a ghost. The dual form gives it a tangent."""
+        if hasattr(self.given, "energy_bar"):
+            return Lanes(widened(1.0, 1) + self.given.energy_bar[atom].parts)
+        if hasattr(self.given, "first_ghost"):
+            return Lanes([builder().uitofp(atom < self.given.first_ghost, trace().real)])
+        return 1.0
 
 
-def layer_shapes(sizes: Architecture) -> Layers:
+def layer_shapes(sizes: Architecture, sends: bool) -> Layers:
     features, hidden = (BLOCK, sizes.features), (sizes.layers, BLOCK, sizes.hidden)
-    return Layers(features, features, hidden, hidden, hidden, (BLOCK, HEADS), (BLOCK,))
+    sent = BLOCK, sizes.sent if sends else 0
+    return Layers(features, features, hidden, hidden, hidden, sent, sent, (BLOCK, HEADS), (BLOCK,))
 
 
-def mlp_forward(layers: Layers, sizes: Architecture, block: Block, weights: Matrices) -> None:
-    """From the features to the last hidden layer. The features are standardised in place."""
+def mlp_forward(
+    layers: Layers,
+    sizes: Architecture,
+    block: Block,
+    weights: Matrices,
+    context: Callable[[Index], Grid] | None,
+) -> None:
+    """From the features to the last hidden layer and to `sent`. The features are standardised in place."""
     given = block.given
     for member, _, element in block.members():
         features, mean, gain = layers.features[member], given.mean[element], given.gain[element]
@@ -59,12 +70,16 @@ def mlp_forward(layers: Layers, sizes: Architecture, block: Block, weights: Matr
     for layer in range(sizes.layers):
         source = layers.hidden[layer - 1] if layer else layers.features
         matmul(layers.hidden[layer], source, _matrix(weights, layer), block.size, source.shape[1], False)
-        for member, _, element in block.members():
+        for member, atom, element in block.members():
             for h in spans(sizes.hidden):
                 x = layers.hidden[layer, member, h] + given.bias[element, layer, h]
+                if context and not layer:
+                    x += context(atom)[h]
                 sigmoid = 1 / (1 + exp(clamp(-x, high=40.0)))
                 layers.hidden[layer, member, h] = x * sigmoid
                 layers.hidden_slope[layer, member, h] = sigmoid * (1 + x * (1 - sigmoid))
+    if layers.sent.shape[1]:
+        matmul(layers.sent, layers.hidden[sizes.layers - 1], weights.send, block.size, sizes.hidden, False)
 
 
 def read_out(layers: Layers, sizes: Architecture, block: Block) -> None:
@@ -84,14 +99,18 @@ def write_novelty(layers: Layers, sizes: Architecture, block: Block) -> None:
 
 
 def mlp_backward(layers: Layers, sizes: Architecture, block: Block, transposes: Matrices) -> None:
-    """From the seeds to `hidden_bar`, the cotangents before each SiLU, and to `features_bar`."""
-    given = block.given
+    """From the seeds and `sent_bar` to `hidden_bar`, the cotangents before each SiLU, and `features_bar`."""
+    given, sent = block.given, layers.sent.shape[1]
+    if sent:
+        matmul(layers.hidden_bar[sizes.layers - 1], layers.sent_bar, transposes.send, block.size, sent, False)
     for layer in reversed(range(sizes.layers)):
         hidden_bar = layers.hidden_bar[layer]
         for member, atom, element in block.members():
             for h in spans(sizes.hidden):
                 is_last = layer == sizes.layers - 1
-                unit_bar = block.seed(atom) * given.head[element, h] if is_last else hidden_bar[member, h]
+                unit_bar = hidden_bar[member, h] if sent or not is_last else None
+                if is_last:
+                    unit_bar = multiply_add(block.seed(atom), given.head[element, h], unit_bar)
                 hidden_bar[member, h] = unit_bar * layers.hidden_slope[layer, member, h]
         source_bar = layers.hidden_bar[layer - 1] if layer else layers.features_bar
         matmul(source_bar, hidden_bar, _matrix(transposes, layer), block.size, sizes.hidden, False)
@@ -116,6 +135,9 @@ def add_mlp_gradient(
             block.size,
             True,
         )
+    if layers.sent.shape[1]:
+        last_hidden = layers.hidden[sizes.layers - 1]
+        matmul(matrices_bar.send, last_hidden.T, layers.sent_bar, sizes.hidden, block.size, True)
     for member, atom, element in block.members():
         seed = block.seed(atom)
         bar.constant[element] += block.given.energy_bar[atom]

@@ -25,6 +25,8 @@ class Packed(NamedTuple):
     mix: Any
     first_layer: Any
     deeper: Any
+    send: Any
+    send_angular: Any
     radial: Any
     bias: Any
     head: Any
@@ -33,7 +35,7 @@ class Packed(NamedTuple):
     lone: Any
 
 
-def packed_shapes(sizes: Architecture) -> Packed:
+def packed_shapes(sizes: Architecture, sends: bool) -> Packed:
     """The shape of each for one set of matrices, one pair or one element."""
     channels = sizes.channels if sizes.l_max else 0
     return Packed(
@@ -41,6 +43,8 @@ def packed_shapes(sizes: Architecture) -> Packed:
         mix=(3 * sizes.products, sizes.l_product + 1, channels, channels),
         first_layer=(sizes.features, sizes.hidden),
         deeper=(sizes.layers - 1, sizes.hidden, sizes.hidden),
+        send=(sizes.hidden, sizes.sent if sends else 0),
+        send_angular=(2 * sizes.l_message if sends else 0, sizes.radial, sizes.radial),
         radial=(3, sizes.radial),
         bias=(sizes.layers, sizes.hidden),
         head=(sizes.hidden,),
@@ -50,9 +54,9 @@ def packed_shapes(sizes: Architecture) -> Packed:
     )
 
 
-def packed_arguments(sizes: Architecture) -> dict[str, Any]:
+def packed_arguments(sizes: Architecture, sends: bool) -> dict[str, Any]:
     """The packed weights, the transposes of their matrices, and their gradients with a row for each task."""
-    shapes = packed_shapes(sizes)._asdict()
+    shapes = packed_shapes(sizes, sends)._asdict()
     declared: dict[str, Any] = {"gradient_row": int}
     for name, shape in shapes.items():
         declared[name] = declared[f"{name}_bar"] = Array((0, *shape))
@@ -62,22 +66,28 @@ def packed_arguments(sizes: Architecture) -> dict[str, Any]:
     return declared
 
 
-# The kernels' names for the parameters of a model.
-PARAMETERS = {
-    "mixing.proportions": "proportions",
-    "radial.change": "change",
-    "invariants.embed": "embed_stack",
-    "invariants.mix": "mix_stack",
-    "mlp.first": "first_layer_stack",
-    "mlp.deeper": "deeper_stack",
-    "mlp.bias": "bias_stack",
-    "mlp.output": "output_stack",
-}
+def parameter_names(sizes: Architecture, depth: int) -> dict[str, str]:
+    """The model's parameters that the network at a depth is packed from, by the kernels' names for them."""
+    own = f"rounds.{depth - 1}." if depth else ""
+    names = {
+        "proportions": "mixing.proportions",
+        "change": f"{own}radial.change",
+        "embed_stack": f"{own}invariants.embed",
+        "mix_stack": f"{own}invariants.mix",
+        "first_layer_stack": f"{own}mlp.first",
+        "deeper_stack": f"{own}mlp.deeper",
+        "bias_stack": f"{own}mlp.bias",
+        "output_stack": f"{own}mlp.output",
+    }
+    if depth < sizes.messages:
+        names |= {"send_stack": f"rounds.{depth}.send", "send_angular_stack": f"rounds.{depth}.send_angular"}
+    return names
 
 
 class PackingForm(NamedTuple):
     sizes: Architecture
     elements: int
+    sends: bool
 
     @property
     def sets(self) -> int:
@@ -85,7 +95,7 @@ class PackingForm(NamedTuple):
         return self.elements if self.sizes.element_rank > 1 else 1
 
     def arguments(self) -> Declarations:
-        sizes, shapes = self.sizes, packed_shapes(self.sizes)
+        sizes, shapes = self.sizes, packed_shapes(self.sizes, self.sends)
         stack = 1 + self.elements if self.elements > 1 else 1
         parameters: dict[str, Shape] = {
             "proportions": (self.elements, sizes.element_rank - 1),
@@ -95,7 +105,7 @@ class PackingForm(NamedTuple):
         }
         for name in Matrices._fields:
             parameters[f"{name}_stack"] = sizes.element_rank, math.prod(getattr(shapes, name))
-        return packed_arguments(sizes) | {
+        return packed_arguments(sizes, self.sends) | {
             **{name + suffix: Array(shape) for name, shape in parameters.items() for suffix in ("", "_bar")},
             "trust": Array((self.elements,)),
             "radial_start": Array((0, *shapes.radial)),

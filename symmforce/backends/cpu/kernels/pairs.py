@@ -9,14 +9,14 @@ from symmforce.backends.cpu.kernels.edges import EDGES, AtomEdges, smooth_cutoff
 from symmforce.backends.weights import AMPLITUDES, DECAYS, ONSET, REACH, WALL
 
 
-def add_repulsion(energy: Grid, edges: AtomEdges) -> None:
+def add_repulsion(energy: Grid, edges: AtomEdges, seed: Real) -> None:
     """Add half of `Repulsion.pair_energy` for each edge that is shorter than its pair's onset."""
     for chunk, lane, edge in edges.each():
         table, distance = edges.given.repulsion[edges.given.pair[edge]], chunk.distance[lane]
         with when(distance < table[ONSET]):
             value, slope = _pair_energy(table, distance)
             energy[0] += 0.5 * value
-            chunk.distance_bar[lane] += 0.5 * slope
+            chunk.distance_bar[lane] += 0.5 * seed * slope
 
 
 def add_lone_energy(energy: Grid, edges: AtomEdges, element: Index, seed: Real, bar: Any) -> None:

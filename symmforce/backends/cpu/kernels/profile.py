@@ -16,6 +16,7 @@ class Phase(IntEnum):
     UNCERTAINTY = 6
     INVARIANTS_BACK = 7
     EDGES_BACK = 8
+    MESSAGES = 9
 
 
 def lap(clock: Grid | None, phase: Phase) -> None:

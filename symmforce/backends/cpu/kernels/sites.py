@@ -3,6 +3,8 @@
 The plain form gives site energies and g = ∂E/∂(edge vector). The dual form gives the gradient of any loss on
 them. With ē = ∂loss/∂(site energy) and v = ∂loss/∂g, that gradient is the tangent of ∂E/∂weights when the
 vectors move along v and the cotangent 1 of each site energy, its seed, moves along ē.
+
+With messages the kernel is run once for each of `passes`, and the energies and the g of all add up.
 """
 
 from collections.abc import Iterator
@@ -11,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symmforce.backends.cpu.compiler.grids import Shape, carve, room_for
+from symmforce.backends.cpu.compiler.grids import Grid, Shape, carve, room_for
 from symmforce.backends.cpu.compiler.kernel import Array, Declarations, Work
 from symmforce.backends.cpu.compiler.tracing import Index, Integer, Variable, choose, loop, when, while_loop
 from symmforce.backends.cpu.kernels.edges import (
@@ -27,6 +29,18 @@ from symmforce.backends.cpu.kernels.invariants import (
     invariant_shapes,
     invariants_backward,
     invariants_forward,
+)
+from symmforce.backends.cpu.kernels.messages import (
+    Mailbox,
+    ReceivingEdges,
+    Sending,
+    gather_replies,
+    message_arguments,
+    mix_density,
+    pull_back_mixing,
+    reply,
+    send,
+    sending_shapes,
 )
 from symmforce.backends.cpu.kernels.mlp import (
     BLOCK,
@@ -52,20 +66,26 @@ class SiteForm(NamedTuple):
     sizes: Architecture
     parts: int  # 2 for the dual form
     is_timed: bool = False
+    depth: int = 0  # 0 for the local stage, and n for the n-th round of messages
+    only_sends: bool = False  # It stops before the energy and the pullback.
 
-    @classmethod
-    def of(cls, sizes: Architecture, parts: int, is_timed: bool = False) -> "SiteForm":
-        """Models that differ only in their cutoff or their elements share a kernel."""
-        return cls(replace(sizes, cutoff=0.0, element_rank=1, zbl=True), parts, is_timed)
+    @property
+    def sends(self) -> bool:
+        return self.depth < self.sizes.messages
 
     def scratch_shapes(self) -> tuple[tuple[Shape, ...], ...]:
         """The start of a thread's workspace. A `member_size` for each atom of a block follows."""
         sizes = self.sizes
-        return edge_scratch_shapes(sizes.l_max, sizes.radial), invariant_shapes(sizes)[1], layer_shapes(sizes)
+        edges = edge_scratch_shapes(sizes.l_max, sizes.radial)
+        return edges, invariant_shapes(sizes)[1], layer_shapes(sizes, self.sends)
+
+    def member_shapes(self) -> tuple[tuple[Shape, ...], ...]:
+        """The start of an atom's part of the workspace. Its edges follow."""
+        return invariant_shapes(self.sizes)[0], sending_shapes(self.sizes, self.sends)
 
     def member_size(self, most_edges: int) -> int:
         edges = room_for_edges(most_edges, self.sizes.l_max, self.sizes.radial, self.parts)
-        return room_for(invariant_shapes(self.sizes)[0], self.parts) + edges
+        return sum(room_for(shapes, self.parts) for shapes in self.member_shapes()) + edges
 
     def workspace_size(self, most_edges: int) -> int:
         scratch = sum(room_for(shapes, self.parts) for shapes in self.scratch_shapes())
@@ -74,7 +94,7 @@ class SiteForm(NamedTuple):
     def arguments(self) -> Declarations:
         features = self.sizes.features
         declared: dict[str, Any] = {
-            **packed_arguments(self.sizes),
+            **packed_arguments(self.sizes, self.sends),
             **edge_arguments(self.sizes.radial, 3, self.parts, 1),
             "member_size": int,
             # The work counts in this list, which is sorted by element.
@@ -86,6 +106,10 @@ class SiteForm(NamedTuple):
             "lone_range": Array((0,)),
             "clock": Array((0,), integer=np.int64),
         }
+        if self.sizes.messages:
+            declared |= message_arguments(self.sizes, self.parts)
+        if self.sends and self.parts == 1:
+            declared["first_ghost"] = int  # From this atom on, they send messages but have no energy here.
         if self.parts == 1:
             return declared | {
                 "repulsion": Array((0, REPULSION_COLUMNS)),
@@ -103,66 +127,129 @@ class SiteForm(NamedTuple):
         }
 
 
+def passes(sizes: Architecture, parts: int, is_timed: bool = False) -> list[SiteForm]:
+    """The stages send in order, and are then pulled back in reverse. A local model takes one pass.
+
+    A pullback computes its stage's forward steps again, which is quicker than fetching them from memory.
+    Models that differ only in their cutoff or their elements share their kernels.
+    """
+    shared = replace(sizes, cutoff=0.0, element_rank=1, zbl=True)
+    sending = [SiteForm(shared, parts, is_timed, depth, only_sends=True) for depth in range(sizes.messages)]
+    return sending + [SiteForm(shared, parts, is_timed, depth) for depth in range(sizes.messages, -1, -1)]
+
+
 def sites(form: SiteForm, given: Any, work: Work) -> None:
     """The plain form writes `energy`, `vectors_bar` and perhaps `novelty`. The dual adds to the gradient."""
-    sizes, is_dual = form.sizes, form.parts == 2
-    clock = given.clock if form.is_timed else None
-    memory = given.workspace[work.thread * given.workspace_row :]
-    records: list[Any] = []
-    for shapes in form.scratch_shapes():
-        records.append(carve(memory, shapes, form.parts))
-        memory = memory[room_for(shapes, form.parts) :]
-    edge_scratch, scratch, layers = records
-    bar = _gradient_of_task(given, work.task) if is_dual else None
-
-    def saved(member: Integer, atom: Index) -> tuple[AtomState, AtomEdges]:
-        own, shapes = memory[member * given.member_size :], invariant_shapes(sizes)[0]
-        edges = AtomEdges(given, atom, own[room_for(shapes, form.parts) :], sizes.l_max)
-        return carve(own, shapes, form.parts), edges
-
-    by_element = given.own_matrices if is_dual else given.own_matrices + given.wants_novelty
-    lap(clock, Phase.OUTSIDE)
+    steps = _Steps(form, given, work)
+    by_element = given.own_matrices if form.parts == 2 else given.own_matrices + given.wants_novelty
+    lap(steps.clock, Phase.OUTSIDE)
     for block in _blocks(given, work, by_element):
         matrix_set = given.own_matrices * given.element[block.atoms[0]]
-        weights, transposes = _matrices(given, "", matrix_set), _matrices(given, "_transposed", matrix_set)
-        matrices_bar = _matrices(bar, "", matrix_set) if bar else None
+        steps.forward(block, _matrices(given, "", matrix_set))
+        if form.only_sends:
+            continue
+        transposes = _matrices(given, "_transposed", matrix_set)
+        matrices_bar = _matrices(steps.bar, "", matrix_set) if steps.bar else None
+        steps.pull_back_mlp(block, transposes, matrices_bar)
+        steps.pull_back_atoms(block, transposes, matrices_bar)
 
+
+class _Steps:
+    """The steps for a block, in a thread's workspace."""
+
+    def __init__(self, form: SiteForm, given: Any, work: Work) -> None:
+        self.form, self.sizes, self.given = form, form.sizes, given
+        self.clock = given.clock if form.is_timed else None
+        self.bar: Any = _gradient_of_task(given, work.task) if form.parts == 2 else None
+        memory = given.workspace[work.thread * given.workspace_row :]
+        scratch, self.members = _carve_all(memory, form.scratch_shapes(), form.parts)
+        self.edge_scratch, self.scratch, self.layers = scratch
+        if form.sizes.messages:
+            self.inbox = Mailbox(given.inbox, form.sizes, form.parts)
+            self.outbox = Mailbox(given.outbox, form.sizes, form.parts)
+
+    def forward(self, block: Block, weights: Matrices) -> None:
+        form, sizes, given, layers = self.form, self.sizes, self.given, self.layers
+        is_first_pass = form.depth == 0 and form.only_sends == form.sends
         for member, atom, _ in block.members():
-            state, edges = saved(member, atom)
-            if is_dual:
+            state, sending, edges = self._saved(member, atom)
+            if self.bar and is_first_pass:
                 spread_forces(given, atom)
             edges.expand_angles()
-            lap(clock, Phase.HARMONICS)
+            lap(self.clock, Phase.HARMONICS)
             edges.expand_radial()
-            lap(clock, Phase.RADIAL)
+            lap(self.clock, Phase.RADIAL)
             edges.sum_density(state.density)
-            lap(clock, Phase.DENSITY)
-            invariants_forward(layers.features[member], state, scratch, sizes, weights)
-            lap(clock, Phase.INVARIANTS)
+            lap(self.clock, Phase.DENSITY)
+            invariants_forward(layers.features[member], state, self.scratch, sizes, weights)
+            if form.sends:
+                mix_density(sending, state.density, sizes, weights.send_angular)
+            lap(self.clock, Phase.INVARIANTS)
+        context = (lambda atom: self.inbox[given.site[atom]].context) if form.depth else None
+        mlp_forward(layers, sizes, block, weights, context)
+        lap(self.clock, Phase.MLP)
+        if form.sends:
+            for member, atom, _ in block.members():
+                _, sending, edges = self._saved(member, atom)
+                if form.only_sends:
+                    send(self.outbox[given.site[atom]], layers.sent[member], sending, sizes)
+                else:
+                    gather_replies(layers.sent_bar[member], layers.sent[member], sending, edges, self.outbox)
+            lap(self.clock, Phase.MESSAGES)
 
-        mlp_forward(layers, sizes, block, weights)
-        mlp_backward(layers, sizes, block, transposes)
+    def pull_back_mlp(self, block: Block, transposes: Matrices, matrices_bar: Matrices | None) -> None:
+        mlp_backward(self.layers, self.sizes, block, transposes)
         if matrices_bar:
-            add_mlp_gradient(layers, sizes, block, matrices_bar, bar)
+            add_mlp_gradient(self.layers, self.sizes, block, matrices_bar, self.bar)
         else:
-            read_out(layers, sizes, block)
-            lap(clock, Phase.MLP)
-            with when(given.wants_novelty > 0):
-                write_novelty(layers, sizes, block)
-        lap(clock, Phase.MLP if is_dual else Phase.UNCERTAINTY)
+            read_out(self.layers, self.sizes, block)
+        lap(self.clock, Phase.MLP)
+        if not matrices_bar and not self.form.depth:
+            with when(self.given.wants_novelty > 0):
+                write_novelty(self.layers, self.sizes, block)
+            lap(self.clock, Phase.UNCERTAINTY)
 
+    def pull_back_atoms(self, block: Block, transposes: Matrices, matrices_bar: Matrices | None) -> None:
+        form, sizes, given, layers = self.form, self.sizes, self.given, self.layers
+        density_bar = self.scratch.density_bar
         for member, atom, element in block.members():
-            state, edges = saved(member, atom)
-            invariants_backward(layers.features_bar[member], state, scratch, sizes, transposes, matrices_bar)
-            lap(clock, Phase.INVARIANTS_BACK)
-            add_lone_energy(layers.energy[member:], edges, element, block.seed(atom), bar)
-            if bar:
-                edges.pull_back(scratch.density_bar, edge_scratch, None, bar.radial)
+            state, sending, edges = self._saved(member, atom)
+            features_bar = layers.features_bar[member]
+            invariants_backward(features_bar, state, self.scratch, sizes, transposes, matrices_bar)
+            if form.sends:
+                gradient = matrices_bar.send_angular if matrices_bar else None
+                pull_back_mixing(
+                    density_bar, state.density, sending, sizes, transposes.send_angular, gradient
+                )
+            lap(self.clock, Phase.INVARIANTS_BACK)
+            if form.depth:
+                reply(self.inbox[given.site[atom]], density_bar, layers.hidden_bar[0, member])
             else:
-                add_repulsion(layers.energy[member:], edges)
-                edges.pull_back(scratch.density_bar, edge_scratch, given.vectors_bar, None)
+                add_lone_energy(layers.energy[member:], edges, element, block.seed(atom), self.bar)
+            if self.bar:
+                edges.pull_back(density_bar, self.edge_scratch, None, self.bar.radial)
+            else:
+                if not form.depth:
+                    add_repulsion(layers.energy[member:], edges, block.seed(atom))
+                edges.pull_back(density_bar, self.edge_scratch, given.vectors_bar, None)
                 given.energy[atom] = layers.energy[member]
-            lap(clock, Phase.EDGES_BACK)
+            lap(self.clock, Phase.EDGES_BACK)
+
+    def _saved(self, member: Integer, atom: Index) -> tuple[AtomState, Sending, AtomEdges]:
+        own = self.members[member * self.given.member_size :]
+        (state, sending), memory = _carve_all(own, self.form.member_shapes(), self.form.parts)
+        if self.form.depth:
+            return state, sending, ReceivingEdges(self.given, atom, memory, self.sizes.l_max, self.inbox)
+        return state, sending, AtomEdges(self.given, atom, memory, self.sizes.l_max)
+
+
+def _carve_all(memory: Grid, records: tuple[tuple[Shape, ...], ...], parts: int) -> tuple[list[Any], Grid]:
+    """The records end to end, and the memory after them."""
+    carved = []
+    for shapes in records:
+        carved.append(carve(memory, shapes, parts))
+        memory = memory[room_for(shapes, parts) :]
+    return carved, memory
 
 
 def _blocks(given: Any, work: Work, by_element: Index) -> Iterator[Block]:

@@ -14,11 +14,13 @@ from symmforce.backends.cpu.loops.tiles import (
     FINISHED,
     FIRST_BLOCKED_TILE,
     NEXT_TILE,
+    PASS,
     STOP,
     WANTS_NOVELTY,
     SharedState,
     collect_tile,
     compute_next_tile,
+    pass_count,
     tile_count,
 )
 from symmforce.backends.cpu.loops.verlet import fold_points, move_points, still_holds
@@ -79,17 +81,20 @@ def run(
             if not still_holds(built, geometry.positions, geometry.deformation, geometry.allowed_distance):
                 break
             move_points(shared.points, geometry.positions, geometry.cell)
-            counters[WANTS_NOVELTY] = len(uncertainty) > 0 and progress[STEP] >= motion.last_step
-            tile = atomic_load(counters, NEXT_TILE)
-            end = tile + tile_count(shared)
-            buffers = len(shared.buffers.closest)
-            while tile < end:
-                atomic_store(counters, FIRST_BLOCKED_TILE, min(end, tile + buffers))
-                if atomic_load(counters, FINISHED + tile % buffers) == tile + 1:
-                    closest = min(closest, collect_tile(totals, shared, tile))
-                    tile += 1
-                elif not compute_next_tile(shared, thread):
-                    yield_core()
+            wants_novelty = len(uncertainty) > 0 and progress[STEP] >= motion.last_step
+            for index in range(pass_count(shared)):
+                counters[PASS] = index
+                counters[WANTS_NOVELTY] = wants_novelty and index == pass_count(shared) - 1
+                tile = atomic_load(counters, NEXT_TILE)
+                end = tile + tile_count(shared)
+                buffers = len(shared.buffers.closest)
+                while tile < end:
+                    atomic_store(counters, FIRST_BLOCKED_TILE, min(end, tile + buffers))
+                    if atomic_load(counters, FINISHED + tile % buffers) == tile + 1:
+                        closest = min(closest, collect_tile(totals, shared, tile))
+                        tile += 1
+                    elif not compute_next_tile(shared, thread):
+                        yield_core()
             fold_points(totals.forces, totals.strain_gradients, shared.points)
             if counters[WANTS_NOVELTY]:
                 _write_uncertainty(uncertainty, totals.novelty_sums, shared, formula)

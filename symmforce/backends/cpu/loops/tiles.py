@@ -5,7 +5,8 @@ and leave its g = ∂E/∂(edge vector) in one of a few buffers, which are used 
 adds the buffers to the forces, in order. It waits only for tiles that have been claimed, so a thread that
 starts late or never holds nothing up.
 
-Tiles are numbered on from one force call to the next, so that a number is never claimed twice.
+A model with messages takes several passes over the tiles, each of which ends before the next begins. Tiles
+are numbered on from one pass to the next, so that a number is never claimed twice.
 """
 
 from typing import NamedTuple
@@ -25,7 +26,8 @@ ROWS = TILE + 1  # of each buffer in the arrays by atom. The last marks where th
 NEXT_TILE = 0  # the lowest tile that no thread has claimed
 FIRST_BLOCKED_TILE = 8  # the lowest tile that has no free buffer yet
 STOP = 16  # 1 when the other threads should return
-WANTS_NOVELTY = 24  # 1 in a force call whose uncertainty is needed
+WANTS_NOVELTY = 24  # 1 in the last pass of a force call whose uncertainty is needed
+PASS = WANTS_NOVELTY + 1
 FINISHED = 32  # From here on, each buffer has one entry: 1 + the last tile that was written to it.
 
 
@@ -35,6 +37,8 @@ class TileBuffers(NamedTuple):
     counters: np.ndarray
     closest: np.ndarray  # (buffers,) the square of the tile's shortest distance
     neighbor: np.ndarray  # (edges,) uint32, the point at the far end
+    far_site: np.ndarray  # (edges,) int32, the atom at the far end, for a model with messages
+    site: np.ndarray  # (rows,) int32, the atom, likewise
     element: np.ndarray  # (rows,)
     first: np.ndarray  # (rows,)
     energy: np.ndarray  # (rows,)
@@ -52,8 +56,8 @@ class SharedState(NamedTuple):
     buffers: TileBuffers
     offsets: np.ndarray  # (elements,) eV
     cutoff: float
-    kernel: int  # the address of `sites`,
-    tables: tuple[int, int]  # and those of its arguments without the novelty and with it
+    # The addresses of a kernel and of its arguments for each pass, and then for the last with the novelty.
+    calls: np.ndarray
 
 
 def tile_buffers(count: int, most_candidates: int, dtype: np.dtype) -> TileBuffers:
@@ -63,6 +67,8 @@ def tile_buffers(count: int, most_candidates: int, dtype: np.dtype) -> TileBuffe
         counters=np.zeros(FINISHED + count, np.int64),
         closest=np.empty(count),
         neighbor=np.empty(edges, np.uint32),
+        far_site=np.empty(edges, np.int32),
+        site=np.zeros(rows, np.int32),
         element=np.zeros(rows, np.int64),
         first=np.zeros(rows, np.int64),
         energy=np.zeros(rows, dtype),
@@ -76,6 +82,11 @@ def tile_buffers(count: int, most_candidates: int, dtype: np.dtype) -> TileBuffe
 @subroutine
 def tile_count(shared: SharedState) -> int:
     return (len(shared.candidates.center) + TILE - 1) // TILE
+
+
+@subroutine
+def pass_count(shared: SharedState) -> int:
+    return len(shared.calls) - 1
 
 
 @subroutine
@@ -96,8 +107,10 @@ def compute_next_tile(shared: SharedState, thread: int) -> bool:
         return False
     buffer, start, count = _locate(shared, tile)
     _pick_neighbors(shared, buffer, start, count)
-    table = shared.tables[counters[WANTS_NOVELTY]]
-    call_kernel(shared.kernel, table, buffer * ROWS, buffer * ROWS + count, 0, thread)
+    if pass_count(shared) > 1:
+        _address_mail(shared, buffer, start, count)
+    call = counters[PASS] + counters[WANTS_NOVELTY]
+    call_kernel(shared.calls[call, 0], shared.calls[call, 1], buffer * ROWS, buffer * ROWS + count, 0, thread)
     atomic_store(counters, FINISHED + buffer, tile + 1)
     return True
 
@@ -134,12 +147,23 @@ def _pick_neighbors(shared: SharedState, buffer: int, start: int, count: int) ->
 
 
 @subroutine
+def _address_mail(shared: SharedState, buffer: int, start: int, count: int) -> None:
+    """A periodic image sends what its atom sends."""
+    owner, buffers = shared.points.owner, shared.buffers
+    for member in range(count):
+        buffers.site[buffer * ROWS + member] = owner[shared.candidates.center[start + member]]
+    for edge in range(buffers.first[buffer * ROWS], buffers.first[buffer * ROWS + count]):
+        buffers.far_site[edge] = owner[buffers.neighbor[edge]]
+
+
+@subroutine
 def collect_tile(totals: Totals, shared: SharedState, tile: int) -> float:
     """Add a finished tile to the points' forces and to the totals, and return its `closest`."""
     points, buffers = shared.points, shared.buffers
     force, gradient, first = points.force, buffers.vectors_bar, buffers.first
     buffer, start, count = _locate(shared, tile)
-    for member in range(count):
+    pullbacks_before = buffers.counters[PASS] - pass_count(shared) // 2  # It is negative while stages send.
+    for member in range(count if pullbacks_before >= 0 else 0):
         i = shared.candidates.center[start + member]
         atom = points.owner[i]
         row = buffer * ROWS + member
@@ -151,7 +175,8 @@ def collect_tile(totals: Totals, shared: SharedState, tile: int) -> float:
             force[j, 0], force[j, 1], force[j, 2] = force[j, 0] - gx, force[j, 1] - gy, force[j, 2] - gz
             fx, fy, fz = fx + gx, fy + gy, fz + gz
         force[i, 0], force[i, 1], force[i, 2] = force[i, 0] + fx, force[i, 1] + fy, force[i, 2] + fz
-        totals.energies[atom] = buffers.energy[row] + shared.offsets[buffers.element[row]]
+        so_far = totals.energies[atom] if pullbacks_before else shared.offsets[buffers.element[row]]
+        totals.energies[atom] = so_far + buffers.energy[row]
         if buffers.counters[WANTS_NOVELTY]:
             _add_novelty(totals.novelty_sums, shared, row, atom)
         if len(totals.strain_gradients) > 1:

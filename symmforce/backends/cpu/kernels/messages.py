@@ -1,0 +1,211 @@
+"""`model.MessageStage`: what an atom sends, how its neighbours receive it, and the pullback of both.
+
+A round's mail has a row for each atom. The stage before writes the message there, and the round itself leaves
+its cotangents. Every edge has a reverse, so a sender gathers what it needs from its neighbours' rows, and no
+two threads write to one place.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from symmforce.backends.cpu.compiler.grids import Grid, Span, carve, room_for, spans
+from symmforce.backends.cpu.compiler.kernel import Array, Declarations
+from symmforce.backends.cpu.compiler.lanes import Lanes, dot, multiply_add, total, zeros
+from symmforce.backends.cpu.compiler.tracing import Index, Integer, Variable
+from symmforce.backends.cpu.kernels.algebra import matmul
+from symmforce.backends.cpu.kernels.edges import WEIGHT, AtomEdges, Chunk, EdgeScratch, gaussian
+from symmforce.model.architecture import Architecture
+from symmforce.model.harmonics import degrees
+
+
+class Mail(NamedTuple):
+    message: Any  # the rows of U, and then those of V
+    context: Any
+    density_bar: Any
+    context_bar: Any
+
+
+class Sending(NamedTuple):
+    """What the pullback needs of a sender."""
+
+    mixed: Any  # the message before its gates
+    mixed_bar: Any
+
+
+def mail_shapes(sizes: Architecture) -> Mail:
+    rows = sum(2 * degree + 1 for degree in sizes.message_degrees)
+    density = (sizes.l_max + 1) ** 2, sizes.radial
+    return Mail((rows, sizes.radial), (sizes.hidden,), density, (sizes.hidden,))
+
+
+def sending_shapes(sizes: Architecture, sends: bool) -> Sending:
+    message = mail_shapes(sizes).message if sends else (0,)
+    return Sending(message, message)
+
+
+def mail_size(sizes: Architecture, parts: int) -> int:
+    return room_for(mail_shapes(sizes), parts)
+
+
+def message_arguments(sizes: Architecture, parts: int) -> Declarations:
+    mail = Array((0, mail_size(sizes, parts)))
+    return {
+        "inbox": mail,  # of this stage
+        "outbox": mail,  # of the next
+        "site": Array((0,), integer=np.int32),  # each atom's row of the mail
+        "far_site": Array((0,), integer=np.int32),  # that of each edge's neighbour
+        "elements": int,
+        "next_radial": Array((0, 3, sizes.radial)),
+    }
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    rows: Grid
+    sizes: Architecture
+    parts: int
+
+    def __getitem__(self, site: Index) -> Mail:
+        return carve(self.rows[site], mail_shapes(self.sizes), self.parts)
+
+
+def _groups(sizes: Architecture) -> Iterator[tuple[int, int, range]]:
+    """Each group of a message's rows that shares a gate: its index, its degree and its rows."""
+    first = 0
+    for group, degree in enumerate(sizes.message_degrees):
+        yield group, degree, range(first, first + 2 * degree + 1)
+        first += 2 * degree + 1
+
+
+def _gates(sent: Grid, sizes: Architecture) -> Grid:
+    return sent[sizes.hidden :].reshape(len(sizes.message_degrees), sizes.radial)
+
+
+def _copy_row(target: Grid, source: Grid) -> None:
+    for span in spans(target.shape[0]):
+        target[span] = source[span]
+
+
+def mix_density(sending: Sending, density: Grid, sizes: Architecture, send_angular: Grid) -> None:
+    for group, degree, rows in list(_groups(sizes))[1:]:
+        orders = density[degree**2 :]
+        matmul(sending.mixed[rows.start :], orders, send_angular[group - 1], len(rows), sizes.radial, False)
+
+
+def send(mail: Mail, sent: Grid, sending: Sending, sizes: Architecture) -> None:
+    """`sent` holds the context and the gates."""
+    _copy_row(mail.context, sent)
+    for k in spans(sizes.radial):
+        for group, degree, rows in _groups(sizes):
+            gate = 1 + _gates(sent, sizes)[group, k]
+            for row in rows:
+                mail.message[row, k] = gate * sending.mixed[row, k] if degree else gate
+
+
+def reply(mail: Mail, density_bar: Grid, context_bar: Grid) -> None:
+    size = density_bar.shape[0] * density_bar.shape[1]
+    _copy_row(mail.density_bar.reshape(size), density_bar.reshape(size))
+    _copy_row(mail.context_bar, context_bar)
+
+
+def gather_replies(sent_bar: Grid, sent: Grid, sending: Sending, edges: AtomEdges, outbox: Mailbox) -> None:
+    """From the neighbours' `density_bar` to `sent_bar` and `sending.mixed_bar`."""
+    given, sizes = edges.given, outbox.sizes
+    _copy_row(sent_bar[: sizes.hidden], outbox[given.site[edges.atom]].context_bar)
+    is_odd = (degrees(sizes.l_max) % 2).tolist()  # These harmonics change sign on the reverse edge.
+    orders = (sizes.l_message + 1) ** 2
+    for k in spans(sizes.radial):
+        message_bar = [Variable(zeros(k.width, outbox.parts)) for _ in range(2 * orders - 1)]
+        for chunk, lane, edge in edges.each():
+            pair = given.pair[edge]
+            parameters = given.next_radial[pair % given.elements * given.elements + pair // given.elements]
+            radial = (
+                parameters[WEIGHT, k] * chunk.envelope[lane] * gaussian(parameters, chunk.distance[lane], k)
+            )
+            reply = outbox[given.far_site[edge]].density_bar
+            terms = [(chunk.harmonics[lm, lane], reply[lm, k]) for lm in range(len(is_odd))]
+            even = dot((term for term, odd in zip(terms, is_odd, strict=True) if not odd))
+            odds = [term for term, odd in zip(terms, is_odd, strict=True) if odd]
+            weight_bar = radial * (even - dot(odds) if odds else even)
+            for lm in range(orders):
+                harmonic = -terms[lm][0] if is_odd[lm] else terms[lm][0]
+                message_bar[lm].value = multiply_add(weight_bar, harmonic, message_bar[lm].value)
+            for lm, running in enumerate(message_bar[orders:], 1):
+                running.value = multiply_add(radial, reply[lm, k], running.value)
+        for group, degree, rows in _groups(sizes):
+            if not degree:
+                _gates(sent_bar, sizes)[group, k] = message_bar[0].value
+                continue
+            gate = 1 + _gates(sent, sizes)[group, k]
+            gate_bar = dot((message_bar[row].value, sending.mixed[row, k]) for row in rows)
+            _gates(sent_bar, sizes)[group, k] = gate_bar
+            for row in rows:
+                sending.mixed_bar[row, k] = gate * message_bar[row].value
+
+
+def pull_back_mixing(
+    density_bar: Grid,
+    density: Grid,
+    sending: Sending,
+    sizes: Architecture,
+    transposes: Grid,
+    gradient: Grid | None,
+) -> None:
+    """The pullback of `mix_density`. It adds to `density_bar`, and to the `gradient` if that is given."""
+    for group, degree, rows in list(_groups(sizes))[1:]:
+        mixed_bar = sending.mixed_bar[rows.start :]
+        matmul(density_bar[degree**2 :], mixed_bar, transposes[group - 1], len(rows), sizes.radial, True)
+        if gradient is not None:
+            matmul(gradient[group - 1], density[degree**2 :].T, mixed_bar, sizes.radial, len(rows), True)
+
+
+@dataclass(frozen=True)
+class ReceivingEdges(AtomEdges):
+    """Edges whose radial functions are multiplied by U, and which also add V to the density."""
+
+    inbox: Mailbox
+
+    def sum_density(self, density: Grid) -> None:
+        sizes, orders = self.inbox.sizes, self._orders
+        for k in spans(sizes.radial):
+            sums = [Variable(zeros(k.width, self.inbox.parts)) for _ in range(orders - 1)]
+            for chunk, lane, edge in self.each():
+                message, radial = self._message(edge), chunk.radial[lane, k]
+                chunk.radial[lane, k] = radial * self._weight(message, chunk, lane, k)
+                for row, running in enumerate(sums, orders):
+                    running.value = multiply_add(radial, message[row, k], running.value)
+            density[0, k] = 0.0
+            for lm in range(1, density.shape[0]):
+                density[lm, k] = sums[lm - 1].value if lm < orders else 0.0
+        self._add_density(density, accumulate=True)
+
+    def _pull_weights(
+        self, chunk: Chunk, lane: Integer, edge: Index, density_bar: Grid, scratch: EdgeScratch, turns: bool
+    ) -> None:
+        orders, message = self._orders, self._message(edge)
+        parameters = self.given.radial[self.given.pair[edge]]
+        for k in spans(self.inbox.sizes.radial):
+            weighted_bar = scratch.radial_bar[lane, k]
+            passed_on = [(density_bar[lm, k], message[orders + lm - 1, k]) for lm in range(1, orders)]
+            scratch.radial_bar[lane, k] = dot(
+                [(weighted_bar, self._weight(message, chunk, lane, k)), *passed_on]
+            )
+            if turns and orders > 1:
+                radial = parameters[WEIGHT, k] * chunk.envelope[lane] * chunk.gaussians[lane, k]
+                for lm in range(1, orders):
+                    scratch.harmonics_bar[lm, lane] += total(weighted_bar * radial * message[lm, k])
+
+    @property
+    def _orders(self) -> int:
+        return (self.inbox.sizes.l_message + 1) ** 2
+
+    def _message(self, edge: Index) -> Grid:
+        return self.inbox[self.given.far_site[edge]].message
+
+    def _weight(self, message: Grid, chunk: Chunk, lane: Integer, k: Span) -> Lanes:
+        """U in the direction of the edge."""
+        terms = ((message[lm, k], chunk.harmonics[lm, lane]) for lm in range(1, self._orders))
+        return dot(terms, message[0, k])

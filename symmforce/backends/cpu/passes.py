@@ -1,0 +1,122 @@
+"""Running the kernel `sites` over a set of atoms, once for each pass that the model takes."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from symmforce.backends.cpu.compiler.kernel import aligned_zeros
+from symmforce.backends.cpu.kernels.messages import mail_size
+from symmforce.backends.cpu.kernels.mlp import BLOCK
+from symmforce.backends.cpu.kernels.sites import passes, sites
+from symmforce.backends.cpu.packing import PackedNetwork
+from symmforce.backends.cpu.team import team
+from symmforce.backends.interface import Meanwhile
+from symmforce.model.architecture import Architecture
+
+ATOM_COST = 40  # An atom's invariants and MLP take about as long as this many edges.
+NO_GHOSTS = 2**62
+
+
+class SiteInputs:
+    """Atoms with their edges as in a `Batch`, and the order in which the kernel takes them.
+
+    With messages, every edge must have its reverse. `hops` may say how many edges each atom is away from
+    those whose energy is wanted, which come first. The others are ghosts, and run only the stages that reach
+    those atoms.
+    """
+
+    def __init__(
+        self,
+        vectors: np.ndarray,
+        first: np.ndarray,
+        pair: np.ndarray,
+        element: np.ndarray,
+        neighbor: np.ndarray,
+        hops: np.ndarray | None = None,
+    ) -> None:
+        self.vectors = vectors
+        self.first = first
+        self.pair = pair
+        self.element = element
+        self.neighbor = neighbor
+        self.hops = hops
+        self._counts = first[1:] - first[:-1]
+        self._by_element = element.argsort(kind="stable")
+        self.most_edges = int(self._counts.max(initial=0))
+
+    def __len__(self) -> int:
+        return len(self.element)
+
+    def shares(self, most: int, reach: int) -> tuple[np.ndarray, list[tuple[int, int]]]:
+        """The atoms within so many hops, and the starts and stops of up to `most` tasks of equal cost."""
+        atoms = self._by_element
+        if self.hops is not None:
+            atoms = atoms[self.hops[atoms] <= reach]
+        count = min(most, len(atoms) // BLOCK)
+        if count <= 1:
+            return atoms, [(0, len(atoms))]
+        cost = (self._counts[atoms] + ATOM_COST).cumsum()
+        inner = cost.searchsorted(np.arange(1, count) * (cost[-1] / count))
+        return atoms, list(pairwise([0, *inner.tolist(), len(atoms)]))
+
+
+class Passes:
+    """The plain or the dual form of every pass, with a workspace for each thread and the rounds' mail."""
+
+    def __init__(
+        self, networks: Sequence[PackedNetwork], sizes: Architecture, parts: int, is_timed: bool = False
+    ) -> None:
+        self.forms = passes(sizes, parts, is_timed)
+        self.calls = [networks[form.depth].call(sites, form) for form in self.forms]
+        self._dtype, self._threads = networks[0].dtype, networks[0].threads
+        self._most_edges = self._workspaces = -1
+        self._mail = np.empty((sizes.messages, 0, mail_size(sizes, parts)))
+        for form, call in zip(self.forms, self.calls, strict=True):
+            if form.sends:
+                call.set(next_radial=networks[form.depth + 1].arrays["radial"])
+            if "first_ghost" in call.kernel.declared:
+                call.set(first_ghost=NO_GHOSTS)
+
+    def make_room(self, atoms: int, most_edges: int, threads: int) -> None:
+        """For so many atoms, each with up to so many edges."""
+        if most_edges > self._most_edges or threads > self._workspaces:
+            self._most_edges, self._workspaces = most_edges + most_edges // 8, threads
+            size = max(form.workspace_size(self._most_edges) for form in self.forms)
+            workspace = aligned_zeros((threads, size), self._dtype)
+            for form, call in zip(self.forms, self.calls, strict=True):
+                call.set(
+                    workspace=workspace, workspace_row=size, member_size=form.member_size(self._most_edges)
+                )
+        rounds, rows, size = self._mail.shape
+        if rounds and atoms > rows:
+            self._mail = aligned_zeros((rounds, atoms + atoms // 8, size), self._dtype)
+            for form, call in zip(self.forms, self.calls, strict=True):
+                call.set(inbox=self._mail[form.depth - 1], outbox=self._mail[form.depth % rounds])
+
+    def run(
+        self,
+        inputs: SiteInputs,
+        most_tasks: int,
+        by_depth: Sequence[dict[str, Any]],
+        meanwhile: Meanwhile = None,
+    ) -> int:
+        """Give each stage its further arguments, and return the largest number of tasks in a pass."""
+        self.make_room(len(inputs), inputs.most_edges, self._threads)
+        rounds = len(self._mail)
+        shared = {"first": inputs.first, "pair": inputs.pair, "element": inputs.element}
+        if rounds:
+            shared |= {"site": np.arange(len(inputs), dtype=np.int32), "far_site": inputs.neighbor}
+        if rounds and inputs.hops is not None:
+            self._mail[:, : len(inputs)] = 0  # A ghost that skips a round must reply with nothing.
+        largest = 0
+        for form, call in zip(self.forms, self.calls, strict=True):
+            atoms, shares = inputs.shares(most_tasks if self._threads > 1 else 1, rounds - form.depth)
+            call.set(**shared, **by_depth[form.depth], atoms=atoms)
+            if "first_ghost" in call.kernel.declared:
+                call.set(first_ghost=NO_GHOSTS if inputs.hops is None else int((inputs.hops == 0).sum()))
+            team(self._threads).run([(call, *share) for share in shares], meanwhile)
+            meanwhile = None
+            largest = max(largest, len(shares))
+        return largest
