@@ -51,10 +51,17 @@ class PairStyle:
         self.element_types = model.elements + [
             name for name in chemical_symbols[1:] if name not in model.elements
         ]
-        self.rcutfac = model.cutoff / 2
+        self.rcutfac = (1 + model.sizes.messages) * model.cutoff / 2
         model = model.frozen(compute)
         model.uncertainty = None  # LAMMPS has no use for it.
         self._fused = FusedModel(model, compute.threads)
+        self._domain = None
+        if model.sizes.messages:
+            from symmforce.interfaces.lammps_messages import (
+                Domain,
+            )  # It brings numba, which is slow to import.
+
+            self._domain = Domain(self._fused)
         self._known = model.elements
         self._vectors = np.empty((0, 3), compute.numpy_dtype)
         self._gradient = np.empty_like(self._vectors)
@@ -74,12 +81,22 @@ class PairStyle:
 
     def _compute(self, data: Any, atoms: int, pairs: int) -> None:
         element = data.ielems[:atoms]
-        counts = data.numneighs[:atoms]
         other = data.jelems[:pairs] if pairs else np.zeros(0, np.int32)
         if max(element.max(), other.max(initial=0)) >= len(self._known):
             present = [self.element_types[k] for k in np.union1d(element, other)]
             raise unknown_elements("the simulation", present, self._known)
-        dtype = self._vectors.dtype
+        if self._domain is None:
+            energies = self._add_local_forces(data, element, other)
+        else:
+            outputs = self._domain.add_forces(data)
+            energies = outputs.energies[:atoms]
+            _refuse_overflow(energies, outputs.forces)
+        data.eatoms = energies
+        data.energy = energies.sum()
+
+    def _add_local_forces(self, data: Any, element: np.ndarray, other: np.ndarray) -> np.ndarray:
+        """Give LAMMPS the forces of a model without messages, and return the site energies."""
+        counts, pairs, dtype = data.numneighs[: len(element)], len(other), self._vectors.dtype
         if pairs > len(self._vectors):  # The arrays are kept, because new pages are slow to touch.
             self._vectors, self._gradient = np.empty((2, pairs * 9 // 8, 3), dtype)
             self._forces = np.empty(self._vectors.shape)
@@ -90,18 +107,21 @@ class PairStyle:
         pair += other
         first = np.concatenate([[0], counts.cumsum(dtype=np.int64)])
         gradient = self._gradient[:pairs]
-        inputs = SiteInputs(vectors, first, pair, element.astype(np.int64))
+        inputs = SiteInputs(vectors, first, pair, element.astype(np.int64), neighbor=np.zeros(0, np.int32))
         energies = self._fused.evaluate_sites(inputs, gradient)[0] + self._fused.offsets[element]
-        if not np.isfinite(energies.sum() + gradient.sum()):
-            raise InputError("an energy or a force is not finite: atoms coincide, or the simulation blew up")
-        data.eatoms = energies
-        data.energy = energies.sum()
+        _refuse_overflow(energies, gradient)
         if pairs:
             self._forces[:pairs] = gradient
             if data.vflag & ATOM_VIRIAL:
                 _add_with_symmetric_stress(data, self._forces[:pairs])
             else:
                 data.update_pair_forces(self._forces[:pairs])
+        return energies
+
+
+def _refuse_overflow(energies: np.ndarray, forces: np.ndarray) -> None:
+    if not np.isfinite(energies.sum() + forces.sum()):
+        raise InputError("an energy or a force is not finite: atoms coincide, or the simulation blew up")
 
 
 def _add_with_symmetric_stress(data: Any, gradient: np.ndarray) -> None:

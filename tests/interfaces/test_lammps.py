@@ -7,6 +7,7 @@ import pickletools
 import shutil
 import subprocess
 import sysconfig
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ from ase import Atoms
 from ase.calculators.lammps import Prism
 from ase.calculators.lj import LennardJones
 from ase.neighborlist import neighbor_list
-from helpers import ROOT, alloy, random_model
+from helpers import DEEP_SIZES, ODD_SIZES, ROOT, alloy, random_model
 
 from symmforce import InputError, SymmForceCalculator
 from symmforce.interfaces.lammps_export import export
@@ -97,9 +98,11 @@ def assert_agrees(name, atoms, *calculators):
 
 
 @needs_lammps
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_everything_agrees_with_the_calculator(ranks):
-    model = random_model(numbers=(1, 13, 29, 47, 79))
+@pytest.mark.parametrize(("ranks", "messages"), [(1, 0), (2, 0), (1, 1), (2, 2)])
+def test_everything_agrees_with_the_calculator(ranks, messages):
+    model = random_model(
+        replace(DEEP_SIZES, messages=messages) if messages else ODD_SIZES, numbers=(1, 13, 29, 47, 79)
+    )
     style = exported(model, dtype="float64").splitlines()[-2]
     crystal, slab = upright(alloy(0, model.numbers, (2, 2, 3))), upright(alloy(1, (29, 79), (2, 2, 1)))
     slab.cell[2, 2] = 40

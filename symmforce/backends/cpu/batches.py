@@ -44,11 +44,11 @@ class FusedModel(BoundModel):
 
     def __call__(self, batch: Batch) -> Outputs[Tensor]:
         if not torch.is_grad_enabled():
-            return self._forward(_inputs_of(batch))[0].map(torch.from_numpy)
+            return self.evaluate(_inputs_of(batch))[0].map(torch.from_numpy)
         return Outputs(*_FusedFunction.apply(self, batch, *self.model.parameters()))
 
     def with_novelty(self, batch: Batch) -> tuple[Outputs[Tensor], Tensor]:
-        outputs, novelty = self._forward(_inputs_of(batch), wants_novelty=True)
+        outputs, novelty = self.evaluate(_inputs_of(batch), wants_novelty=True)
         return outputs.map(torch.from_numpy), torch.from_numpy(novelty)
 
     def with_pullback(
@@ -56,8 +56,20 @@ class FusedModel(BoundModel):
     ) -> tuple[Outputs[np.ndarray], Pullback]:
         self._repack()
         inputs = _inputs_of(batch)
-        outputs = self._forward(inputs, meanwhile=meanwhile)[0]
+        outputs = self.evaluate(inputs, meanwhile=meanwhile)[0]
         return outputs, lambda cotangents: torch.from_numpy(self._backward(inputs, cotangents))
+
+    def evaluate(
+        self, inputs: SiteInputs, wants_novelty: bool = False, meanwhile: Meanwhile = None
+    ) -> tuple[Outputs[np.ndarray], np.ndarray]:
+        """The outputs on the host, and the novelties."""
+        vectors_bar = np.zeros_like(inputs.vectors)
+        energy, novelty = self.evaluate_sites(inputs, vectors_bar, wants_novelty, meanwhile)
+        forces, strain = (np.zeros((len(inputs), columns), energy.dtype) for columns in (3, 6))
+        self._sum_forces.set(first=inputs.first, neighbor=inputs.neighbor, vectors=inputs.vectors)
+        self._sum_forces.set(vectors_bar=vectors_bar, forces=forces, strain=strain)
+        self._sum_forces(0, len(inputs))
+        return Outputs(energy + self.offsets[inputs.element], forces, strain), novelty
 
     def evaluate_sites(
         self,
@@ -102,17 +114,6 @@ class FusedModel(BoundModel):
             lone.fill(0)
             found, _ = self.evaluate_sites(self._lone_atoms, self._lone_atoms.vectors)
             lone[:] = self.model.isolated.numpy() - found
-
-    def _forward(
-        self, inputs: SiteInputs, wants_novelty: bool = False, meanwhile: Meanwhile = None
-    ) -> tuple[Outputs[np.ndarray], np.ndarray]:
-        vectors_bar = np.empty_like(inputs.vectors)
-        energy, novelty = self.evaluate_sites(inputs, vectors_bar, wants_novelty, meanwhile)
-        forces, strain = (np.zeros((len(inputs), columns), energy.dtype) for columns in (3, 6))
-        self._sum_forces.set(first=inputs.first, neighbor=inputs.neighbor, vectors=inputs.vectors)
-        self._sum_forces.set(vectors_bar=vectors_bar, forces=forces, strain=strain)
-        self._sum_forces(0, len(inputs))
-        return Outputs(energy + self.offsets[inputs.element], forces, strain), novelty
 
     def _backward(self, inputs: SiteInputs, cotangents: Outputs[np.ndarray]) -> np.ndarray:
         """The gradient in all parameters, end to end. The next call overwrites it."""
