@@ -33,7 +33,8 @@ from symmforce.model.uncertainty import Uncertainty
 from symmforce.options import ModelOptions
 from symmforce.potential import Potential
 
-EVERY_CASE = [",".join(case) for case in product(PRESETS, "13", ("80", "90"), ("float32", "float64"))]
+LOCAL_PRESETS = [preset for preset in PRESETS if preset != "deep"]  # The engine has no messages.
+EVERY_CASE = [",".join(case) for case in product(LOCAL_PRESETS, "13", ("80", "90"), ("float32", "float64"))]
 
 
 def run_engine(preset: str, elements: int, dtype: str, bare: bool) -> None:

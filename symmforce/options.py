@@ -98,7 +98,7 @@ class FitOptions:
 
     epochs: int | None = option(None, "Passes over the data.", 1, 1e9)
     time: float | None = option(
-        None, "Seconds to train for. Without --epochs or --time: up to 240.", 1e-3, 1e9
+        None, "Seconds to train for. Without --epochs or --time: until converged.", 1e-3, 1e9
     )
     valid_fraction: float = option(0.05, "Share of frames held out when there is no --valid.", 0, 0.9)
     batch_size: int | None = option(None, "Frames in a step. Default: about 256 atoms.", 1, 1e6)

@@ -26,6 +26,7 @@ def train(
 
     from symmforce.cli.progress import showing_training
     from symmforce.training import run
+    from symmforce.training.advice import advice
 
     with showing_training() as progress:
         model = run.train(
@@ -40,6 +41,8 @@ def train(
             **options,
         )
     say_errors(model.metadata["errors"])
+    if line := advice(model):
+        say(line)
     say(f"Wrote {target}")
     if model.metadata["training"]["outcome"] == "diverged":
         raise typer.Exit(1)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from time import monotonic
 
 import numpy as np
@@ -20,7 +21,7 @@ from symmforce.training.checkpoint import Checkpoint, LossLimits, Snapshot
 from symmforce.training.dataset import Dataset
 from symmforce.training.examples import Example, ExampleSet
 from symmforce.training.history import Record, TrainingProgress
-from symmforce.training.plan import Plan
+from symmforce.training.plan import DEFAULT_SCHEDULE, Plan
 from symmforce.training.schedule import Schedule
 from symmforce.training.trainer import Trainer
 
@@ -41,6 +42,9 @@ VALIDATION_DIVERGENCE = 5
 FAILED_FIT = 2  # for the last validation of a run that never improved
 NEGLIGIBLE_LOSS = 0.01  # A start may be exact, as for isolated atoms, and any step then makes it worse.
 RATE_AFTER_ROLLBACK = 0.5  # Each rollback multiplies the learning rate by this.
+
+# An open-ended run has converged when doubling its time leaves more than this share of the validation loss.
+CONVERGED = 0.95
 
 CHECKPOINT_SECONDS = 2.0  # at least, between checkpoints
 CHECKPOINT_SHARE = 0.02  # at most, of the time, that is spent on writing them
@@ -109,6 +113,28 @@ class Loop:
             if monotonic() >= self._checkpoint_due:
                 self.save_checkpoint()
         self.save_checkpoint()
+
+    @property
+    def is_in_later_leg(self) -> bool:
+        """Whether the run is open-ended, and has finished a model before."""
+        return self.plan.is_open_ended and self.plan.fit.time != DEFAULT_SCHEDULE["time"]
+
+    def has_converged(self) -> bool:
+        """At the end of a leg of an open-ended run."""
+        options, history = self.plan.fit, self.snapshot.history
+        assert options.epochs and options.time
+        if self.epoch >= options.epochs:
+            return True
+        leg_before = next(record for record in history if record.seconds >= options.time / 2)
+        return self.is_in_later_leg and history[-1].valid_loss > CONVERGED * leg_before.valid_loss
+
+    def double_time(self) -> None:
+        """Begin the next leg, from the weights as they were before the model was finished."""
+        assert self.plan.fit.time
+        self.model.uncertainty = self.parent_uncertainty
+        self._restore_snapshot()
+        self.plan = replace(self.plan, fit=replace(self.plan.fit, time=2 * self.plan.fit.time))
+        self.model.metadata = {"options": self.plan.options()}
 
     def save_checkpoint(self, finished: bool = False) -> None:
         started = monotonic()

@@ -31,6 +31,7 @@ from symmforce.training.run_files import RunFiles
 logger = logging.getLogger(__name__)
 
 FINE_TUNING_LEARNING_RATE = 0.003  # Longer steps would undo what the parent knows.
+# With no budget given, this is the first leg of a run that goes on until it has converged.
 DEFAULT_SCHEDULE = {"epochs": 1000, "time": 240.0}
 
 
@@ -47,6 +48,7 @@ class Plan:
     has_report: bool  # Every process helps with it.
     resumed: Checkpoint | None
     parent: Potential | None  # the model to fine-tune, unless the run is resumed
+    is_open_ended: bool  # It has no budget, and an output for the models that it finishes on the way.
     is_fine_tuning: bool
     parent_digest: int | None  # It is unknown for a checkpoint of format version 2 or older.
 
@@ -54,6 +56,8 @@ class Plan:
         """All options but the hardware, as a model's metadata keeps them."""
         options = asdict(self.reading) | asdict(self.model) | asdict(self.fit)
         options["dtype"] = self.compute.numpy_dtype
+        if self.is_open_ended:
+            options["open_ended"] = True
         if self.is_fine_tuning:
             options |= {"fine_tuning": True, "parent_digest": self.parent_digest}
         return options
@@ -96,7 +100,7 @@ def make_plan(
     if resume and not resumed:
         logger.info("There is no checkpoint yet, so the run starts from the beginning.")
     if not given.keys() & DEFAULT_SCHEDULE:
-        given |= DEFAULT_SCHEDULE
+        given |= DEFAULT_SCHEDULE | {"open_ended": files is not None}
 
     plan = Plan(
         training=training,
@@ -110,6 +114,7 @@ def make_plan(
         has_report=bool(files and files.report),
         resumed=resumed,
         parent=None if resumed else parent,
+        is_open_ended=given.get("open_ended", False),
         is_fine_tuning=given.get("fine_tuning", False),
         parent_digest=given.get("parent_digest"),
     )
@@ -147,7 +152,7 @@ def _options_to_resume(given: dict[str, Any], resumed: Checkpoint, files: RunFil
     """The checkpoint's options. The run's length and the hardware may change; the data has its own check."""
     stored = dict(resumed.model.metadata["options"])
     if given.keys() & DEFAULT_SCHEDULE:
-        stored |= dict.fromkeys(DEFAULT_SCHEDULE)
+        stored |= dict.fromkeys([*DEFAULT_SCHEDULE, "open_ended"])
     may_change = {*DEFAULT_SCHEDULE, *(entry.name for entry in fields(DataOptions))}
     for name in sorted(stored.keys() & given.keys() - may_change):
         if given[name] != stored[name]:

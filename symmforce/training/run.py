@@ -41,8 +41,9 @@ def train(
 
     Without `valid`, a seeded share of the frames is held out. `init` is a model to fine-tune. With `output`,
     the model is written there, with a checkpoint, a history and a report beside it, also when a
-    KeyboardInterrupt ends the run. Under `torchrun`, every process makes the same call and gets the same
-    model; rank 0 alone writes and reports progress.
+    KeyboardInterrupt ends the run. With an output and no budget, the run goes on until it has converged.
+    Under `torchrun`, every process makes the same call and gets the same model; rank 0 alone writes and
+    reports progress.
     """
     with ExitStack() as stack:
         plan = make_plan(data, valid, output, config, init, resume, overwrite, options, locks=stack)
@@ -52,9 +53,13 @@ def train(
         model = _start(plan, dataset)
         loop = Loop(model, dataset, plan)
         try:
-            loop.fit(progress if plan.processes.is_main else None)
-            messages = finish(loop, dataset)
-            write_results(model, dataset, plan)
+            while True:
+                loop.fit(progress if plan.processes.is_main else None)
+                messages = finish(loop, dataset)
+                write_results(model, dataset, plan)
+                if not _goes_on(loop):
+                    break
+                loop.double_time()
             loop.save_checkpoint(finished=True)
         except KeyboardInterrupt:
             _write_best_so_far(loop, dataset, plan)
@@ -89,10 +94,27 @@ def _start(plan: Plan, dataset: Dataset) -> Potential:
     return model
 
 
+def _goes_on(loop: Loop) -> bool:
+    """Whether a run that has just written a model takes another leg."""
+    if not loop.plan.is_open_ended or loop.model.metadata["training"]["outcome"] != "improved":
+        return False
+    if loop.has_converged():
+        return False
+    if loop.plan.files:
+        message = (
+            "A finished model is in %s. The fit goes on for %.0f s to improve it; Ctrl-C keeps this one."
+        )
+        logger.info(message, loop.plan.files.model, loop.plan.fit.time)
+    return True
+
+
 def _write_best_so_far(loop: Loop, dataset: Dataset, plan: Plan) -> None:
     if not plan.files:
         return
     loop.save_checkpoint()
+    if loop.is_in_later_leg and plan.files.model.exists():
+        logger.warning("Stopped. %s holds the last finished model, and --resume goes on.", plan.files.model)
+        return
     # The other processes have stopped, each somewhere else, so this one's frames must do.
     dataset = dataset.shard_alone()
     finish(loop, dataset)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms
-from helpers import ODD_SIZES, alloy, batch_of, random_model
+from helpers import DEEP_SIZES, ODD_SIZES, alloy, batch_of, random_model
 from scipy.spatial.transform import Rotation
 
 from symmforce import SymmForceCalculator
@@ -14,10 +14,12 @@ from symmforce.model.architecture import PRESETS, choose_architecture
 from symmforce.options import ModelOptions
 
 
-@pytest.fixture
-def evaluate(backend, device):
+@pytest.fixture(params=["local", "messages"])
+def evaluate(backend, device, request):
     # Triton's interpreter is slow, and the GPU engine's own tests hold larger models to the definition.
     sizes = replace(ODD_SIZES, l_max=1, l_product=1, products=1) if backend == "triton" else ODD_SIZES
+    if request.param == "messages":
+        sizes = replace(sizes, messages=1, l_message=1) if backend == "triton" else DEEP_SIZES
     calculator = SymmForceCalculator(random_model(sizes), device, "float64", backend=backend)
 
     def results(atoms):
@@ -104,12 +106,13 @@ def test_float32_keeps_large_total_energies_exact():
 
 @pytest.mark.parametrize("elements", [1, 2, 3, 7, 89])
 def test_presets_keep_to_their_budgets_by_a_count_that_covers_their_matrix_products(elements):
-    budgets = {"g1": 0.1e6, "fast": 0.1e6, "balanced": 0.3e6, "accurate": 3e6}
+    budgets = {"g1": 0.1e6, "fast": 0.1e6, "balanced": 0.3e6, "accurate": 3e6, "deep": 3e6}
     for preset in PRESETS:
         sizes = choose_architecture(ModelOptions(preset), elements, 5.0)
         model, harmonics = random_model(replace(sizes, element_rank=1)), (sizes.l_max + 1) ** 2
         # Forth and back, each weight takes two multiply-adds for every harmonic that it acts on.
         uses = {"embed": sizes.l_max + 1, "mix": sizes.l_product + 1, "first": 1, "deeper": 1}
-        products = 4 * sum(uses[name] * stack.numel() for name, stack in model.matrices.items())
+        uses |= {"send": 1, "send_angular": 3}
+        products = 4 * sum(uses[name.split()[0]] * stack.numel() for name, stack in model.matrices.items())
         density = 30 * 6 * harmonics * sizes.radial
         assert products + density < sizes.flops(30) <= budgets[preset]

@@ -64,7 +64,7 @@ def test_every_back_end_trains_on_the_same_gradient(backend, device, monkeypatch
     torch.testing.assert_close(first_gradient(backend, device), expected, rtol=1e-7, atol=1e-10)
 
 
-@pytest.mark.parametrize("preset", ["g1", "fast", "balanced", "accurate"])
+@pytest.mark.parametrize("preset", ["g1", "fast", "balanced", "accurate", "deep"])
 def test_every_preset_learns(preset):
     model = symmforce.train(alloy_frames(32), preset=preset, epochs=12, threads=2)
     assert force_error(model, alloy_frames(5, first=500)) < 0.25

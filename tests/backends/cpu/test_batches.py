@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import MODEL_OPTIONS, ODD_SIZES, alloy, batch_of, random_model
+from helpers import DEEP_SIZES, MODEL_OPTIONS, ODD_SIZES, alloy, batch_of, random_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -25,8 +25,9 @@ def assert_same_as_reference(model, batch, backend):
     torch.testing.assert_close(found, expected, rtol=1e-8, atol=1e-9)
 
 
-def test_the_gradient_of_a_force_loss_matches_the_reference_in_every_parameter(backend, device):
-    model = random_model().to(device)
+@pytest.mark.parametrize("sizes", [ODD_SIZES, DEEP_SIZES], ids=["local", "messages"])
+def test_the_gradient_of_a_force_loss_matches_the_reference_in_every_parameter(backend, device, sizes):
+    model = random_model(sizes).to(device)
     batch = batch_of(model, [alloy(0, (1, 29, 79)), alloy(1, (29,), (1, 1, 1))], device)
     assert_same_as_reference(model, batch, backend)
     assert all(gradient.abs().max() > 0 for gradient in results_and_gradients(model, batch, backend).values())
@@ -46,7 +47,8 @@ def test_any_sizes_elements_and_cells_match_the_reference(options, elements, len
 def test_every_preset_matches_the_reference(preset):
     model = random_model(choose_architecture(ModelOptions(preset), 3, 3.6))
     with torch.no_grad():
-        model.invariants.mix *= 0.1  # or products of wide random layers reach 10⁴ eV
+        for network in model.networks:
+            network.invariants.mix *= 0.1  # or products of wide random layers reach 10⁴ eV
     assert_same_as_reference(model, batch_of(model, [alloy()]), "numba")
 
 
@@ -70,8 +72,9 @@ def test_the_number_of_threads_changes_no_bit_of_the_forces():
     torch.testing.assert_close(one, three, rtol=0, atol=0)
 
 
-def test_threads_add_up_to_the_same_gradient():
-    model = random_model()
+@pytest.mark.parametrize("sizes", [ODD_SIZES, DEEP_SIZES], ids=["local", "messages"])
+def test_threads_add_up_to_the_same_gradient(sizes):
+    model = random_model(sizes)
     batch = batch_of(model, [alloy(repeat=(3, 3, 4))])
     one, three = (
         torch.autograd.grad(FusedModel(model, threads)(batch).forces.square().sum(), list(model.parameters()))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.build import bulk
-from helpers import MODEL_OPTIONS, alloy, random_model, reference_result, structures
+from helpers import DEEP_SIZES, MODEL_OPTIONS, ODD_SIZES, alloy, random_model, reference_result, structures
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,7 +12,8 @@ from symmforce import InputError
 from symmforce.backends.cpu.engine import CpuEngine
 from symmforce.backends.verlet import SKIN
 from symmforce.compute import Compute
-from symmforce.model.architecture import PRESETS, Architecture, choose_architecture
+from symmforce.model.architecture import PRESETS, choose_architecture
+from symmforce.options import ModelOptions
 
 
 def engine_of(model, dtype="float64", threads=1):
@@ -42,14 +43,18 @@ def test_the_engine_equals_the_torch_model(options, numbers, data):
 @pytest.mark.parametrize("many", [False, True])
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_in_single_precision(preset, many):
-    model = random_model(Architecture(4.5, *PRESETS[preset][many]))
-    model.mlp.gain.mul_(0.1)
+    sizes = choose_architecture(ModelOptions(preset, element_rank=1), 3 if many else 1, 4.5)
+    model = random_model(sizes)
+    for network in model.networks:
+        network.mlp.gain.mul_(0.1)
     assert_right(engine_of(model, "float32"), model, alloy(repeat=(1, 2, 2)), 1e-4)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_the_bits_do_not_depend_on_the_threads(dtype):
-    model, atoms = random_model(), alloy(repeat=(5, 5, 6), numbers=(1, 29, 79))
+@pytest.mark.parametrize(
+    ("dtype", "sizes"), [("float32", ODD_SIZES), ("float64", ODD_SIZES), ("float64", DEEP_SIZES)]
+)
+def test_the_bits_do_not_depend_on_the_threads(dtype, sizes):
+    model, atoms = random_model(sizes), alloy(repeat=(5, 5, 6), numbers=(1, 29, 79))
     one, *others = (engine_of(model, dtype, threads)(atoms, stresses=True) for threads in (1, 2, 3, 11))
     for other in others:
         for name in ("energies", "forces", "strain_gradients"):
