@@ -2,8 +2,9 @@
 
     OMP_NUM_THREADS=1 python scripts/benchmark_frontier.py DATA FOLDER --deepmd DEEPMD/bin/python
 
-DATA holds mlearn/Si_{train,test}.xyz and DeePMD's example folders water/{train,test}. Each contestant trains
-once, on one core, for about `--time` seconds. FOLDER keeps the models, so that a second run only times them.
+DATA holds mlearn/Si_{train,test}.xyz, DeePMD's example folders water/{train,test} and, for `--sets acac`, the
+folder acac. Each contestant trains once, on one core, for about `--time` seconds. FOLDER keeps the models,
+so that a second run only times them.
 This environment needs torchnep, calorine and mace-torch. DEEPMD is described in peers_deepmd.py, and
 without it DPA4C and DeepPot-SE are left out.
 """
@@ -29,9 +30,13 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from benchmark_speed import HOT, crystal, interleaved, replay, trajectory
 
 import symmforce
+from symmforce.model.architecture import PRESETS
 
-SETS = {"Si": ("mlearn/Si_train.xyz", "mlearn/Si_test.xyz"), "water": ("water/train", "water/test")}
-PRESETS = "g1", "fast", "balanced", "accurate"
+SETS = {
+    "Si": ("mlearn/Si_train.xyz", "mlearn/Si_test.xyz"),
+    "water": ("water/train", "water/test"),
+    "acac": ("acac/train_300K.xyz", "acac/test_MD_300K.xyz"),
+}
 PEERS = {"nep": "NEP", "mace": "MACE 32x0e", "dpa4c": "DPA4C", "se": "DeepPot-SE, compressed"}
 TEST_FRAMES, ROUND_SECONDS = 40, 0.4
 
@@ -116,8 +121,9 @@ def race(name: str, options: argparse.Namespace) -> dict[str, Result]:
     # All follow one trajectory of the default preset, so that those who keep neighbour lists must renew them.
     trained("balanced", train, options)
     start, conditions = crystal(5), HOT
-    if name == "water":
-        start, conditions = frames[0].repeat((2, 1, 1)), {"temperature": 300, "timestep": 0.5}
+    if name != "Si":
+        start = frames[0].repeat((2, 1, 1)) if name == "water" else frames[0]
+        conditions = {"temperature": 300, "timestep": 0.5}
     path = trajectory(folder / "balanced" / "model.safetensors", start, **conditions)
 
     with ExitStack() as stack:
@@ -173,7 +179,7 @@ def main() -> None:
     parser.add_argument("--time", type=float, default=150, help="seconds of training for each contestant")
     parser.add_argument("--deepmd", type=Path, metavar="PYTHON", help="a Python that has deepmd-kit")
     parser.add_argument("--plot", type=Path, default=Path("docs/frontier.svg"))
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=["Si", "water"])
     parser.add_argument("--only", nargs="+", choices=[*PRESETS, *PEERS])
     options = parser.parse_args()
     available = [who for who in (*PRESETS, *PEERS) if options.deepmd or who not in peers_deepmd.MODELS]

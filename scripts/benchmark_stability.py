@@ -1,9 +1,9 @@
 """Hard simulations that a fitted model must survive.
 
-    python scripts/benchmark_stability.py DATA [--seeds 5] [--epochs 60] [--only acac melt recoil search]
+    python scripts/benchmark_stability.py DATA [--preset deep] [--seeds 5] [--epochs 60] [--only acac melt]
 
-DATA holds acac/train_300K.xyz and mlearn/{Si,Mo}_train.xyz. Each seed trains a `balanced` model of its own,
-and starts its own dynamics. The structure search uses the first seed's model.
+DATA holds acac/train_300K.xyz, aspirin/train.xyz, water/train and mlearn/{Si,Mo}_train.xyz. Each seed trains a
+model of its own, and starts its own dynamics. The structure search uses the first seed's model.
 """
 
 import argparse
@@ -39,8 +39,8 @@ def shortest_distance(atoms: Atoms) -> float:
     return float(np.linalg.norm(find_neighbors(atoms, 3.0)[2], axis=1).min(initial=3.0))
 
 
-def acac(atoms: Atoms, seed: int) -> tuple[bool, str]:
-    """100 ps at 600 K. The enol's proton may hop, so its bond is the one to the nearer oxygen."""
+def molecule(atoms: Atoms, seed: int) -> tuple[bool, str]:
+    """100 ps at 600 K. The acidic proton may hop, so its bond is the one to the nearer oxygen."""
     radii, oxygen = covalent_radii[atoms.numbers], atoms.numbers == 8
     bonded = np.triu(atoms.get_all_distances() < 1.25 * np.add.outer(radii, radii), 1)
     proton = (atoms.numbers == 1) & (atoms.get_all_distances()[oxygen].min(0) < 1.3)
@@ -53,6 +53,23 @@ def acac(atoms: Atoms, seed: int) -> tuple[bool, str]:
     run_hot(atoms, 600, 1.0, 100_000, watch, seed)
     change = abs(np.array(lengths) - np.median(lengths, 0)).max()
     return change < 0.5, f"{len(lengths[0])} bonds stay within {change:.2f} Å of their median length"
+
+
+def water(atoms: Atoms, seed: int) -> tuple[bool, str]:
+    """10 ps at 400 K. Every hydrogen stays bonded to an oxygen, and the molecules keep apart."""
+    is_oxygen, longest, closest = atoms.numbers == 8, [], []
+
+    def watch() -> None:
+        center, neighbor, vectors = find_neighbors(atoms, 3.0)
+        to_oxygen = np.full(len(atoms), 3.0)
+        distances = np.linalg.norm(vectors, axis=1)
+        np.minimum.at(to_oxygen, center[is_oxygen[neighbor]], distances[is_oxygen[neighbor]])
+        longest.append(to_oxygen[~is_oxygen].max())
+        closest.append(to_oxygen[is_oxygen].min())
+
+    run_hot(atoms, 400, 0.5, 20_000, watch, seed)
+    text = f"longest O–H bond {max(longest):.2f} Å, closest oxygens {min(closest):.2f} Å"
+    return max(longest) < 1.4 and min(closest) > 2.1, text
 
 
 def melt(atoms: Atoms, seed: int) -> tuple[bool, str]:
@@ -106,18 +123,23 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data", type=Path)
+    parser.add_argument("--preset", default="balanced")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--epochs", type=int, default=60)
-    parser.add_argument("--only", nargs="+", default=["acac", "melt", "recoil", "search"])
+    parser.add_argument("--only", nargs="+", default=["acac", "aspirin", "water", "melt", "recoil", "search"])
     options = parser.parse_args()
 
     @cache
     def calculator(file: str, seed: int) -> symmforce.SymmForceCalculator:
-        model = symmforce.train(options.data / file, epochs=options.epochs, seed=seed, threads=1)
+        model = symmforce.train(
+            options.data / file, preset=options.preset, epochs=options.epochs, seed=seed, threads=1
+        )
         return symmforce.SymmForceCalculator(model, threads=1)
 
     cases = {
-        "acac": (acac, "acac/train_300K.xyz", symmforce.read(options.data / "acac/train_300K.xyz")[0]),
+        "acac": (molecule, "acac/train_300K.xyz", None),
+        "aspirin": (molecule, "aspirin/train.xyz", None),
+        "water": (water, "water/train", None),
         "melt": (melt, "mlearn/Si_train.xyz", bulk("Si", a=5.27, cubic=True).repeat(2)),
         "recoil": (recoil, "mlearn/Mo_train.xyz", bulk("Mo", a=3.17, cubic=True).repeat(6)),
     }
@@ -127,7 +149,7 @@ def main() -> None:
                 passed, text = search(calculator("mlearn/Si_train.xyz", seed))
             else:
                 simulate, file, atoms = cases[name]
-                atoms = atoms.copy()
+                atoms = (atoms or symmforce.read(options.data / file)[0]).copy()
                 atoms.calc = calculator(file, seed)
                 passed, text = simulate(atoms, seed)
             print(f"{name}, seed {seed}: {'passed' if passed else 'FAILED'}: {text}", flush=True)

@@ -53,7 +53,7 @@ def surfaces(options: argparse.Namespace) -> None:
 def cost(options: argparse.Namespace) -> None:
     atoms = crystal(8)
     path = [atoms.positions + np.random.default_rng(k).normal(0, 0.05, (len(atoms), 3)) for k in range(3)]
-    for preset in ("g1", "fast", "balanced", "accurate"):
+    for preset in ("g1", "fast", "balanced", "accurate", "deep"):
         model = symmforce.train(options.data / SETS["Si"][0], preset=preset, epochs=1)
         timers = {"with": replay(symmforce.SymmForceCalculator(model, threads=1), atoms, path, 5)}
         model.uncertainty = None

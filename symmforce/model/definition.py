@@ -98,7 +98,7 @@ class Model(nn.Module):
     @property
     def matrices(self) -> dict[str, Tensor]:
         """The stacks of weights that the elements mix their own matrices from."""
-        stacks = {}
+        stacks: dict[str, Tensor] = {}
         for depth, network in enumerate(self.networks):
             invariants, mlp = network.invariants, network.mlp
             own = {"embed": invariants.embed, "mix": invariants.mix, "first": mlp.first, "deeper": mlp.deeper}
