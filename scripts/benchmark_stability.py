@@ -2,8 +2,8 @@
 
     python scripts/benchmark_stability.py DATA [--preset deep] [--seeds 5] [--epochs 60] [--only acac melt]
 
-DATA holds acac/train_300K.xyz, aspirin/train.xyz, water/train and mlearn/{Si,Mo}_train.xyz. Each seed trains a
-model of its own, and starts its own dynamics. The structure search uses the first seed's model.
+DATA holds acac/train_300K.xyz, aspirin/train.xyz, water/train and mlearn/{Si,Mo}_train.xyz. Each seed trains
+a model of its own, and starts its own dynamics. The structure search uses the first seed's model.
 """
 
 import argparse
