@@ -88,17 +88,18 @@ PRESETS = {
     "fast": ((8, 8, 4, 3, 1, 2, 16, 1), (16, 8, 2, 4, 1, 2, 16, 1)),
     "balanced": ((16, 8, 4, 5, 1, 4, 32, 1), (24, 16, 3, 3, 1, 3, 32, 2)),
     "accurate": ((16, 16, 6, 4, 2, 4, 32, 2), (32, 16, 4, 3, 2, 4, 32, 2)),
-    "deep": ((16, 16, 3, 3, 1, 3, 32, 2), (32, 16, 3, 3, 1, 3, 32, 2)),
+    "deep": ((32, 16, 3, 3, 1, 3, 64, 2), (32, 16, 3, 3, 1, 3, 64, 2)),
 }
-L_MESSAGE = 1
+L_MESSAGE = 2
 MAX_OWN_MATRICES = 4  # More elements than this share one set, so that a step's cost stays level.
 
 
 def choose_architecture(options: ModelOptions, elements: int, cutoff: float) -> Architecture:
     """The preset, adapted to the data, with the sizes that the user gave."""
     rank = elements if elements <= MAX_OWN_MATRICES else 1
-    sizes = replace(Architecture(cutoff, *PRESETS[options.preset][elements > 2]), element_rank=rank)
-    sizes = replace(sizes, messages=int(options.preset == "deep"), l_message=L_MESSAGE)
+    sizes = Architecture(cutoff, *PRESETS[options.preset][elements > 2], rank, l_message=L_MESSAGE)
+    if options.preset == "deep":  # Its elements share their matrices, which is as accurate and quicker.
+        sizes = replace(sizes, messages=1, element_rank=1)
     given = {name: value for name, value in asdict(options).items() if value is not None and name != "preset"}
     sizes = replace(sizes, **given)
     return replace(

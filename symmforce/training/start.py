@@ -21,6 +21,7 @@ from symmforce.training.repulsion import closest_approach, set_repulsion
 # partly as the average element.
 TRUSTED_ATOMS = 200
 ENERGY_SCALE = 0.2  # Å, the MLP's unit of energy over the RMS force
+SEND_SCALE = 0.3  # on the matrices that make messages. Loud random messages take long to unlearn.
 
 # The starting Gaussians.
 INNERMOST = 0.85  # The first is centred at this share of a pair's shortest distance,
@@ -59,6 +60,9 @@ def random_start(dataset: Dataset, compute: Compute, seed: int) -> Potential:
         network.mlp.scale.fill_(ENERGY_SCALE * statistics.force_scale)
     for stack in model.matrices.values():
         stack[0].normal_(0, max(1, stack.shape[-2]) ** -0.5, generator=generator)
+    for weights in model.rounds:
+        weights.send *= SEND_SCALE
+        weights.send_angular *= SEND_SCALE
     if sizes.zbl:
         set_repulsion(model, approach)
     model.to(compute.device, compute.dtype)
