@@ -3,7 +3,7 @@
     python scripts/benchmark_accuracy.py table DATA --preset accurate --time 1800
     python scripts/benchmark_accuracy.py curves DATA --peers PEERS/bin/python -o docs/accuracy.svg
 
-DATA holds mlearn/{Si,Mo,Li}_{train,test}.xyz and acac/{train_300K,test_MD_300K,test_MD_600K}.xyz.
+DATA holds the files that `SETS` names.
 PEERS is an environment with torchnep and mace-torch. `--jobs` runs go on at once, each on `--threads` cores.
 """
 
@@ -23,6 +23,11 @@ from symmforce.model.architecture import PRESETS
 
 SETS = {name: (f"mlearn/{name}_train.xyz", f"mlearn/{name}_test.xyz") for name in ("Si", "Mo", "Li")}
 SETS["acac"] = "acac/train_300K.xyz", "acac/test_MD_300K.xyz", "acac/test_MD_600K.xyz"
+SETS["water"] = "water/train", "water/test"
+SETS |= {
+    name: (f"{name}/train.xyz", f"{name}/test.xyz")
+    for name in ("aspirin", "dipeptides", "Li6PS5Cl", "many-elements")
+}
 Curve = list[tuple[float, float]]  # seconds, and force RMSE in meV/Å
 
 
@@ -35,14 +40,14 @@ def run(options: argparse.Namespace, *command: object) -> str:
 
 
 def fit_and_test(options: argparse.Namespace, name: str, preset: str, seconds: float) -> dict[str, dict]:
-    train, *tests = (options.data / file for file in SETS[name])
+    train, *tests = SETS[name]
     with tempfile.TemporaryDirectory() as folder:
         model, program = Path(folder, "model.safetensors"), (sys.executable, "-m", "symmforce")
         run(
             options,
             *program,
             "train",
-            train,
+            options.data / train,
             "-o",
             model,
             "--preset",
@@ -53,7 +58,8 @@ def fit_and_test(options: argparse.Namespace, name: str, preset: str, seconds: f
             "cpu",
         )
         return {
-            test.stem: json.loads(run(options, *program, "test", model, test, "--json")) for test in tests
+            test: json.loads(run(options, *program, "test", model, options.data / test, "--json"))
+            for test in tests
         }
 
 
@@ -92,7 +98,7 @@ def curves(options: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
 
     def ours(preset: str) -> Curve:
         return [
-            (t, fit_and_test(options, options.set, preset, t)[test.stem]["forces"]["rmse"])
+            (t, fit_and_test(options, options.set, preset, t)[SETS[options.set][1]]["forces"]["rmse"])
             for t in options.times
         ]
 

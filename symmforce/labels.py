@@ -33,6 +33,8 @@ class Label:
     length_power: int = 0
 
     weight: float = 1.0  # the default factor on its mean squared error in the loss
+    # In a set whose frames have fewer atoms than this on average, that default falls in proportion.
+    full_weight_atoms: int = 1
 
     # How values and errors are shown.
     shown_per_atom: bool = False  # whether a frame's value is divided by its number of atoms
@@ -60,6 +62,7 @@ ENERGY = Label(
     short_keys=("pe", "e_tot", "e_total", "e_pot", "e_dft", "e_ref"),
     energy_power=1,
     weight=30.0,
+    full_weight_atoms=60,  # A small frame's energy per atom is noisy, and would drown its forces.
     shown_per_atom=True,
     value_unit="eV/atom",
     error_unit="meV/atom",

@@ -4,6 +4,7 @@ This module imports nothing heavy, because `symmforce --help` reads it.
 """
 
 import difflib
+import math
 import numbers
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
@@ -43,7 +44,11 @@ def _key_option(form: str) -> Any:
 
 
 def _weight_option(label: Label) -> Any:
-    return option(label.weight, f"Weight of {label.description} in the loss.", 0, 1e9)
+    text = f"Weight of {label.description} in the loss."
+    if label.full_weight_atoms == 1:
+        return option(label.weight, text, 0, 1e9)
+    text += f" Default: {label.weight:g}, and less for frames of under {label.full_weight_atoms} atoms."
+    return option(None, text, 0, 1e9)
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,7 @@ class ModelOptions:
 
 
 @dataclass(frozen=True)
-@with_fields({f"{name}_weight": (float, _weight_option(label)) for name, label in LABELS.items()})
+@with_fields({f"{name}_weight": (float | None, _weight_option(label)) for name, label in LABELS.items()})
 class FitOptions:
     """The schedule, the priors and, as `energy_weight` and so on, the weights of the labels in the loss."""
 
@@ -111,8 +116,10 @@ class FitOptions:
     dimer_prior: bool | None = option(None, "Train close dimers to repel. Default: as --zbl.")
     bond_prior: bool | None = option(None, "Train bonds to hold when stretched. Default: as --zbl.")
 
-    def weight_of(self, label: str) -> float:
-        return getattr(self, f"{label}_weight")
+    def weight_of(self, name: str, mean_size: float = math.inf) -> float:
+        """A label's weight, in a set whose frames have so many atoms on average."""
+        label, given = LABELS[name], getattr(self, f"{name}_weight")
+        return label.weight * min(1, mean_size / label.full_weight_atoms) if given is None else given
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ class Loop:
         self.plan = plan
         self.parent_uncertainty = model.uncertainty  # of the model that is being fine-tuned, if any
         self.trainer = Trainer(model, dataset, plan)
-        self.schedule = Schedule(plan.fit, dataset.statistics, plan.is_fine_tuning)
+        self.schedule = Schedule(plan.fit, dataset.statistics, dataset.numbers, plan.is_fine_tuning)
         self.step = 0
         self.rollbacks = 0
         self.seconds = 0.0

@@ -37,7 +37,9 @@ class Term(NamedTuple):
 
 class Loss:
     def __init__(self, options: FitOptions, statistics: Statistics) -> None:
-        self._weights = {name: options.weight_of(name) / statistics.mean_weight for name in LABELS}
+        self._weights = {
+            name: options.weight_of(name, statistics.mean_size) / statistics.mean_weight for name in LABELS
+        }
         self._mean_size = statistics.mean_size
 
     def terms(self, examples: Sequence[Example]) -> list[Term]:

@@ -1,7 +1,11 @@
 """How the learning rate and the L2 penalty follow the progress of a fit."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
+from ase.symbols import symbols2numbers
 
 from symmforce.labels import FORCES
 from symmforce.options import FitOptions
@@ -20,6 +24,11 @@ PENALTY_FACTOR = 11.0  # times the cube of the force MAE over the RMS force
 MAX_PENALTY = 3e-3  # More would keep a hard set from being learned at all.
 PENALTY_ATOMS = 8000  # With more training atoms than this, it falls in proportion.
 PENALTY_EPOCHS = 30  # It rises over these, because early errors come from an unfinished fit, not from noise.
+# Most of a metal's error is beyond any short-ranged model, whereas that of a molecule or a salt can still be
+# learned. So the penalty falls with the share of these elements' atoms,
+NON_METALS = symbols2numbers("HHeCNOFNePSClArSeBrKrIXeRn")
+NON_METAL_SLOPE = 3.0  # by this times that share,
+NON_METAL_PENALTY = 0.2  # down to this factor.
 
 # A fine-tuning is held to its parent's weights from the first step, because a few frames cannot replace
 # what the parent learned from many.
@@ -31,6 +40,7 @@ FINE_TUNING_ATOMS = 400  # With more training atoms than this, that penalty fall
 class Schedule:
     options: FitOptions
     statistics: Statistics
+    numbers: Sequence[int]  # the atomic numbers of the model's elements
     is_fine_tuning: bool
 
     def learning_rate(self, steps_taken: int, fraction_done: float, validation: Record) -> float:
@@ -47,6 +57,8 @@ class Schedule:
         noise = min(1.0, validation_error / scale)
         penalty = min(MAX_PENALTY, PENALTY_FACTOR * noise**3)
         penalty *= min(1, PENALTY_ATOMS / atoms) * min(1, epoch / PENALTY_EPOCHS)
+        non_metal_share = self.statistics.atoms_by_element[np.isin(self.numbers, NON_METALS)].sum() / atoms
+        penalty *= max(NON_METAL_PENALTY, 1 - NON_METAL_SLOPE * float(non_metal_share))
         if self.is_fine_tuning:
             penalty = max(penalty, FINE_TUNING_PENALTY * min(1, FINE_TUNING_ATOMS / atoms) ** 2)
         return self.options.regularization * scale * penalty

@@ -6,6 +6,7 @@ from helpers import alloy, examples_of, labelled
 from symmforce.model.outputs import Outputs
 from symmforce.options import FitOptions
 from symmforce.training.loss import Loss, loss_and_gradient
+from symmforce.training.schedule import Schedule
 from symmforce.training.soap import Soap
 from symmforce.training.statistics import Statistics
 
@@ -40,6 +41,22 @@ def test_the_loss_weights_the_mean_squared_errors_as_the_manual_says():
     virials = np.tile(atoms.get_stress() * atoms.get_volume() / 8 + 0.3, (8, 1))
     outputs = Outputs(energies, atoms.get_forces() - 0.2, virials)
     assert loss.of_frame(examples.shard[0], outputs) == pytest.approx(2 * 0.1**2 + 3 * 0.2**2 + 5 * 0.3**2)
+
+
+@pytest.mark.parametrize(
+    ("given", "atoms", "expected"), [(None, 8, 4), (None, 500, 30), (30, 8, 30), (0, 8, 0)]
+)
+def test_the_default_energy_weight_is_lower_for_small_frames(given, atoms, expected):
+    assert FitOptions(energy_weight=given).weight_of("energy", atoms) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "factor"), [((14, 79), 1), ((1, 79), 0.7), ((29, 8), 0.2), ((1, 8), 0.2)]
+)
+def test_the_penalty_falls_with_the_share_of_non_metals(numbers, factor):
+    statistics = Statistics(10, np.array([10, 90]), 30.0, 1.0, 1.0, np.ones((2, 2)))
+    schedule = Schedule(FitOptions(), statistics, numbers, is_fine_tuning=False)
+    assert schedule.penalty(validation_error=0.01, epoch=100) == pytest.approx(factor * 11e-6)
 
 
 def test_soap_solves_a_problem_too_badly_conditioned_for_adam():
