@@ -151,7 +151,10 @@ def main() -> None:
                 simulate, file, atoms = cases[name]
                 atoms = (atoms or symmforce.read(options.data / file)[0]).copy()
                 atoms.calc = calculator(file, seed)
-                passed, text = simulate(atoms, seed)
+                try:
+                    passed, text = simulate(atoms, seed)
+                except symmforce.InputError as error:
+                    passed, text = False, f"it blew up ({error})"
             print(f"{name}, seed {seed}: {'passed' if passed else 'FAILED'}: {text}", flush=True)
 
 

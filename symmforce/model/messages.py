@@ -14,6 +14,15 @@ from symmforce.model.mlp import AtomicMLP
 from symmforce.model.radial import RadialFunctions
 from symmforce.model.stage import Sites
 
+# The bound on a message's norm. Without one, a round raises the power with which the energy grows outside the
+# data from 4 to 20, and one close contact can end a simulation.
+LOUDEST = 2.0
+
+
+def limited(parts: Tensor) -> Tensor:
+    """(atoms, orders, K) smoothly held below the norm `LOUDEST` over the orders, which rotations keep."""
+    return parts * (1 + parts.square().sum(1, keepdim=True) / LOUDEST**2).rsqrt()
+
 
 class Round(nn.Module):
     """A network like the local one, and the two matrices that make its messages."""
@@ -37,8 +46,8 @@ class MessageStage:
         M_i[lm, k] = Σ_j R_k(r_ij) · (U_j(r̂_ij)[k] · Y_lm(r̂_ij) + V_j[lm, k])
 
     They are j's density in the stage before, with its radial functions mixed, and each degree multiplied by a
-    gate from j's last hidden layer. At degree 0, U is the gate alone and V is 0. That hidden layer also gives
-    a context, which j adds to its own first layer in this round.
+    gate from j's last hidden layer and then `limited`. At degree 0, U comes from the gate alone and V is 0.
+    That hidden layer also gives a context, which j adds to its own first layer in this round.
     """
 
     sizes: Architecture
@@ -73,10 +82,10 @@ class MessageStage:
         sent = own_product(sites.hidden, self.weights.send, coefficients)
         context, gates = sent.tensor_split([sizes.hidden], 1)
         scalar, *gates_by_degree = (1 + gates[:, None]).split(sizes.radial, 2)
-        rows = [scalar]
+        rows = [limited(scalar)]
         for index, degree in enumerate(sizes.message_degrees[1:]):
             orders = sites.density[:, degree**2 : (degree + 1) ** 2]
             mixed = own_product(orders, self.weights.send_angular[:, index], coefficients[:, None])
-            rows.append(gates_by_degree[index] * mixed)
+            rows.append(limited(gates_by_degree[index] * mixed))
         u, v = torch.cat(rows, 1).tensor_split([(sizes.l_message + 1) ** 2], 1)
         return u, v, context

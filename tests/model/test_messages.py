@@ -12,8 +12,10 @@ from helpers import DEEP_SIZES, TINY, alloy, alloy_frames, batch_of, command_lin
 
 import symmforce
 from symmforce import SymmForceCalculator
+from symmforce.backends import get_backend
 from symmforce.compute import Compute
 from symmforce.data.batch import Batch, Neighborhoods
+from symmforce.model.stage import run
 
 OPTIONS = TINY | {"messages": 1, "device": "cpu"}
 
@@ -41,6 +43,19 @@ def test_each_round_reaches_one_cutoff_further(rounds):
         moved.positions[atom, 0] += 0.2
         felt.append(abs(calculator.get_potential_energies(moved)[0] - first) > 1e-13)
     assert felt == [atom <= rounds + 1 for atom in range(1, 5)]
+
+
+def test_a_message_stays_bounded_however_large_its_weights():
+    model = random_model(DEEP_SIZES)
+    batch = batch_of(model, [alloy()])
+    sites = run([model.local_stage(get_backend("reference", batch.vectors.device).density)], batch)
+    densities = []
+    for _ in range(2):
+        with torch.no_grad():
+            model.rounds[0].send *= 1e8
+        densities.append(model.message_stages()[0].receive(batch, sites)[0])
+    assert densities[0].abs().max() > 0.1
+    torch.testing.assert_close(densities[0], densities[1], rtol=1e-3, atol=1e-3)
 
 
 def test_the_surroundings_of_some_atoms_give_those_atoms_their_energies():

@@ -13,12 +13,13 @@ import numpy as np
 
 from symmforce.backends.cpu.compiler.grids import Grid, Span, carve, room_for, spans
 from symmforce.backends.cpu.compiler.kernel import Array, Declarations
-from symmforce.backends.cpu.compiler.lanes import Lanes, dot, multiply_add, total, zeros
+from symmforce.backends.cpu.compiler.lanes import Lanes, dot, multiply_add, sqrt, total, zeros
 from symmforce.backends.cpu.compiler.tracing import Index, Integer, Variable
 from symmforce.backends.cpu.kernels.algebra import matmul
 from symmforce.backends.cpu.kernels.edges import WEIGHT, AtomEdges, Chunk, EdgeScratch, gaussian
 from symmforce.model.architecture import Architecture
 from symmforce.model.harmonics import degrees
+from symmforce.model.messages import LOUDEST
 
 
 class Mail(NamedTuple):
@@ -95,14 +96,27 @@ def mix_density(sending: Sending, density: Grid, sizes: Architecture, send_angul
         matmul(sending.mixed[rows.start :], orders, send_angular[group - 1], len(rows), sizes.radial, False)
 
 
+def _limited(parts: list[Lanes]) -> tuple[list[Lanes], Lanes]:
+    """`model.messages.limited`, and the factor that it applies."""
+    factor = 1 / sqrt(1 + LOUDEST**-2 * dot((part, part) for part in parts))
+    return [factor * part for part in parts], factor
+
+
+def _pull_back_limit(parts: list[Lanes], limited_bar: list[Lanes]) -> list[Lanes]:
+    limited, factor = _limited(parts)
+    along = LOUDEST**-2 * dot(zip(limited, limited_bar, strict=True))
+    return [factor * (bar - along * part) for part, bar in zip(limited, limited_bar, strict=True)]
+
+
 def send(mail: Mail, sent: Grid, sending: Sending, sizes: Architecture) -> None:
     """`sent` holds the context and the gates."""
     _copy_row(mail.context, sent)
     for k in spans(sizes.radial):
         for group, degree, rows in _groups(sizes):
             gate = 1 + _gates(sent, sizes)[group, k]
-            for row in rows:
-                mail.message[row, k] = gate * sending.mixed[row, k] if degree else gate
+            gated = [gate * sending.mixed[row, k] for row in rows] if degree else [gate]
+            for row, part in zip(rows, _limited(gated)[0], strict=True):
+                mail.message[row, k] = part
 
 
 def reply(mail: Mail, density_bar: Grid, context_bar: Grid) -> None:
@@ -135,15 +149,23 @@ def gather_replies(sent_bar: Grid, sent: Grid, sending: Sending, edges: AtomEdge
                 message_bar[lm].value = multiply_add(weight_bar, harmonic, message_bar[lm].value)
             for lm, running in enumerate(message_bar[orders:], 1):
                 running.value = multiply_add(radial, reply[lm, k], running.value)
-        for group, degree, rows in _groups(sizes):
-            if not degree:
-                _gates(sent_bar, sizes)[group, k] = message_bar[0].value
-                continue
-            gate = 1 + _gates(sent, sizes)[group, k]
-            gate_bar = dot((message_bar[row].value, sending.mixed[row, k]) for row in rows)
-            _gates(sent_bar, sizes)[group, k] = gate_bar
-            for row in rows:
-                sending.mixed_bar[row, k] = gate * message_bar[row].value
+        _pull_back_gates(sent_bar, sent, sending, [running.value for running in message_bar], sizes, k)
+
+
+def _pull_back_gates(
+    sent_bar: Grid, sent: Grid, sending: Sending, message_bar: list[Lanes], sizes: Architecture, k: Span
+) -> None:
+    """The pullback of `send`, for some of the radial functions."""
+    for group, degree, rows in _groups(sizes):
+        gate = 1 + _gates(sent, sizes)[group, k]
+        if not degree:
+            _gates(sent_bar, sizes)[group, k] = _pull_back_limit([gate], message_bar[:1])[0]
+            continue
+        mixed = [sending.mixed[row, k] for row in rows]
+        gated_bar = _pull_back_limit([gate * part for part in mixed], message_bar[rows.start : rows.stop])
+        _gates(sent_bar, sizes)[group, k] = dot(zip(gated_bar, mixed, strict=True))
+        for row, bar in zip(rows, gated_bar, strict=True):
+            sending.mixed_bar[row, k] = gate * bar
 
 
 def pull_back_mixing(
