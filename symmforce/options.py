@@ -43,6 +43,10 @@ def _key_option(form: str) -> Any:
     return option(None, f"Key of {what}. Needed only if candidates differ; `none` leaves the label out.")
 
 
+# Of a default weight. With less on their energies, the smallest cells would follow their stresses alone.
+LEAST_WEIGHT_SHARE = 1 / 6
+
+
 def _weight_option(label: Label) -> Any:
     text = f"Weight of {label.description} in the loss."
     if label.full_weight_atoms == 1:
@@ -119,7 +123,8 @@ class FitOptions:
     def weight_of(self, name: str, mean_size: float = math.inf) -> float:
         """A label's weight, in a set whose frames have so many atoms on average."""
         label, given = LABELS[name], getattr(self, f"{name}_weight")
-        return label.weight * min(1, mean_size / label.full_weight_atoms) if given is None else given
+        share = min(max(mean_size / label.full_weight_atoms, LEAST_WEIGHT_SHARE), 1)
+        return share * label.weight if given is None else given
 
 
 @dataclass(frozen=True)

@@ -37,9 +37,9 @@ class Term(NamedTuple):
 
 class Loss:
     def __init__(self, options: FitOptions, statistics: Statistics) -> None:
-        self._weights = {
-            name: options.weight_of(name, statistics.mean_size) / statistics.mean_weight for name in LABELS
-        }
+        # Small frames lower a default weight in favour of the forces, which is pointless if there are none.
+        size = statistics.mean_size if statistics.has_forces else np.inf
+        self._weights = {name: options.weight_of(name, size) / statistics.mean_weight for name in LABELS}
         self._mean_size = statistics.mean_size
 
     def terms(self, examples: Sequence[Example]) -> list[Term]:

@@ -7,6 +7,7 @@ import numpy as np
 from symmforce.training.examples import Example, ExampleSet
 
 FORCE_SCALE_RANGE = 0.05, 5.0  # eV/Å. Relaxed structures or a wild frame must not set an absurd scale.
+NEGLIGIBLE_FORCE = 1e-3  # eV/Å
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Statistics:
     mean_neighbors: float  # of an atom
     mean_weight: float  # of a frame
     force_scale: float  # the RMS force in eV/Å, which is also about how much a site energy varies in eV
+    has_forces: bool
     shortest: np.ndarray  # (elements, elements) Å, infinite for a pair that is nowhere within the cutoff
 
     @classmethod
@@ -27,6 +29,7 @@ class Statistics:
             mean_neighbors=sum(examples.map(lambda example: len(example.neighborhoods.pair))) / counts.sum(),
             mean_weight=float(np.mean(examples.map(lambda example: example.frame.weight))),
             force_scale=_force_scale(examples),
+            has_forces=any(examples.map(_has_forces)),
             shortest=examples.minimum(lambda some: _shortest_distances(some, elements)),
         )
 
@@ -38,6 +41,11 @@ class Statistics:
     def mean_size(self) -> float:
         """The atoms in a frame."""
         return self.atoms / self.frames
+
+
+def _has_forces(example: Example) -> bool:
+    """Those of an ideal crystal vanish by symmetry, and teach nothing."""
+    return bool(example.frame.weight_of("forces") and abs(example.targets["forces"]).max() > NEGLIGIBLE_FORCE)
 
 
 def _force_scale(examples: ExampleSet) -> float:

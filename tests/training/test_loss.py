@@ -44,7 +44,7 @@ def test_the_loss_weights_the_mean_squared_errors_as_the_manual_says():
 
 
 @pytest.mark.parametrize(
-    ("given", "atoms", "expected"), [(None, 8, 4), (None, 500, 30), (30, 8, 30), (0, 8, 0)]
+    ("given", "atoms", "expected"), [(None, 2, 5), (None, 20, 10), (None, 500, 30), (30, 8, 30), (0, 8, 0)]
 )
 def test_the_default_energy_weight_is_lower_for_small_frames(given, atoms, expected):
     assert FitOptions(energy_weight=given).weight_of("energy", atoms) == pytest.approx(expected)
@@ -54,9 +54,17 @@ def test_the_default_energy_weight_is_lower_for_small_frames(given, atoms, expec
     ("numbers", "factor"), [((14, 79), 1), ((1, 79), 0.7), ((29, 8), 0.2), ((1, 8), 0.2)]
 )
 def test_the_penalty_falls_with_the_share_of_non_metals(numbers, factor):
-    statistics = Statistics(10, np.array([10, 90]), 30.0, 1.0, 1.0, np.ones((2, 2)))
+    statistics = Statistics(10, np.array([10, 90]), 30.0, 1.0, 1.0, True, np.ones((2, 2)))
     schedule = Schedule(FitOptions(), statistics, numbers, is_fine_tuning=False)
     assert schedule.penalty(validation_error=0.01, epoch=100) == pytest.approx(factor * 11e-6)
+
+
+def test_without_forces_small_frames_keep_the_whole_energy_weight():
+    atoms = labelled(alloy(0), ["energy"])
+    examples = examples_of([atoms], (29, 79))
+    outputs = Outputs(np.full(8, atoms.get_potential_energy() / 8 + 0.1), np.zeros((8, 3)), np.zeros((8, 6)))
+    loss = Loss(FitOptions(), Statistics.of(examples, 2))
+    assert loss.of_frame(examples.shard[0], outputs) == pytest.approx(30 * 0.1**2)
 
 
 def test_soap_solves_a_problem_too_badly_conditioned_for_adam():
