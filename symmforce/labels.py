@@ -4,6 +4,7 @@ This module imports nothing heavy, because `symmforce --help` reads it.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 GPA_IN_EV_PER_CUBIC_ANGSTROM = 1 / 160.21766208  # ASE's value
@@ -24,6 +25,8 @@ class Label:
     words: tuple[str, ...]
     short_keys: tuple[str, ...] = ()  # These count only as whole keys.
     other_forms: tuple[str, ...] = ()  # quantities with keys of their own, which the reader converts into it
+
+    needs_charges: bool = False  # It is looked for only on behalf of a model with charges.
 
     # What it is, in eV and Å.
     shape: tuple[int, ...] = ()  # (6,) stands for a symmetric matrix, in the order xx yy zz yz xz xy.
@@ -100,8 +103,43 @@ STRESS = Label(
     error_unit="GPa",
     error_scale=1 / GPA_IN_EV_PER_CUBIC_ANGSTROM,
 )
+DIPOLE = Label(
+    name="dipole",
+    description="the dipole",
+    output="dipoles",
+    words=("dipole", "dipoles"),
+    needs_charges=True,
+    shape=(3,),
+    length_power=1,
+    weight=100.0,
+    value_unit="e·Å",
+    error_unit="e·Å",
+)
+BORN_CHARGES = Label(
+    name="born_charges",
+    description="the Born effective charges",
+    output="born_charges",
+    words=("born", "bec", "becs"),
+    needs_charges=True,
+    shape=(3, 3),
+    per_atom=True,
+    weight=0.3,
+    value_unit="e",
+    error_unit="e",
+)
 
-LABELS = {label.name: label for label in (ENERGY, FORCES, STRESS)}
+LABELS = {label.name: label for label in (ENERGY, FORCES, STRESS, DIPOLE, BORN_CHARGES)}
+
+
+def labels_for(charges: bool) -> dict[str, Label]:
+    """The labels that a model with or without charges can be fitted to."""
+    return {name: label for name, label in LABELS.items() if charges or not label.needs_charges}
+
+
+def labels_to_show(present: Iterable[str]) -> dict[str, Label]:
+    """Those that any model can have, and whichever of the others are present."""
+    names = set(present)
+    return {name: label for name, label in LABELS.items() if name in names or not label.needs_charges}
 
 
 def label_of(form: str) -> Label:

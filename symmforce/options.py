@@ -18,6 +18,8 @@ from symmforce.files import FilePath
 from symmforce.labels import LABELS, Label, all_forms, label_of
 
 Group = TypeVar("Group")
+Vector = tuple[float, float, float]
+MAX_FIELD = 100.0  # V/Å, which is far more than any atom withstands
 
 
 def option(default: Any, text: str, low: float | None = None, high: float | None = None) -> Any:
@@ -74,8 +76,16 @@ class ReadOptions:
 class DataOptions(ReadOptions):
     """The options for reading and, as `energy_key` and so on, the keys that hold the labels."""
 
+    dipole_unit: str | None = option(None, "Unit of dipoles: e·length (default), Debye or au.")
+
     def key_of(self, form: str) -> str | None:
         return getattr(self, f"{form}_key")
+
+    def refuse_keys_of_charges(self) -> None:
+        """For a model without charges."""
+        for name, label in LABELS.items():
+            if label.needs_charges and (self.key_of(name) or "none").lower() != "none":
+                raise InputError(f"{name}_key is for a model with charges, which --charges gives")
 
 
 @dataclass(frozen=True)
@@ -98,6 +108,9 @@ class ModelOptions:
     zbl: bool = option(True, "ZBL repulsion below the data's distances, and the priors that go with it.")
     messages: int | None = option(None, "Rounds in which atoms see their neighbours' features.", 0, 3)
     l_message: int | None = option(None, "Highest angular degree of a message; 0 sends scalars.", 0, 2)
+    charges: bool | None = option(
+        None, "Learn charges: for ions, polar systems, dipoles and spectra. Default: off."
+    )
 
 
 @dataclass(frozen=True)
@@ -119,6 +132,12 @@ class FitOptions:
     keep_bad_frames: bool = option(False, "Train on frames whose labels contradict their structure, too.")
     dimer_prior: bool | None = option(None, "Train close dimers to repel. Default: as --zbl.")
     bond_prior: bool | None = option(None, "Train bonds to hold when stretched. Default: as --zbl.")
+    dielectric_constant: float | None = option(
+        None,
+        "ε∞, which scales Born charges in a cell. Default: learned from their labels, or else 1.",
+        1,
+        1e4,
+    )
 
     def weight_of(self, name: str, mean_size: float = math.inf) -> float:
         """A label's weight, in a set whose frames have so many atoms on average."""
@@ -174,6 +193,13 @@ class GuardOptions:
 
     max_uncertainty: float | None = option(None, "In eV/Å, for any one atom.", 0, 1e9)
     on_uncertain: Literal["warn", "raise"] = option("warn", "Above that: warn once, or stop.")
+
+
+@dataclass(frozen=True)
+class FieldOptions:
+    """What acts on a model with charges from outside."""
+
+    electric_field: Vector | None = option(None, "A uniform field in V/Å, along x, y and z.")
 
 
 @dataclass(frozen=True)
@@ -249,6 +275,11 @@ def _checked(entry: Field, value: Any, origin: str) -> Any:
         is_number = isinstance(value, numbers.Integral if kind is int else numbers.Real)
         if is_number and not isinstance(value, bool) and low <= value <= high:
             return kind(value)
+    elif kind == Vector:
+        wanted = f"three numbers from {-MAX_FIELD:g} to {MAX_FIELD:g}"
+        parts = list(value) if isinstance(value, Iterable) else []
+        if len(parts) == 3 and all(isinstance(x, numbers.Real) and abs(x) <= MAX_FIELD for x in parts):
+            return tuple(map(float, parts))
     elif kind in (bool, str):
         wanted = "true or false" if kind is bool else "text"
         if isinstance(value, kind):

@@ -1,7 +1,8 @@
 """The public `Potential`: the model's definition, together with its fast evaluation and its file."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from symmforce.data.batch import Batch
 from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import Evaluator, ase_results
+from symmforce.inference.states import StateWatch
 from symmforce.model.architecture import Architecture
 from symmforce.model.definition import Model
 from symmforce.model.density import Density
@@ -78,8 +80,19 @@ class Potential(Model):
 
         evaluator = self._evaluator(options, ReadOptions)
         structures = structures_of(frames, choose(ReadOptions, options))
-        results = evaluator(evaluator.prepare(atoms, location) for location, atoms in structures)
+        self.check_states(structures)
+        prepared = (evaluator.prepare(atoms, location) for location, atoms in structures)
+        results = evaluator(replace(structure, wants_born_charges=True) for structure in prepared)
         return [ase_results(outputs, atoms) for (_, atoms), outputs in zip(structures, results, strict=True)]
+
+    def state_watch(self) -> StateWatch:
+        return StateWatch(self.metadata, self.sizes.charges)
+
+    def check_states(self, structures: Iterable[tuple[str, Atoms]]) -> None:
+        """Warn of charges and spins that it was not trained on, given the structures after their locations."""
+        watch = self.state_watch()
+        for location, atoms in structures:
+            watch.check(atoms, location)
 
     def description(self) -> dict[str, Any]:
         """What a file holds besides the tensors."""

@@ -29,6 +29,7 @@ ODD_SIZES = Architecture(
     4.5, radial=5, channels=3, l_max=3, shifts=2, products=2, l_product=2, hidden=7, layers=2, element_rank=2
 )
 DEEP_SIZES = replace(ODD_SIZES, products=1, messages=2, l_message=2)
+CHARGED_SIZES = replace(ODD_SIZES, products=1, charges=True)
 TINY = {"radial": 8, "channels": 4, "l_max": 2, "hidden": 8, "cutoff": 4.5, "threads": 1}
 
 # The four functions of a back end's density, in plain PyTorch.

@@ -23,7 +23,7 @@ def far_reaching_stage(batch, sites):
     volumes = torch.linalg.det(batch.cells)[batch.frame]
     centers = batch.sum_by_frame(batch.positions)[batch.frame] / len(batch.element)
     spread = (batch.positions - centers).square().sum(1)
-    return sites.plus(batch.total_charges[batch.frame] * sites.features[:, 0] * spread / volumes)
+    return sites.plus(batch.states[batch.frame, 0] * sites.features[:, 0] * spread / volumes)
 
 
 @pytest.mark.parametrize("backend", ["reference", "numba"])

@@ -74,11 +74,16 @@ class Engine(ABC):
     Only one thread may use an engine at a time.
     """
 
+    electric_field: np.ndarray | None = None  # (3,) V/Å, which acts on a model with charges
+
     @abstractmethod
     def __call__(
-        self, atoms: Atoms, location: str = "the structure", stresses: bool = False
+        self, atoms: Atoms, location: str = "the structure", stresses: bool = False, born: bool = False
     ) -> Outputs[np.ndarray]:
-        """Without `stresses`, the strain gradients may be a single row, which is their sum over the atoms."""
+        """Without `stresses`, the strain gradients may be a single row, which is their sum over the atoms.
+
+        With `born`, a model with charges gives its Born charges too.
+        """
 
     def advance(self, motion: Motion, steps: int) -> None:
         """Take steps of dynamics, in place. An engine may override this with a compiled form of `take_step`.

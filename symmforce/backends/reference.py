@@ -3,6 +3,7 @@
 The other back ends fall back on its classes for whatever their kernels do not cover.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from symmforce.backends.interface import Backend, BoundModel, Engine
 from symmforce.compute import Compute
-from symmforce.data.batch import Batch, Neighborhoods
+from symmforce.data.batch import Batch
 from symmforce.model.definition import Model
 from symmforce.model.density import Density, Edges, plain_density
 from symmforce.model.outputs import Outputs, differentiate
@@ -37,7 +38,7 @@ class AutogradModel(BoundModel):
         self._density = density
 
     def __call__(self, batch: Batch) -> Outputs[Tensor]:
-        return differentiate(partial(self.model.run_stages, density=self._density), batch)
+        return differentiate(partial(self.model.sites, density=self._density), batch)
 
     def with_novelty(self, batch: Batch) -> tuple[Outputs[Tensor], Tensor]:
         features = self.model.local_stage(self._density).standard_features(batch)
@@ -53,9 +54,10 @@ class PlainEngine(Engine):
         self._bound = backend.bind(model.frozen(compute), compute.threads)
 
     def __call__(
-        self, atoms: Atoms, location: str = "the structure", stresses: bool = False
+        self, atoms: Atoms, location: str = "the structure", stresses: bool = False, born: bool = False
     ) -> Outputs[np.ndarray]:
         model, compute = self._bound.model, self._compute
-        structure = Neighborhoods.around(atoms, model.numbers, model.cutoff, compute, location)
+        structure = model.neighborhoods(atoms, compute, location)
+        structure = replace(structure, field=self.electric_field, wants_born_charges=born)
         with torch_threads(compute.torch_threads):
             return self._bound.predict(Batch.join([structure], compute.device))

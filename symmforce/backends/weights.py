@@ -5,6 +5,7 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
+from symmforce.model.charges import ChargeStage
 from symmforce.model.definition import Model
 from symmforce.model.density import Array
 from symmforce.model.elements import per_element
@@ -15,7 +16,7 @@ from symmforce.model.repulsion import Repulsion
 
 # In these stages a site's energy depends on its own edges alone. The GPU's engine covers only them.
 LOCAL_STAGES = LocalStage, Repulsion, LoneAtomStage
-FUSED_STAGES = *LOCAL_STAGES, MessageStage
+FUSED_STAGES = *LOCAL_STAGES, MessageStage, ChargeStage
 
 # The columns of `Constants.repulsion`. ZBL has four terms, each with an amplitude and a decay.
 AMPLITUDES, DECAYS, REACH, ONSET, WALL, REPULSION_COLUMNS = 0, 4, 8, 9, 10, 11

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import Field, fields
 from inspect import Parameter, signature
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import Annotated, Literal, get_args, get_origin
 
 import typer
 
-from symmforce.options import value_type
+from symmforce.options import Vector, value_type
 
 ModelFile = Annotated[Path, typer.Argument(help="A model from `symmforce train`.")]
 DataFiles = Annotated[
@@ -36,9 +36,9 @@ def with_flags(*groups: type) -> Callable[[Callable], Callable]:
 
 def _flag(entry: Field) -> Parameter:
     kind, text = value_type(entry), entry.metadata["help"]
-    choices = "|".join(get_args(kind)) or None
+    choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else None
     if entry.default is not None:
         text += f"  [default: {entry.default}]"
-    option = typer.Option(help=text, metavar=choices, show_default=False)
+    option = typer.Option(help=text, metavar="X Y Z" if kind == Vector else choices, show_default=False)
     annotation = Annotated[(str if choices else kind) | None, option]  # type: ignore[valid-type]
     return Parameter(entry.name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

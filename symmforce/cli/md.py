@@ -5,10 +5,10 @@ import typer
 
 from symmforce.cli.flags import ModelFile, Overwrite, with_flags
 from symmforce.cli.terminal import say
-from symmforce.options import ComputeOptions, DynamicsOptions, GuardOptions, ReadOptions
+from symmforce.options import ComputeOptions, DynamicsOptions, FieldOptions, GuardOptions, ReadOptions
 
 
-@with_flags(DynamicsOptions, GuardOptions, ReadOptions, ComputeOptions)
+@with_flags(DynamicsOptions, FieldOptions, GuardOptions, ReadOptions, ComputeOptions)
 def md(
     model: ModelFile,
     start: Annotated[Path, typer.Argument(help="A structure; of several, the last.")],

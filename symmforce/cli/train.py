@@ -21,7 +21,7 @@ def train(
     overwrite: Overwrite = False,
     **options: Any,
 ) -> None:
-    """Fit a model to energies, forces and stresses."""
+    """Fit a model to energies, forces and stresses, and with --charges to dipoles and Born charges."""
     target = output or (read_config(config) if config else {}).get("output", "model.safetensors")
 
     from symmforce.cli.progress import showing_training

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,11 +11,11 @@ from ase.data import chemical_symbols
 from torch import Tensor
 
 from symmforce.compute import Compute
-from symmforce.data.electrons import total_charge
+from symmforce.data.electrons import State, state_of
 from symmforce.data.neighbors import find_neighbors
 from symmforce.errors import InputError
 
-DIMER_SPACING = 1000.0  # Å between the dimers of `Neighborhoods.dimers`
+NEUTRAL_SINGLET = State()
 EDGES_PER_ATOM = 10  # An atom's features take about as much memory as this many edges.
 
 
@@ -22,7 +23,7 @@ EDGES_PER_ATOM = 10  # An atom's features take about as much memory as this many
 class Neighborhoods:
     """One structure with its edges, packed once and kept on the host. Edges are sorted by centre.
 
-    A local model reads only the edges, so the last four fields may be left out for it.
+    A local model reads only the edges, so the fields after `vectors` may be left out for it.
     """
 
     element: np.ndarray  # (atoms,) index into the model's elements
@@ -33,7 +34,10 @@ class Neighborhoods:
     positions: np.ndarray | None = None  # (atoms, 3) Å, in float64
     cell: np.ndarray | None = None  # (3, 3) Å, in float64, with a vector in each row
     pbc: np.ndarray | None = None  # (3,) whether each cell vector is periodic
-    total_charge: float = 0.0  # e
+    state: State = NEUTRAL_SINGLET
+    field: np.ndarray | None = None  # (3,) V/Å, the electric field that is applied to it
+    wants_born_charges: bool = False  # They take another pass, so they are computed only on request.
+    pieces: int = 1  # It may stand for several molecules of one size, end to end, that do not interact.
 
     @classmethod
     def around(
@@ -51,19 +55,18 @@ class Neighborhoods:
             positions=atoms.positions.copy(),
             cell=atoms.cell.array.copy(),
             pbc=atoms.pbc.copy(),
-            total_charge=total_charge(atoms),
+            state=state_of(atoms),
         )
 
     @classmethod
     def dimers(
         cls, pair: np.ndarray, distance: np.ndarray, elements: int, compute: Compute
     ) -> "Neighborhoods":
-        """Dimers that are too far apart to see each other. Each has its second atom at +distance along x."""
+        """Dimers that do not see each other. Each has its second atom at +distance along x."""
         element = np.stack(np.divmod(pair, elements), 1).ravel()
         partner = np.arange(len(element), dtype=np.int32) ^ 1
         positions = np.zeros((len(element), 3))
         positions[1::2, 0] = distance
-        positions[:, 1] = DIMER_SPACING * (np.arange(len(element)) // 2)
         return cls(
             element=element,
             counts=np.ones_like(element),
@@ -71,6 +74,7 @@ class Neighborhoods:
             pair=(element * elements + element[partner]).astype(np.int32),
             vectors=(positions[partner] - positions).astype(compute.numpy_dtype),
             positions=positions,
+            pieces=len(pair),
         )
 
     @property
@@ -131,28 +135,36 @@ class Batch:
     positions: Tensor | None = None  # (atoms, 3) Å, in float64
     cells: Tensor | None = None  # (frames, 3, 3) Å, in float64
     pbc: Tensor | None = None  # (frames, 3)
-    total_charges: Tensor | None = None  # (frames,) e, in float64
+    states: Tensor | None = None  # (frames, 2) the total charge in e and the unpaired electrons, in float64
+    fields: Tensor | None = None  # (frames, 3) V/Å, in float64; None if no field is applied
+    wants_born_charges: bool = False
 
     @classmethod
     def join(cls, parts: Sequence[Neighborhoods], device: torch.device) -> "Batch":
-        sizes = [len(part.element) for part in parts]
-        starts = np.cumsum([0, *sizes[:-1]], dtype=np.int32)
+        starts = np.cumsum([0, *(len(part.element) for part in parts[:-1])], dtype=np.int32)
         neighbors = [part.neighbor + start for part, start in zip(parts, starts, strict=True)]
+        frames = [part for part in parts for _ in range(part.pieces)]
+        sizes = [len(part.element) // part.pieces for part in frames]
         arrays = {
-            "frame": np.repeat(np.arange(len(parts)), sizes),
+            "frame": np.repeat(np.arange(len(frames)), sizes),
             "element": np.concatenate([part.element for part in parts]),
             "first": np.concatenate([[0], *(part.counts for part in parts)]).cumsum(),
             "neighbor": np.concatenate(neighbors),
             "pair": np.concatenate([part.pair for part in parts]),
             "vectors": np.concatenate([part.vectors for part in parts]),
-            "cells": np.array([np.zeros((3, 3)) if part.cell is None else part.cell for part in parts]),
-            "pbc": np.array([np.zeros(3, bool) if part.pbc is None else part.pbc for part in parts]),
-            "total_charges": np.array([part.total_charge for part in parts], float),
+            "cells": np.array([np.zeros((3, 3)) if part.cell is None else part.cell for part in frames]),
+            "pbc": np.array([np.zeros(3, bool) if part.pbc is None else part.pbc for part in frames]),
+            "states": np.array([(part.state.charge, part.state.multiplicity - 1) for part in frames], float),
         }
+        if any(part.field is not None for part in parts):
+            arrays["fields"] = np.array(
+                [np.zeros(3) if part.field is None else part.field for part in frames]
+            )
         positions = [part.positions for part in parts if part.positions is not None]
         if len(positions) == len(parts):
             arrays["positions"] = np.concatenate(positions)
-        return cls(len(parts), **{name: torch.from_numpy(array).to(device) for name, array in arrays.items()})
+        tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+        return cls(len(frames), **tensors, wants_born_charges=any(part.wants_born_charges for part in parts))
 
     @classmethod
     def lone_atoms(cls, elements: int, like: Tensor) -> "Batch":
@@ -160,7 +172,14 @@ class Batch:
         element = torch.arange(elements, device=like.device)
         no_edges = element.new_zeros(0, dtype=torch.int32)
         first = element.new_zeros(elements + 1)
-        return cls(elements, element, element, first, no_edges, no_edges, like.new_zeros(0, 3))
+        zeros = partial(like.new_zeros, dtype=torch.float64)
+        return cls(
+            *(elements, element, element, first, no_edges, no_edges, like.new_zeros(0, 3)),
+            positions=zeros(elements, 3),
+            cells=zeros(elements, 3, 3),
+            pbc=zeros(elements, 3).bool(),
+            states=zeros(elements, 2),
+        )
 
     @property
     def center(self) -> Tensor:
@@ -175,6 +194,11 @@ class Batch:
     def sum_by_frame(self, values: Tensor) -> Tensor:
         """(atoms, ...) -> (frames, ...)"""
         return values.new_zeros(self.frames, *values.shape[1:]).index_add(0, self.frame, values)
+
+    def mean_share(self, values: Tensor) -> Tensor:
+        """(frames, ...) -> (atoms, ...), each frame's value in equal parts."""
+        sizes = self.frame.bincount(minlength=self.frames)[self.frame]
+        return values[self.frame] / sizes.view(-1, *[1] * (values.ndim - 1))
 
     def sum_by_center(self, values: Tensor) -> Tensor:
         """(edges, ...) -> (atoms, ...)"""

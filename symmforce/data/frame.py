@@ -8,6 +8,7 @@ import numpy as np
 from ase import Atoms
 
 from symmforce.data.spool import Spoolable
+from symmforce.data.units import Conversion
 
 IN_MEMORY = "frames"  # Messages use this in place of a file's name for Atoms that came from no file.
 
@@ -24,6 +25,7 @@ class Frame(Spoolable):
     config_type: str = ""
     file: str = IN_MEMORY
     index: int = 0  # in the file, counted from 0
+    units: Conversion = field(default_factory=Conversion)  # from those of the file, for the other fields
 
     @cached_property
     def composition(self) -> dict[int, int]:

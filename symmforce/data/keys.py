@@ -44,7 +44,7 @@ _RELATED_QUANTITY = _words(
     inter intra intermolecular intramolecular
     relative rel delta diff difference zero gibbs surface vacancy defect strain hydrostatic shear magnetic mag
     xc exchange correlation nuclear repulsion ewald electrostatic coulomb dispersion correction entropy
-    hartree ha au ry kcal kcalmol kj kjmol mev gpa kbar bar"""
+    hartree ha au ry kcal kcalmol kj kjmol mev gpa kbar bar debye"""
 )
 
 

@@ -20,7 +20,7 @@ from symmforce.data.spool import Spool
 from symmforce.data.units import Conversion, conversion
 from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath
-from symmforce.labels import LABELS
+from symmforce.labels import labels_to_show
 from symmforce.options import DataOptions, ReadOptions, refuse_unknown
 
 Source = FilePath | Atoms | Iterable[FilePath | Atoms]
@@ -47,13 +47,14 @@ def load_frames(
     options: DataOptions = _NO_OPTIONS,
     room: float = math.inf,
     watch: Callable[[Frame], None] = lambda frame: None,
+    charges: bool = False,
 ) -> list[Frame]:
     """The frames of files and Atoms, in order. The Atoms are left as they are.
 
     Once the frames take `room` bytes, the rest keep their atoms and labels on disk. `watch` sees each
-    frame as soon as it is read.
+    frame as soon as it is read. With `charges`, dipoles and Born charges are labels too.
     """
-    labeller, spool = Labeller(options), Spool(("atoms", "labels"), room)
+    labeller, spool = Labeller(options, charges), Spool(("atoms", "labels"), room)
 
     def spooled(frame: Frame) -> Frame:
         watch(frame)
@@ -112,7 +113,7 @@ def describe_keys(frames: list[Frame]) -> list[str]:
     lines = []
     for file, group in _by_file(frames).items():
         parts = []
-        for label in LABELS:
+        for label in labels_to_show(name for frame in group for name in frame.keys):
             counts = Counter(frame.keys[label] for frame in group if label in frame.keys)
             sources = " and ".join(f"{key} ({count})" for key, count in counts.items())
             parts.append(f"{label} from {sources}" if counts else f"no {label}")

@@ -27,6 +27,11 @@ _LENGTH: _Units = [
     (units.nm / 1000, ("pm",)),
 ]
 _FORCE: _Units = [(units.Hartree / units.Bohr, ("au", "atomic"))]
+_DIPOLE: _Units = [
+    (1.0, ("e·Å", "eA", "e*Å", "e*A", "eÅ", "eAng", "e*Ang", "e*Angstrom", "e Angstrom", "e·Angstrom")),
+    (units.Debye, ("Debye", "D")),
+    (units.Bohr, ("au", "atomic", "e Bohr", "e*Bohr", "e·Bohr", "ea0")),
+]
 _PRESSURE: _Units = [
     (units.GPa, ("GPa",)),
     (1000 * units.bar, ("kbar", "kB", "kilobar")),
@@ -46,7 +51,9 @@ class Conversion:
     energy: float = 1.0
     length: float = 1.0
     stress: float = 1.0
-    declared: Mapping[str, float] = field(default_factory=dict)  # a file's own, by key or by quantity
+    declared: Mapping[str, float] = field(
+        default_factory=dict
+    )  # a file's own by key or quantity, or a dipole's
 
     def factor(self, key: str, form: str) -> float:
         """The factor for the field `key`, which holds the quantity `form`."""
@@ -63,13 +70,19 @@ class Conversion:
 def conversion(options: ReadOptions) -> Conversion:
     energy = _named(options.energy_unit, "energy", _ENERGY)
     length = _named(options.length_unit, "length", _LENGTH)
-    if options.stress_unit is None:
-        return Conversion(energy, length, energy / length**3)
-    return Conversion(energy, length, _named(options.stress_unit, "stress", _PRESSURE))
+    stress = (
+        energy / length**3
+        if options.stress_unit is None
+        else _named(options.stress_unit, "stress", _PRESSURE)
+    )
+    dipole_unit = getattr(options, "dipole_unit", None)
+    return Conversion(
+        energy, length, stress, {"dipole": _named(dipole_unit, "dipole", _DIPOLE)} if dipole_unit else {}
+    )
 
 
 def find_unit(name: str, quantity: str) -> float | None:
-    """The factor of a unit of length, energy, forces, stress or virial, or None if it is no such unit."""
+    """The factor of a unit of length, or of a label's quantity, or None if it is no such unit."""
     if quantity == "length":
         return _find(name, _LENGTH)
     if quantity in ("energy", "virial"):
@@ -78,7 +91,7 @@ def find_unit(name: str, quantity: str) -> float | None:
         return _ratio(name, "", 1) or _find(name, _FORCE)
     if quantity == "stress":
         return _ratio(name, r"(?:\^3|\*\*3|3|³)", 3) or _find(name, _PRESSURE)
-    return None
+    return _find(name, _DIPOLE) if quantity == "dipole" else None
 
 
 def printed_unit(name: str, quantity: str) -> float:

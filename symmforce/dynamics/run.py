@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from symmforce.backends import make_engine
+from symmforce.backends import electric_field_for, make_engine
 from symmforce.backends.integrator import MAX_MOVE, Motion
 from symmforce.backends.interface import Engine
 from symmforce.compute import Compute
@@ -20,9 +20,11 @@ from symmforce.dynamics.trajectory import Sample, Trajectory
 from symmforce.errors import InputError, SimulationError
 from symmforce.files import FilePath
 from symmforce.inference.guard import Guard
+from symmforce.model.outputs import Outputs
 from symmforce.options import (
     ComputeOptions,
     DynamicsOptions,
+    FieldOptions,
     GuardOptions,
     ReadOptions,
     choose,
@@ -36,7 +38,11 @@ SECONDS_PER_CALL = 0.5  # in compiled code at a time, so that Ctrl-C and the pro
 NS_PER_DAY = 0.0864  # for one femtosecond in a second
 
 # Each frame holds these as `md_<name>`, for a resumed run to go on with.
-KEPT_OPTIONS = (*(entry.name for entry in fields(DynamicsOptions) + fields(GuardOptions)), "dtype")
+KEPT_OPTIONS = (
+    *(entry.name for entry in fields(DynamicsOptions) + fields(GuardOptions)),
+    "dtype",
+    "electric_field",
+)
 # One model repeats a frame's forces (eV/Å) and energy (eV/atom) this well, in either precision, on any back
 # end.
 FORCE_TOLERANCE, ENERGY_TOLERANCE = 1e-3, 1e-4
@@ -70,7 +76,7 @@ def md(
 
     The options are the flags of `symmforce md`. If the system blows up, this raises a `SimulationError`.
     """
-    refuse_unknown(options, (DynamicsOptions, GuardOptions, ReadOptions, ComputeOptions))
+    refuse_unknown(options, (DynamicsOptions, FieldOptions, GuardOptions, ReadOptions, ComputeOptions))
     settings = choose(DynamicsOptions, options)
     trajectory = Trajectory(output, inputs=[model, start])
     model = as_potential(model)
@@ -91,12 +97,16 @@ def md(
             )
         guard = Guard(model, options)
         compute = Compute.choose(**options)
-        used = vars(settings) | vars(guard.options) | {"dtype": compute.numpy_dtype}
+        field = electric_field_for(model, options.get("electric_field"))
+        used = vars(settings) | vars(guard.options) | {"dtype": compute.numpy_dtype, "electric_field": field}
         atoms.info |= {f"md_{name}": used[name] for name in KEPT_OPTIONS if used[name] is not None}
         engine = make_engine(model, compute)
+        if last:  # The field may change from here on.
+            engine.electric_field = last.info.get("md_electric_field") if model.charges else None
+            _refuse_another_model(last, engine(atoms, str(output)), str(output))
+        engine.electric_field = field
+        model.check_states([(location, atoms)])
         motion = set_in_motion(engine, atoms, location, settings, step, fresh=not last)
-        if last:
-            _refuse_another_model(last, motion, str(output))
         with trajectory.open():
             if not last:
                 trajectory.append(motion, Sample.of(motion, time))
@@ -108,12 +118,12 @@ def md(
     return atoms
 
 
-def _refuse_another_model(last: Atoms, motion: Motion, file: str) -> None:
+def _refuse_another_model(last: Atoms, outputs: Outputs[np.ndarray], file: str) -> None:
     """The model that wrote the last frame gives the same energy and forces for it again."""
-    forces = last.arrays.get("forces", motion.outputs.forces)
+    forces = last.arrays.get("forces", outputs.forces)
     scale = max(1.0, abs(forces).max() / 10)
-    force_difference = abs(motion.outputs.forces - forces).max()
-    energy_difference = abs(motion.outputs.energy - last.info["energy"]) / len(last)
+    force_difference = abs(outputs.forces - forces).max()
+    energy_difference = abs(outputs.energy - last.info["energy"]) / len(last)
     if force_difference > scale * FORCE_TOLERANCE or energy_difference > scale * ENERGY_TOLERANCE:
         advice = "to go on with this one, give the trajectory as the start, with a new output"
         raise InputError(f"{file}: was simulated with another model; {advice}")

@@ -111,6 +111,9 @@ class Trajectory:
         atoms.arrays["forces"] = motion.outputs.forces
         if motion.outputs.uncertainty is not None:
             atoms.arrays["symmforce_uncertainty"] = motion.outputs.uncertainty
+        if motion.outputs.charges is not None and motion.outputs.dipoles is not None:
+            atoms.arrays["symmforce_charges"] = motion.outputs.charges
+            atoms.info["symmforce_dipole"] = motion.outputs.dipoles.sum(0)
         atoms.info |= {"step": sample.step, "time_fs": sample.time_fs}
         atoms.info |= dict.fromkeys(("energy", "symmforce_energy"), sample.potential_eV)
         if atoms.cell.volume:

@@ -27,7 +27,7 @@ class Evaluator:
         self._bound = self._backend.bind(self.model, compute.threads)
 
     def prepare(self, atoms: Atoms, location: str) -> Neighborhoods:
-        return Neighborhoods.around(atoms, self.model.numbers, self.model.cutoff, self.compute, location)
+        return self.model.neighborhoods(atoms, self.compute, location)
 
     def __call__(self, structures: Iterable[Neighborhoods]) -> Iterator[Outputs[np.ndarray]]:
         """Each structure's outputs. They are computed for a few thousand atoms at a time."""
@@ -59,6 +59,10 @@ def ase_results(outputs: Outputs[np.ndarray], atoms: Atoms) -> dict[str, Any]:
     }
     if outputs.uncertainty is not None:
         results["uncertainty"] = outputs.uncertainty
+    if outputs.charges is not None and outputs.dipoles is not None:
+        results |= {"charges": outputs.charges, "dipole": outputs.dipoles.sum(0)}
+    if outputs.born_charges is not None:
+        results["born_effective_charges"] = outputs.born_charges
     if (volume := span(atoms.cell.array.tolist())) > 0:
         results["stress"] = outputs.strain_gradients.sum(0) / volume
         if len(outputs.strain_gradients) == len(atoms):

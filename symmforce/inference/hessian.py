@@ -11,7 +11,7 @@ from torch import Tensor
 from symmforce.backends import get_backend
 from symmforce.backends.weights import is_local
 from symmforce.compute import Compute
-from symmforce.data.batch import Batch, Neighborhoods
+from symmforce.data.batch import Batch
 from symmforce.errors import InputError
 from symmforce.limits import MAX_HESSIAN_ATOMS
 from symmforce.model.definition import Model
@@ -19,12 +19,12 @@ from symmforce.model.density import Density
 from symmforce.threads import torch_threads
 
 
-def hessian(model: Model, atoms: Atoms, compute: Compute) -> np.ndarray:
+def hessian(model: Model, atoms: Atoms, compute: Compute, field: np.ndarray | None = None) -> np.ndarray:
     """(3·atoms, 3·atoms) eV/Å², in float64. In a periodic cell, an atom moves with all its images."""
     if len(atoms) > MAX_HESSIAN_ATOMS:
         raise InputError(f"a Hessian of {len(atoms):,} atoms is past the limit of {MAX_HESSIAN_ATOMS:,}")
     compute = replace(compute, dtype=torch.float64)
-    structure = Neighborhoods.around(atoms, model.numbers, model.cutoff, compute, "the structure")
+    structure = replace(model.neighborhoods(atoms, compute, "the structure"), field=field)
     batch = Batch.join([structure], compute.device)
     density = get_backend(compute.backend, compute.device).density
     method = _edge_by_edge if is_local(model) else _atom_by_atom

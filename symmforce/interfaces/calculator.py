@@ -8,15 +8,19 @@ import numpy as np
 import torch
 from ase import Atoms
 from ase.calculators.calculator import Calculator, PropertyNotImplementedError, all_changes
+from numpy.typing import ArrayLike
 
-from symmforce.backends import make_engine
+from symmforce.backends import electric_field_for, make_engine
 from symmforce.compute import Compute
+from symmforce.data.electrons import declared_state
 from symmforce.errors import InputError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import ase_results
 from symmforce.inference.guard import Guard
 from symmforce.inference.hessian import hessian
 from symmforce.potential import Potential, as_potential
+
+CHARGE_PROPERTIES = "charges", "dipole", "born_effective_charges"
 
 
 class Results(dict):
@@ -53,6 +57,9 @@ class SymmForceCalculator(Calculator):
     `device`, `dtype`, `threads`, `backend` and `neighbor_list` are those of `symmforce train`. If an atom's
     uncertainty is above `max_uncertainty` in eV/Å, `on_uncertain` says whether to "warn" once or to "raise".
     Stresses need a cell with a volume.
+
+    A model with charges also gives `charges`, `dipole` and `born_effective_charges`. It reads the total charge
+    and the multiplicity from `atoms.info`, and feels an `electric_field` in V/Å, which `set` may change.
     """
 
     implemented_properties: ClassVar = [  # type: ignore[misc]
@@ -69,6 +76,7 @@ class SymmForceCalculator(Calculator):
         neighbor_list: str = "vesin",
         max_uncertainty: float | None = None,
         on_uncertain: str = "warn",
+        electric_field: ArrayLike | None = None,
     ) -> None:
         super().__init__()
         self._compute = Compute.choose(
@@ -79,14 +87,39 @@ class SymmForceCalculator(Calculator):
         self._guard = Guard(self._frozen, {"max_uncertainty": max_uncertainty, "on_uncertain": on_uncertain})
         self.engine = make_engine(self.model, self._compute)
         self._copy: Atoms | None = None
+        self._declared: dict[str, float] = {}  # the charge and the spin of that copy
         self.use_cache = False  # ASE would copy the atoms before `calculate` copies them again.
+        self._watch = self._frozen.state_watch()
+        if self.model.charges:
+            self.implemented_properties = [*self.implemented_properties, *CHARGE_PROPERTIES]  # type: ignore[misc]
+        if electric_field is not None:
+            self.set(electric_field=electric_field)
+
+    @property
+    def electric_field(self) -> np.ndarray | None:
+        """(3,) V/Å, or None if there is none."""
+        return None if self.engine.electric_field is None else self.engine.electric_field.copy()
+
+    @electric_field.setter
+    def electric_field(self, field: ArrayLike | None) -> None:
+        self.set(electric_field=field)
+
+    def set(self, **parameters: Any) -> dict[str, Any]:
+        if "electric_field" in parameters:
+            self.engine.electric_field = electric_field_for(self._frozen, parameters["electric_field"])
+            parameters["electric_field"] = (
+                None if self.electric_field is None else self.electric_field.tolist()
+            )
+            self.results = {}
+        return super().set(**parameters)
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
         """What has changed, of what the energy depends on. Exact, and much quicker than ASE's comparison."""
         if self.atoms is None:
             return list(all_changes)
         pairs = zip(_state(atoms), _state(self.atoms), ("positions", "numbers", "cell", "pbc"), strict=True)
-        return [name for new, old, name in pairs if new.tobytes() != old.tobytes()]
+        changes = [name for new, old, name in pairs if new.tobytes() != old.tobytes()]
+        return changes if declared_state(atoms) == self._declared else [*changes, "charge"]
 
     def calculate(
         self,
@@ -100,7 +133,8 @@ class SymmForceCalculator(Calculator):
             self.atoms = self._copy_of(atoms, only_moved=system_changes == ["positions"])
         if self.atoms is None:
             raise InputError("the calculator has no atoms yet")
-        outputs = self.engine(self.atoms, stresses="stresses" in properties)
+        wants_born = "born_effective_charges" in properties
+        outputs = self.engine(self.atoms, stresses="stresses" in properties, born=wants_born)
         self._guard.check(self.atoms, outputs)
         self.results = Results(ase_results(outputs, self.atoms))
         if "stress" not in self.results and {"stress", "stresses"} & set(properties):
@@ -112,14 +146,20 @@ class SymmForceCalculator(Calculator):
             for old, new in zip(_state(self._copy), _state(atoms), strict=True):
                 old[:] = new
         else:
-            self._copy = atoms.copy()
+            self._copy, self._declared = atoms.copy(), declared_state(atoms)
+            self._watch.check(atoms)
         return self._copy
+
+    def get_born_effective_charges(self, atoms: Atoms | None = None) -> np.ndarray:
+        """(atoms, 3, 3) e, where [i, a, b] is the change of the dipole along a as atom i moves along b."""
+        return self.get_property("born_effective_charges", atoms)
 
     def get_hessian(self, atoms: Atoms | None = None) -> np.ndarray:
         """(3·atoms, 3·atoms) eV/Å², analytic and in float64, as `VibrationsData.from_2d` takes it."""
         if (atoms := self.atoms if atoms is None else atoms) is None:
             raise InputError("the calculator has no atoms yet")
-        return hessian(self._frozen, atoms, self._compute)
+        self._watch.check(atoms)
+        return hessian(self._frozen, atoms, self._compute, self.electric_field)
 
 
 def _state(atoms: Atoms) -> tuple[np.ndarray, ...]:

@@ -25,6 +25,7 @@ class Architecture:
     zbl: bool = True
     messages: int = 0
     l_message: int = 0
+    charges: bool = False
 
     @property
     def message_degrees(self) -> list[int]:
@@ -63,7 +64,8 @@ class Architecture:
         passing = neighbors * self.radial * (20 + 2 * lm + 6 * rows)
         stage = self._stage_flops(neighbors)
         # A stage that sends runs forwards twice, and forwards is about 40% of it.
-        return stage + self.messages * (1.4 * stage + sending + passing)
+        rounds = self.messages * (1.4 * stage + sending + passing)
+        return stage + (rounds or self.charges * 0.4 * stage)
 
     def _stage_flops(self, neighbors: float) -> float:
         lm, lm_product = (self.l_max + 1) ** 2, (self.l_product + 1) ** 2

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
+from ase import Atoms
 from ase.data import chemical_symbols
 from torch import Tensor, nn
 
 from symmforce.compute import Compute
-from symmforce.data.batch import Batch
+from symmforce.data.batch import Batch, Neighborhoods
+from symmforce.data.electrons import check_electrostatics
 from symmforce.errors import InputError
 from symmforce.limits import MAX_PARAMETERS
 from symmforce.model.architecture import Architecture
+from symmforce.model.charges import ChargeHead, ChargeStage
 from symmforce.model.density import Density, plain_density
 from symmforce.model.elements import ElementMixing
 from symmforce.model.invariants import Invariants
@@ -22,7 +26,7 @@ from symmforce.model.messages import MessageStage, Round
 from symmforce.model.mlp import AtomicMLP
 from symmforce.model.radial import RadialFunctions
 from symmforce.model.repulsion import Repulsion
-from symmforce.model.stage import Stage, run
+from symmforce.model.stage import Sites, Stage, run
 from symmforce.model.uncertainty import Uncertainty
 
 
@@ -47,15 +51,22 @@ class Model(nn.Module):
         self.invariants = Invariants(sizes)
         self.mlp = AtomicMLP(sizes, elements, self.mixing.stack)
         self.rounds = nn.ModuleList(Round(sizes, elements, self.mixing.stack) for _ in range(sizes.messages))
+        self.charges = ChargeHead(sizes, self.mixing.stack) if sizes.charges else None
         self.repulsion = Repulsion(self.numbers)
         self.uncertainty: Uncertainty | None = None  # It is set when training ends.
         self.register_buffer("offsets", torch.zeros(elements, dtype=torch.float64))
         self.register_buffer("isolated", torch.zeros(elements))
         self.register_buffer("lone_range", torch.zeros(elements))
 
+    def neighborhoods(self, atoms: Atoms, compute: Compute, location: str) -> Neighborhoods:
+        """A structure as the stages take it, or a refusal that calls it by its `location`."""
+        if self.charges:
+            check_electrostatics(atoms, location)
+        return Neighborhoods.around(atoms, self.numbers, self.cutoff, compute, location)
+
     def stages(self, density: Density = plain_density) -> list[Stage]:
         """The steps from a batch to its site energies, in order."""
-        stages: list[Stage] = [self.local_stage(density), *self.message_stages()]
+        stages = self.learned_stages(density)
         if self.sizes.zbl:
             stages.append(self.repulsion)
         if self.lone_range.any():
@@ -64,7 +75,16 @@ class Model(nn.Module):
 
     def run_stages(self, batch: Batch, density: Density = plain_density) -> Tensor:
         """(atoms,) the site energies in eV and in float64, differentiable to any order."""
-        return run(self.stages(density), batch).energies.double() + self.offsets[batch.element]
+        return self.sites(batch, density).energies
+
+    def sites(self, batch: Batch, density: Density = plain_density) -> Sites:
+        """What all stages have found, with the offsets added to the energies."""
+        sites = run(self.stages(density), batch)
+        return replace(sites, energies=sites.energies.double() + self.offsets[batch.element])
+
+    def learned_stages(self, density: Density = plain_density) -> list[Stage]:
+        charges = [ChargeStage(self.charges, self.mixing)] if self.charges else []
+        return [self.local_stage(density), *charges, *self.message_stages()]
 
     def local_stage(self, density: Density = plain_density) -> LocalStage:
         fade = self.repulsion.fade
@@ -80,7 +100,7 @@ class Model(nn.Module):
         if not self.lone_range.any():
             return torch.zeros_like(self.isolated)
         alone = Batch.lone_atoms(len(self.numbers), self.isolated)
-        found = run([self.local_stage(), *self.message_stages()], alone).energies
+        found = run(self.learned_stages(), alone).energies.to(self.isolated)
         return (self.isolated - found) * (self.lone_range > 0)
 
     def coordination(self, batch: Batch) -> Tensor:

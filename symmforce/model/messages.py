@@ -1,6 +1,6 @@
 """A round of messages, in which an atom sees what the stage before has found out about its neighbours."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -61,7 +61,7 @@ class MessageStage:
         features = mlp.standardized(features, batch.element)
         hidden = mlp.last_hidden(features, batch.element, self.mixing, context)
         energies = mlp.read_out(features, hidden, batch.element, self.mixing)
-        return Sites(sites.energies + energies, sites.features, density, hidden)
+        return replace(sites.plus(energies), density=density, hidden=hidden)
 
     def receive(self, batch: Batch, sites: Sites) -> tuple[Tensor, Tensor, Tensor]:
         """The density M, its invariants before they are standardised, and the context."""

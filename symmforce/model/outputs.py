@@ -9,6 +9,8 @@ from torch import Tensor
 
 from symmforce.data.batch import Batch
 from symmforce.model.density import Array
+from symmforce.model.polarization import born_charges, dipoles, periodic_fields
+from symmforce.model.stage import Sites
 
 VOIGT_ROWS = [0, 1, 2, 1, 0, 0]  # xx yy zz yz xz xy
 VOIGT_COLUMNS = [0, 1, 2, 2, 2, 1]
@@ -25,6 +27,9 @@ class Outputs(Generic[Array]):
     forces: Array  # (atoms, 3) eV/Å
     strain_gradients: Array  # (atoms, 6) eV, in Voigt order. Their sum is stress × volume.
     uncertainty: Array | None = None  # (atoms,) eV/Å
+    charges: Array | None = None  # (atoms,) e
+    dipoles: Array | None = None  # (atoms, 3) e·Å. Their sum is the structure's dipole.
+    born_charges: Array | None = None  # (atoms, 3, 3) e, with the dipole's direction first
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
@@ -41,8 +46,8 @@ class Outputs(Generic[Array]):
         return Outputs(**{name: function(value) for name, value in vars(self).items()})
 
 
-def differentiate(site_energies: Callable[[Batch], Tensor], batch: Batch) -> Outputs[Tensor]:
-    """The energies with their forces and strain gradients, which are differentiable if gradients are enabled.
+def differentiate(run_stages: Callable[[Batch], Sites], batch: Batch) -> Outputs[Tensor]:
+    """The energies and all that follows from the sites. They are differentiable if gradients are enabled.
 
     A stage may read the edges' vectors, the positions and the cells, so each of them adds its part.
     """
@@ -55,20 +60,38 @@ def differentiate(site_energies: Callable[[Batch], Tensor], batch: Batch) -> Out
             if (tensor := getattr(batch, name)) is not None
         }
         batch = replace(batch, **inputs)
-        energies = site_energies(batch)
+        sites = run_stages(batch)
         values = torch.autograd.grad(
-            energies.sum(), [*inputs.values()], create_graph=create_graph, allow_unused=True
+            sites.energies.sum(),
+            [*inputs.values()],
+            retain_graph=True,
+            create_graph=create_graph,
+            allow_unused=True,
         )
-    gradients = dict(zip(inputs, values, strict=True))
-    forces, strain = _from_edges(batch, gradients["vectors"])
-    if (gradient := gradients.get("positions")) is not None:
-        forces = forces - gradient.to(forces)
-        strain = strain + _symmetric_product(inputs["positions"], gradient).to(strain)
-    if (gradient := gradients.get("cells")) is not None:
-        by_frame = _symmetric_product(inputs["cells"], gradient).sum(1)
-        sizes = batch.sum_by_frame(torch.ones_like(energies))
-        strain = strain + (by_frame / sizes[:, None])[batch.frame].to(strain)
-    return Outputs(energies if create_graph else energies.detach(), forces, strain)
+        gradients = dict(zip(inputs, values, strict=True))
+        forces, strain = _from_edges(batch, gradients["vectors"])
+        # No atom owns the strain gradient of a term that reaches all of them, so they share it evenly.
+        if (gradient := gradients.get("positions")) is not None:
+            forces = forces - gradient.to(forces)
+            by_frame = batch.sum_by_frame(_symmetric_product(inputs["positions"], gradient))
+            strain = strain + batch.mean_share(by_frame).to(strain)
+        if (gradient := gradients.get("cells")) is not None:
+            by_frame = _symmetric_product(inputs["cells"], gradient).sum(1)
+            strain = strain + batch.mean_share(by_frame).to(strain)
+        outputs = _with_polarization(Outputs(sites.energies, forces, strain), batch, sites, create_graph)
+    return outputs if create_graph else outputs.map(Tensor.detach)
+
+
+def _with_polarization(outputs: Outputs, batch: Batch, sites: Sites, create_graph: bool) -> Outputs[Tensor]:
+    if sites.charges is None:
+        return outputs
+    outputs = replace(outputs, charges=sites.charges.values, dipoles=dipoles(batch, sites.charges))
+    fields = periodic_fields(batch)
+    if fields is not None or batch.wants_born_charges:
+        outputs = replace(outputs, born_charges=(born := born_charges(batch, sites.charges, create_graph)))
+    if fields is not None:
+        outputs = replace(outputs, forces=outputs.forces + (fields[:, None] @ born)[:, 0].to(outputs.forces))
+    return outputs
 
 
 def _from_edges(batch: Batch, gradient: Tensor) -> tuple[Tensor, Tensor]:

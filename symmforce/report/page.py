@@ -15,7 +15,7 @@ from symmforce.compute import Compute
 from symmforce.files import FilePath, replacing
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.metrics import error_sums, label_pairs, sums_of, tabulate
-from symmforce.labels import FORCES, LABELS
+from symmforce.labels import FORCES, LABELS, labels_to_show
 from symmforce.potential import Potential
 from symmforce.report import plots
 from symmforce.report.plots import Sets
@@ -96,18 +96,23 @@ def _sections(model: Potential, sets: Sets, compute: Compute) -> Iterator[str]:
     yield _image(plots.radial_functions(evaluator, distances), "Radial functions")
 
 
+def _columns(sets: Sets) -> dict[str, str]:
+    present = (name for members in sets.values() for frame, _ in members for name in frame.labels)
+    return {name: COLUMNS[name] for name in labels_to_show(present)}
+
+
 def _by_group(sets: Sets, by_type: bool) -> str:
     groups = defaultdict(list)
     for set_name, members in sets.items():
         for frame, outputs in members:
             key = (frame.config_type or "(none)", set_name) if by_type else (set_name,)
             groups[key].append(error_sums(frame, outputs))
-    rows = []
+    rows, columns = [], _columns(sets)
     for key in sorted(groups):
         table = tabulate(groups[key])
-        rows.append([*key, str(table["frames"]), *(_errors(table, label) for label in LABELS)])
+        rows.append([*key, str(table["frames"]), *(_errors(table, label) for label in columns)])
     names = ["config_type", "set"] if by_type else ["set"]
-    return _table([*names, "frames", *COLUMNS.values()], rows)
+    return _table([*names, "frames", *columns.values()], rows)
 
 
 def _by_element(model: Potential, sets: Sets) -> str:
@@ -132,18 +137,19 @@ def _worst(sets: Sets) -> Iterator[str]:
         for name in sets
         for frame, outputs in sets[name]
     ]
+    columns = _columns(sets)
     for label in ("forces", "energy"):
         ranked = sorted(
             (entry for entry in frames if label in entry[2]), key=lambda entry: -entry[2][label]["rmse"]
         )
         rows = [
             [frame.file, str(frame.index), name, frame.config_type, frame.atoms.get_chemical_formula()]
-            + [_number(table[each]["rmse"]) if each in table else "" for each in LABELS]
+            + [_number(table[each]["rmse"]) if each in table else "" for each in columns]
             for name, frame, table in ranked[:WORST]
         ]
         if rows:
             yield _tag("h3", f"In {label}") + _table(
-                ["file", "index", "set", "config_type", "atoms", *COLUMNS.values()], rows
+                ["file", "index", "set", "config_type", "atoms", *columns.values()], rows
             )
 
 

@@ -39,8 +39,8 @@ def _version_1_to_2(contents: Contents) -> None:
 
 
 def _version_2_to_3(contents: Contents) -> None:
-    """Version 3 has messages, leaves bad frames out, rehearses in a fine-tuning, and says how a fit ended."""
-    contents.model["architecture"] |= {"messages": 0, "l_message": 0}
+    """Version 3 has messages and charges, leaves bad frames out, rehearses, and says how a fit ended."""
+    contents.model["architecture"] |= {"messages": 0, "l_message": 0, "charges": False}
     options = contents.model.get("options", {})
     if contents.is_checkpoint:
         options["keep_bad_frames"] = True  # The run must go on with the frames that it began with.

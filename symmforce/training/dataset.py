@@ -14,12 +14,14 @@ from symmforce.data.batch import Neighborhoods
 from symmforce.data.checks.bad_frames import bad_frames_warning, find_bad_frames
 from symmforce.data.checks.unused import unseen_state_warnings, unused_labels
 from symmforce.data.cutoff import choose_cutoff
+from symmforce.data.electrons import check_electrostatics, state_of
 from symmforce.data.frame import Frame, is_from_md
 from symmforce.data.reading import Source, describe_keys, load_frames
 from symmforce.errors import DataWarning, InputError
-from symmforce.labels import LABELS, STRESS
+from symmforce.labels import BORN_CHARGES, STRESS, labels_for
 from symmforce.model.architecture import Architecture, choose_architecture, widen_architecture
 from symmforce.model.definition import checked_shapes
+from symmforce.training.charges import without_undefined_dipoles
 from symmforce.training.examples import ExampleSet
 from symmforce.training.plan import Plan
 from symmforce.training.rehearsal import Sample, structures_to_rehearse
@@ -52,7 +54,7 @@ def load_dataset(plan: Plan) -> Dataset:
     processes = plan.processes
     training = processes.run_on_each(lambda: _read(plan.training, plan, _HeadStart(plan)))
     validation = processes.run_on_each(lambda: _read(plan.validation, plan) if plan.validation else [])
-    digest = fingerprint(training, validation)
+    digest = fingerprint(training, validation, with_states=bool(plan.model.charges))
     if len(set(processes.gather(digest))) > 1:
         raise InputError("the processes have read different data; every node needs the same files")
     if plan.resumed and digest != plan.resumed.digest:
@@ -66,7 +68,10 @@ def load_dataset(plan: Plan) -> Dataset:
         training, validation = split(training, plan.fit.valid_fraction, plan.fit.seed, sizes.cutoff)
 
     def search(frame: Frame) -> Neighborhoods:
-        return Neighborhoods.around(frame.atoms, numbers, sizes.cutoff, plan.compute, frame.location)
+        if sizes.charges:
+            check_electrostatics(frame.atoms, frame.location)
+        found = Neighborhoods.around(frame.atoms, numbers, sizes.cutoff, plan.compute, frame.location)
+        return replace(found, wants_born_charges=BORN_CHARGES.name in frame.keys)
 
     examples = ExampleSet.distribute(training, search, processes, EDGE_ROOM / processes.count)
     held_out = ExampleSet.distribute(validation, search, processes, EDGE_ROOM / processes.count)
@@ -90,6 +95,7 @@ class _HeadStart:
             earlier = plan.resumed.model if plan.resumed else plan.parent
             numbers = sorted(set(self._numbers))
             sizes = earlier.sizes if earlier else choose_architecture(plan.model, len(numbers), cutoff=1.0)
+            sizes = replace(sizes, charges=bool(plan.model.charges))
             checked_shapes(sizes, numbers, "the options")
             get_backend(compute.backend, compute.device).prepare(sizes, compute)
 
@@ -102,18 +108,20 @@ def _rehearsed(examples: ExampleSet, plan: Plan) -> Sample:
 
 def _read(source: Source, plan: Plan, watch: Callable[[Frame], None] = lambda frame: None) -> list[Frame]:
     """The frames that have a label with any weight in the loss."""
-    frames = load_frames(source, plan.reading, FRAME_ROOM / plan.processes.count, watch)
+    labels = labels_for(has_charges := bool(plan.model.charges))
+    frames = load_frames(source, plan.reading, FRAME_ROOM / plan.processes.count, watch, has_charges)
+    frames = without_undefined_dipoles(frames)
     for line in describe_keys(frames):
         logger.info("%s", line)
     for file in dict.fromkeys(frame.file for frame in frames if is_from_md(frame.atoms, frame.energy)):
         message = f"{file}: has frames from `symmforce md`, whose energies and forces are a model's own"
         warnings.warn(message, DataWarning, stacklevel=2)
     kept = [
-        frame for frame in frames if any(frame.weight_of(name) * plan.fit.weight_of(name) for name in LABELS)
+        frame for frame in frames if any(frame.weight_of(name) * plan.fit.weight_of(name) for name in labels)
     ]
     if not kept:
         files = ", ".join(dict.fromkeys(frame.file for frame in frames))
-        raise InputError(f"{files}: no frame has an {' or '.join(LABELS)} with a weight above 0")
+        raise InputError(f"{files}: no frame has an {' or '.join(labels)} with a weight above 0")
     if left_out := len(frames) - len(kept):
         logger.info("%d of %d frames have no label or no weight, and are left out.", left_out, len(frames))
     return kept
@@ -123,7 +131,7 @@ def _screen(training: list[Frame], validation: list[Frame], plan: Plan) -> tuple
     """Warn of what cannot be learned, leave the bad frames out, and hold out those marked for testing."""
     frames = training + validation
     bad = find_bad_frames(frames)
-    messages = [*unseen_state_warnings(frames)]
+    messages = [] if plan.model.charges else [*unseen_state_warnings(frames)]
     if bad:
         messages.append(bad_frames_warning(frames, bad, plan.fit.keep_bad_frames))
     for message in messages:
@@ -152,6 +160,7 @@ def _elements_and_sizes(frames: list[Frame], plan: Plan) -> tuple[list[int], Arc
     if earlier := plan.resumed.model if plan.resumed else plan.parent:
         numbers = sorted({*numbers, *earlier.numbers})
         sizes = widen_architecture(earlier.sizes, len(earlier.numbers), len(numbers))
+        sizes = replace(sizes, charges=bool(plan.model.charges))
     else:
         cutoff = plan.model.cutoff or choose_cutoff(frames, plan.model.preset)
         sizes = choose_architecture(plan.model, len(numbers), cutoff)
@@ -184,7 +193,7 @@ def _is_isolated(frame: Frame, cutoff: float) -> bool:
     )
 
 
-def fingerprint(*sets: Sequence[Frame]) -> str:
+def fingerprint(*sets: Sequence[Frame], with_states: bool = False) -> str:
     """A digest of everything in the data that training depends on. File names are no part of it.
 
     Checkpoints hold it, so the same data must give the same digest in every release.
@@ -202,6 +211,8 @@ def fingerprint(*sets: Sequence[Frame]) -> str:
             parts += [frame.energy, frame.forces, stress, weights]
             for name in sorted(frame.labels.keys() - {"energy", "forces", "stress"}):
                 parts += [frame.labels[name], frame.weight_of(name)]
+            if with_states:
+                parts.append(state_of(atoms))
             for part in parts:
                 digest.update(np.asarray(part, float).tobytes())
     return digest.hexdigest()

@@ -6,6 +6,7 @@ from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.metrics import Evaluated, error_sums, tabulate
 from symmforce.potential import Potential
 from symmforce.training.calibration import calibrate
+from symmforce.training.charges import fix_sign
 from symmforce.training.conventions import convention_warnings
 from symmforce.training.dataset import Dataset
 from symmforce.training.examples import ExampleSet
@@ -32,6 +33,8 @@ def finish(loop: Loop, dataset: Dataset) -> list[str]:
     del sets
 
     outcome = loop.restore_best_model(dataset)
+    if model.charges and not loop.plan.parent_has_charges:
+        fix_sign(model, dataset.training, compute)
     refit_offsets(model, dataset.training, compute)
     if model.sizes.zbl:
         raise_walls(model, compute)
@@ -52,6 +55,7 @@ def finish(loop: Loop, dataset: Dataset) -> list[str]:
             "fraction_done": loop.fraction_done,
             "outcome": outcome,
         },
+        "states": _states(dataset, loop.plan),
         "sample": draw_sample(dataset.training) + dataset.rehearsed,
         "history": learning_curve(loop.snapshot.history),
     }
@@ -68,6 +72,13 @@ def write_results(model: Potential, dataset: Dataset, plan: Plan) -> None:
             from symmforce.report.page import write_report  # It brings matplotlib, which is slow to import.
 
             write_report(plan.files.report, plan.files.model.name, model, sets, plan.compute)
+
+
+def _states(dataset: Dataset, plan: Plan) -> list[list[float]]:
+    """Each total charge and multiplicity that the model, or its parent, has been trained on."""
+    states = set(dataset.training.map(lambda example: example.neighborhoods.state.rounded()))
+    states.update(map(tuple, plan.parent_states))
+    return [list(state) for state in sorted(states) if np.isfinite(state).all()]
 
 
 def _named_sets(dataset: Dataset) -> dict[str, ExampleSet]:

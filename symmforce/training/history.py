@@ -2,11 +2,11 @@
 
 import csv
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from symmforce.files import replacing
-from symmforce.labels import LABELS
+from symmforce.labels import LABELS, labels_to_show
 from symmforce.options import with_fields
 
 CURVE_ROWS = 100  # of the history, that a model keeps as its learning curve
@@ -52,7 +52,10 @@ def learning_curve(records: Sequence[Record]) -> dict[str, list]:
 
 
 def write_history(path: Path, records: Sequence[Record]) -> None:
+    shown = labels_to_show(name for name in LABELS if records[0].rmse(name) is not None)
+    absent = {f"{name}_rmse" for name in LABELS if name not in shown}
+    columns = [entry.name for entry in fields(Record) if entry.name not in absent]
     with replacing(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(entry.name for entry in fields(Record))
-        writer.writerows(map(astuple, records))
+        writer.writerow(columns)
+        writer.writerows([getattr(record, column) for column in columns] for record in records)

@@ -51,6 +51,8 @@ class Plan:
     is_open_ended: bool  # It has no budget, and an output for the models that it finishes on the way.
     is_fine_tuning: bool
     parent_digest: int | None  # It is unknown for a checkpoint of format version 2 or older.
+    parent_states: list[list[float]]  # the charges and multiplicities that the parent was trained on
+    parent_has_charges: bool  # Their sign is then settled.
 
     def options(self) -> dict[str, Any]:
         """All options but the hardware, as a model's metadata keeps them."""
@@ -60,6 +62,7 @@ class Plan:
             options["open_ended"] = True
         if self.is_fine_tuning:
             options |= {"fine_tuning": True, "parent_digest": self.parent_digest}
+            options |= {"parent_states": self.parent_states, "parent_has_charges": self.parent_has_charges}
         return options
 
 
@@ -117,18 +120,27 @@ def make_plan(
         is_open_ended=given.get("open_ended", False),
         is_fine_tuning=given.get("fine_tuning", False),
         parent_digest=given.get("parent_digest"),
+        parent_states=given.get("parent_states", []),
+        parent_has_charges=given.get("parent_has_charges", False),
     )
     if plan.fit.dimer_prior and not plan.model.zbl:
         raise InputError("dimer_prior trains the hand-over to the ZBL repulsion, so it needs zbl")
+    if not plan.model.charges:
+        plan.reading.refuse_keys_of_charges()
+        if plan.fit.dielectric_constant:
+            raise InputError("dielectric_constant is for a model with charges, which --charges gives")
     return plan
 
 
 def _options_to_fine_tune(given: dict[str, Any], parent: Potential) -> dict[str, Any]:
     fixed = asdict(parent.sizes) | {"preset": parent.metadata.get("options", {}).get("preset", "balanced")}
+    if not parent.charges:  # This stage alone may be added.
+        del fixed["charges"]
     for name in sorted(fixed.keys() & given.keys()):
         if given[name] != fixed[name]:
             raise InputError(f"the model to go on from has {name} = {fixed[name]!r}, which cannot be changed")
     origin = {"fine_tuning": True, "parent_digest": _digest(parent)}
+    origin |= {"parent_states": parent.metadata.get("states", []), "parent_has_charges": bool(parent.charges)}
     return {"learning_rate": FINE_TUNING_LEARNING_RATE} | given | fixed | origin
 
 

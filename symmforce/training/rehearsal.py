@@ -17,6 +17,7 @@ from torch import Tensor
 
 from symmforce.compute import Compute
 from symmforce.data.batch import Neighborhoods
+from symmforce.data.electrons import declared_state
 from symmforce.data.frame import Frame
 from symmforce.errors import DataWarning
 from symmforce.inference.evaluator import Evaluator
@@ -115,6 +116,7 @@ def _stored(atoms: Atoms) -> dict[str, Any]:
         "positions": atoms.positions.round(3).tolist(),
         "cell": atoms.cell.array.round(4).tolist(),
         "pbc": atoms.pbc.tolist(),
+        "info": {name: value for name, value in declared_state(atoms).items() if np.isfinite(value)},
     }
 
 

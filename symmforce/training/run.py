@@ -80,6 +80,8 @@ def _start(plan: Plan, dataset: Dataset) -> Potential:
         model = model_from_parent(plan.parent, dataset, compute, plan.fit.seed)
     else:
         model = new_model(dataset, compute, plan.fit.seed)
+    if model.charges and plan.fit.dielectric_constant:
+        model.charges.given_dielectric.fill_(plan.fit.dielectric_constant)
     model.metadata = {"options": plan.options()}
     logger.info(
         "Training on %d frames, and validating on %d.", dataset.training.size, dataset.validation.size

@@ -12,6 +12,7 @@ from symmforce.data.batch import Batch, batches_of
 from symmforce.model.architecture import Architecture
 from symmforce.model.stage import run
 from symmforce.potential import Potential
+from symmforce.training.charges import start_charges
 from symmforce.training.dataset import Dataset
 from symmforce.training.examples import Example, ExampleSet
 from symmforce.training.offsets import refit_offsets, set_isolated_atoms
@@ -63,6 +64,8 @@ def random_start(dataset: Dataset, compute: Compute, seed: int) -> Potential:
     for weights in model.rounds:
         weights.send *= SEND_SCALE
         weights.send_angular *= SEND_SCALE
+    if model.charges:
+        start_charges(model, counts, generator)
     if sizes.zbl:
         set_repulsion(model, approach)
     model.to(compute.device, compute.dtype)

@@ -8,6 +8,7 @@ from torch import Tensor
 from symmforce.compute import Compute
 from symmforce.model.uncertainty import Uncertainty
 from symmforce.potential import Potential
+from symmforce.training.charges import GENTLE_START
 from symmforce.training.dataset import Dataset
 from symmforce.training.offsets import MIN_LONE_RANGE, refit_offsets, set_isolated_atoms
 from symmforce.training.start import OUTERMOST, random_start, standardize
@@ -70,6 +71,11 @@ def _copy_weights(model: Potential, parent: Potential, source: np.ndarray, is_ne
             network.get_parameter(name).copy_(conversion @ old.get_parameter(name))
         for name in ("radial.scale", "mlp.scale"):
             network.get_buffer(name).copy_(old.get_buffer(name))
+    if model.charges and parent.charges:
+        readout = conversion @ parent.charges.readout
+        model.charges.load_state_dict(parent.charges.state_dict() | {"readout": readout})
+    elif model.charges:
+        model.charges.readout *= GENTLE_START
     rank = parent.sizes.element_rank
     for name, stack in model.matrices.items():
         stack.zero_()[:rank] = parent.matrices[name]

@@ -12,8 +12,8 @@ from symmforce.inference.evaluator import ase_results
 from symmforce.options import DataOptions, choose
 from symmforce.potential import load
 
-FRAME_RESULTS = "energy", "stress"
-ATOM_RESULTS = "forces", "energies", "uncertainty"
+FRAME_RESULTS = "energy", "stress", "dipole"
+ATOM_RESULTS = "forces", "energies", "uncertainty", "charges", "born_effective_charges"
 
 
 def predict(
@@ -22,12 +22,14 @@ def predict(
     """Write the file's frames with the results in eV and Å, and return how many there are."""
     check_extxyz_name(output)
     with claimed(output, overwrite):
-        engine = make_engine(load(model), Compute.choose(**options))
+        potential = load(model)
+        engine = make_engine(potential, Compute.choose(**options))
         reading = choose(DataOptions, options)
         frames = load_frames(data, reading)
         originals = read_structures(data, reading)  # These keep the file's own keys and units.
+        potential.check_states((frame.location, frame.atoms) for frame in frames)
         for frame, atoms in zip(frames, originals, strict=True):
-            results = ase_results(engine(frame.atoms, frame.location), frame.atoms)
+            results = ase_results(engine(frame.atoms, frame.location, born=True), frame.atoms)
             atoms.info |= {f"symmforce_{name}": results[name] for name in FRAME_RESULTS if name in results}
             atoms.arrays |= {f"symmforce_{name}": results[name] for name in ATOM_RESULTS if name in results}
         write_structures(output, originals)

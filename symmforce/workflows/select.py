@@ -47,8 +47,10 @@ def select(
         check_extxyz_name(output)
         refuse_inputs([output], [model, *pool])
     with claimed(output, overwrite):
-        evaluator = Evaluator(as_potential(model), Compute.choose(**options))
+        potential = as_potential(model)
+        evaluator = Evaluator(potential, Compute.choose(**options))
         structures = structures_of(pool, choose(ReadOptions, options))
+        potential.check_states(structures)
         uncertainty = deepcopy(evaluator.model.required_uncertainty()).cpu()
         if count > len(structures):
             raise InputError(f"{count} frames are asked for, but the pool has only {len(structures)}")

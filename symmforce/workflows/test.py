@@ -10,7 +10,7 @@ from symmforce.data.reading import Source, listed, load_frames
 from symmforce.errors import InputError
 from symmforce.files import FilePath, claimed, refuse_inputs
 from symmforce.inference.metrics import ErrorTable, errors
-from symmforce.labels import LABELS
+from symmforce.labels import BORN_CHARGES, labels_for
 from symmforce.options import DataOptions, choose
 from symmforce.potential import load
 
@@ -22,14 +22,23 @@ def score(
     potential = load(model)
     compute = Compute.choose(**options)
     sources = listed(data)
+    reading = choose(DataOptions, options)
+    if not potential.charges:
+        reading.refuse_keys_of_charges()
     if report:
         refuse_inputs([report], [model, *sources])
     with claimed(report, overwrite):
-        frames = load_frames(sources, choose(DataOptions, options))
+        frames = load_frames(sources, reading, charges=potential.sizes.charges)
         if not any(frame.labels for frame in frames):
-            raise InputError(f"{frames[0].file}: has no {' or '.join(LABELS)} to test against")
+            raise InputError(
+                f"{frames[0].file}: has no {' or '.join(labels_for(potential.sizes.charges))} to test against"
+            )
         engine = make_engine(potential, compute)
-        evaluated = [(frame, engine(frame.atoms, frame.location)) for frame in frames]
+        potential.check_states((frame.location, frame.atoms) for frame in frames)
+        evaluated = [
+            (frame, engine(frame.atoms, frame.location, born=BORN_CHARGES.name in frame.labels))
+            for frame in frames
+        ]
         if report:
             from symmforce.report.page import write_report  # It brings matplotlib, which is slow to import.
 

@@ -1,5 +1,6 @@
 """A model on the CPU's fused kernels, for batches and for training."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -7,17 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from symmforce.backends.cpu.charged_batch import BatchCharges, ChargeKernels
 from symmforce.backends.cpu.compiler.kernel import Call, compiled
 from symmforce.backends.cpu.kernels.forces import ForceForm, sum_forces
+from symmforce.backends.cpu.kernels.sites import passes
 from symmforce.backends.cpu.packing import PackedNetwork
-from symmforce.backends.cpu.passes import Passes, SiteInputs
+from symmforce.backends.cpu.passes import TASKS_PER_THREAD, Passes, SiteInputs
 from symmforce.backends.interface import BoundModel, Meanwhile, Pullback
 from symmforce.data.batch import Batch
 from symmforce.model.definition import Model
 from symmforce.model.outputs import Outputs
-
-# At most, in a forward pass. Small tasks even out threads that start at different times.
-TASKS_PER_THREAD = 8
 
 
 class FusedModel(BoundModel):
@@ -32,10 +32,11 @@ class FusedModel(BoundModel):
         self.networks = [PackedNetwork(model, depth, self.threads) for depth in range(len(model.networks))]
         self.dtype = self.networks[0].dtype
         self.offsets = model.offsets.numpy()  # (elements,) eV, which the kernels leave out
-        self._plain = Passes(self.networks, model.sizes, parts=1)
+        self._plain = Passes(self.networks, passes(model.sizes, parts=1))
+        self._charge_kernels = ChargeKernels(model, self.networks[0]) if model.charges else None
         self._lone_atoms = None
         if model.lone_range.any():
-            self._lone_atoms = _inputs_of(Batch.lone_atoms(len(model.numbers), model.isolated))
+            self._lone_atoms = self._prepare(Batch.lone_atoms(len(model.numbers), model.isolated))
         self._repack()
 
     def __reduce__(self) -> tuple:
@@ -44,63 +45,79 @@ class FusedModel(BoundModel):
 
     def __call__(self, batch: Batch) -> Outputs[Tensor]:
         if not torch.is_grad_enabled():
-            return self.evaluate(_inputs_of(batch))[0].map(torch.from_numpy)
-        return Outputs(*_FusedFunction.apply(self, batch, *self.model.parameters()))
+            return self.evaluate(*self._prepare(batch))[0].map(torch.from_numpy)
+        outputs, pullback = self.with_pullback(batch)
+        tensors = _FusedFunction.apply(outputs, pullback, *self.model.parameters())
+        return Outputs(**dict(zip(vars(outputs), tensors, strict=True)))
 
     def with_novelty(self, batch: Batch) -> tuple[Outputs[Tensor], Tensor]:
-        outputs, novelty = self.evaluate(_inputs_of(batch), wants_novelty=True)
+        outputs, novelty = self.evaluate(*self._prepare(batch), wants_novelty=True)
         return outputs.map(torch.from_numpy), torch.from_numpy(novelty)
 
     def with_pullback(
         self, batch: Batch, meanwhile: Meanwhile = None
     ) -> tuple[Outputs[np.ndarray], Pullback]:
         self._repack()
-        inputs = _inputs_of(batch)
-        outputs = self.evaluate(inputs, meanwhile=meanwhile)[0]
-        return outputs, lambda cotangents: torch.from_numpy(self._backward(inputs, cotangents))
+        inputs, charges = self._prepare(batch)
+        outputs = self.evaluate(inputs, charges, meanwhile=meanwhile)[0]
+        return outputs, lambda cotangents: torch.from_numpy(self._backward(inputs, charges, cotangents))
 
     def evaluate(
-        self, inputs: SiteInputs, wants_novelty: bool = False, meanwhile: Meanwhile = None
+        self,
+        inputs: SiteInputs,
+        charges: BatchCharges | None = None,
+        wants_novelty: bool = False,
+        meanwhile: Meanwhile = None,
     ) -> tuple[Outputs[np.ndarray], np.ndarray]:
         """The outputs on the host, and the novelties."""
         vectors_bar = np.zeros_like(inputs.vectors)
-        energy, novelty = self.evaluate_sites(inputs, vectors_bar, wants_novelty, meanwhile)
+        energy, novelty = self.evaluate_sites(inputs, vectors_bar, charges, wants_novelty, meanwhile)
         forces, strain = (np.zeros((len(inputs), columns), energy.dtype) for columns in (3, 6))
         self._sum_forces.set(first=inputs.first, neighbor=inputs.neighbor, vectors=inputs.vectors)
         self._sum_forces.set(vectors_bar=vectors_bar, forces=forces, strain=strain)
         self._sum_forces(0, len(inputs))
-        return Outputs(energy + self.offsets[inputs.element], forces, strain), novelty
+        outputs = Outputs(energy + self.offsets[inputs.element], forces, strain)
+        return charges.complete(outputs) if charges else outputs, novelty
 
     def evaluate_sites(
         self,
         inputs: SiteInputs,
         vectors_bar: np.ndarray,
+        charges: BatchCharges | None = None,
         wants_novelty: bool = False,
         meanwhile: Meanwhile = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The site energies without their offsets, and the novelties. It writes g to `vectors_bar`."""
+        """The kernels' site energies, which lack the offsets, and the novelties. g goes to `vectors_bar`."""
         energies = np.zeros((len(self.networks), len(inputs)), self.dtype)
         novelty = np.zeros(len(inputs), self.dtype)
         gradients = [vectors_bar, *(np.zeros_like(vectors_bar) for _ in self.networks[1:])]
         shared = {"vectors": inputs.vectors, "wants_novelty": wants_novelty, "novelty": novelty}
+        shared |= charges.arguments(parts=1) if charges else {}
         by_depth = [
             shared | {"energy": energy, "vectors_bar": gradient}
             for energy, gradient in zip(energies, gradients, strict=True)
         ]
-        self._plain.run(inputs, TASKS_PER_THREAD * self.threads, by_depth, meanwhile)
+        after_sending = charges.solve if charges else None
+        self._plain.run(inputs, TASKS_PER_THREAD * self.threads, by_depth, meanwhile, after_sending)
         for gradient in gradients[1:]:
             vectors_bar += gradient
         return energies.sum(0), novelty
 
+    def _prepare(self, batch: Batch) -> tuple[SiteInputs, BatchCharges | None]:
+        tensors = batch.vectors, batch.first, batch.pair, batch.element, batch.neighbor
+        inputs = SiteInputs(*(tensor.contiguous().numpy() for tensor in tensors))
+        return inputs, BatchCharges(self._charge_kernels, batch, inputs) if self._charge_kernels else None
+
     @cached_property
-    def _dual(self) -> tuple[Passes, np.ndarray]:
-        """The dual kernels, and the array for the gradient in all parameters, end to end."""
+    def _dual(self) -> tuple[Passes, np.ndarray, dict[str, np.ndarray]]:
+        """The dual kernels, the array for the gradient in all parameters end to end, and its parts."""
         sizes = {name: parameter.numel() for name, parameter in self.model.named_parameters()}
         ends = np.cumsum(list(sizes.values()))
         gradient = np.zeros(ends[-1], self.dtype)
+        by_name = dict(zip(sizes, np.split(gradient, ends[:-1]), strict=True))
         for network in self.networks:
-            network.add_gradient_arrays(dict(zip(sizes, np.split(gradient, ends[:-1]), strict=True)))
-        return Passes(self.networks, self.model.sizes, parts=2), gradient
+            network.add_gradient_arrays(by_name)
+        return Passes(self.networks, passes(self.model.sizes, parts=2)), gradient, by_name
 
     @cached_property
     def _sum_forces(self) -> Call:
@@ -112,46 +129,52 @@ class FusedModel(BoundModel):
         if self._lone_atoms is not None:  # This is `Model.lone`.
             lone = self.networks[0].arrays["lone"]
             lone.fill(0)
-            found, _ = self.evaluate_sites(self._lone_atoms, self._lone_atoms.vectors)
-            lone[:] = self.model.isolated.numpy() - found
+            self._lone_outputs = self.evaluate(*self._lone_atoms)[0]
+            lone[:] = self.model.isolated.numpy() - (self._lone_outputs.energies - self.offsets)
 
-    def _backward(self, inputs: SiteInputs, cotangents: Outputs[np.ndarray]) -> np.ndarray:
+    def _backward(
+        self, inputs: SiteInputs, charges: BatchCharges | None, cotangents: Outputs[np.ndarray]
+    ) -> np.ndarray:
         """The gradient in all parameters, end to end. The next call overwrites it."""
-        tasks = self._add_gradient(
-            inputs, cotangents.energies, cotangents.forces, cotangents.strain_gradients
-        )
+        _, gradient, by_name = self._dual
+        gradient.fill(0)
+        tasks = self._add_gradient(inputs, charges, cotangents)
+        if charges:
+            tasks = max(tasks, charges.add_born_gradient(cotangents))
+            by_name["charges.log_screening"] += charges.log_screening_bar(cotangents)
         if self._lone_atoms is not None:  # The lone-atom term falls by what the networks give those atoms.
             lone_bar = self.networks[0].lone_bar
-            tasks = max(
-                tasks, self._add_gradient(self._lone_atoms, -lone_bar.sum(0), np.zeros(0), np.zeros(0))
-            )
+            lone_cotangents = replace(self._lone_outputs.map(np.zeros_like), energies=-lone_bar.sum(0))
+            tasks = max(tasks, self._add_gradient(*self._lone_atoms, lone_cotangents))
             lone_bar.fill(0)
-        _, gradient = self._dual
-        gradient.fill(0)
         for network in self.networks:
             network.unpack_gradient(tasks)
         return gradient
 
-    def _add_gradient(self, inputs: SiteInputs, *cotangents: np.ndarray) -> int:
+    def _add_gradient(
+        self, inputs: SiteInputs, charges: BatchCharges | None, cotangents: Outputs[np.ndarray]
+    ) -> int:
         """Each thread gets one task with its own gradient, so that the sums are the same in every run."""
-        arrays = (np.ascontiguousarray(array, self.dtype) for array in cotangents)
-        given: dict[str, Any] = dict(zip(("energy_bar", "forces_bar", "strain_bar"), arrays, strict=True))
-        given |= {"vectors": (inputs.vectors, np.empty_like(inputs.vectors)), "neighbor": inputs.neighbor}
-        return self._dual[0].run(inputs, self.threads, [given] * len(self.networks))
-
-
-def _inputs_of(batch: Batch) -> SiteInputs:
-    tensors = batch.vectors, batch.first, batch.pair, batch.element, batch.neighbor
-    return SiteInputs(*(tensor.contiguous().numpy() for tensor in tensors))
+        given: dict[str, Any] = {
+            "energy_bar": np.ascontiguousarray(cotangents.energies, self.dtype),
+            "forces_bar": np.ascontiguousarray(cotangents.forces, self.dtype),
+            "strain_bar": np.ascontiguousarray(cotangents.strain_gradients, self.dtype),
+            "vectors": (inputs.vectors, np.empty_like(inputs.vectors)),
+            "neighbor": inputs.neighbor,
+        }
+        given |= charges.arguments(parts=2) if charges else {}
+        after_sending = (lambda: charges.solve_dual(cotangents)) if charges else None
+        return self._dual[0].run(inputs, self.threads, [given] * len(self.networks), None, after_sending)
 
 
 class _FusedFunction(torch.autograd.Function):
+    """It ties outputs that the kernels have computed to the parameters."""
+
     @staticmethod
-    def forward(ctx: Any, fused: FusedModel, batch: Batch, *parameters: Tensor) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(
-            *parameters
-        )  # With this, torch refuses a backward pass after they have changed.
-        outputs, ctx.pullback = fused.with_pullback(batch)
+    def forward(ctx: Any, outputs: Outputs, pullback: Pullback, *parameters: Tensor) -> tuple[Tensor, ...]:
+        # With this, torch refuses a backward pass after the parameters have changed.
+        ctx.save_for_backward(*parameters)
+        ctx.names, ctx.pullback = list(vars(outputs)), pullback
         return tuple(map(torch.from_numpy, vars(outputs).values()))
 
     @staticmethod
@@ -159,10 +182,8 @@ class _FusedFunction(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("for higher derivatives in the weights, let batch.vectors require a gradient")
         parameters = ctx.saved_tensors
-        gradient = ctx.pullback(Outputs(*(tensor.numpy() for tensor in cotangents))).clone()
+        by_name = dict(zip(ctx.names, cotangents, strict=True))
+        gradient = ctx.pullback(Outputs(**by_name).map(Tensor.numpy)).clone()
         parts = gradient.split([parameter.numel() for parameter in parameters])
-        return (
-            None,
-            None,
-            *(part.view_as(parameter) for part, parameter in zip(parts, parameters, strict=True)),
-        )
+        shaped = (part.view_as(parameter) for part, parameter in zip(parts, parameters, strict=True))
+        return None, None, *shaped

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +10,25 @@ from ase import Atoms
 from numba import typeof
 
 from symmforce.backends.cpu.batches import FusedModel
+from symmforce.backends.cpu.charged_engine import EngineCharges
 from symmforce.backends.cpu.compiler.kernel import Call
+from symmforce.backends.cpu.coulomb import Meshes
+from symmforce.backends.cpu.kernels.sites import SiteForm, born_passes, passes
 from symmforce.backends.cpu.loops import dynamics
-from symmforce.backends.cpu.loops.dynamics import AWAITS_FORCES, STEP, Geometry, Integration
-from symmforce.backends.cpu.loops.tiles import STOP, TILE, SharedState, TileBuffers, tile_buffers
+from symmforce.backends.cpu.loops.dynamics import AWAITS_FORCES, NEXT_PASS, STEP, Geometry, Integration
+from symmforce.backends.cpu.loops.tiles import (
+    BORN_PASS,
+    FIRST_PULLBACK,
+    KIND,
+    LATER_PULLBACK,
+    SENDING,
+    STOP,
+    TILE,
+    ChargeBuffers,
+    SharedState,
+    TileBuffers,
+    tile_buffers,
+)
 from symmforce.backends.cpu.passes import Passes
 from symmforce.backends.cpu.verlet_list import CpuVerletList
 from symmforce.backends.integrator import MAX_MOVE, Motion
@@ -27,15 +43,17 @@ from symmforce.model.uncertainty import UncertaintyFormula
 from symmforce.threads import in_parallel
 
 BUFFERS_PER_THREAD = 4  # tiles that a thread may finish before the main thread has added them up
+NO_CHARGES = ChargeBuffers(np.zeros((0, 3)), np.zeros((0, 4, 3)))
 
 
 class _Setup(NamedTuple):
     """All that is made anew with a Verlet list."""
 
     verlet: CpuVerletList
-    shared: SharedState
+    buffers: TileBuffers
     threads: int
-    calls: list[Call]  # They keep alive what `shared.tables` points to.
+    shared: dict[bool, SharedState]  # without and with a pass for the Born charges, each made on first use
+    calls: list[Call]  # They keep alive what `SharedState.calls` points to.
 
 
 class CpuEngine(Engine):
@@ -51,24 +69,26 @@ class CpuEngine(Engine):
         self.builds = 0
         self.clock: np.ndarray | None = None
         self._fused = FusedModel(model.frozen(compute), threads=1)
-        self._passes: Passes | None = None
+        self._passes: dict[bool, Passes] = {}  # as `_Setup.shared`
+        head = self._fused.model.charges
+        self._charges = EngineCharges(head, Meshes(self._fused.dtype, self.threads)) if head else None
         self._formula = (
             model.uncertainty.formula() if model.uncertainty else UncertaintyFormula(np.zeros(0), 0.0)
         )
         self._setup: _Setup | None = None
         self._loop: Callable | None = None
         nothing = np.zeros((0, 3))
-        self._at_rest = Integration(nothing, nothing, nothing, np.zeros(2, np.int64), 0, 0.0, 1.0, 0.0, 0)
+        self._at_rest = Integration(nothing, nothing, nothing, np.zeros(3, np.int64), 0, 0.0, 1.0, 0.0, 0)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, perhaps in another process, finds the kernel and makes its list anew."""
-        return vars(self) | {"_setup": None, "_loop": None, "_passes": None}
+        return vars(self) | {"_setup": None, "_loop": None, "_passes": {}}
 
     def __call__(
-        self, atoms: Atoms, location: str = "the structure", stresses: bool = False
+        self, atoms: Atoms, location: str = "the structure", stresses: bool = False, born: bool = False
     ) -> Outputs[np.ndarray]:
-        self._at_rest.progress[AWAITS_FORCES] = 1
-        return self._run(atoms, location, _totals(np.empty((len(atoms), 3)), stresses), self._at_rest)
+        self._at_rest.progress[AWAITS_FORCES], self._at_rest.progress[NEXT_PASS] = 1, 0
+        return self._run(atoms, location, _totals(np.empty((len(atoms), 3)), stresses), self._at_rest, born)
 
     def advance(self, motion: Motion, steps: int) -> None:
         motion.velocities = _for_kernel(motion.velocities)
@@ -76,7 +96,7 @@ class CpuEngine(Engine):
             velocities=motion.velocities,
             inverse_mass=_for_kernel(motion.inverse_mass),
             noise=_for_kernel(motion.noise),
-            progress=np.array([motion.step, 0], np.int64),
+            progress=np.array([motion.step, 0, 0], np.int64),
             last_step=motion.step + steps,
             timestep=float(motion.timestep),
             damping=float(motion.damping),
@@ -89,32 +109,43 @@ class CpuEngine(Engine):
             motion.step = int(integration.progress[STEP])
             motion.outputs = outputs
 
-    def _run(self, atoms: Atoms, location: str, totals: Totals, integration: Integration) -> Outputs:
+    def _run(
+        self, atoms: Atoms, location: str, totals: Totals, integration: Integration, born: bool = False
+    ) -> Outputs:
         """Call the kernel, and call it again with a new list whenever the atoms have outrun the old one."""
         positions = atoms.arrays["positions"] = _for_kernel(atoms.positions)
         uncertainty = np.zeros(len(positions) if len(self._formula.sparsest) else 0)
+        progress = integration.progress
+        if self._charges:
+            if not self._charges.has_room_for(atoms):
+                self._setup = None  # Its calls point to the charges' arrays.
+            self._charges.begin(atoms, location, self.electric_field, born)
         while True:
             if (setup := self._setup) and setup.verlet.is_for(atoms):
                 geometry = Geometry(
                     positions, _for_kernel(atoms.cell.array), *setup.verlet.allowed_motion(atoms)
                 )
-                closest = self._call_loop(
-                    setup, totals, setup.shared, geometry, integration, self._formula, uncertainty
-                )
-                if not integration.progress[AWAITS_FORCES]:
+                shared = self._shared_state(setup)
+                arguments = totals, shared, geometry, integration, self._formula, uncertainty
+                closest = self._call_loop(setup, *arguments)
+                while self._charges and progress[NEXT_PASS] and closest >= MIN_DISTANCE**2:
+                    self._charges.before(shared.calls[progress[NEXT_PASS], KIND])
+                    closest = self._call_loop(setup, *arguments)
+                if not progress[AWAITS_FORCES] or progress[NEXT_PASS]:
                     break
             setup = self._setup = None  # The new list may need the old one's memory.
             self._setup = self._build(atoms, location)
         if closest < MIN_DISTANCE**2:
             raise coincident(location, *setup.verlet.closest_atoms())
-        return Outputs(*totals[:3], uncertainty if len(self._formula.sparsest) else None)
+        outputs = Outputs(*totals[:3], uncertainty if len(self._formula.sparsest) else None)
+        return self._charges.complete(outputs) if self._charges else outputs
 
     def _call_loop(self, setup: _Setup, *arguments: Any) -> float:
         """Run `dynamics.run` on every thread, and return the square of the shortest distance that it met."""
         if self._loop is None:  # numba would work out the types on every call, in the time of ten atoms.
             types = tuple(map(typeof, (*arguments, 0)))
             self._loop = dynamics.run.compile(types)  # type: ignore[attr-defined]
-        counters = setup.shared.buffers.counters
+        counters = setup.buffers.counters
         counters.fill(0)
         if setup.threads == 1:
             return self._loop(*arguments, 0)
@@ -125,34 +156,55 @@ class CpuEngine(Engine):
         verlet = CpuVerletList(atoms, self.numbers, self.cutoff, location)
         threads = max(1, min(self.threads, len(atoms) // (2 * TILE)))
         count = BUFFERS_PER_THREAD * threads if threads > 1 else 1
-        buffers = tile_buffers(count, verlet.most_candidates, self._fused.dtype)
-        calls = self._calls_on(buffers, len(atoms), verlet.most_candidates, threads)
-        shared = SharedState(
-            points=verlet.points,
-            candidates=verlet.candidates,
-            buffers=buffers,
-            offsets=self._fused.offsets,
-            cutoff=float(self.cutoff),
-            calls=np.array([(call.kernel.address, call.table_address) for call in calls], np.int64),
-        )
         self.builds += 1
-        return _Setup(verlet, shared, threads, calls)
+        return _Setup(verlet, tile_buffers(count, verlet.most_candidates, self._fused.dtype), threads, {}, [])
 
-    def _calls_on(self, buffers: TileBuffers, atoms: int, most_edges: int, threads: int) -> list[Call]:
+    def _shared_state(self, setup: _Setup) -> SharedState:
+        has_born_pass = bool(self._charges and self._charges.has_born_pass)
+        if has_born_pass not in setup.shared:
+            setup.shared[has_born_pass] = SharedState(
+                points=setup.verlet.points,
+                candidates=setup.verlet.candidates,
+                buffers=setup.buffers,
+                offsets=self._fused.offsets,
+                cutoff=float(self.cutoff),
+                calls=self._table_of_calls(setup, has_born_pass),
+                charges=self._charges.buffers if self._charges else NO_CHARGES,
+            )
+        return setup.shared[has_born_pass]
+
+    def _table_of_calls(self, setup: _Setup, has_born_pass: bool) -> np.ndarray:
         """`SharedState.calls`, on the tiles' buffers."""
-        if self._passes is None:
-            fused = self._fused
-            self._passes = Passes(fused.networks, fused.model.sizes, parts=1, is_timed=self.clock is not None)
-        self._passes.make_room(atoms, most_edges, threads)
-        own = buffers._asdict() | {"atoms": np.arange(len(buffers.first), dtype=np.int64)}
-        if self.clock is not None:
-            own["clock"] = self.clock
-
-        def on_buffers(call: Call, wants_novelty: int) -> Call:
+        sizes, networks = self._fused.model.sizes, self._fused.networks
+        if has_born_pass not in self._passes:
+            forms = passes(sizes, parts=1, is_timed=self.clock is not None)
+            if has_born_pass:
+                forms.insert(sum(form.only_sends for form in forms), *born_passes(sizes, parts=1))
+            self._passes[has_born_pass] = Passes(networks, forms)
+        chosen = self._passes[has_born_pass]
+        chosen.make_room(len(setup.verlet.element), setup.verlet.most_candidates, setup.threads)
+        own = setup.buffers._asdict() | {"atoms": np.arange(len(setup.buffers.first), dtype=np.int64)}
+        own |= {"clock": self.clock} if self.clock is not None else {}
+        own |= self._charges.arguments() if self._charges else {}
+        rows = []
+        for form, call, wants_novelty in [
+            *zip(chosen.forms, chosen.calls, repeat(0)),
+            (chosen.forms[-1], chosen.calls[-1], 1),
+        ]:
             taken = {name: array for name, array in own.items() if name in call.kernel.declared}
-            return Call(call.kernel, **call.arguments | taken, wants_novelty=wants_novelty)
+            setup.calls.append(Call(call.kernel, **call.arguments | taken, wants_novelty=wants_novelty))
+            kind = _kind_of(form, sizes.messages)
+            pauses = sizes.charges and kind in (BORN_PASS, FIRST_PULLBACK)
+            rows.append((call.kernel.address, setup.calls[-1].table_address, kind, pauses))
+        return np.array(rows, np.int64)
 
-        return [on_buffers(call, 0) for call in self._passes.calls] + [on_buffers(self._passes.calls[-1], 1)]
+
+def _kind_of(form: SiteForm, rounds: int) -> int:
+    if form.only_sends:
+        return SENDING
+    if not form.has_energy:
+        return BORN_PASS
+    return FIRST_PULLBACK if form.depth == rounds else LATER_PULLBACK
 
 
 def _for_kernel(array: np.ndarray) -> np.ndarray:

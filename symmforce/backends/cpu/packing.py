@@ -27,7 +27,8 @@ class PackedNetwork:
         self.elements = len(model.numbers)
         self.dtype = _view(model.isolated).dtype
         network, sends = model.networks[depth], depth < model.sizes.messages
-        self._form = PackingForm(replace(model.sizes, cutoff=0.0, zbl=True), self.elements, sends)
+        sizes = replace(model.sizes, cutoff=0.0, zbl=True, charges=model.sizes.charges and not depth)
+        self._form = PackingForm(sizes, self.elements, sends)
         self._names = parameter_names(model.sizes, depth)
         self._sources = {alias: _view(model.get_parameter(name)) for alias, name in self._names.items()} | {
             "trust": _view(model.mixing.trust),
@@ -38,7 +39,7 @@ class PackedNetwork:
         counts = dict.fromkeys(Matrices._fields, self._form.sets) | {"radial": self.elements**2}
         self._shapes = {
             name: (counts.get(name, self.elements), *shape)
-            for name, shape in packed_shapes(model.sizes, sends)._asdict().items()
+            for name, shape in packed_shapes(sizes, sends)._asdict().items()
         }
         self.arrays: dict[str, Any] = {
             "cutoff": np.array([model.cutoff], self.dtype),

@@ -1,6 +1,6 @@
 """Running the kernel `sites` over a set of atoms, once for each pass that the model takes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -9,14 +9,15 @@ import numpy as np
 from symmforce.backends.cpu.compiler.kernel import aligned_zeros
 from symmforce.backends.cpu.kernels.messages import mail_size
 from symmforce.backends.cpu.kernels.mlp import BLOCK
-from symmforce.backends.cpu.kernels.sites import passes, sites
+from symmforce.backends.cpu.kernels.sites import SiteForm, sites
 from symmforce.backends.cpu.packing import PackedNetwork
 from symmforce.backends.cpu.team import team
 from symmforce.backends.interface import Meanwhile
-from symmforce.model.architecture import Architecture
 
 ATOM_COST = 40  # An atom's invariants and MLP take about as long as this many edges.
 NO_GHOSTS = 2**62
+# At most, in a forward pass. Small tasks even out threads that start at different times.
+TASKS_PER_THREAD = 8
 
 
 class SiteInputs:
@@ -65,10 +66,9 @@ class SiteInputs:
 class Passes:
     """The plain or the dual form of every pass, with a workspace for each thread and the rounds' mail."""
 
-    def __init__(
-        self, networks: Sequence[PackedNetwork], sizes: Architecture, parts: int, is_timed: bool = False
-    ) -> None:
-        self.forms = passes(sizes, parts, is_timed)
+    def __init__(self, networks: Sequence[PackedNetwork], forms: Sequence[SiteForm]) -> None:
+        self.forms = forms
+        sizes, parts = forms[0].sizes, forms[0].parts
         self.calls = [networks[form.depth].call(sites, form) for form in self.forms]
         self._dtype, self._threads = networks[0].dtype, networks[0].threads
         self._most_edges = self._workspaces = -1
@@ -93,7 +93,8 @@ class Passes:
         if rounds and atoms > rows:
             self._mail = aligned_zeros((rounds, atoms + atoms // 8, size), self._dtype)
             for form, call in zip(self.forms, self.calls, strict=True):
-                call.set(inbox=self._mail[form.depth - 1], outbox=self._mail[form.depth % rounds])
+                if form.sizes.messages:
+                    call.set(inbox=self._mail[form.depth - 1], outbox=self._mail[form.depth % rounds])
 
     def run(
         self,
@@ -101,19 +102,29 @@ class Passes:
         most_tasks: int,
         by_depth: Sequence[dict[str, Any]],
         meanwhile: Meanwhile = None,
+        after_sending: Callable[[], None] | None = None,
     ) -> int:
-        """Give each stage its further arguments, and return the largest number of tasks in a pass."""
+        """Give each stage its further arguments, and return the largest number of tasks in a pass.
+
+        `after_sending` is called before the first pullback.
+        """
         self.make_room(len(inputs), inputs.most_edges, self._threads)
         rounds = len(self._mail)
         shared = {"first": inputs.first, "pair": inputs.pair, "element": inputs.element}
+        if rounds or self.forms[0].sizes.charges:
+            shared["site"] = np.arange(len(inputs), dtype=np.int32)
         if rounds:
-            shared |= {"site": np.arange(len(inputs), dtype=np.int32), "far_site": inputs.neighbor}
+            shared["far_site"] = inputs.neighbor
         if rounds and inputs.hops is not None:
             self._mail[:, : len(inputs)] = 0  # A ghost that skips a round must reply with nothing.
         largest = 0
         for form, call in zip(self.forms, self.calls, strict=True):
+            if after_sending and not form.only_sends:
+                after_sending()
+                after_sending = None
             atoms, shares = inputs.shares(most_tasks if self._threads > 1 else 1, rounds - form.depth)
-            call.set(**shared, **by_depth[form.depth], atoms=atoms)
+            arguments = shared | by_depth[form.depth] | {"atoms": atoms}
+            call.set(**{name: value for name, value in arguments.items() if name in call.kernel.declared})
             if "first_ghost" in call.kernel.declared:
                 call.set(first_ghost=NO_GHOSTS if inputs.hops is None else int((inputs.hops == 0).sum()))
             team(self._threads).run([(call, *share) for share in shares], meanwhile)

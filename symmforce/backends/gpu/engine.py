@@ -44,7 +44,7 @@ class GpuEngine(Engine):
         self._verlet: GpuVerletList | None = None
 
     def __call__(
-        self, atoms: Atoms, location: str = "the structure", stresses: bool = False
+        self, atoms: Atoms, location: str = "the structure", stresses: bool = False, born: bool = False
     ) -> Outputs[np.ndarray]:
         self._prepare(atoms, location)
         if not len(atoms):

@@ -11,7 +11,7 @@ import numpy as np
 from ase.data import covalent_radii
 from scipy.spatial import KDTree
 
-from symmforce.data.electrons import total_charge
+from symmforce.data.electrons import state_of
 from symmforce.data.frame import Frame
 from symmforce.data.neighbors import find_neighbors
 from symmforce.data.zbl import zbl_energy_and_force
@@ -211,7 +211,7 @@ def _peers(frames: list[Frame], geometries: list[Geometry]) -> tuple[np.ndarray,
             [geometry.shells for geometry in geometries],
             [geometry.repulsion for geometry in geometries],
             _fractions(frames),
-            [20 * total_charge(frame.atoms) / len(frame.atoms) for frame in frames],
+            [20 * np.nan_to_num(state_of(frame.atoms).charge) / len(frame.atoms) for frame in frames],
         ]
     )
     distances, peers = KDTree(points).query(points, PEERS + 1)

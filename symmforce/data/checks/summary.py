@@ -12,7 +12,7 @@ from symmforce.data.checks.bad_frames import composition_residuals, find_bad_fra
 from symmforce.data.cutoff import choose_cutoff
 from symmforce.data.frame import Frame
 from symmforce.data.neighbors import find_neighbors
-from symmforce.labels import ENERGY, LABELS, Label
+from symmforce.labels import ENERGY, LABELS, Label, labels_to_show
 
 OUTLIER_SCORE = 10  # robust deviations from the median
 
@@ -21,7 +21,8 @@ def summarize(frames: Sequence[Frame], cutoff: float | None = None) -> dict[str,
     """A description that JSON can hold. Frames are named as in messages: by file, and counted from 1."""
     sizes = [len(frame.atoms) for frame in frames]
     numbers, counts = np.unique(np.concatenate([frame.atoms.numbers for frame in frames]), return_counts=True)
-    values = {name: _label_values(frames, label) for name, label in LABELS.items()}
+    labels = labels_to_show(name for frame in frames for name in frame.keys)
+    values = {name: _label_values(frames, label) for name, label in labels.items()}
     periodicity = Counter(("molecule", "wire", "slab", "bulk")[frame.atoms.pbc.sum()] for frame in frames)
     return {
         "frames": len(frames),
@@ -45,7 +46,7 @@ def summarize(frames: Sequence[Frame], cutoff: float | None = None) -> dict[str,
             for index, reason in find_bad_frames(frames).items()
         ],
         "duplicates": _duplicates(frames),
-        "outliers": [outlier for name in LABELS for outlier in _outliers(LABELS[name], values[name])],
+        "outliers": [outlier for name in labels for outlier in _outliers(LABELS[name], values[name])],
     }
 
 

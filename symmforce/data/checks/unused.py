@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from symmforce.data.electrons import spin, total_charge
+from symmforce.data.electrons import declared_state, state_of
 from symmforce.data.frame import Frame
 from symmforce.labels import LABELS
 from symmforce.options import FitOptions
@@ -30,12 +30,11 @@ def unused_labels(frames: Sequence[Frame], options: FitOptions) -> list[str]:
 
 
 def unseen_state_warnings(frames: Sequence[Frame]) -> Iterator[str]:
-    """A message if the frames mix total charges, and one if they mix spins. The model sees neither."""
-    charges = Counter(round(total_charge(frame.atoms), 2) + 0.0 for frame in frames)
+    """A message if the frames mix total charges, and one if they mix spins. A model needs charges to see them."""
+    charges = Counter(state_of(frame.atoms).rounded().charge for frame in frames)
     if len(charges) > 1:
         yield _mixture("total charges", charges)
-    # An isolated atom's spin is that of its element, which the model does see.
-    spins = Counter(spin(frame.atoms) for frame in frames if len(frame.atoms) > 1)
+    spins = Counter(declared_state(frame.atoms).get("multiplicity") for frame in frames)
     del spins[None]
     if len(spins) > 1:
         yield _mixture("spins", spins)
@@ -45,5 +44,5 @@ def _mixture(what: str, counts: Counter) -> str:
     listed = ", ".join(f"{value:g} in {count}" for value, count in counts.most_common(5))
     return (
         f"the frames have different {what} ({listed} frames), which the model cannot see: "
-        "it gives one energy to a geometry, and fits the differences as noise"
+        "it gives one energy to a geometry, and fits the differences as noise; --charges lets it see them"
     )

@@ -1,6 +1,7 @@
 """Finding a frame's labels among its fields, and converting them to eV and Å."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from symmforce.data.geometry import span
 from symmforce.data.keys import Certainty, meaning_of
 from symmforce.data.units import Conversion
 from symmforce.errors import InputError
-from symmforce.labels import ENERGY, LABELS, STRESS, Label, all_forms, label_of
+from symmforce.labels import ENERGY, STRESS, Label, all_forms, label_of
 from symmforce.options import DataOptions
 
 NO_KEY = "none"  # As the value of --stress-key and its like, this leaves the label out.
@@ -41,10 +42,19 @@ class Findings:
     used_keys: list[str] = field(default_factory=list)  # the chosen ones, and those that agree with them
     passed_over: dict[str, str] = field(default_factory=dict)  # for a missing label, a key that resembles it
 
+    def add(self, other: "Findings") -> None:
+        self.chosen |= other.chosen
+        self.used_keys += other.used_keys
+        self.passed_over |= other.passed_over
+
 
 def named_keys(options: DataOptions) -> dict[str, str]:
     """The keys that the user chose, by the quantity that they hold."""
     return {form: str(key) for form in all_forms() if (key := options.key_of(form)) is not None}
+
+
+def key_flag(form: str) -> str:
+    return f"--{form.replace('_', '-')}-key"
 
 
 def find_key(name: str, keys: list[str]) -> str | None:
@@ -61,12 +71,17 @@ def field_names(atoms: Atoms) -> list[str]:
 
 
 def find_labels(
-    atoms: Atoms, keys: list[str], named: dict[str, str], units: Conversion, location: str
+    atoms: Atoms,
+    keys: list[str],
+    labels: Iterable[Label],
+    named: dict[str, str],
+    units: Conversion,
+    location: str,
 ) -> Findings:
-    """The labels among the fields `keys`, given the `named_keys`. The cell of `atoms` is in Å already."""
+    """Those of the `labels` that are among the fields `keys`, given the `named_keys`. The cell of `atoms` is in Å already."""
     findings = Findings()
     meanings = {key: meaning for key in keys if (meaning := meaning_of(key))}
-    for label in LABELS.values():
+    for label in labels:
         similar = [key for key, meaning in meanings.items() if meaning.form in label.forms]
         wanted = {form: named[form] for form in label.forms if form in named}
         if wanted and all(name.lower() == NO_KEY for name in wanted.values()):
@@ -152,7 +167,7 @@ def _candidate(atoms: Atoms, key: str, form: str, units: Conversion, location: s
         raise InputError(
             f"{location}: {key} should be {_expected_shape(label)}, "
             f"but is {excerpt(_raw_value(atoms, key, label))}; "
-            f"correct it, or choose another key with --{form}-key"
+            f"correct it, or choose another key with {key_flag(form)}"
         )
     if not np.abs(value).max() < _LARGEST:
         bad = value[~(np.abs(value) < _LARGEST)].flat[0]
@@ -209,5 +224,5 @@ def _check_agreement(first: Candidate, second: Candidate, location: str) -> None
         cause = "differ (virial = -stress × volume; is --stress-unit right?)"
     raise InputError(
         f"{location}: {first.key} and {second.key} {cause}; choose one with "
-        f"--{first.form}-key {first.key} or --{second.form}-key {second.key}"
+        f"{key_flag(first.form)} {first.key} or {key_flag(second.form)} {second.key}"
     )

@@ -14,7 +14,9 @@ from symmforce.options import ReadOptions
 
 _DECLARATION = re.compile(r"(?:(.+?)[-_ ]?)?units?|units?[-_ ](.+)", re.IGNORECASE)
 _LENGTHS = {"length", "lengths", "distance", "pos", "position", "positions", "coords", "coordinates"}
-_GENERAL_NAMES = {"force": "forces", "virials": "virial"} | dict.fromkeys(_LENGTHS, "length")
+_GENERAL_NAMES = {"force": "forces", "virials": "virial", "dipoles": "dipole"} | dict.fromkeys(
+    _LENGTHS, "length"
+)
 _SYSTEMS = {
     "metal": "eV Angstrom",
     "real": "kcal/mol Angstrom",
@@ -36,7 +38,9 @@ class Declarations:
         energy = self.factors.get("energy", units.energy)
         length = self.factors.get("length", units.length)
         stress = energy / length**3 if options.stress_unit is None else units.stress
-        return Conversion(energy, length, self.factors.get("stress", stress), self.factors)
+        return Conversion(
+            energy, length, self.factors.get("stress", stress), {**units.declared, **self.factors}
+        )
 
 
 def take_declarations(info: dict[str, Any]) -> Declarations:
@@ -84,7 +88,9 @@ def _quantity_of(name: str) -> str | None:
     if name.lower() in _LENGTHS:
         return "length"
     meaning = meaning_of(name)
-    return meaning.form if meaning else None
+    return (
+        meaning.form if meaning and meaning.form != "born_charges" else None
+    )  # Those have no unit to convert.
 
 
 def _pairs_in(value: Any) -> dict[str, str]:

@@ -19,6 +19,7 @@ from symmforce.data.labelling.candidates import (
     field_names,
     find_key,
     find_labels,
+    key_flag,
     named_keys,
 )
 from symmforce.data.labelling.declared_units import scale_lengths, take_declarations
@@ -28,10 +29,11 @@ from symmforce.data.labelling.unit_advice import doubts_about
 from symmforce.data.labelling.weights import find_weights
 from symmforce.data.units import Conversion, conversion
 from symmforce.errors import InputError
-from symmforce.labels import label_of
+from symmforce.labels import BORN_CHARGES, LABELS, Label, label_of
 from symmforce.options import DataOptions
 
 _ATOMIC_NUMBERS = frozenset(range(1, len(chemical_symbols)))
+_ASE_NAMES = {BORN_CHARGES.name: "born_effective_charges"}
 
 
 class StoredLabels(SinglePointCalculator):
@@ -41,11 +43,13 @@ class StoredLabels(SinglePointCalculator):
     """
 
     def __init__(self, frame: Frame, options: DataOptions) -> None:
-        super().__init__(frame.atoms, **(frame.labels | {"energy": frame.energy}))
+        results = {_ASE_NAMES.get(name, name): value for name, value in frame.labels.items()}
+        super().__init__(frame.atoms, **(results | {"energy": frame.energy}))
         self.file = frame.file
         self.index = frame.index
         self.keys = frame.keys
         self.options = options
+        self.units = frame.units
         self.other_fields = frozenset(field_names(frame.atoms))
 
     def forms(self) -> dict[str, str]:
@@ -61,8 +65,9 @@ class StoredLabels(SinglePointCalculator):
 class Labeller:
     """Labels frames one by one, and keeps what can be judged only when all are in."""
 
-    def __init__(self, options: DataOptions) -> None:
+    def __init__(self, options: DataOptions, charges: bool) -> None:
         self.options = options
+        self.labels = _sought(options, charges)
         self.units = conversion(options)
         self.named = named_keys(options)
         self.fields_seen: dict[str, None] = {}  # an ordered set
@@ -95,14 +100,14 @@ class Labeller:
         scale_lengths(atoms, units)
         location = location_of(file, index)
         _check_elements(atoms, location)
-        findings = find_labels(atoms, keys, self.named, units, location)
+        findings = find_labels(atoms, keys, self.labels, self.named, units, location)
         self.passed_over.update((file, label, key) for label, key in findings.passed_over.items())
         if zeros := drop_zero_placeholders(findings, atoms):
             self.placeholders[file, " and ".join(zeros)] += 1
         for doubt in doubts_about(declared, units, findings, self.options):
             self.doubts[f"{file}: {doubt}"] = None
         forms = {label: candidate.form for label, candidate in findings.chosen.items()}
-        frame = _frame(atoms, findings, forms, file, index)
+        frame = _frame(atoms, findings, forms, file, index, units)
         if "energy" not in self.named:
             self.smearing.add(frame, units)
         if not has_fixed_units:
@@ -112,8 +117,12 @@ class Labeller:
 
     def _restore(self, atoms: Atoms, stored: StoredLabels, location: str) -> Frame:
         """A frame from `read`, with whatever labels and weights the user has set since."""
+        settled = _sought(stored.options, charges=False)
         for form, name in self.named.items():
-            if name not in (stored.options.key_of(form), stored.keys.get(label_of(form).name, name)):
+            if label_of(form) in settled and name not in (
+                stored.options.key_of(form),
+                stored.keys.get(label_of(form).name, name),
+            ):
                 raise InputError(f"{location}: its labels are settled; give {form}_key to symmforce.read")
         for quantity in ("energy", "length", "stress"):
             factor = getattr(self.units, quantity)
@@ -124,8 +133,15 @@ class Labeller:
                 )
         self.fields_seen.update(dict.fromkeys([*stored.keys.values(), *named_keys(stored.options).values()]))
         keys = [key for key in field_names(atoms) if key not in stored.other_fields]
-        findings = find_labels(atoms, keys, {}, Conversion(), location)
-        frame = _frame(atoms, findings, stored.forms(), stored.file, stored.index)
+        findings = find_labels(
+            atoms, keys, [label for label in self.labels if label in settled], {}, Conversion(), location
+        )
+        # `read` has left the labels of charges among the other fields, in the file's units.
+        units = replace(stored.units, declared={**self.units.declared, **stored.units.declared})
+        self.fields_seen.update(dict.fromkeys(stored.other_fields))
+        others = [label for label in self.labels if label not in settled]
+        findings.add(find_labels(atoms, field_names(atoms), others, self.named, units, location))
+        frame = _frame(atoms, findings, stored.forms(), stored.file, stored.index, units)
         return replace(frame, keys={label: stored.keys.get(label, key) for label, key in frame.keys.items()})
 
     def check_named_keys(self, files: list[str]) -> None:
@@ -136,7 +152,7 @@ class Labeller:
                 listed = ", ".join(sorted(seen, key=lambda key: meaning_of(key) is None)[:20]) or "none"
                 raise InputError(
                     f"{', '.join(files[:3])}: no frame has {name!r}, "
-                    f"which --{form}-key names; the keys are: {listed}"
+                    f"which {key_flag(form)} names; the keys are: {listed}"
                 )
 
     def warnings(self) -> Iterator[str]:
@@ -149,13 +165,20 @@ class Labeller:
                 "are placeholders and no labels; they are left out"
             )
         for (file, label, key), count in self.passed_over.items():
-            advice = "write it as energy=..." if key == "comment" else f"--{label}-key chooses the key"
+            advice = "write it as energy=..." if key == "comment" else f"{key_flag(label)} chooses the key"
             yield f"{file}: no {label} in {count} of its frames; their {key} was not taken for it ({advice})"
         for file in self.cp2k_files:
             yield (
                 f"{file}: CP2K's E was converted from Hartree (--energy-unit overrides that); "
                 "frames without a Lattice count as molecules; name the run's log to get its cell and forces"
             )
+
+
+def _sought(options: DataOptions, charges: bool) -> list[Label]:
+    """Dipoles and Born charges stay ordinary fields, unless a model has charges or an option names them."""
+    return [
+        label for label in LABELS.values() if charges or not label.needs_charges or options.key_of(label.name)
+    ]
 
 
 def _is_cp2k(keys: list[str]) -> bool:
@@ -170,7 +193,9 @@ def _check_elements(atoms: Atoms, location: str) -> None:
         raise InputError(f"{location}: has an atom that is no element, such as a dummy atom X")
 
 
-def _frame(atoms: Atoms, findings: Findings, forms: Mapping[str, str], file: str, index: int) -> Frame:
+def _frame(
+    atoms: Atoms, findings: Findings, forms: Mapping[str, str], file: str, index: int, units: Conversion
+) -> Frame:
     for fields in (atoms.info, atoms.arrays):
         for key in findings.used_keys:
             fields.pop(key, None)
@@ -189,4 +214,5 @@ def _frame(atoms: Atoms, findings: Findings, forms: Mapping[str, str], file: str
         config_type=str(atoms.info.get(config_type, "")),
         file=file,
         index=index,
+        units=units,
     )

@@ -8,7 +8,7 @@ from symmforce.data.formats.text import excerpt
 from symmforce.data.keys import words_of
 from symmforce.data.labelling.candidates import as_numbers
 from symmforce.errors import InputError
-from symmforce.labels import LABELS
+from symmforce.labels import labels_to_show
 
 _FRAME_KEYS = "weight", "weights", "frame_weight", "structure_weight", "sample_weight"
 
@@ -25,10 +25,10 @@ def find_weights(
     if not fields:
         return 1.0, {}
     factors = {}
-    for name, label in LABELS.items():
+    for name, label in labels_to_show(forms).items():
         # The form that gave the label comes last, so that its weight replaces any other.
         for form in (*label.forms, forms.get(name, name)):
-            factor = _weight(fields, (f"{word}_weight" for word in words_of(form)), location)
+            factor = _weight(fields, (f"{word}_weight" for word in (form, *words_of(form))), location)
             if factor is not None:
                 factors[name] = factor
     weight = _weight(fields, _FRAME_KEYS, location)

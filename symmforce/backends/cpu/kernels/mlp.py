@@ -32,6 +32,7 @@ class Block(NamedTuple):
     given: Any  # the kernel's arguments
     atoms: Grid
     size: Index
+    has_energy: bool  # If not, only the readouts of the charges are pulled back.
 
     def members(self) -> Iterator[tuple[Integer, Index, Index]]:
         """A loop over the atoms, with the row, the index and the element of each."""
@@ -41,6 +42,8 @@ class Block(NamedTuple):
 
     def seed(self, atom: Index) -> Real:
         """The cotangent of an atom's energy. It is 1, or 0 for a ghost. The dual form gives it a tangent."""
+        if not self.has_energy:
+            return 0.0
         if hasattr(self.given, "energy_bar"):
             return Lanes(widened(1.0, 1) + self.given.energy_bar[atom].parts)
         if hasattr(self.given, "first_ghost"):
@@ -99,16 +102,20 @@ def write_novelty(layers: Layers, sizes: Architecture, block: Block) -> None:
 
 
 def mlp_backward(layers: Layers, sizes: Architecture, block: Block, transposes: Matrices) -> None:
-    """From the seeds and `sent_bar` to `hidden_bar`, the cotangents before each SiLU, and `features_bar`."""
+    """From the seeds and `sent_bar` to `hidden_bar`, the cotangents before each SiLU, and `features_bar`.
+
+    With charges, the last layer's `hidden_bar` holds their part already.
+    """
     given, sent = block.given, layers.sent.shape[1]
     if sent:
-        matmul(layers.hidden_bar[sizes.layers - 1], layers.sent_bar, transposes.send, block.size, sent, False)
+        last_bar = layers.hidden_bar[sizes.layers - 1]
+        matmul(last_bar, layers.sent_bar, transposes.send, block.size, sent, sizes.charges)
     for layer in reversed(range(sizes.layers)):
         hidden_bar = layers.hidden_bar[layer]
         for member, atom, element in block.members():
             for h in spans(sizes.hidden):
                 is_last = layer == sizes.layers - 1
-                unit_bar = hidden_bar[member, h] if sent or not is_last else None
+                unit_bar = hidden_bar[member, h] if sent or sizes.charges or not is_last else None
                 if is_last:
                     unit_bar = multiply_add(block.seed(atom), given.head[element, h], unit_bar)
                 hidden_bar[member, h] = unit_bar * layers.hidden_slope[layer, member, h]
@@ -139,12 +146,15 @@ def add_mlp_gradient(
         last_hidden = layers.hidden[sizes.layers - 1]
         matmul(matrices_bar.send, last_hidden.T, layers.sent_bar, sizes.hidden, block.size, True)
     for member, atom, element in block.members():
+        for h in spans(sizes.hidden):
+            for layer in range(sizes.layers):
+                bar.bias[element, layer, h] += layers.hidden_bar[layer, member, h].highest
+        if not block.has_energy:
+            continue
         seed = block.seed(atom)
         bar.constant[element] += block.given.energy_bar[atom]
         for h in spans(sizes.hidden):
             bar.head[element, h] += (seed * layers.hidden[sizes.layers - 1, member, h]).highest
-            for layer in range(sizes.layers):
-                bar.bias[element, layer, h] += layers.hidden_bar[layer, member, h].highest
         for f in spans(sizes.features):
             bar.skip[element, f] += (seed * layers.features[member, f]).highest
 

@@ -13,6 +13,7 @@ from symmforce.backends.cpu.kernels.algebra import inner_product, transpose
 from symmforce.backends.cpu.kernels.edges import CENTER, ETA, WEIGHT
 from symmforce.backends.cpu.kernels.invariants import Matrices
 from symmforce.model.architecture import Architecture
+from symmforce.model.charges import READOUTS
 from symmforce.model.mlp import SKIP_SCALE
 
 Shares = list[tuple[Any, Any]]  # parts of a stack, each with its coefficient
@@ -33,6 +34,7 @@ class Packed(NamedTuple):
     skip: Any
     constant: Any
     lone: Any
+    readout: Any  # of `ChargeHead`, if this is the local network of a model with charges
 
 
 def packed_shapes(sizes: Architecture, sends: bool) -> Packed:
@@ -51,6 +53,7 @@ def packed_shapes(sizes: Architecture, sends: bool) -> Packed:
         skip=(sizes.features,),
         constant=(),
         lone=(),
+        readout=(READOUTS if sizes.charges else 0, sizes.hidden + 1),
     )
 
 
@@ -81,6 +84,8 @@ def parameter_names(sizes: Architecture, depth: int) -> dict[str, str]:
     }
     if depth < sizes.messages:
         names |= {"send_stack": f"rounds.{depth}.send", "send_angular_stack": f"rounds.{depth}.send_angular"}
+    if sizes.charges and not depth:
+        names["readout_stack"] = "charges.readout"
     return names
 
 
@@ -102,6 +107,7 @@ class PackingForm(NamedTuple):
             "change": (stack, stack, *shapes.radial),
             "bias_stack": (stack, math.prod(shapes.bias)),
             "output_stack": (stack, sizes.hidden + sizes.features + 1),
+            "readout_stack": (READOUTS, stack, sizes.hidden + 1),
         }
         for name in Matrices._fields:
             parameters[f"{name}_stack"] = sizes.element_rank, math.prod(getattr(shapes, name))
@@ -121,8 +127,8 @@ def pack(form: PackingForm, given: Any, work: Work) -> None:
         with when(element < form.sets):
             for name in Matrices._fields:
                 _pack_matrices(form, given, element, name)
-        for name, stack, shares in _small_weights(form, given, element, ""):
-            _mix(_row_of(given, name, element), stack, shares)
+        for packed, stack, shares in _small_weights(form, given, element, ""):
+            _mix(packed, stack, shares)
         for pair, parts in _pairs(form, given, element, given.change):
             for k in spans(form.sizes.radial):
                 weight, log_eta, center = (
@@ -148,8 +154,8 @@ def unpack(form: PackingForm, given: Any, work: Work) -> None:
         with when(element < form.sets):
             for name in Matrices._fields:
                 _unpack_matrices(form, given, element, name)
-        for name, stack_bar, shares in _small_weights(form, given, element, "_bar"):
-            _unmix(given, stack_bar, shares, _row_of(given, name, element))
+        for bar, stack_bar, shares in _small_weights(form, given, element, "_bar"):
+            _unmix(given, stack_bar, shares, bar)
         for pair, parts_bar in _pairs(form, given, element, given.change_bar):
             for k in spans(form.sizes.radial):
                 slopes = {WEIGHT: given.radial_scale[0], ETA: given.radial[pair, ETA, k], CENTER: 1.0}
@@ -198,8 +204,8 @@ def _pairs(form: PackingForm, given: Any, center: Integer, change: Grid) -> Iter
 
 def _small_weights(
     form: PackingForm, given: Any, element: Integer, suffix: str
-) -> Iterator[tuple[str, Grid, Shares]]:
-    """As in `AtomicMLP.small_weights`: the name of each, and the columns that it is mixed from."""
+) -> Iterator[tuple[Grid, Grid, Shares]]:
+    """As in `AtomicMLP.small_weights`: each packed row, and the columns that it is mixed from."""
     output, scale = getattr(given, f"output_stack{suffix}"), given.output_scale[0]
     hidden, features = form.sizes.hidden, form.sizes.features
     for name, stack, factor in (
@@ -208,7 +214,11 @@ def _small_weights(
         ("skip", output[:, hidden : hidden + features], SKIP_SCALE * scale),
         ("constant", output[:, hidden + features :], scale),
     ):
-        yield name + suffix, stack, [(row, factor * share) for row, share in _own(form, given, element)]
+        shares = [(row, factor * share) for row, share in _own(form, given, element)]
+        yield _row_of(given, name + suffix, element), stack, shares
+    readouts, stacks = getattr(given, f"readout{suffix}"), getattr(given, f"readout_stack{suffix}")
+    for readout in range(readouts.shape[1]):
+        yield readouts[element, readout], stacks[readout], _own(form, given, element)
 
 
 def _mix(out: Grid, stack: Grid, shares: Shares) -> None:

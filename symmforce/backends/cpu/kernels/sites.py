@@ -4,7 +4,7 @@ The plain form gives site energies and g = ∂E/∂(edge vector). The dual form 
 them. With ē = ∂loss/∂(site energy) and v = ∂loss/∂g, that gradient is the tangent of ∂E/∂weights when the
 vectors move along v and the cotangent 1 of each site energy, its seed, moves along ē.
 
-With messages the kernel is run once for each of `passes`, and the energies and the g of all add up.
+With messages or charges the kernel is run once for each of `passes`. The energies and the g of all add up.
 """
 
 from collections.abc import Iterator
@@ -55,6 +55,7 @@ from symmforce.backends.cpu.kernels.mlp import (
 from symmforce.backends.cpu.kernels.packing import Packed, packed_arguments
 from symmforce.backends.cpu.kernels.pairs import add_lone_energy, add_repulsion
 from symmforce.backends.cpu.kernels.profile import Phase, lap
+from symmforce.backends.cpu.kernels.readouts import pull_back_readouts, readout_arguments, write_readouts
 from symmforce.backends.weights import REPULSION_COLUMNS
 from symmforce.model.architecture import Architecture
 from symmforce.model.uncertainty import HEADS
@@ -68,10 +69,15 @@ class SiteForm(NamedTuple):
     is_timed: bool = False
     depth: int = 0  # 0 for the local stage, and n for the n-th round of messages
     only_sends: bool = False  # It stops before the energy and the pullback.
+    has_energy: bool = True  # Born charges take passes that have only the readouts.
 
     @property
     def sends(self) -> bool:
         return self.depth < self.sizes.messages
+
+    @property
+    def is_first_pass(self) -> bool:
+        return self.depth == 0 and self.only_sends == (self.sends or self.sizes.charges)
 
     def scratch_shapes(self) -> tuple[tuple[Shape, ...], ...]:
         """The start of a thread's workspace. A `member_size` for each atom of a block follows."""
@@ -108,6 +114,8 @@ class SiteForm(NamedTuple):
         }
         if self.sizes.messages:
             declared |= message_arguments(self.sizes, self.parts)
+        if self.sizes.charges:
+            declared |= readout_arguments(self.parts)
         if self.sends and self.parts == 1:
             declared["first_ghost"] = int  # From this atom on, they send messages but have no energy here.
         if self.parts == 1:
@@ -133,9 +141,20 @@ def passes(sizes: Architecture, parts: int, is_timed: bool = False) -> list[Site
     A pullback computes its stage's forward steps again, which is quicker than fetching them from memory.
     Models that differ only in their cutoff or their elements share their kernels.
     """
-    shared = replace(sizes, cutoff=0.0, element_rank=1, zbl=True)
-    sending = [SiteForm(shared, parts, is_timed, depth, only_sends=True) for depth in range(sizes.messages)]
-    return sending + [SiteForm(shared, parts, is_timed, depth) for depth in range(sizes.messages, -1, -1)]
+    local = replace(sizes, cutoff=0.0, element_rank=1, zbl=True)
+    forms = [
+        SiteForm(replace(local, charges=sizes.charges and not depth), parts, is_timed, depth)
+        for depth in range(sizes.messages + 1)
+    ]
+    return [form._replace(only_sends=True) for form in forms if form.sends or form.sizes.charges] + forms[
+        ::-1
+    ]
+
+
+def born_passes(sizes: Architecture, parts: int) -> list[SiteForm]:
+    """They pull back the readouts alone. The dual form sends first, to find the readouts' tangents."""
+    sending, pullback = passes(replace(sizes, messages=0, l_message=0), parts)
+    return [form._replace(has_energy=False) for form in (sending, pullback)[2 - parts :]]
 
 
 def sites(form: SiteForm, given: Any, work: Work) -> None:
@@ -143,7 +162,7 @@ def sites(form: SiteForm, given: Any, work: Work) -> None:
     steps = _Steps(form, given, work)
     by_element = given.own_matrices if form.parts == 2 else given.own_matrices + given.wants_novelty
     lap(steps.clock, Phase.OUTSIDE)
-    for block in _blocks(given, work, by_element):
+    for block in _blocks(given, work, by_element, form.has_energy):
         matrix_set = given.own_matrices * given.element[block.atoms[0]]
         steps.forward(block, _matrices(given, "", matrix_set))
         if form.only_sends:
@@ -170,10 +189,9 @@ class _Steps:
 
     def forward(self, block: Block, weights: Matrices) -> None:
         form, sizes, given, layers = self.form, self.sizes, self.given, self.layers
-        is_first_pass = form.depth == 0 and form.only_sends == form.sends
         for member, atom, _ in block.members():
             state, sending, edges = self._saved(member, atom)
-            if self.bar and is_first_pass:
+            if self.bar and form.is_first_pass and form.has_energy:
                 spread_forces(given, atom)
             edges.expand_angles()
             lap(self.clock, Phase.HARMONICS)
@@ -187,6 +205,8 @@ class _Steps:
             lap(self.clock, Phase.INVARIANTS)
         context = (lambda atom: self.inbox[given.site[atom]].context) if form.depth else None
         mlp_forward(layers, sizes, block, weights, context)
+        if sizes.charges and form.only_sends:
+            write_readouts(layers.hidden[sizes.layers - 1], block)
         lap(self.clock, Phase.MLP)
         if form.sends:
             for member, atom, _ in block.members():
@@ -198,10 +218,13 @@ class _Steps:
             lap(self.clock, Phase.MESSAGES)
 
     def pull_back_mlp(self, block: Block, transposes: Matrices, matrices_bar: Matrices | None) -> None:
+        if self.sizes.charges:
+            last = self.sizes.layers - 1
+            pull_back_readouts(self.layers.hidden_bar[last], self.layers.hidden[last], block, self.bar)
         mlp_backward(self.layers, self.sizes, block, transposes)
         if matrices_bar:
             add_mlp_gradient(self.layers, self.sizes, block, matrices_bar, self.bar)
-        else:
+        elif self.form.has_energy:
             read_out(self.layers, self.sizes, block)
         lap(self.clock, Phase.MLP)
         if not matrices_bar and not self.form.depth:
@@ -224,15 +247,16 @@ class _Steps:
             lap(self.clock, Phase.INVARIANTS_BACK)
             if form.depth:
                 reply(self.inbox[given.site[atom]], density_bar, layers.hidden_bar[0, member])
-            else:
+            elif form.has_energy:
                 add_lone_energy(layers.energy[member:], edges, element, block.seed(atom), self.bar)
             if self.bar:
                 edges.pull_back(density_bar, self.edge_scratch, None, self.bar.radial)
             else:
-                if not form.depth:
+                if form.has_energy and not form.depth:
                     add_repulsion(layers.energy[member:], edges, block.seed(atom))
                 edges.pull_back(density_bar, self.edge_scratch, given.vectors_bar, None)
-                given.energy[atom] = layers.energy[member]
+                if form.has_energy:
+                    given.energy[atom] = layers.energy[member]
             lap(self.clock, Phase.EDGES_BACK)
 
     def _saved(self, member: Integer, atom: Index) -> tuple[AtomState, Sending, AtomEdges]:
@@ -252,7 +276,7 @@ def _carve_all(memory: Grid, records: tuple[tuple[Shape, ...], ...], parts: int)
     return carved, memory
 
 
-def _blocks(given: Any, work: Work, by_element: Index) -> Iterator[Block]:
+def _blocks(given: Any, work: Work, by_element: Index, has_energy: bool) -> Iterator[Block]:
     """A loop over the blocks. One ends when it is full or, unless `by_element` is 0, at another element."""
     start = Variable(work.start)
     for _ in while_loop(lambda: start.value < work.stop):
@@ -262,7 +286,7 @@ def _blocks(given: Any, work: Work, by_element: Index) -> Iterator[Block]:
             for member in loop(size.value):
                 is_same = given.element[atoms[member]].equals(given.element[atoms[0]])
                 size.value = choose(is_same, size.value, size.value.at_most(member))
-        yield Block(given, atoms, size.value)
+        yield Block(given, atoms, size.value, has_energy)
         start.value += size.value
 
 

@@ -15,6 +15,7 @@ from symmforce.backends.cpu.loops.tiles import (
     FIRST_BLOCKED_TILE,
     NEXT_TILE,
     PASS,
+    PAUSES,
     STOP,
     WANTS_NOVELTY,
     SharedState,
@@ -31,6 +32,7 @@ from symmforce.model.uncertainty import UncertaintyFormula, uncertainty_from
 # The entries of `Integration.progress`.
 STEP = 0
 AWAITS_FORCES = 1  # 1 if that step's atoms have moved, but their forces are still to come
+NEXT_PASS = 2  # above 0 while the loop has paused before that pass, for the host to sum over the charges
 
 _splitmix = subroutine(splitmix)
 _uncertainty_from = subroutine(uncertainty_from)
@@ -70,19 +72,22 @@ def run(
     """Every thread calls this. The main one integrates, and the others only help with the tiles.
 
     It returns the square of the shortest distance that it met. If the atoms have outrun the list, it returns
-    early, with AWAITS_FORCES set. `uncertainty` is empty for a model that has none.
+    early, with AWAITS_FORCES set. So it does when it pauses. `uncertainty` is empty for a model that has none.
     """
     counters, progress = shared.buffers.counters, motion.progress
     is_main = thread == 0
     closest = np.inf
     while is_main:
         if progress[AWAITS_FORCES]:
-            built = shared.candidates.built_at
-            if not still_holds(built, geometry.positions, geometry.deformation, geometry.allowed_distance):
-                break
-            move_points(shared.points, geometry.positions, geometry.cell)
+            if not progress[NEXT_PASS]:
+                built = shared.candidates.built_at
+                if not still_holds(
+                    built, geometry.positions, geometry.deformation, geometry.allowed_distance
+                ):
+                    break
+                move_points(shared.points, geometry.positions, geometry.cell)
             wants_novelty = len(uncertainty) > 0 and progress[STEP] >= motion.last_step
-            for index in range(pass_count(shared)):
+            for index in range(progress[NEXT_PASS], pass_count(shared)):
                 counters[PASS] = index
                 counters[WANTS_NOVELTY] = wants_novelty and index == pass_count(shared) - 1
                 tile = atomic_load(counters, NEXT_TILE)
@@ -95,7 +100,15 @@ def run(
                         tile += 1
                     elif not compute_next_tile(shared, thread):
                         yield_core()
+                progress[NEXT_PASS] = (index + 1) % pass_count(shared)
+                if progress[NEXT_PASS] and shared.calls[index + 1, PAUSES]:
+                    break
+            if progress[NEXT_PASS]:
+                break
             fold_points(totals.forces, totals.strain_gradients, shared.points)
+            for i in range(len(shared.charges.forces)):
+                for axis in range(3):
+                    totals.forces[i, axis] += shared.charges.forces[i, axis]
             if counters[WANTS_NOVELTY]:
                 _write_uncertainty(uncertainty, totals.novelty_sums, shared, formula)
             _kick(motion, totals.forces)

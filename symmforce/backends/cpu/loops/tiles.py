@@ -5,8 +5,8 @@ and leave its g = ∂E/∂(edge vector) in one of a few buffers, which are used 
 adds the buffers to the forces, in order. It waits only for tiles that have been claimed, so a thread that
 starts late or never holds nothing up.
 
-A model with messages takes several passes over the tiles, each of which ends before the next begins. Tiles
-are numbered on from one pass to the next, so that a number is never claimed twice.
+A model with messages or charges takes several passes over the tiles, each of which ends before the next begins.
+Tiles are numbered on from one pass to the next, so that a number is never claimed twice.
 """
 
 from typing import NamedTuple
@@ -30,6 +30,11 @@ WANTS_NOVELTY = 24  # 1 in the last pass of a force call whose uncertainty is ne
 PASS = WANTS_NOVELTY + 1
 FINISHED = 32  # From here on, each buffer has one entry: 1 + the last tile that was written to it.
 
+# The columns of `SharedState.calls`: the addresses of a kernel and of its arguments, what the pass does, and
+# whether the loop pauses before it.
+KERNEL, ARGUMENTS, KIND, PAUSES = range(4)
+SENDING, BORN_PASS, FIRST_PULLBACK, LATER_PULLBACK = range(4)
+
 
 class TileBuffers(NamedTuple):
     """Room for the edges and results of a few tiles, end to end, under the names of the kernel `sites`."""
@@ -48,6 +53,13 @@ class TileBuffers(NamedTuple):
     vectors_bar: np.ndarray  # (edges, 3) g
 
 
+class ChargeBuffers(NamedTuple):
+    """They have no rows for a model without charges."""
+
+    forces: np.ndarray  # (atoms, 3) what the host has found, for the loop to add
+    moments: np.ndarray  # (atoms, 4, 3) what the loop finds for the Born charges, as `cpu.born` describes
+
+
 class SharedState(NamedTuple):
     """All that the threads of a force call have in common."""
 
@@ -56,8 +68,8 @@ class SharedState(NamedTuple):
     buffers: TileBuffers
     offsets: np.ndarray  # (elements,) eV
     cutoff: float
-    # The addresses of a kernel and of its arguments for each pass, and then for the last with the novelty.
-    calls: np.ndarray
+    calls: np.ndarray  # a row for each pass, and then one for the last pass with the novelty
+    charges: ChargeBuffers
 
 
 def tile_buffers(count: int, most_candidates: int, dtype: np.dtype) -> TileBuffers:
@@ -110,7 +122,10 @@ def compute_next_tile(shared: SharedState, thread: int) -> bool:
     if pass_count(shared) > 1:
         _address_mail(shared, buffer, start, count)
     call = counters[PASS] + counters[WANTS_NOVELTY]
-    call_kernel(shared.calls[call, 0], shared.calls[call, 1], buffer * ROWS, buffer * ROWS + count, 0, thread)
+    first_row = buffer * ROWS
+    call_kernel(
+        shared.calls[call, KERNEL], shared.calls[call, ARGUMENTS], first_row, first_row + count, 0, thread
+    )
     atomic_store(counters, FINISHED + buffer, tile + 1)
     return True
 
@@ -152,6 +167,8 @@ def _address_mail(shared: SharedState, buffer: int, start: int, count: int) -> N
     owner, buffers = shared.points.owner, shared.buffers
     for member in range(count):
         buffers.site[buffer * ROWS + member] = owner[shared.candidates.center[start + member]]
+    if pass_count(shared) == 2:  # The passes of charges alone read nothing of a neighbour.
+        return
     for edge in range(buffers.first[buffer * ROWS], buffers.first[buffer * ROWS + count]):
         buffers.far_site[edge] = owner[buffers.neighbor[edge]]
 
@@ -162,8 +179,10 @@ def collect_tile(totals: Totals, shared: SharedState, tile: int) -> float:
     points, buffers = shared.points, shared.buffers
     force, gradient, first = points.force, buffers.vectors_bar, buffers.first
     buffer, start, count = _locate(shared, tile)
-    pullbacks_before = buffers.counters[PASS] - pass_count(shared) // 2  # It is negative while stages send.
-    for member in range(count if pullbacks_before >= 0 else 0):
+    kind = shared.calls[buffers.counters[PASS], KIND]
+    if kind == BORN_PASS:
+        _add_moments(shared, buffer, count)
+    for member in range(count if kind >= FIRST_PULLBACK else 0):
         i = shared.candidates.center[start + member]
         atom = points.owner[i]
         row = buffer * ROWS + member
@@ -175,7 +194,7 @@ def collect_tile(totals: Totals, shared: SharedState, tile: int) -> float:
             force[j, 0], force[j, 1], force[j, 2] = force[j, 0] - gx, force[j, 1] - gy, force[j, 2] - gz
             fx, fy, fz = fx + gx, fy + gy, fz + gz
         force[i, 0], force[i, 1], force[i, 2] = force[i, 0] + fx, force[i, 1] + fy, force[i, 2] + fz
-        so_far = totals.energies[atom] if pullbacks_before else shared.offsets[buffers.element[row]]
+        so_far = totals.energies[atom] if kind == LATER_PULLBACK else shared.offsets[buffers.element[row]]
         totals.energies[atom] = so_far + buffers.energy[row]
         if buffers.counters[WANTS_NOVELTY]:
             _add_novelty(totals.novelty_sums, shared, row, atom)
@@ -184,6 +203,20 @@ def collect_tile(totals: Totals, shared: SharedState, tile: int) -> float:
                 other = points.owner[buffers.neighbor[edge]]
                 _add_edge_strain(totals.strain_gradients, atom, other, buffers.vectors, gradient, edge)
     return buffers.closest[buffer]
+
+
+@subroutine
+def _add_moments(shared: SharedState, buffer: int, count: int) -> None:
+    buffers, moments = shared.buffers, shared.charges.moments
+    for row in range(buffer * ROWS, buffer * ROWS + count):
+        for edge in range(np.uint64(buffers.first[row]), np.uint64(buffers.first[row + 1])):
+            i, j = buffers.site[row], buffers.far_site[edge]
+            for b in range(3):
+                g = buffers.vectors_bar[edge, b]
+                for a in range(3):
+                    moments[j, a, b] -= buffers.vectors[edge, a] * g
+                moments[j, 3, b] += g
+                moments[i, 3, b] -= g
 
 
 @subroutine

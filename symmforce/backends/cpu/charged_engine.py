@@ -1,0 +1,76 @@
+"""What the CPU engine does for a model with charges, while its loop pauses between two passes."""
+
+from dataclasses import replace
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.backends.cpu.born import BornCharges
+from symmforce.backends.cpu.charges import Electrostatics, Sharing
+from symmforce.backends.cpu.coulomb import Meshes, Structures
+from symmforce.backends.cpu.loops.tiles import BORN_PASS, ChargeBuffers
+from symmforce.data.electrons import check_electrostatics, state_of
+from symmforce.model.charges import READOUTS, ChargeHead
+from symmforce.model.outputs import Outputs
+
+
+class EngineCharges:
+    """A call of the engine takes `begin`, then `before` at each pause, and then `complete`."""
+
+    def __init__(self, head: ChargeHead, meshes: Meshes) -> None:
+        self._head, self._meshes = head, meshes
+        self._make_room(0)
+
+    def has_room_for(self, atoms: Atoms) -> bool:
+        """If not, `begin` replaces the `buffers` and the `arguments`."""
+        return len(atoms) == len(self._readouts)
+
+    def arguments(self) -> dict[str, np.ndarray]:
+        """Those of the kernel `sites`."""
+        return {"readouts": self._readouts, "readouts_bar": self._readouts_bar}
+
+    def begin(self, atoms: Atoms, location: str, field: np.ndarray | None, wants_born: bool) -> None:
+        check_electrostatics(atoms, location)
+        if not self.has_room_for(atoms):
+            self._make_room(len(atoms))
+        charge, multiplicity = state_of(atoms)
+        frames = slice(min(1, len(atoms)))
+        self._structures = Structures(
+            sizes=np.array([len(atoms)])[frames],
+            positions=atoms.positions,
+            cells=atoms.cell.array[None][frames],
+            pbc=atoms.pbc[None][frames],
+            states=np.array([[charge, multiplicity - 1]])[frames],
+            fields=None if field is None else field[None][frames],
+        )
+        self.has_born_pass = wants_born or self._structures.has_periodic_field
+        self._born_charges: np.ndarray | None = None
+        self._electrostatics: Electrostatics | None = None
+
+    def before(self, kind_of_pass: int) -> None:
+        """Write the cotangents that the pass pulls back."""
+        # The loop has moved the atoms in place, so the structures must drop what they have cached.
+        sharing = Sharing(replace(self._structures), self._readouts.astype(float))
+        if kind_of_pass == BORN_PASS:
+            self._born = BornCharges(self._head, sharing)
+            self._readouts_bar[:] = self._born.readouts_bar
+            self.buffers.moments.fill(0)
+            return
+        self._electrostatics = None  # The next may need its memory.
+        self._electrostatics = Electrostatics(self._head, sharing, self._meshes)
+        self._readouts_bar[:] = self._electrostatics.readouts_bar
+        self.buffers.forces[:] = self._electrostatics.forces
+        if self.has_born_pass:
+            self._born_charges = self._born.from_moments(self.buffers.moments)
+            if self._structures.has_periodic_field:
+                self.buffers.forces[:] += self._born.field_forces(self._born_charges)
+
+    def complete(self, outputs: Outputs[np.ndarray]) -> Outputs[np.ndarray]:
+        """The loop's outputs, with what the last force call has found. Their forces are whole already."""
+        if self._electrostatics is None:
+            return outputs
+        return replace(self._electrostatics.complete(outputs), born_charges=self._born_charges)
+
+    def _make_room(self, atoms: int) -> None:
+        self._readouts, self._readouts_bar = np.zeros((2, atoms, READOUTS), self._meshes.dtype)
+        self.buffers = ChargeBuffers(np.zeros((atoms, 3)), np.zeros((atoms, 4, 3)))

@@ -1,0 +1,108 @@
+"""`model.ChargeStage` between the kernels' passes: from the readouts to energies, forces and cotangents.
+
+A name that ends in `_bar` is a cotangent: the derivative, in that quantity, of the energy or of a loss.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from symmforce.backends.cpu.coulomb import CoulombSum, Meshes, Structures
+from symmforce.backends.cpu.kernels.forces import TENSOR
+from symmforce.model.charges import LOG_SOFTNESS, RAW, RESPONSE, ChargeHead
+from symmforce.model.outputs import VOIGT_COLUMNS, VOIGT_ROWS, Outputs
+
+# f(x + i·STEP·v) = f(x) + i·STEP·f'(x)·v to all digits, so complex numbers serve as dual numbers.
+STEP = 1e-30
+
+
+class Sharing:
+    """How the atoms share out their structure's charge and spin. The readouts may be complex."""
+
+    def __init__(self, structures: Structures, readouts: np.ndarray) -> None:
+        self.structures, self.readouts = structures, readouts
+        raw, softness = readouts[:, RAW], np.exp(readouts[:, LOG_SOFTNESS])
+        total, unpaired = structures.by_atom(structures.states).T
+        self.share = softness / structures.total(softness)
+        self.shift = self.share * (total - structures.total(raw))
+        self.spin = self.share * unpaired
+        self.charges = raw + self.shift
+        self.powers = np.array([self.shift, self.shift**2, self.spin, self.spin**2]).T
+
+    def pull_back(self, charges_bar: np.ndarray, shift_bar: np.ndarray, spin_bar: np.ndarray) -> np.ndarray:
+        """(atoms, READOUTS) the cotangents of the raw charges and the softnesses, and 0 for the rest."""
+        shift_bar = shift_bar + charges_bar
+        mean_shift_bar = self.structures.total(self.share * shift_bar)
+        mean_spin_bar = self.structures.total(self.share * spin_bar)
+        bar = np.zeros_like(self.readouts)
+        bar[:, RAW] = charges_bar - mean_shift_bar
+        bar[:, LOG_SOFTNESS] = self.shift * (shift_bar - mean_shift_bar) + self.spin * (
+            spin_bar - mean_spin_bar
+        )
+        return bar
+
+    def pull_back_energy(self, potentials: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        """The readouts' cotangents, given those of the charges and of the site energies."""
+        a, b, c, d = self.readouts[:, RESPONSE:].T * seeds
+        bar = self.pull_back(potentials, a + 2 * b * self.shift, c + 2 * d * self.spin)
+        bar[:, RESPONSE:] = self.powers * seeds[:, None]
+        return bar
+
+
+class Electrostatics:
+    """One evaluation. `forces` are those at fixed charges; the pullback of `readouts_bar` gives the rest."""
+
+    def __init__(self, head: ChargeHead, sharing: Sharing, meshes: Meshes) -> None:
+        self.sharing, self._head = sharing, head
+        self.structures = structures = sharing.structures
+        self._sum = CoulombSum(structures, sharing.charges, meshes)
+        self._applied: np.ndarray | float = 0.0  # V, the field's potential
+        gradients = self._sum.gradients
+        if structures.fields is not None:
+            fields = structures.by_atom((structures.fields[:, None] @ structures.open_projectors)[:, 0])
+            self._applied = -np.einsum("ix,ix->i", fields, structures.positions)
+            gradients = gradients - fields
+        self.forces = -sharing.charges[:, None] * gradients
+        seeds = np.ones(len(sharing.charges))
+        self.readouts_bar = sharing.pull_back_energy(self._sum.potentials + self._applied, seeds)
+
+    def complete(self, outputs: Outputs[np.ndarray]) -> Outputs[np.ndarray]:
+        """The kernels' outputs with all that the charges add, but for the forces."""
+        sharing, structures = self.sharing, self.structures
+        energies = sharing.charges * (self._sum.potentials / 2 + self._applied)
+        energies += np.einsum("ik,ik->i", sharing.readouts[:, RESPONSE:], sharing.powers)
+        energies += structures.mean_share(structures.states @ self._head.state_energies.numpy())
+        strain = self._sum.strain_gradients(self.forces)
+        strain = (strain[:, VOIGT_ROWS, VOIGT_COLUMNS] + strain[:, VOIGT_COLUMNS, VOIGT_ROWS]) / 2
+        is_by_atom = len(outputs.strain_gradients) == len(energies)
+        strain = outputs.strain_gradients + (structures.mean_share(strain) if is_by_atom else strain.sum(0))
+        return replace(
+            outputs,
+            energies=outputs.energies + energies,
+            strain_gradients=strain.astype(outputs.strain_gradients.dtype),
+            charges=sharing.charges,
+            dipoles=(screening_of(self._head, structures) * sharing.charges)[:, None] * structures.positions,
+        )
+
+    def readouts_bar_tangents(self, tangents: np.ndarray, cotangents: Outputs[np.ndarray]) -> np.ndarray:
+        """What the dual pullback needs, given the readouts' tangents and a loss's cotangents of the outputs."""
+        structures, charges = self.structures, self.sharing.charges
+        if structures.fields is not None:
+            raise RuntimeError("the fused kernels give no gradient in the weights under an electric field")
+        moved = Sharing(structures, self.sharing.readouts + 1j * STEP * tangents)
+        strains = (structures.by_frame(cotangents.strain_gradients) / structures.sizes[:, None])[:, TENSOR]
+        strains *= (1 + np.eye(3)) / 2
+        # A site has half of the energy of each of its pairs, so its cotangent acts on both ends.
+        sources = moved.charges.imag / STEP + cotangents.energies * charges / 2
+        change = self._sum.tangents(sources, -cotangents.forces, strains)
+        change += cotangents.energies * self._sum.potentials / 2 + cotangents.charges
+        moments_bar = np.einsum("ix,ix->i", cotangents.dipoles, structures.positions)
+        change += screening_of(self._head, structures) * moments_bar
+        potentials = self._sum.potentials + 1j * STEP * change
+        return moved.pull_back_energy(potentials, 1 + 1j * STEP * cotangents.energies).imag / STEP
+
+
+def screening_of(head: ChargeHead, structures: Structures) -> np.ndarray:
+    """(atoms,) as `Charges.screening`."""
+    is_crystal = structures.pbc.all(1)
+    return structures.by_atom(np.where(is_crystal, head.screening().item() if is_crystal.any() else 1.0, 1.0))

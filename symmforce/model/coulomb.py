@@ -1,0 +1,98 @@
+"""The electrostatic potential of smeared charges, for a molecule, a slab and a crystal.
+
+Two unit charges at a distance r have the energy COULOMB · erf(r / (√2·SMEARING)) / r. That is smooth, so in a
+cell its sum over all images converges in reciprocal space alone, and there is no real-space part.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from symmforce.data.batch import Batch
+from symmforce.errors import InputError
+from symmforce.limits import MAX_PLAIN_SUM
+
+COULOMB = 14.3996454784  # eV·Å / e²
+SMEARING = 1.0  # Å. At shorter distances the networks make up the difference from point charges.
+OWN_POTENTIAL = COULOMB * math.sqrt(2 / math.pi) / SMEARING  # V, of a unit charge at its own centre
+# The smearing is a Gaussian, which falls to 10⁻¹⁰ at so many widths, in real and in reciprocal space.
+TAIL = 6.8
+
+
+def coulomb_potentials(batch: Batch, charges: Tensor) -> Tensor:
+    """(atoms,) V, at each atom from all other charges of its structure and from all periodic images."""
+    assert batch.positions is not None and batch.cells is not None and batch.pbc is not None
+    sizes = batch.frame.bincount(minlength=batch.frames).tolist()
+    frames = zip(batch.positions.split(sizes), charges.split(sizes), batch.cells, batch.pbc, strict=True)
+    potentials = [
+        _in_cell(positions, own, cell[pbc]) if pbc.any() else _in_molecule(positions, own)
+        for positions, own, cell, pbc in frames
+    ]
+    return torch.cat(potentials)
+
+
+def open_projectors(batch: Batch) -> Tensor:
+    """(frames, 3, 3) onto the directions that are not periodic: all, a slab's normal, or none."""
+    assert batch.cells is not None and batch.pbc is not None
+    periodic = batch.cells * batch.pbc[:, :, None]
+    metric = periodic @ periodic.mT + (~batch.pbc).diag_embed()
+    projectors = torch.eye(3).to(periodic) - periodic.mT @ torch.linalg.solve(metric, periodic)
+    return projectors * ~batch.pbc.all(1)[:, None, None]
+
+
+def _in_molecule(positions: Tensor, charges: Tensor) -> Tensor:
+    _refuse_long_sum(len(charges), len(charges))
+    is_own = torch.eye(len(charges)).to(positions)
+    distances = ((positions[:, None] - positions).square().sum(2) + is_own).sqrt()
+    pairs = COULOMB * torch.erf(distances / (math.sqrt(2) * SMEARING)) / distances
+    return ((1 - is_own) * pairs) @ charges
+
+
+def _in_cell(positions: Tensor, charges: Tensor, periodic: Tensor) -> Tensor:
+    """φ_i = Σ_k weight(k) · Σ_j q_j · cos(k · (r_i - r_j)), less the atom's own potential.
+
+    A crystal leaves k = 0 out, which gives a charged cell a neutralising background. A slab gets a box of
+    over twice its thickness, and an interaction that ends at half that height, so its images along the
+    normal do not reach it (Ismail-Beigi, Phys. Rev. B 73, 233103).
+    """
+    if not len(charges):
+        return charges
+    is_slab = len(periodic) == 2
+    box = periodic
+    if is_slab:
+        normal = torch.nn.functional.normalize(torch.linalg.cross(*periodic), dim=0)
+        heights = (positions @ normal).detach()
+        half_height = float(heights.max() - heights.min()) + TAIL * SMEARING
+        box = torch.cat([periodic, 2 * half_height * normal[None]])
+    indices = _wave_indices(box.detach(), len(charges))
+    waves = 2 * math.pi * indices @ box.inverse().T
+    squares = waves.square().sum(1)
+    weights = 8 * math.pi * torch.exp(-squares * SMEARING**2 / 2) / squares  # for k and -k together
+    uniform = 0.0  # the weight of k = 0
+    if is_slab:
+        is_oblique = indices[:, :2].any(1)
+        in_plane = (waves - (waves @ normal)[:, None] * normal)[is_oblique].norm(dim=1)
+        decay = torch.ones_like(squares).masked_scatter(is_oblique, torch.exp(-in_plane * half_height))
+        weights = weights * (1 - decay * torch.cos(math.pi * indices[:, 2]))
+        uniform = -2 * math.pi * half_height**2
+    phases = positions @ waves.T
+    sums = sum(wave @ (weights * (charges @ wave)) for wave in (phases.cos(), phases.sin()))
+    return COULOMB / box.det().abs() * (sums + uniform * charges.sum()) - OWN_POTENTIAL * charges
+
+
+def _wave_indices(box: Tensor, atoms: int) -> Tensor:
+    """(waves, 3) one of each pair of opposite waves that the smearing has not damped away."""
+    highest = [int(length * TAIL / (2 * math.pi * SMEARING)) for length in box.norm(dim=1).tolist()]
+    _refuse_long_sum(atoms, math.prod(2 * index + 1 for index in highest) // 4)
+    indices = torch.cartesian_prod(*(torch.arange(-index, index + 1) for index in highest)).to(box)
+    half = indices[len(indices) // 2 + 1 :]
+    return half[2 * math.pi * (half @ box.inverse().T).norm(dim=1) < TAIL / SMEARING]
+
+
+def _refuse_long_sum(atoms: int, terms: int) -> None:
+    if max(atoms, 10) * terms > MAX_PLAIN_SUM:
+        raise InputError(
+            f"the plain Coulomb sum of {atoms:,} atoms in this cell is past the limit of {MAX_PLAIN_SUM:,} "
+            "terms; forces of larger systems come from a mesh, on --device cpu with its own back end"
+        )
