@@ -26,8 +26,9 @@ SETS["acac"] = "acac/train_300K.xyz", "acac/test_MD_300K.xyz", "acac/test_MD_600
 SETS["water"] = "water/train", "water/test"
 SETS |= {
     name: (f"{name}/train.xyz", f"{name}/test.xyz")
-    for name in ("aspirin", "dipeptides", "Li6PS5Cl", "many-elements")
+    for name in ("aspirin", "dipeptides", "Li6PS5Cl", "many-elements", "BaTiO3")
 }
+SETS["carbon-chain"] = "carbon-chain/train.data", "carbon-chain/test.data"
 Curve = list[tuple[float, float]]  # seconds, and force RMSE in meV/Å
 
 
@@ -56,6 +57,7 @@ def fit_and_test(options: argparse.Namespace, name: str, preset: str, seconds: f
             seconds,
             "--device",
             "cpu",
+            "--charges" if options.charges else "--no-charges",
         )
         return {
             test: json.loads(run(options, *program, "test", model, options.data / test, "--json"))
@@ -65,13 +67,14 @@ def fit_and_test(options: argparse.Namespace, name: str, preset: str, seconds: f
 
 def table(options: argparse.Namespace, pool: ThreadPoolExecutor) -> None:
     print(f"{options.preset}, {options.time:g} s; RMSE / MAE of energy (meV/atom) and of forces (meV/Å)")
+    if options.charges:
+        print("With charges; then come dipoles (e·Å) and Born charges (e), where a set has them.")
     for tests in pool.map(
         lambda name: fit_and_test(options, name, options.preset, options.time), options.sets
     ):
         for test, errors in tests.items():
-            cells = (
-                f"{errors[label]['rmse']:.3g} / {errors[label]['mae']:.3g}" for label in ("energy", "forces")
-            )
+            labels = [label for label in errors if label not in ("frames", "stress")]
+            cells = (f"{errors[label]['rmse']:.3g} / {errors[label]['mae']:.3g}" for label in labels)
             print(f"| {test} | {' | '.join(cells)} |", flush=True)
 
 
@@ -146,6 +149,7 @@ def main() -> None:
             "--time", type=float, default=seconds, help="seconds for each fit, or for each peer"
         )
         command.add_argument("--threads", type=int, default=2)
+        command.add_argument("--charges", action="store_true")
         command.add_argument("--jobs", type=int, default=1)
         if action is table:
             command.add_argument("--preset", default="balanced", choices=PRESETS)

@@ -108,9 +108,7 @@ class ModelOptions:
     zbl: bool = option(True, "ZBL repulsion below the data's distances, and the priors that go with it.")
     messages: int | None = option(None, "Rounds in which atoms see their neighbours' features.", 0, 3)
     l_message: int | None = option(None, "Highest angular degree of a message; 0 sends scalars.", 0, 2)
-    charges: bool | None = option(
-        None, "Learn charges: for ions, polar systems, dipoles and spectra. Default: off."
-    )
+    charges: bool = option(False, "Learn charges: for ions, polar systems, dipoles and spectra.")
 
 
 @dataclass(frozen=True)
@@ -199,7 +197,7 @@ class GuardOptions:
 class FieldOptions:
     """What acts on a model with charges from outside."""
 
-    electric_field: Vector | None = option(None, "A uniform field in V/Å, along x, y and z.")
+    electric_field: Vector | None = option(None, "A uniform field in V/Å, along x, y and z.")  # noqa: RUF009
 
 
 @dataclass(frozen=True)

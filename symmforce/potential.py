@@ -89,7 +89,7 @@ class Potential(Model):
         return StateWatch(self.metadata, self.sizes.charges)
 
     def check_states(self, structures: Iterable[tuple[str, Atoms]]) -> None:
-        """Warn of charges and spins that it was not trained on, given the structures after their locations."""
+        """Warn of charges and spins that it was not trained on. Each structure comes after its location."""
         watch = self.state_watch()
         for location, atoms in structures:
             watch.check(atoms, location)

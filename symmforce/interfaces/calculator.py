@@ -58,8 +58,8 @@ class SymmForceCalculator(Calculator):
     uncertainty is above `max_uncertainty` in eV/Å, `on_uncertain` says whether to "warn" once or to "raise".
     Stresses need a cell with a volume.
 
-    A model with charges also gives `charges`, `dipole` and `born_effective_charges`. It reads the total charge
-    and the multiplicity from `atoms.info`, and feels an `electric_field` in V/Å, which `set` may change.
+    A model with charges also gives `charges`, `dipole` and `born_effective_charges`. It reads the total
+    charge and the multiplicity from `atoms.info`, and feels an `electric_field` in V/Å, which `set` changes.
     """
 
     implemented_properties: ClassVar = [  # type: ignore[misc]

@@ -23,8 +23,8 @@ def export(model: FilePath, output: FilePath, overwrite: bool = False, **options
     name = _quoted(output)
     if loaded.charges:
         raise InputError(
-            f"{model}: has charges, which LAMMPS cannot run exactly: they depend on every atom, and its mliap "
-            "interface gives a model only the neighbours on one rank; use `symmforce md` or ASE"
+            f"{model}: has charges, which LAMMPS cannot run exactly: they depend on every atom, and its "
+            "mliap interface gives a model only the neighbours on one rank; use `symmforce md` or ASE"
         )
     if not is_fused(loaded):
         raise InputError(f"{model}: has a stage that LAMMPS cannot run")

@@ -56,7 +56,7 @@ class ChargeStage:
         E_i = q_i · (φ_i / 2 - field · r_i) + a_i·shift_i + b_i·shift_i² + c_i·spin_i + d_i·spin_i²
 
     The last four terms let a charge or a spin anywhere in the structure change a bond. The field enters only
-    along open directions, since it has no energy along periodic ones; `polarization.py` adds its forces there.
+    along open directions, since it has no energy along periodic ones. `differentiate` adds its forces there.
     """
 
     head: ChargeHead

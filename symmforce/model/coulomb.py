@@ -14,7 +14,7 @@ from symmforce.errors import InputError
 from symmforce.limits import MAX_PLAIN_SUM
 
 COULOMB = 14.3996454784  # eV·Å / e²
-SMEARING = 1.0  # Å. At shorter distances the networks make up the difference from point charges.
+SMEARING = 1.35  # Å. At shorter distances the networks make up the difference from point charges.
 OWN_POTENTIAL = COULOMB * math.sqrt(2 / math.pi) / SMEARING  # V, of a unit charge at its own centre
 # The smearing is a Gaussian, which falls to 10⁻¹⁰ at so many widths, in real and in reciprocal space.
 TAIL = 6.8

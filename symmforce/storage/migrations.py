@@ -44,6 +44,7 @@ def _version_2_to_3(contents: Contents) -> None:
     options = contents.model.get("options", {})
     if contents.is_checkpoint:
         options["keep_bad_frames"] = True  # The run must go on with the frames that it began with.
+        options |= {"messages": None, "l_message": None, "charges": False}
         contents.description["run"]["rehearsed"] = []
     if training := contents.model.get("training"):
         epochs = training["epochs"] / (options.get("epochs") or math.inf)

@@ -1,11 +1,17 @@
-"""What would help a finished fit most, judged from its errors and its length."""
+"""What would help a finished fit most, judged from its errors, its length and its structures."""
 
+import numpy as np
+
+from symmforce.data.electronegativity import electropositivities
 from symmforce.labels import ENERGY, FORCES
 from symmforce.potential import Potential
 
 OVERFITTED = 1.5  # With a validation error of this many times the training error, the data is the limit.
 ENOUGH_EPOCHS = 150  # Before this, twice the time usually takes a tenth off the error.
 LARGER_PRESET = {"g1": "balanced", "fast": "balanced", "balanced": "deep", "accurate": "deep"}
+# The deviation of the electronegativities in a structure, from which it counts as polar. That of water is
+# 0.58, those of oxides and salts are higher, and those of organic molecules and most alloys are lower.
+POLAR = 0.5
 
 
 def advice(model: Potential) -> str | None:
@@ -16,7 +22,9 @@ def advice(model: Potential) -> str | None:
     if label is None or training["outcome"] != "improved":
         return None
     train, valid = errors["train"][label]["mae"], errors["valid"][label]["mae"]
-    if valid > OVERFITTED * train:
+    if reason := _need_for_charges(model):
+        remedy = "--charges"
+    elif valid > OVERFITTED * train:
         remedy = "more data" if model.sizes.messages else "more data, or else --preset deep"
         reason = "the training frames fit much better than the validation frames"
     elif training["epochs"] < ENOUGH_EPOCHS:
@@ -31,3 +39,19 @@ def advice(model: Potential) -> str | None:
             remedy = "a larger model (more --channels and --hidden)"
         reason = "even the training frames fit no better after many epochs"
     return f"What would help most is {remedy}: {reason}."
+
+
+def _need_for_charges(model: Potential) -> str | None:
+    if model.sizes.charges:
+        return None
+    if len(model.metadata.get("states", [])) > 1:
+        return "the frames differ in their total charge or spin, which this model cannot see"
+    reach = model.cutoff * (1 + model.sizes.messages)
+    is_polar = [
+        electropositivities(np.array(stored["numbers"])).std() > POLAR
+        and (any(stored["pbc"]) or np.linalg.norm(np.ptp(stored["positions"], axis=0)) > 2 * reach)
+        for stored in model.metadata.get("sample", [])
+    ]
+    if sum(is_polar) > len(is_polar) / 2:
+        return "the frames are polar or ionic, and such atoms feel each other beyond the cutoff"
+    return None

@@ -1,4 +1,4 @@
-"""What a fit does for the charges alone: their start, their sign, and the dipoles that they can be fitted to."""
+"""What a fit does for the charges alone: their start, their sign, and the dipoles that they can follow."""
 
 import warnings
 from dataclasses import replace

@@ -12,7 +12,7 @@ from ase.stress import voigt_6_to_full_3x3_stress
 from symmforce.backends import get_backend
 from symmforce.data.batch import Neighborhoods
 from symmforce.data.checks.bad_frames import bad_frames_warning, find_bad_frames
-from symmforce.data.checks.unused import unseen_state_warnings, unused_labels
+from symmforce.data.checks.unused import has_labels_of_charges, unseen_state_warnings, unused_labels
 from symmforce.data.cutoff import choose_cutoff
 from symmforce.data.electrons import check_electrostatics, state_of
 from symmforce.data.frame import Frame, is_from_md
@@ -54,7 +54,7 @@ def load_dataset(plan: Plan) -> Dataset:
     processes = plan.processes
     training = processes.run_on_each(lambda: _read(plan.training, plan, _HeadStart(plan)))
     validation = processes.run_on_each(lambda: _read(plan.validation, plan) if plan.validation else [])
-    digest = fingerprint(training, validation, with_states=bool(plan.model.charges))
+    digest = fingerprint(training, validation, with_states=plan.model.charges)
     if len(set(processes.gather(digest))) > 1:
         raise InputError("the processes have read different data; every node needs the same files")
     if plan.resumed and digest != plan.resumed.digest:
@@ -95,7 +95,7 @@ class _HeadStart:
             earlier = plan.resumed.model if plan.resumed else plan.parent
             numbers = sorted(set(self._numbers))
             sizes = earlier.sizes if earlier else choose_architecture(plan.model, len(numbers), cutoff=1.0)
-            sizes = replace(sizes, charges=bool(plan.model.charges))
+            sizes = replace(sizes, charges=plan.model.charges)
             checked_shapes(sizes, numbers, "the options")
             get_backend(compute.backend, compute.device).prepare(sizes, compute)
 
@@ -108,8 +108,8 @@ def _rehearsed(examples: ExampleSet, plan: Plan) -> Sample:
 
 def _read(source: Source, plan: Plan, watch: Callable[[Frame], None] = lambda frame: None) -> list[Frame]:
     """The frames that have a label with any weight in the loss."""
-    labels = labels_for(has_charges := bool(plan.model.charges))
-    frames = load_frames(source, plan.reading, FRAME_ROOM / plan.processes.count, watch, has_charges)
+    labels = labels_for(plan.model.charges)
+    frames = load_frames(source, plan.reading, FRAME_ROOM / plan.processes.count, watch, plan.model.charges)
     frames = without_undefined_dipoles(frames)
     for line in describe_keys(frames):
         logger.info("%s", line)
@@ -138,6 +138,8 @@ def _screen(training: list[Frame], validation: list[Frame], plan: Plan) -> tuple
         warnings.warn(message, DataWarning, stacklevel=2)
     if unused := unused_labels(frames, plan.fit):
         logger.info("Labels that the fit does not use: %s.", ", ".join(unused))
+    if not plan.model.charges and has_labels_of_charges(frames):
+        logger.info("With --charges, dipoles and Born charges are fitted too.")
     if not plan.fit.keep_bad_frames:
         left_out = {frames[index] for index in bad}
         training = [frame for frame in training if frame not in left_out]
@@ -160,7 +162,7 @@ def _elements_and_sizes(frames: list[Frame], plan: Plan) -> tuple[list[int], Arc
     if earlier := plan.resumed.model if plan.resumed else plan.parent:
         numbers = sorted({*numbers, *earlier.numbers})
         sizes = widen_architecture(earlier.sizes, len(earlier.numbers), len(numbers))
-        sizes = replace(sizes, charges=bool(plan.model.charges))
+        sizes = replace(sizes, charges=plan.model.charges)
     else:
         cutoff = plan.model.cutoff or choose_cutoff(frames, plan.model.preset)
         sizes = choose_architecture(plan.model, len(numbers), cutoff)

@@ -110,7 +110,7 @@ def _lowest_coordination(model: Model, examples: list[Example], compute: Compute
 
 
 def _is_isolated(example: Example, model: Model) -> bool:
-    """Whether it is a single atom with no neighbours, whose energy counts, and which the model sees as no ion."""
+    """Whether it is a single atom with no neighbours, whose energy counts. With charges, an ion is none."""
     if model.charges and example.neighborhoods.state.rounded().charge:
         return False
     return example.size == 1 and not len(example.neighborhoods.pair) and example.frame.weight_of("energy") > 0

@@ -1,10 +1,10 @@
 """A run with no budget, on a clock that makes each step take a second, and the advice after a fit."""
 
 import itertools
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
-from helpers import TINY, alloy_frames
+from helpers import DEEP_SIZES, ODD_SIZES, TINY, alloy_frames, random_model
 
 import symmforce
 from symmforce.training import loop, plan
@@ -72,7 +72,8 @@ def test_the_advice_follows_the_errors(valid, epochs, preset, expected):
         "training": {"epochs": epochs, "outcome": "improved"},
         "options": {"preset": preset},
     }
-    model = SimpleNamespace(metadata=metadata, sizes=SimpleNamespace(messages=int(preset == "deep")))
+    model = random_model(DEEP_SIZES if preset == "deep" else ODD_SIZES)
+    model.sizes, model.metadata = replace(model.sizes, messages=int(preset == "deep")), metadata
     assert expected in advice(model)
     del metadata["errors"]["valid"]
     assert advice(model) is None

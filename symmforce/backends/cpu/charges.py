@@ -85,7 +85,7 @@ class Electrostatics:
         )
 
     def readouts_bar_tangents(self, tangents: np.ndarray, cotangents: Outputs[np.ndarray]) -> np.ndarray:
-        """What the dual pullback needs, given the readouts' tangents and a loss's cotangents of the outputs."""
+        """What the dual pullback needs, given the readouts' tangents and the cotangents of a loss."""
         structures, charges = self.structures, self.sharing.charges
         if structures.fields is not None:
             raise RuntimeError("the fused kernels give no gradient in the weights under an electric field")

@@ -154,7 +154,7 @@ class CoulombSum:
         return strain
 
     def tangents(self, charges: np.ndarray, moves: np.ndarray, strains: np.ndarray) -> np.ndarray:
-        """(atoms,) the change of the potentials, along changes of the charges, the positions and the cells."""
+        """(atoms,) the potentials' change, along changes of the charges, the positions and the cells."""
         structures = self._structures
         is_open = structures.open_projectors
         if strains.any():  # This is the transpose of the first part of `strain_gradients`.

@@ -167,14 +167,12 @@ class Mesh:
         squares = self._form(np.eye(3))
         squares[0, 0, 0] = 1
         # Both the spreading and the gathering smooth by a spline, which this undoes.
-        x, y, z = (np.sinc(k / int(n)) ** (-2 * self._order) for k, n in zip(self._indices, self._shape))
-        factor = COULOMB / abs(float(np.linalg.det(box.matrix)))
-        bare = (
-            np.exp(np.maximum(squares * (-(SMEARING**2) / 2), -60))
-            / squares
-            * (4 * math.pi * factor * x * y)
-            * z
+        x, y, z = (
+            np.sinc(self._indices[axis] / int(self._shape[axis])) ** (-2 * self._order) for axis in range(3)
         )
+        factor = COULOMB / abs(float(np.linalg.det(box.matrix)))
+        smearing = np.exp(np.maximum(-(SMEARING**2) / 2 * squares, -60))  # Denormal numbers would be slow.
+        bare = smearing / squares * (4 * math.pi * factor * x * y) * z
         weights, slopes, uniform = bare, 0.0, 0.0
         if box.dimensions == 0:
             weights, uniform = bare * (1 - np.cos(np.sqrt(squares) * reach)), 2 * math.pi * reach**2

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from symmforce.data.electrons import declared_state, state_of
 from symmforce.data.frame import Frame
-from symmforce.labels import LABELS
+from symmforce.data.keys import meaning_of
+from symmforce.labels import LABELS, label_of
 from symmforce.options import FitOptions
 
 # Keys of results that other models are trained on. Inputs such as `initial_charges` are no labels.
@@ -29,8 +30,14 @@ def unused_labels(frames: Sequence[Frame], options: FitOptions) -> list[str]:
     return [f"{key} ({count})" for key, count in counts.items()]
 
 
+def has_labels_of_charges(frames: Sequence[Frame]) -> bool:
+    """Whether a model with charges would find more labels among the other fields."""
+    keys = {str(key) for frame in frames for key in (*frame.atoms.info, *frame.atoms.arrays)}
+    return any(label_of(meaning.form).needs_charges for meaning in map(meaning_of, keys) if meaning)
+
+
 def unseen_state_warnings(frames: Sequence[Frame]) -> Iterator[str]:
-    """A message if the frames mix total charges, and one if they mix spins. A model needs charges to see them."""
+    """For a model without charges: a message if the frames mix total charges, and one if they mix spins."""
     charges = Counter(state_of(frame.atoms).rounded().charge for frame in frames)
     if len(charges) > 1:
         yield _mixture("total charges", charges)

@@ -78,7 +78,7 @@ def find_labels(
     units: Conversion,
     location: str,
 ) -> Findings:
-    """Those of the `labels` that are among the fields `keys`, given the `named_keys`. The cell of `atoms` is in Å already."""
+    """The `labels` among the fields `keys`, given the `named_keys`. The cell of `atoms` is in Å already."""
     findings = Findings()
     meanings = {key: meaning for key in keys if (meaning := meaning_of(key))}
     for label in labels:

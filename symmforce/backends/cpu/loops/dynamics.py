@@ -72,7 +72,7 @@ def run(
     """Every thread calls this. The main one integrates, and the others only help with the tiles.
 
     It returns the square of the shortest distance that it met. If the atoms have outrun the list, it returns
-    early, with AWAITS_FORCES set. So it does when it pauses. `uncertainty` is empty for a model that has none.
+    early with AWAITS_FORCES set, as it does at a pause. `uncertainty` is empty for a model that has none.
     """
     counters, progress = shared.buffers.counters, motion.progress
     is_main = thread == 0

@@ -5,8 +5,8 @@ and leave its g = ∂E/∂(edge vector) in one of a few buffers, which are used 
 adds the buffers to the forces, in order. It waits only for tiles that have been claimed, so a thread that
 starts late or never holds nothing up.
 
-A model with messages or charges takes several passes over the tiles, each of which ends before the next begins.
-Tiles are numbered on from one pass to the next, so that a number is never claimed twice.
+A model with messages or charges takes several passes over the tiles, each of which ends before the next
+begins. Tiles are numbered on from one pass to the next, so that a number is never claimed twice.
 """
 
 from typing import NamedTuple
