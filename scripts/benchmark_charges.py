@@ -41,9 +41,7 @@ def ions(options: argparse.Namespace) -> None:
             for results, atoms in zip(found, test, strict=True)
         ]
         forces = rmse([results["forces"] for results in found], [atoms.get_forces() for atoms in test])
-        print(
-            f"charges={charges}: energy errors {np.round(errors, 1)} meV, force RMSE {1000 * forces:.1f} meV/Å"
-        )
+        print(f"charges={charges}: energies {np.round(errors, 1)} meV off, forces {1000 * forces:.1f} meV/Å")
 
 
 def dipoles(options: argparse.Namespace) -> None:
@@ -110,7 +108,7 @@ def speed(options: argparse.Namespace) -> None:
             seconds[turn, which] = perf_counter() - began
         local, charged = 1e6 * np.median(seconds[1:], 0) / len(atoms)
         print(
-            f"{len(atoms):,} atoms: {local:.2f} µs each, and {charged:.2f} with charges: {charged / local:.2f}×"
+            f"{len(atoms):,} atoms: {local:.2f} µs each, {charged:.2f} with charges: {charged / local:.2f}×"
         )
 
 

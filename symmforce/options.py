@@ -276,7 +276,7 @@ def _checked(entry: Field, value: Any, origin: str) -> Any:
     elif kind == Vector:
         wanted = f"three numbers from {-MAX_FIELD:g} to {MAX_FIELD:g}"
         parts = list(value) if isinstance(value, Iterable) else []
-        if len(parts) == 3 and all(isinstance(x, numbers.Real) and abs(x) <= MAX_FIELD for x in parts):
+        if len(parts) == 3 and all(isinstance(x, numbers.Real) and abs(float(x)) <= MAX_FIELD for x in parts):
             return tuple(map(float, parts))
     elif kind in (bool, str):
         wanted = "true or false" if kind is bool else "text"

@@ -30,6 +30,7 @@ ODD_SIZES = Architecture(
 )
 DEEP_SIZES = replace(ODD_SIZES, products=1, messages=2, l_message=2)
 CHARGED_SIZES = replace(ODD_SIZES, products=1, charges=True)
+MESH_ERROR = 1e-8  # of the Coulomb sum on a mesh in float64, relative to the largest value
 TINY = {"radial": 8, "channels": 4, "l_max": 2, "hidden": 8, "cutoff": 4.5, "threads": 1}
 
 # The four functions of a back end's density, in plain PyTorch.
@@ -54,6 +55,7 @@ MODEL_OPTIONS = st.builds(
     zbl=st.booleans(),
     messages=st.sampled_from([0, 0, 1, 1, 2]),
     l_message=st.integers(0, 2),
+    charges=st.booleans(),
 )
 
 
@@ -66,6 +68,15 @@ def structures(draw, numbers):
     skew = np.eye(3) + np.triu(rng.integers(-3, 4, (3, 3)), 1) * np.outer(atoms.pbc, atoms.pbc)
     atoms.cell = skew @ atoms.cell * np.maximum(atoms.pbc, draw(st.booleans()))[:, None]
     atoms.positions += rng.integers(-5, 6, (len(atoms), 3)) * atoms.pbc @ atoms.cell
+    return atoms
+
+
+def fit_for(model, atoms):
+    """For a model with charges, a wire becomes a slab, and the structure gets a charge and a spin."""
+    if model.charges:
+        atoms.info |= {"charge": len(atoms) % 3 - 1, "multiplicity": 1 + len(atoms) % 2}
+        if atoms.pbc.sum() == 1:
+            atoms.pbc = ~atoms.pbc if atoms.cell.volume else False
     return atoms
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from symmforce.data.electrons import State
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.metrics import Evaluated, error_sums, tabulate
 from symmforce.potential import Potential
@@ -77,7 +78,7 @@ def write_results(model: Potential, dataset: Dataset, plan: Plan) -> None:
 def _states(dataset: Dataset, plan: Plan) -> list[list[float]]:
     """Each total charge and multiplicity that the model, or its parent, has been trained on."""
     states = set(dataset.training.map(lambda example: example.neighborhoods.state.rounded()))
-    states.update(map(tuple, plan.parent_states))
+    states.update(State(*state) for state in plan.parent_states)
     return [list(state) for state in sorted(states) if np.isfinite(state).all()]
 
 

@@ -71,7 +71,7 @@ def refit_offsets(
         return
     compositions, missing, weights = map(np.array, zip(*equations, strict=True))
     is_element = np.arange(compositions.shape[1]) < elements
-    moving = compositions.any(0)
+    moving = np.count_nonzero(compositions, axis=0) > 0
     if free is not None:
         moving &= np.pad(free, (0, len(moving) - elements))
     # Where the compositions can account for a charge or a spin, it is left to them.

@@ -75,7 +75,7 @@ def _copy_weights(model: Potential, parent: Potential, source: np.ndarray, is_ne
         readout = conversion @ parent.charges.readout
         model.charges.load_state_dict(parent.charges.state_dict() | {"readout": readout})
     elif model.charges:
-        model.charges.readout *= GENTLE_START
+        model.charges.readout.mul_(GENTLE_START)
     rank = parent.sizes.element_rank
     for name, stack in model.matrices.items():
         stack.zero_()[:rank] = parent.matrices[name]

@@ -4,7 +4,7 @@ from ase import Atoms
 from ase.build import bulk
 from ase.optimize import BFGS
 from ase.vibrations import Vibrations, VibrationsData
-from helpers import DEEP_SIZES, ODD_SIZES, alloy, random_model
+from helpers import CHARGED_SIZES, DEEP_SIZES, ODD_SIZES, alloy, random_model
 
 from symmforce import InputError, SymmForceCalculator
 
@@ -18,7 +18,9 @@ def by_differences(calculator, atoms, step=1e-5):
     return np.array(rows)
 
 
-@pytest.mark.parametrize("sizes", [ODD_SIZES, DEEP_SIZES], ids=["local", "messages"])
+@pytest.mark.parametrize(
+    "sizes", [ODD_SIZES, DEEP_SIZES, CHARGED_SIZES], ids=["local", "messages", "charges"]
+)
 @pytest.mark.parametrize("pbc", [True, False, (True, False, True)])
 def test_it_matches_finite_differences_and_obeys_the_acoustic_sum_rule(pbc, sizes):
     atoms, calculator = alloy(1, (1, 29, 79))[1:], SymmForceCalculator(random_model(sizes), dtype="float64")

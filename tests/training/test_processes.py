@@ -81,7 +81,9 @@ def uneven_frames():
 @pytest.mark.filterwarnings("ignore::symmforce.DataWarning")
 def test_two_ranks_give_the_gradient_of_one_and_each_holds_half_the_work(torchrun, tmp_path, monkeypatch):
     ase.io.write("data.xyz", uneven_frames())
-    options = json.dumps(OPTIONS | {"messages": 1, "epochs": 1, "batch_size": 100, "valid_fraction": 0})
+    options = json.dumps(
+        OPTIONS | {"messages": 1, "charges": True, "epochs": 1, "batch_size": 100, "valid_fraction": 0}
+    )
     (tmp_path / "spy.py").write_text(SPY + "json.dump(seen, open(f\"{seen['rank']}.json\", 'w'))")
     with torchrun("spy.py", options) as process:
         monkeypatch.setattr(sys, "argv", ["spy.py", options])

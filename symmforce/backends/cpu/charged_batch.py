@@ -96,6 +96,7 @@ class BatchCharges:
         """A crystal's dipole and Born charges are in proportion to the screening, unless that is given."""
         if self._kernels.head.given_dielectric > 0:
             return 0.0
+        assert cotangents.dipoles is not None and self._dipoles is not None
         by_atom = np.einsum("ix,ix->i", cotangents.dipoles, self._dipoles)
         if cotangents.born_charges is not None:
             by_atom += np.einsum("iab,iab->i", cotangents.born_charges, self._born.screened)

@@ -89,6 +89,7 @@ class Electrostatics:
         structures, charges = self.structures, self.sharing.charges
         if structures.fields is not None:
             raise RuntimeError("the fused kernels give no gradient in the weights under an electric field")
+        assert cotangents.dipoles is not None
         moved = Sharing(structures, self.sharing.readouts + 1j * STEP * tangents)
         strains = (structures.by_frame(cotangents.strain_gradients) / structures.sizes[:, None])[:, TENSOR]
         strains *= (1 + np.eye(3)) / 2

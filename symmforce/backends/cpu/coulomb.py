@@ -49,7 +49,7 @@ class Structures:
     @cached_property
     def open_projectors(self) -> np.ndarray:
         """(frames, 3, 3) as `model.coulomb.open_projectors`."""
-        projectors = np.eye(3) * ~self.pbc.any(1)[:, None, None]
+        projectors = np.eye(3) * (self.pbc.sum(1) == 0)[:, None, None]
         for frame in np.flatnonzero(self.pbc.sum(1) == 2):
             normal = np.cross(*self.cells[frame, self.pbc[frame]])
             projectors[frame] = np.outer(normal, normal) / (normal @ normal)

@@ -5,6 +5,7 @@ ends before it reaches the next image.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -148,7 +149,9 @@ class Mesh:
         self._run(gather, 1, placement, mesh=mesh, results=results)
         return results
 
-    def _run(self, function: object, parts: int, placement: Placement, **arrays: np.ndarray | tuple) -> None:
+    def _run(
+        self, function: Callable, parts: int, placement: Placement, **arrays: np.ndarray | tuple
+    ) -> None:
         kernel = compiled(function, MeshForm(self._order, parts), self._dtype)
         splines = spline_table(self._order).astype(self._dtype)
         Call(kernel, **placement._asdict() | arrays, splines=splines, shape=self._shape)(

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import DEEP_SIZES, MODEL_OPTIONS, ODD_SIZES, alloy, batch_of, random_model
+from helpers import DEEP_SIZES, MODEL_OPTIONS, ODD_SIZES, alloy, batch_of, fit_for, random_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -40,6 +40,7 @@ def test_any_sizes_elements_and_cells_match_the_reference(options, elements, len
     model = random_model(choose_architecture(options, elements, 4.5), numbers)
     atoms = alloy(length, numbers, (1, 1, length))[1:]
     atoms.pbc = pbc
+    fit_for(model, atoms)
     assert_same_as_reference(model, batch_of(model, [atoms, atoms[:1]]), "numba")
 
 

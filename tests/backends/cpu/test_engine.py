@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.build import bulk
-from helpers import DEEP_SIZES, MODEL_OPTIONS, ODD_SIZES, alloy, random_model, reference_result, structures
+from helpers import (
+    CHARGED_SIZES,
+    DEEP_SIZES,
+    MESH_ERROR,
+    MODEL_OPTIONS,
+    ODD_SIZES,
+    alloy,
+    fit_for,
+    random_model,
+    reference_result,
+    structures,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -37,7 +48,8 @@ def test_the_engine_equals_the_torch_model(options, numbers, data):
     model = random_model(
         choose_architecture(options, len(numbers), 4.5), numbers, data.draw(st.integers(0, 99))
     )
-    assert_right(engine_of(model), model, data.draw(structures(numbers)))
+    atoms = fit_for(model, data.draw(structures(numbers)))
+    assert_right(engine_of(model), model, atoms, MESH_ERROR if model.charges else 1e-10)
 
 
 @pytest.mark.parametrize("many", [False, True])
@@ -51,7 +63,8 @@ def test_every_preset_in_single_precision(preset, many):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "sizes"), [("float32", ODD_SIZES), ("float64", ODD_SIZES), ("float64", DEEP_SIZES)]
+    ("dtype", "sizes"),
+    [("float32", ODD_SIZES), ("float64", ODD_SIZES), ("float64", DEEP_SIZES), ("float32", CHARGED_SIZES)],
 )
 def test_the_bits_do_not_depend_on_the_threads(dtype, sizes):
     model, atoms = random_model(sizes), alloy(repeat=(5, 5, 6), numbers=(1, 29, 79))
