@@ -157,7 +157,9 @@ def test_a_fine_tuning_keeps_the_charges_or_adds_them(model):
     for name in ("forces", "charges"):
         np.testing.assert_allclose(*(each.predict(pair(99))[0][name] for each in (child, model)), atol=1e-4)
     local = symmforce.train(pairs(40), epochs=30, **OPTIONS | {"charges": False})
-    grown = symmforce.train(pairs(40), init=local, charges=True, epochs=500, threads=1, batch_size=8)
+    grown = symmforce.train(
+        pairs(40), init=local, charges=True, epochs=300, threads=1, batch_size=8, regularization=0
+    )
     far = [pair(seed) for seed in range(100, 120)]
     assert relative_error(grown, far, "forces") < relative_error(local, far, "forces") / 2
 

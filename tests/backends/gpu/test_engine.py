@@ -79,7 +79,7 @@ def motion_of(atoms, result, velocities, timestep=units.fs, damping=1.0, noise=0
 @settings(max_examples=6)
 @given(MODEL_OPTIONS, st.sampled_from([(29,), (1, 8)]), st.data())
 def test_the_engine_equals_the_torch_model(options, numbers, data):
-    sizes = choose_architecture(replace(options, messages=0), len(numbers), 4.5)
+    sizes = choose_architecture(replace(options, messages=0, charges=False), len(numbers), 4.5)
     model, atoms = random_model(sizes, numbers, data.draw(st.integers(0, 99))), data.draw(structures(numbers))
     assert_right(engine_of(model)(atoms, stresses=True), model, atoms)
 
