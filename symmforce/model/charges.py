@@ -15,7 +15,7 @@ from symmforce.model.stage import Charges, Sites
 # coefficients of its energy in its shift, the shift's square, its spin and the spin's square.
 RAW, LOG_SOFTNESS, RESPONSE, READOUTS = 0, 1, 2, 6
 READOUT_UNITS = 1.0, 1.0, 5.0, 20.0, 5.0, 20.0  # e, 1, and eV for the rest
-# No readout passes this many of its units. Opposite charges attract, so they must not grow without bound.
+# No readout passes this many of its units, however far a structure lies from the data.
 READOUT_BOUND = 4.0
 HEAD_SCALE = 0.3  # on the hidden layer, so that the charges move more slowly than the energies
 

@@ -2,6 +2,10 @@
 
 Two unit charges at a distance r have the energy COULOMB · erf(r / (√2·SMEARING)) / r. That is smooth, so in a
 cell its sum over all images converges in reciprocal space alone, and there is no real-space part.
+
+Each charge also feels itself. So the energy is never negative, and a charge on its own costs energy. Without
+that term, close pairs of opposite charges give large short-range forces that the networks must cancel, and
+the charges are learned many times more slowly.
 """
 
 import math
@@ -21,7 +25,7 @@ TAIL = 6.8
 
 
 def coulomb_potentials(batch: Batch, charges: Tensor) -> Tensor:
-    """(atoms,) V, at each atom from all other charges of its structure and from all periodic images."""
+    """(atoms,) V, at each atom from all charges of its structure, its own too, and all periodic images."""
     assert batch.positions is not None and batch.cells is not None and batch.pbc is not None
     sizes = batch.frame.bincount(minlength=batch.frames).tolist()
     frames = zip(batch.positions.split(sizes), charges.split(sizes), batch.cells, batch.pbc, strict=True)
@@ -46,11 +50,11 @@ def _in_molecule(positions: Tensor, charges: Tensor) -> Tensor:
     is_own = torch.eye(len(charges)).to(positions)
     distances = ((positions[:, None] - positions).square().sum(2) + is_own).sqrt()
     pairs = COULOMB * torch.erf(distances / (math.sqrt(2) * SMEARING)) / distances
-    return ((1 - is_own) * pairs) @ charges
+    return torch.where(is_own > 0, OWN_POTENTIAL, pairs) @ charges
 
 
 def _in_cell(positions: Tensor, charges: Tensor, periodic: Tensor) -> Tensor:
-    """φ_i = Σ_k weight(k) · Σ_j q_j · cos(k · (r_i - r_j)), less the atom's own potential.
+    """φ_i = Σ_k weight(k) · Σ_j q_j · cos(k · (r_i - r_j)), the atom's own charge included.
 
     A crystal leaves k = 0 out, which gives a charged cell a neutralising background. A slab gets a box of
     over twice its thickness, and an interaction that ends at half that height, so its images along the
@@ -78,7 +82,7 @@ def _in_cell(positions: Tensor, charges: Tensor, periodic: Tensor) -> Tensor:
         uniform = -2 * math.pi * half_height**2
     phases = positions @ waves.T
     sums = sum(wave @ (weights * (charges @ wave)) for wave in (phases.cos(), phases.sin()))
-    return COULOMB / box.det().abs() * (sums + uniform * charges.sum()) - OWN_POTENTIAL * charges
+    return COULOMB / box.det().abs() * (sums + uniform * charges.sum())
 
 
 def _wave_indices(box: Tensor, atoms: int) -> Tensor:

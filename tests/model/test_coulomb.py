@@ -30,7 +30,7 @@ def fast_sum(atoms, charges, dtype="float64"):
 
 @pytest.fixture(params=["plain", "mesh"])
 def point_energy(request):
-    """The energy of point charges in a cell, which is ours plus what the smearing takes off close pairs."""
+    """The energy of point charges in a cell, which differs from ours for each charge and for close pairs."""
 
     def energy(atoms, charges):
         charges = np.array(charges, float)
@@ -39,7 +39,8 @@ def point_energy(request):
         i, j, vectors = find_neighbors(atoms, 10.0)
         distances = np.linalg.norm(vectors, axis=1)
         close = COULOMB * charges[i] * charges[j] * erfc(distances / WIDTH) / distances
-        return (charges @ potentials + close.sum()) / 2
+        own = COULOMB * 2 / (math.sqrt(math.pi) * WIDTH) * (charges @ charges)
+        return (charges @ potentials - own + close.sum()) / 2
 
     return energy
 
@@ -87,9 +88,8 @@ def test_a_large_cluster_on_a_mesh_feels_no_images():
     assert meshes.mesh_for(atoms.positions, np.zeros((0, 3))) is not None
     found = fast_sum(atoms, charges, "float32").potentials
     for atom in (0, 2000, len(atoms) - 1):
-        others = np.arange(len(atoms)) != atom
-        distances = np.linalg.norm(atoms.positions[others] - atoms.positions[atom], axis=1)
-        expected = COULOMB * charges[others] @ (erf(distances / WIDTH) / distances)
+        distances = np.linalg.norm(atoms.positions - atoms.positions[atom], axis=1).clip(1e-9)
+        expected = COULOMB * charges @ (erf(distances / WIDTH) / distances)
         assert found[atom] == pytest.approx(expected, abs=3e-3)
 
 

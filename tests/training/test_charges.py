@@ -54,7 +54,7 @@ def relative_error(model, frames, name):
 
 @pytest.fixture(scope="module")
 def model():
-    return symmforce.train(pairs(80), epochs=300, **OPTIONS)
+    return symmforce.train(pairs(80), epochs=120, **OPTIONS)
 
 
 def test_energies_and_forces_alone_teach_it_the_dipoles_and_the_far_field(model):
@@ -77,7 +77,7 @@ def test_a_label_of_the_charges_is_fitted_and_reported(name, tmp_path):
     for atoms in frames:
         atoms.calc.results[name] *= -1  # against the electronegativities
     ase.io.write(tmp_path / "data.xyz", [_as_fields(atoms, name) for atoms in frames])
-    model = symmforce.train(tmp_path / "data.xyz", output=tmp_path / "m.safetensors", epochs=400, **OPTIONS)
+    model = symmforce.train(tmp_path / "data.xyz", output=tmp_path / "m.safetensors", epochs=200, **OPTIONS)
     assert relative_error(model, frames, name) < 0.05
     label = name.replace("_effective", "")
     assert model.metadata["errors"]["train"][label]["rmse"] < 0.03
@@ -119,7 +119,7 @@ def test_a_cation_and_its_neutral_twin_are_told_apart_and_another_charge_warns()
     frames = [*pairs(30), *pairs(30, charge=1)]
     with warnings.catch_warnings():
         warnings.simplefilter("error", DataWarning)
-        model = symmforce.train(frames, epochs=300, **OPTIONS)
+        model = symmforce.train(frames, epochs=200, **OPTIONS)
         for charge in (0, 1):
             twins = [pair(seed, charge=charge) for seed in range(100, 110)]
             assert relative_error(model, twins, "forces") < 0.15
@@ -158,7 +158,7 @@ def test_a_fine_tuning_keeps_the_charges_or_adds_them(model):
         np.testing.assert_allclose(*(each.predict(pair(99))[0][name] for each in (child, model)), atol=1e-4)
     local = symmforce.train(pairs(40), epochs=30, **OPTIONS | {"charges": False})
     grown = symmforce.train(
-        pairs(40), init=local, charges=True, epochs=300, threads=1, batch_size=8, regularization=0
+        pairs(40), init=local, charges=True, epochs=120, threads=1, batch_size=8, regularization=0
     )
     far = [pair(seed) for seed in range(100, 120)]
     assert relative_error(grown, far, "forces") < relative_error(local, far, "forces") / 2

@@ -11,7 +11,6 @@ from symmforce.backends.cpu.compiler.kernel import Call, compiled
 from symmforce.backends.cpu.kernels.coulomb import PADDING, PairForm, sum_pairs
 from symmforce.backends.cpu.mesh import Box, Mesh, Placement
 from symmforce.data.batch import Batch
-from symmforce.model.coulomb import OWN_POTENTIAL
 
 BARE_FROM = {"float32": 16.0, "float64": 34.0}  # `PairForm.bare_from`
 PAIRS_PER_POINT = 8  # A point of a mesh takes about as long as this many pairs.
@@ -139,7 +138,7 @@ class CoulombSum:
             results[part.atoms, 0], results[part.atoms, 1:] = part.mesh.potentials(
                 part.placement, part.spectrum
             )
-        self.potentials = results[:, 0] - OWN_POTENTIAL * charges
+        self.potentials = results[:, 0]
         self.gradients = results[:, 1:]
 
     def strain_gradients(self, forces: np.ndarray) -> np.ndarray:
@@ -166,7 +165,7 @@ class CoulombSum:
             dual, strain = (self._charges[atoms], charges[atoms]), periodic @ strains[part.frame] @ periodic
             tangents[atoms] = part.mesh.tangents(part.placement, part.spectrum, dual, moves[atoms], strain)
             tangents[atoms] += np.einsum("ix,ix->i", self.gradients[atoms], moves[atoms])
-        return tangents - OWN_POTENTIAL * charges
+        return tangents
 
     def _sum_pairs(self, moves: np.ndarray | None = None, charges: np.ndarray | None = None) -> np.ndarray:
         """(atoms, 4) the results of `sum_pairs`, in its dual form if tangents are given."""
