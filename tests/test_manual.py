@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 
+import ase.io
 import pytest
 from helpers import ROOT, command_line
 
@@ -16,17 +17,23 @@ def blocks(page):
     return re.findall(r"^```(sh|python)\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.M | re.S)
 
 
-def test_the_tutorial(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(ROOT / "data" / "CuAgAu.xyz", tmp_path)
+def follow(page, monkeypatch, capsys):
+    """Run a page, and return the names that its programs define and what its commands print."""
     names, printed = {}, []
-    for language, text in blocks("docs/tutorial.md"):
+    for language, text in blocks(page):
         if language == "python":
             exec(text, names)
         else:
             printed += [
                 command_line(shlex.split(line)[1:], monkeypatch, capsys) for line in text.splitlines()
             ]
+    return names, printed
+
+
+def test_the_tutorial(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "data" / "CuAgAu.xyz", tmp_path)
+    _, printed = follow("docs/tutorial.md", monkeypatch, capsys)
     assert sum("atom with index" in each.err for each in printed) == 1
     before, after = re.findall(r"test +forces +10 of 10 +([\d.]+)", "".join(each.out for each in printed))
     assert float(after) < float(before) / 2
@@ -47,6 +54,16 @@ def test_the_page_on_python(tmp_path, monkeypatch):
         exec(text, names)
     assert 3000 < names["frequencies"][-1].real < 4000  # the O-H stretch
     assert -0.5 < names["with_dispersion"] - names["calculator"].get_potential_energy(names["atoms"]) < -0.05
+
+
+def test_the_page_on_charges(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    ase.io.write("data/ethanol.xyz", symmforce.read(ROOT / "data" / "ethanol.xyz")[::3])
+    names, _ = follow("docs/charges.md", monkeypatch, capsys)
+    assert names["charges"][names["atoms"].numbers == 8] < 0
+    assert names["infrared"].intensities[-1] > 0
+    assert "symmforce_dipole" in ase.io.read("run.xyz").info
 
 
 def test_the_example_lowers_the_error_on_what_it_meets(tmp_path, monkeypatch, capsys):
