@@ -26,7 +26,7 @@ from ase import Atoms
 from triton.backends.compiler import GPUTarget
 
 from symmforce.backends.gpu.engine import GpuEngine
-from symmforce.backends.integrator import Motion
+from symmforce.backends.integrator import Bath, Motion
 from symmforce.compute import Compute
 from symmforce.model.architecture import PRESETS, choose_architecture
 from symmforce.model.uncertainty import Uncertainty
@@ -45,7 +45,7 @@ def run_engine(preset: str, elements: int, dtype: str, bare: bool) -> None:
     model.uncertainty = None if bare else Uncertainty(elements, sizes.features)
     compute = Compute(torch.device("cpu"), getattr(torch, dtype), "triton", 1, "vesin")
     engine, atoms, zeros = GpuEngine(model, compute), Atoms("H"), np.zeros((1, 3))
-    engine.advance(Motion(atoms, zeros, engine(atoms), 0, 1.0, zeros, 1.0, zeros, 0), 1)
+    engine.advance(Motion(atoms, zeros, engine(atoms), 0, 1.0, zeros, Bath()), 1)
 
 
 def compile_case(case: str, logs: dict[str, str]) -> dict[str, str]:

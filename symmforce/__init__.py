@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from symmforce.interfaces.calculator import SymmForceCalculator
     from symmforce.potential import Potential, load
     from symmforce.training.run import train
+    from symmforce.workflows.analysis.run import analyze
+    from symmforce.workflows.crystal.run import properties
+    from symmforce.workflows.relax import relax
     from symmforce.workflows.select import select
 
 __version__ = "0.1.0"
@@ -27,9 +30,12 @@ __all__ = [
     "SymmForceCalculator",
     "UncertaintyError",
     "UncertaintyWarning",
+    "analyze",
     "load",
     "md",
+    "properties",
     "read",
+    "relax",
     "select",
     "train",
 ]
@@ -38,9 +44,12 @@ _MODULES = {
     "G1Layer": "g1",
     "Potential": "potential",
     "SymmForceCalculator": "interfaces.calculator",
+    "analyze": "workflows.analysis.run",
     "load": "potential",
     "md": "dynamics.run",
+    "properties": "workflows.crystal.run",
     "read": "data.reading",
+    "relax": "workflows.relax",
     "select": "workflows.select",
     "train": "training.run",
 }

@@ -19,6 +19,8 @@ from symmforce.labels import LABELS, Label, all_forms, label_of
 
 Group = TypeVar("Group")
 Vector = tuple[float, float, float]
+Counts = tuple[int, int, int]
+CellFreedom = Literal["isotropic", "axes", "full"]
 MAX_FIELD = 100.0  # V/Å, which is far more than any atom withstands
 
 
@@ -173,16 +175,60 @@ class DynamicsOptions:
     steps: int = option(1000, "Steps of the whole run, a resumed part included.", 0, 1e15)
     timestep: float = option(1.0, "In fs.", 1e-6, 1e3)
     temperature: float | None = option(None, "In K: of the thermostat, or in NVE of the start.", 0, 1e7)
-    ensemble: Literal["langevin", "nve"] | None = option(
-        None, "Default: langevin (NVT) if a temperature is given."
+    final_temperature: float | None = option(
+        None, "In K: the thermostat goes to it at a steady rate.", 0, 1e7
+    )
+    ensemble: Literal["langevin", "csvr", "nve"] | None = option(
+        None, "Default: langevin if a temperature is given. csvr keeps the dynamics, as transport needs."
     )
     friction: float = option(0.01, "Of the thermostat, in 1/fs.", 1e-9, 1e3)
-    interval: int = option(100, "Steps between frames of the trajectory and rows of the log.", 1, 1e15)
+    pressure: float | None = option(None, "In GPa: it adds a barostat.", -1e3, 1e4)
+    cell: CellFreedom | None = option(None, "What the barostat changes. Default: isotropic.")  # noqa: RUF009
+    barostat_time: float = option(
+        1000.0, "In fs: the volume's relaxation time at a modulus of 10 GPa.", 1e-6, 1e15
+    )
+    free_center: bool | None = option(
+        None, "Let the centre of mass move. Default: only if it does so in NVE."
+    )
+    repeat: Counts | None = option(None, "Copies of the start along each cell vector.", 1, 1e4)  # noqa: RUF009
+    interval: int = option(100, "Steps between frames of the trajectory.", 1, 1e15)
+    log_interval: int | None = option(None, "Steps between rows of the log. Default: as --interval.", 1, 1e15)
+    dipole_interval: int | None = option(None, "Steps between rows of a log of the dipole.", 1, 1e15)
+    heat_interval: int | None = option(None, "Steps between rows of a log of the heat current.", 1, 1e15)
     seed: int = option(0, "Seed of the starting velocities and the thermostat.", 0, 2**63 - 1)
 
     @property
     def thermostat(self) -> bool:
         return self.temperature is not None and self.ensemble != "nve"
+
+
+@dataclass(frozen=True)
+class RelaxOptions:
+    """A search for the nearest minimum."""
+
+    fmax: float = option(0.01, "In eV/Å: the largest force, and virial per atom in eV, to end at.", 1e-9, 1e3)
+    cell: CellFreedom | None = option(None, "What of the cell relaxes too. Default: full under --pressure.")  # noqa: RUF009
+    pressure: float | None = option(None, "In GPa.", -1e3, 1e4)
+    steps: int = option(500, "Force calls after which a frame is given up.", 0, 1e9)
+
+
+@dataclass(frozen=True)
+class CrystalOptions:
+    """How a crystal's properties are found."""
+
+    symprec: float = option(0.01, "In Å: how far atoms may lie from their symmetric places.", 1e-8, 1)
+    supercell: float = option(14.0, "In Å: the least width of supercells and slabs.", 3, 100)
+    max_temperature: float = option(1000.0, "In K: of the heat capacity and the thermal expansion.", 300, 1e4)
+
+
+@dataclass(frozen=True)
+class AnalysisOptions:
+    """What a trajectory may leave unsaid."""
+
+    skip: float | None = option(
+        None, "In ps: the start to leave out. Default: until it has settled.", 0, 1e12
+    )
+    frame_time: float | None = option(None, "In fs: between frames that have no time_fs.", 1e-6, 1e12)
 
 
 @dataclass(frozen=True)
@@ -278,6 +324,12 @@ def _checked(entry: Field, value: Any, origin: str) -> Any:
         parts = list(value) if isinstance(value, Iterable) else []
         if len(parts) == 3 and all(isinstance(x, numbers.Real) and abs(float(x)) <= MAX_FIELD for x in parts):
             return tuple(map(float, parts))
+    elif kind == Counts:
+        low, high = entry.metadata["low"], entry.metadata["high"]
+        wanted = f"three whole numbers from {low:g} to {high:g}"
+        parts = list(value) if isinstance(value, Iterable) else [value] * 3
+        if len(parts) == 3 and all(isinstance(n, numbers.Integral) and low <= n <= high for n in parts):
+            return tuple(map(int, parts))
     elif kind in (bool, str):
         wanted = "true or false" if kind is bool else "text"
         if isinstance(value, kind):

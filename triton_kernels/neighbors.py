@@ -66,14 +66,14 @@ def move_kernel(
     anchors: tl.tensor,
     owners: tl.tensor,
     shifts: tl.tensor,
-    box: tl.tensor,
+    box: tl.tuple,
     count: tl.tensor,
     POINTS: tl.constexpr,
 ) -> None:
     """points = positions[owners] + shifts·cell, with a thread for each point.
 
-    `box` holds the cell, and the deformation D and the distance of `verlet.allowed_motion`. The list is STALE
-    if an atom lies further than that from anchor·D, where its anchor is its position when the list was built.
+    The list is STALE if an atom lies further than the `Box` allows from anchor·deformation, where its anchor
+    is its position when the list was built.
     """
     point = tl.program_id(0).to(tl.int64) * POINTS + tl.arange(0, POINTS)
     live = point < count
@@ -82,11 +82,11 @@ def move_kernel(
     anchor, shift = load_triple(anchors + 3 * owner, 1, live), load_triple(shifts + 3 * point, 1, live)
     square = 0.0
     for axis in tl.static_range(3):
-        tl.store(points + 3 * point + axis, position[axis] + times_column(shift, box + axis), live)
-        moved = position[axis] - times_column(anchor, box + 9 + axis)
+        tl.store(points + 3 * point + axis, position[axis] + times_column(shift, box.cell + axis), live)
+        moved = position[axis] - times_column(anchor, box.deformation + axis)
         square += moved * moved
-    allowed = tl.load(box + 18)
-    tl.store(status + STALE + 0 * point, 1, live & ~(square <= allowed * allowed))
+    allowed = tl.load(box.allowed)
+    tl.store(status + STALE + 0 * point, 1, live & ~(tl.sqrt(square) <= allowed))
 
 
 @triton.jit(do_not_specialize=["atoms", "species", "capacity"])

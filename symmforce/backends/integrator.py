@@ -6,13 +6,17 @@ The CPU and GPU engines compile the same step, and are tested against it.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
 
 from symmforce.model.outputs import Outputs
+from symmforce.model.strain import as_matrix
 
 MAX_MOVE = 1.0  # Å in one step. An atom that fast has jumped over whatever it should have hit.
+
+FIRST_CELL_NORMAL = 2**40  # the index of the barostat's first random number, far beyond those of the atoms
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
 SPLITMIX_INCREMENT = 0x9E3779B97F4A7C15
@@ -20,53 +24,123 @@ SPLITMIX_FIRST_FACTOR = 0xBF58476D1CE4E5B9
 SPLITMIX_SECOND_FACTOR = 0x94D049BB133111EB
 
 
+class Bath(NamedTuple):
+    """What acts on the atoms besides their forces, in ASE's units. With the defaults, nothing does."""
+
+    fixes_center: bool = False  # whether the centre of mass is held at rest
+    damping: float = 1.0  # the share of a velocity that Langevin's friction leaves after a step
+    rescales: bool = False  # whether the thermostat gives all velocities one factor
+    thermal_energy: float = 0.0  # kT at step 0
+    heating: float = 0.0  # what kT gains in each step
+    pressure: float = 0.0
+    compliance: float = 0.0  # the strain that a unit of excess pressure causes in a step
+    modes: np.ndarray = np.zeros((0, 3, 3))  # the `strain_modes` of the barostat
+    seed: int = 0
+
+
 @dataclass
 class Motion:
     """The state of a simulation, in ASE's units and in float64."""
 
-    atoms: Atoms  # Its positions move, and are never wrapped.
+    atoms: Atoms  # Its positions and its cell move. The positions are never wrapped.
     velocities: np.ndarray  # (atoms, 3)
     outputs: Outputs[np.ndarray]  # at the present positions
     step: int
     timestep: float
     inverse_mass: np.ndarray  # (atoms, 3), 0 along a fixed direction
-    damping: float  # the share of a velocity that the thermostat keeps in a step; 1 in NVE
-    noise: np.ndarray  # (atoms, 3) the deviation of what it adds; 0 in NVE and along a fixed direction
-    seed: int
+    bath: Bath
+
+    @property
+    def masses(self) -> np.ndarray:
+        """(atoms, 1)"""
+        return self.atoms.get_masses()[:, None]
+
+    @property
+    def thermal_energy(self) -> float:
+        """The bath's present kT."""
+        return max(0.0, self.bath.thermal_energy + self.bath.heating * self.step)
+
+    @property
+    def degrees_of_freedom(self) -> int:
+        return int(np.count_nonzero(self.inverse_mass)) - 3 * self.bath.fixes_center
 
     def kicked_velocities(self) -> np.ndarray:
         """The velocities after the present forces have acted for half a step."""
         return self.velocities + self.timestep / 2 * self.inverse_mass * self.outputs.forces
 
+    def without_drift(self, velocities: np.ndarray) -> np.ndarray:
+        """Less that of the centre of mass, if the bath fixes it."""
+        masses = self.masses
+        return velocities - self.bath.fixes_center * (masses * velocities).sum(0) / masses.sum()
+
 
 def take_step(motion: Motion, evaluate: Callable[[Atoms], Outputs[np.ndarray]]) -> bool:
-    """One step of BAOAB, which with no friction is velocity Verlet:
+    """One step of BAOAB, which with no bath is velocity Verlet:
 
-        v += dt/2 · F/m        x += dt/2 · v        v = damping·v + noise·N(0, 1)
-        x += dt/2 · v          F = forces(x)        v += dt/2 · F/m
+        v += dt/2 · F/m        x += dt/2 · v        v = thermostat(v)        x += dt/2 · v
+        the barostat deforms x, v and the cell      F = forces(x)            v += dt/2 · F/m
 
     If the step would move an atom by more than MAX_MOVE, or by NaN, nothing changes and the answer is False.
     """
-    before = motion.kicked_velocities()
-    if not (motion.timestep * np.linalg.norm(before, axis=1) <= MAX_MOVE).all():
+    atoms, kicked = motion.atoms, motion.kicked_velocities()
+    if not (motion.timestep * np.linalg.norm(kicked, axis=1) <= MAX_MOVE).all():
         return False
-    normals = random_normals(motion.seed, motion.step, before.size).reshape(before.shape)
-    motion.velocities[:] = motion.damping * before + motion.noise * normals
-    motion.atoms.positions += motion.timestep / 2 * (before + motion.velocities)
-    motion.outputs = evaluate(motion.atoms)
+    before = motion.without_drift(kicked)
+    motion.velocities[:] = _thermostat(motion, before)
+    atoms.positions += motion.timestep / 2 * (before + motion.velocities)
+    if len(motion.bath.modes):
+        strain = _barostat(motion, before)
+        atoms.positions = atoms.positions @ _exponential(strain)
+        atoms.cell = atoms.cell.array @ _exponential(strain)
+        motion.velocities[:] = motion.velocities @ _exponential(-strain).T
+    motion.outputs = evaluate(atoms)
     motion.velocities[:] = motion.kicked_velocities()
     motion.step += 1
     return True
 
 
-def random_normals(seed: int, step: int, count: int) -> np.ndarray:
+def _thermostat(motion: Motion, before: np.ndarray) -> np.ndarray:
+    """Langevin's friction and noise, or else one factor that gives the kinetic energy which those would give.
+
+    The second is the velocity rescaling of Bussi, Donadio and Parrinello, J. Chem. Phys. 126, 014101 (2007).
+    """
+    bath = motion.bath
+    noise = np.sqrt((1 - bath.damping**2) * motion.thermal_energy * motion.inverse_mass)
+    normals = random_normals(bath.seed, motion.step, before.size).reshape(before.shape)
+    after = bath.damping * before + motion.without_drift(noise * normals)
+    old, new = ((motion.masses * velocities**2).sum() for velocities in (before, after))
+    return before * math.sqrt(new / old) if bath.rescales and old > 0 else after
+
+
+def _barostat(motion: Motion, velocities: np.ndarray) -> np.ndarray:
+    """(3, 3) a step's strain, by the cell rescaling of Bernetti and Bussi, J. Chem. Phys. 153, 114107 (2020).
+
+    Each mode drifts with its excess pressure, and diffuses. Its noise is the mean of this step's number and
+    the next one's, which gives an elastic cell the right variance at any step (Leimkuhler and Matthews).
+    Noise with such a memory pulls towards small volumes, where it is strong, and kT / 2V makes up for that.
+    """
+    bath, volume = motion.bath, motion.atoms.cell.volume
+    virial = (motion.masses * velocities).T @ velocities - as_matrix(motion.outputs.strain_gradients.sum(0))
+    virial += motion.thermal_energy / 2 * np.eye(3)
+    excess = np.einsum("kab,ab->k", bath.modes, virial / volume - bath.pressure * np.eye(3))
+    normals = [random_normals(bath.seed, motion.step + k, len(excess), FIRST_CELL_NORMAL) for k in (0, 1)]
+    noise = math.sqrt(2 * bath.compliance * motion.thermal_energy / volume) * np.mean(normals, 0)
+    return np.einsum("k,kab->ab", bath.compliance * excess + noise, bath.modes)
+
+
+def _exponential(strain: np.ndarray) -> np.ndarray:
+    """To second order, since a step's strain is about 10⁻⁴."""
+    return np.eye(3) + strain + strain @ strain / 2
+
+
+def random_normals(seed: int, step: int, count: int, first: int = 0) -> np.ndarray:
     """Numbers from N(0, 1) that depend only on the seed, the step and their index.
 
     A run can therefore go on from any step, and on any back end. Each 64 random bits give two numbers, by
     Box and Muller's transform of their halves.
     """
     key = splitmix(splitmix(np.array([seed], np.uint64)) + np.uint64(step))
-    bits = splitmix(key + np.arange(0, count, 2, dtype=np.uint64))
+    bits = splitmix(key + np.arange(first, first + count, 2, dtype=np.uint64))
     radius = np.sqrt(-2 * np.log((bits.astype(np.uint32) + 0.5) / 2.0**32))
     angle = (bits >> np.uint64(32)) * (2 * math.pi / 2.0**32)
     return np.stack([radius * np.cos(angle), radius * np.sin(angle)], 1).ravel()[:count]

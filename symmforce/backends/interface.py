@@ -38,6 +38,10 @@ class BoundModel(ABC):
     def with_novelty(self, batch: Batch) -> tuple[Outputs[Tensor], Tensor]:
         """The outputs and each atom's novelty, for a model that has an uncertainty."""
 
+    @abstractmethod
+    def edge_gradients(self, batch: Batch) -> Tensor:
+        """(edges, 3) eV/Å, the energy's derivative in each edge's vector, for a model without charges."""
+
     def with_pullback(
         self, batch: Batch, meanwhile: Meanwhile = None
     ) -> tuple[Outputs[np.ndarray], Pullback]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 from ase import Atoms
 from torch import Tensor
 
@@ -39,6 +40,12 @@ class AutogradModel(BoundModel):
 
     def __call__(self, batch: Batch) -> Outputs[Tensor]:
         return differentiate(partial(self.model.sites, density=self._density), batch)
+
+    @torch.enable_grad()
+    def edge_gradients(self, batch: Batch) -> Tensor:
+        vectors = batch.vectors.detach().requires_grad_()
+        energies = self.model.run_stages(replace(batch, vectors=vectors), self._density)
+        return torch.autograd.grad(energies.sum(), vectors)[0]
 
     def with_novelty(self, batch: Batch) -> tuple[Outputs[Tensor], Tensor]:
         features = self.model.local_stage(self._density).standard_features(batch)

@@ -46,18 +46,38 @@ def periodic_points(positions: Array, cell: np.ndarray, pbc: np.ndarray, reach: 
     return owners, shifts @ xp.asarray(to_given_cell, **like)
 
 
-def allowed_motion(
-    built: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float
-) -> tuple[np.ndarray, float]:
-    """For a list made in the cell `built`: the deformation D since, and how far an atom may lie from old @ D.
+def inverse_cell(cell: np.ndarray, pbc: np.ndarray) -> np.ndarray:
+    """(3, 3) from vectors to fractions of the periodic cell vectors, and to 0 for the others."""
+    return np.linalg.pinv(cell[pbc]) @ _IDENTITY[pbc]
 
-    A pair outside the list was over cutoff + SKIN apart, and D shrinks no vector by more than its smallest
-    singular value. Each atom may use half of what is left of the skin, which is negative if nothing is.
+
+def allowed_motion(
+    deformation: np.ndarray,
+    built: np.ndarray,
+    inverse: np.ndarray,
+    cell: np.ndarray,
+    cutoff: float,
+    skin: float,
+) -> float:
+    """Write the `deformation` D since a list was made, and return how far an atom may lie from old @ D.
+
+    The list was made in the cell `built`, with that `inverse_cell`. A pair outside it was over cutoff + skin
+    apart, and D shrinks no vector by more than Gershgorin's bound on the eigenvalues of DᵀD allows. Each atom
+    may use half of what is left of the skin, which is negative if nothing is. The CPU engine compiles this
+    function as it stands.
     """
-    if built.tobytes() == cell.tobytes():
-        return _IDENTITY, SKIN / 2
-    if not np.isfinite(cell).all():
-        return _IDENTITY, -1.0
-    deformation = _IDENTITY + np.linalg.pinv(built[pbc]) @ (cell - built)[pbc]
-    shrinkage = np.linalg.svd(deformation, compute_uv=False)[-1]
-    return deformation, (shrinkage * (cutoff + SKIN) - cutoff) / 2
+    for a in range(3):
+        for b in range(3):
+            deformation[a, b] = a == b
+            for k in range(3):
+                deformation[a, b] += inverse[a, k] * (cell[k, b] - built[k, b])
+    least = math.inf
+    for a in range(3):
+        bound = 0.0
+        for b in range(3):
+            product = 0.0
+            for k in range(3):
+                product += deformation[k, a] * deformation[k, b]
+            bound += product if a == b else -abs(product)
+        least = min(least, bound if bound > 0 else 0.0)  # NaN counts as 0.
+    return (math.sqrt(least) * (cutoff + skin) - cutoff) / 2

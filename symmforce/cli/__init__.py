@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from symmforce import __version__
-from symmforce.cli import export, inspect, md, predict, select, test, train
+from symmforce.cli import analyze, export, inspect, md, predict, properties, relax, select, test, train
 from symmforce.cli.terminal import say, showing_messages
 from symmforce.errors import InputError, LostProcessError, SimulationError
 
@@ -20,6 +20,9 @@ for command in (
     test.test,
     predict.predict,
     md.md,
+    analyze.analyze,
+    relax.relax,
+    properties.properties,
     select.select,
     export.export,
     inspect.inspect,

@@ -8,12 +8,13 @@ from typing import Annotated, Literal, get_args, get_origin
 
 import typer
 
-from symmforce.options import Vector, value_type
+from symmforce.options import Counts, Vector, value_type
 
 ModelFile = Annotated[Path, typer.Argument(help="A model from `symmforce train`.")]
 DataFiles = Annotated[
     list[Path], typer.Argument(help="Files or folders: extxyz, outputs of DFT codes, and more.")
 ]
+Page = Annotated[Path | None, typer.Option("--report", "-o", help="The HTML page to write.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing output.")]
 
@@ -39,6 +40,8 @@ def _flag(entry: Field) -> Parameter:
     choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else None
     if entry.default is not None:
         text += f"  [default: {entry.default}]"
-    option = typer.Option(help=text, metavar="X Y Z" if kind == Vector else choices, show_default=False)
+    option = typer.Option(
+        help=text, metavar={Vector: "X Y Z", Counts: "A B C"}.get(kind, choices), show_default=False
+    )
     annotation = Annotated[(str if choices else kind) | None, option]  # type: ignore[valid-type]
     return Parameter(entry.name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -17,7 +17,7 @@ def md(
     overwrite: Overwrite = False,
     **options: Any,
 ) -> None:
-    """Run molecular dynamics, in NVE or under a Langevin thermostat."""
+    """Run molecular dynamics, in NVE, NVT or NPT."""
     from symmforce.cli.progress import showing_dynamics
     from symmforce.dynamics import run
 

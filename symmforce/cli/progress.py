@@ -47,6 +47,12 @@ def showing_dynamics() -> Iterator[Callable[["DynamicsProgress"], None]]:
 
 
 @contextmanager
+def showing_fraction(text: str) -> Iterator[Callable[[float], None]]:
+    with _showing() as show:
+        yield lambda fraction: show(fraction, text, True)
+
+
+@contextmanager
 def _showing() -> Iterator[Callable[[float, str, bool], None]]:
     """Yields a function of the fraction done, a text, and whether that text has new figures."""
     if is_silent_process() or not sys.stderr.isatty():

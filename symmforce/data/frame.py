@@ -60,6 +60,7 @@ def location_of(file: str, index: int) -> str:
 
 
 def is_from_md(atoms: Atoms, energy: object) -> bool:
-    """Whether a frame's energy is still the model's own that `symmforce md` wrote, and so is no label."""
+    """Whether a frame's energy is still the model's own that `md` or `relax` wrote, and so is no label."""
     own = atoms.info.get("symmforce_energy")
-    return "time_fs" in atoms.info and isinstance(own, float) and isinstance(energy, float) and energy == own
+    is_simulated = "time_fs" in atoms.info or "relax_steps" in atoms.info
+    return is_simulated and isinstance(own, float) and isinstance(energy, float) and energy == own

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from time import monotonic
 from typing import Any
 
@@ -15,8 +15,9 @@ from symmforce.backends.interface import Engine
 from symmforce.compute import Compute
 from symmforce.data.formats.ase_io import detached
 from symmforce.data.reading import structures_of
-from symmforce.dynamics.start import constraints_for, set_in_motion, starting_atoms
-from symmforce.dynamics.trajectory import Sample, Trajectory
+from symmforce.dynamics.logs import Observer, Sample, observers
+from symmforce.dynamics.start import constraints_for, repeated, set_in_motion, starting_atoms
+from symmforce.dynamics.trajectory import Trajectory
 from symmforce.errors import InputError, SimulationError
 from symmforce.files import FilePath
 from symmforce.inference.guard import Guard
@@ -88,34 +89,54 @@ def md(
         if last := trajectory.prepare(atoms, resume, overwrite):
             atoms = starting_atoms(last, str(output))
             step, time = int(last.info["step"]), float(last.info["time_fs"])
-            options = options | {
-                name: last.info.get(f"md_{name}") for name in KEPT_OPTIONS if options.get(name) is None
-            }
+            options = _resumed_options(options, last, str(output))
             settings = choose(DynamicsOptions, options, f"{output}: ")
             logger.info(
                 "Resuming from step %d of %s, up to step %d.", step, output, max(step, settings.steps)
             )
+        else:
+            atoms = repeated(atoms, settings.repeat, location)
         guard = Guard(model, options)
         compute = Compute.choose(**options)
         field = electric_field_for(model, options.get("electric_field"))
         used = vars(settings) | vars(guard.options) | {"dtype": compute.numpy_dtype, "electric_field": field}
         atoms.info |= {f"md_{name}": used[name] for name in KEPT_OPTIONS if used[name] is not None}
         engine = make_engine(model, compute)
+        logs = observers(settings, model, engine, compute)
         if last:  # The field may change from here on.
             engine.electric_field = last.info.get("md_electric_field") if model.charges else None
             _refuse_another_model(last, engine(atoms, str(output)), str(output))
         engine.electric_field = field
         model.check_states([(location, atoms)])
+        if last and settings.temperature == last.info.get("md_temperature"):  # A ramp goes on where it was.
+            settings = replace(
+                settings, temperature=last.info.get("md_present_temperature", settings.temperature)
+            )
         motion = set_in_motion(engine, atoms, location, settings, step, fresh=not last)
+        recorder = _Recorder(trajectory, logs, guard, settings)
         with trajectory.open():
             if not last:
-                trajectory.append(motion, Sample.of(motion, time))
-                guard.check(atoms, motion.outputs, "at the start, ")
-            _run(engine, guard, motion, settings, trajectory, time, progress or (lambda _: None))
+                recorder.record(motion, Sample.of(motion, time))
+            _run(engine, motion, settings, recorder, time, progress or (lambda _: None))
     atoms.set_velocities(motion.velocities)
     atoms.arrays.pop("move_mask", None)
     atoms.set_constraint(constraints_for(motion.inverse_mass == 0))
     return atoms
+
+
+def _resumed_options(given: dict[str, Any], last: Atoms, file: str) -> dict[str, Any]:
+    """The given options, and those of the last frame that they leave out and do not contradict."""
+    kept = {name: last.info.get(f"md_{name}") for name in KEPT_OPTIONS}
+    settings = choose(DynamicsOptions, given)
+    if settings.repeat and not np.array_equal(
+        settings.repeat, 3 * [1] if kept["repeat"] is None else kept["repeat"]
+    ):
+        raise InputError(f"{file}: was begun with another repeat; give it as the start, with a new output")
+    if settings.temperature not in (None, kept["temperature"]):
+        kept["final_temperature"] = None
+    if settings.ensemble == "nve":
+        kept |= dict.fromkeys(("final_temperature", "pressure", "cell"))
+    return given | {name: value for name, value in kept.items() if given.get(name) is None}
 
 
 def _refuse_another_model(last: Atoms, outputs: Outputs[np.ndarray], file: str) -> None:
@@ -129,12 +150,36 @@ def _refuse_another_model(last: Atoms, outputs: Outputs[np.ndarray], file: str) 
         raise InputError(f"{file}: was simulated with another model; {advice}")
 
 
+@dataclass(frozen=True)
+class _Recorder:
+    """What is written at which step."""
+
+    trajectory: Trajectory
+    logs: list[Observer]
+    guard: Guard
+    settings: DynamicsOptions
+
+    def next_step(self, step: int) -> int:
+        intervals = self.settings.interval, *(observer.interval for observer in self.logs)
+        return min(self.settings.steps, *(step + interval - step % interval for interval in intervals))
+
+    def record(self, motion: Motion, sample: Sample) -> None:
+        """The last step gets a frame and a row of energies, whatever the intervals."""
+        is_last = motion.step == self.settings.steps
+        for observer in self.logs:
+            if motion.step % observer.interval == 0 or (is_last and observer.log == "energies"):
+                self.trajectory.append_row(observer.log, observer.measure(motion, sample))
+        if motion.step % self.settings.interval == 0 or is_last:
+            self.trajectory.append_frame(motion, sample)
+            when = f"at step {motion.step}, " if motion.step else "at the start, "
+            self.guard.check(motion.atoms, motion.outputs, when)
+
+
 def _run(
     engine: Engine,
-    guard: Guard,
     motion: Motion,
     settings: DynamicsOptions,
-    trajectory: Trajectory,
+    recorder: _Recorder,
     time: float,
     report: Callable[[DynamicsProgress], None],
 ) -> None:
@@ -142,21 +187,18 @@ def _run(
     began = monotonic()
     steps_per_call = 1
     while motion.step < settings.steps:
-        next_output = motion.step + settings.interval - motion.step % settings.interval
-        stop = min(motion.step + steps_per_call, next_output, settings.steps)
+        stop = min(motion.step + steps_per_call, recorder.next_step(motion.step))
         try:
             engine.advance(motion, stop - motion.step)
         except InputError as error:
-            raise _blown_up(f"after step {motion.step}", str(error), trajectory) from error
+            raise _blown_up(f"after step {motion.step}", str(error), recorder.trajectory) from error
         done = motion.step - first.step
         steps_per_second = done / (monotonic() - began + 1e-9)
         sample = Sample.of(motion, time + done * settings.timestep)
         cause = _too_fast(motion) if motion.step < stop else _too_hot(first, sample, motion, settings)
         if cause:
-            raise _blown_up(f"at step {motion.step} ({sample.time_fs:g} fs)", cause, trajectory)
-        if motion.step in (next_output, settings.steps):
-            trajectory.append(motion, sample)
-            guard.check(motion.atoms, motion.outputs, f"at step {motion.step}, ")
+            raise _blown_up(f"at step {motion.step} ({sample.time_fs:g} fs)", cause, recorder.trajectory)
+        recorder.record(motion, sample)
         speed = steps_per_second * settings.timestep * NS_PER_DAY
         report(DynamicsProgress(motion.step / settings.steps, speed, sample))
         steps_per_call = max(1, int(SECONDS_PER_CALL * steps_per_second))
@@ -172,7 +214,8 @@ def _too_fast(motion: Motion) -> str:
 
 def _too_hot(first: Sample, now: Sample, motion: Motion, settings: DynamicsOptions) -> str | None:
     if settings.thermostat:
-        limit = max(MAX_HEATING * max(first.temperature_K, settings.temperature or 0), MAX_TEMPERATURE)
+        hottest = max(first.temperature_K, settings.temperature or 0, settings.final_temperature or 0)
+        limit = max(MAX_HEATING * hottest, MAX_TEMPERATURE)
         return None if now.temperature_K < limit else f"the temperature is {now.temperature_K:.0f} K"
     drift = (now.total_eV - first.total_eV) / len(motion.atoms)
     return None if abs(drift) < MAX_DRIFT else f"the total energy has changed by {drift:.3g} eV/atom"

@@ -8,11 +8,13 @@ import numpy as np
 from ase import Atoms, units
 from ase.constraints import FixAtoms, FixCartesian
 
-from symmforce.backends.integrator import Motion
+from symmforce.backends.integrator import Bath, Motion
 from symmforce.backends.interface import Engine
-from symmforce.data.electrons import CHARGE_KEYS, SPIN_KEYS
+from symmforce.data.electrons import CHARGE_KEYS, SPIN_KEYS, state_of
 from symmforce.errors import DataWarning, InputError
-from symmforce.options import DynamicsOptions
+from symmforce.limits import MAX_ATOMS
+from symmforce.model.strain import strain_modes
+from symmforce.options import Counts, DynamicsOptions
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +31,10 @@ KEPT_COLUMNS = (
 )
 KEPT_KEYS = *CHARGE_KEYS, *SPIN_KEYS  # in any case of letters
 
+# The barostat's rate is that for a bulk modulus of so many GPa, plus so many times the pressure.
+BAROSTAT_MODULUS, STIFFENING = 10.0, 4.0
+LEAST_DRIFT = 1e-8  # of the kinetic energy. With less in it, the centre of mass counts as at rest.
+
 
 def constraints_for(fixed: np.ndarray) -> list[FixAtoms | FixCartesian]:
     """ASE's constraints for a mask (atoms, 3) of the directions that are fixed."""
@@ -38,16 +44,12 @@ def constraints_for(fixed: np.ndarray) -> list[FixAtoms | FixCartesian]:
     return [FixAtoms(indices) if axes.all() else FixCartesian(indices, axes) for indices, axes in groups]
 
 
-def starting_atoms(source: Atoms, location: str) -> Atoms:
-    """The part of a structure that dynamics uses, checked."""
-    if not len(source):
+def refuse_unfit_start(atoms: Atoms, location: str) -> None:
+    if not len(atoms):
         raise InputError(f"{location}: has no atoms")
-    if other := source.info.get("other_constraints"):
-        advice = "md can only fix atoms along x, y and z; for others, use the calculator"
+    if other := atoms.info.get("other_constraints"):
+        advice = "atoms can only be fixed along x, y and z; for others, use the calculator"
         raise InputError(f"{location}: has the constraints {other}, and {advice}")
-    atoms = Atoms(cell=source.cell, pbc=source.pbc)
-    atoms.info = {key: value for key, value in source.info.items() if str(key).lower() in KEPT_KEYS}
-    atoms.arrays = {name: source.arrays[name].copy() for name in KEPT_COLUMNS if name in source.arrays}
     for name, shapes in (("masses", [()]), ("momenta", [(3,)]), ("move_mask", [(), (3,)])):
         column = atoms.arrays.get(name)
         if column is not None and (
@@ -57,6 +59,14 @@ def starting_atoms(source: Atoms, location: str) -> Atoms:
             or (name == "masses" and column.min() <= 0)
         ):
             raise InputError(f"{location}: its column {name} has the wrong width, or impossible values")
+
+
+def starting_atoms(source: Atoms, location: str) -> Atoms:
+    """The part of a structure that dynamics uses, checked."""
+    refuse_unfit_start(source, location)
+    atoms = Atoms(cell=source.cell, pbc=source.pbc)
+    atoms.info = {key: value for key, value in source.info.items() if str(key).lower() in KEPT_KEYS}
+    atoms.arrays = {name: source.arrays[name].copy() for name in KEPT_COLUMNS if name in source.arrays}
     for name in source.arrays:
         if name.lower() in ("vel", "velo", "velocity", "velocities", "mass"):
             message = f"{location}: the column {name} is not used; only ASE's momenta and masses are"
@@ -64,33 +74,111 @@ def starting_atoms(source: Atoms, location: str) -> Atoms:
     return atoms
 
 
+def repeated(atoms: Atoms, counts: Counts | None, location: str) -> Atoms:
+    """A supercell, whose charge and unpaired electrons are those of all its copies."""
+    if counts is None or (copies := math.prod(counts)) == 1:
+        return atoms
+    if (~atoms.pbc & (np.array(counts) > 1)).any():
+        raise InputError(f"{location}: can be repeated only along the cell vectors that are periodic")
+    if copies * len(atoms) > MAX_ATOMS:
+        raise InputError(f"{location}: {copies:,} copies are past the limit of {MAX_ATOMS:,} atoms")
+    supercell, state = atoms.repeat(counts), state_of(atoms)
+    for key in supercell.info:
+        total = copies * state.charge if key.lower() in CHARGE_KEYS else 1 + copies * (state.multiplicity - 1)
+        supercell.info[key] = int(total) if float(total).is_integer() else total
+    return supercell
+
+
 def set_in_motion(
     engine: Engine, atoms: Atoms, location: str, settings: DynamicsOptions, step: int, fresh: bool
 ) -> Motion:
-    """A `fresh` simulation may need velocities drawn. One that is resumed keeps its own."""
-    if settings.ensemble == "langevin" and settings.temperature is None:
-        raise InputError("the ensemble langevin needs a temperature")
-    ensemble = f"Langevin dynamics at {settings.temperature:g} K" if settings.thermostat else "NVE"
-    logger.info("%s, of %d atoms, in steps of %g fs.", ensemble, len(atoms), settings.timestep)
+    """A `fresh` simulation may need velocities drawn. One that is resumed keeps its own.
+
+    The thermostat is at `settings.temperature` at this step.
+    """
+    free = free_directions(atoms)
+    _refuse_contradictions(settings, atoms, free, location)
+    logger.info("%s, of %d atoms, in steps of %g fs.", _description(settings), len(atoms), settings.timestep)
     masses = atoms.get_masses()[:, None]
-    timestep = settings.timestep * units.fs
-    free = np.ones((len(atoms), 3), bool)
-    if "move_mask" in atoms.arrays:
-        free &= atoms.arrays["move_mask"].reshape(len(atoms), -1) != 0
-    thermal = np.sqrt(units.kB * (settings.temperature or 0) / masses) * free  # a velocity's deviation
     velocities = atoms.get_momenta() / masses * free
-    if fresh and settings.temperature is not None and not (settings.thermostat and velocities.any()):
+    # Copies with equal velocities would stay equal for ever.
+    keeps_velocities = settings.thermostat and velocities.any() and math.prod(settings.repeat or [1]) == 1
+    draws = fresh and settings.temperature is not None and not keeps_velocities
+    is_free = settings.free_center
+    if is_free is None:
+        is_free = not settings.thermostat and not draws and _has_drift(masses, velocities)
+        if is_free and free.all():
+            logger.info("The centre of mass moves at the start, and goes on so. --no-free-center stops it.")
+    bath = _bath(settings, atoms, step)._replace(fixes_center=not is_free and free.all() and len(atoms) > 1)
+    motion = Motion(
+        atoms, velocities, engine(atoms, location), step, settings.timestep * units.fs, free / masses, bath
+    )
+    if draws:
         logger.info("Drawing velocities at %g K.", settings.temperature)
-        velocities = _drawn_velocities(thermal, masses, settings.seed)
-    damping = math.exp(-settings.friction * settings.timestep) if settings.thermostat else 1.0
-    noise = math.sqrt(1 - damping**2) * thermal
-    outputs = engine(atoms, location)
-    return Motion(atoms, velocities, outputs, step, timestep, free / masses, damping, noise, settings.seed)
+        motion.velocities = _drawn_velocities(motion)
+    motion.velocities = motion.without_drift(motion.velocities)
+    return motion
 
 
-def _drawn_velocities(thermal: np.ndarray, masses: np.ndarray, seed: int) -> np.ndarray:
-    """Maxwell–Boltzmann velocities, at exactly the temperature, with no drift unless an atom is fixed."""
-    velocities = thermal * np.random.default_rng(seed).normal(size=thermal.shape)
-    if thermal.all() and len(masses) > 1:
-        velocities -= (masses * velocities).sum(0) / masses.sum()
-    return velocities * math.sqrt((masses * thermal**2).sum() / ((masses * velocities**2).sum() or 1))
+def free_directions(atoms: Atoms) -> np.ndarray:
+    """(atoms, 3) whether each atom may move along each axis."""
+    mask = atoms.arrays.get("move_mask", np.ones(len(atoms)))
+    return np.ones((len(atoms), 3), bool) & (mask.reshape(len(atoms), -1) != 0)
+
+
+def _refuse_contradictions(settings: DynamicsOptions, atoms: Atoms, free: np.ndarray, location: str) -> None:
+    if settings.ensemble not in (None, "nve") and settings.temperature is None:
+        raise InputError(f"the ensemble {settings.ensemble} needs a temperature")
+    for name in ("final_temperature", "pressure"):
+        if getattr(settings, name) is not None and not settings.thermostat:
+            raise InputError(f"{name} needs a thermostat: a temperature, and an ensemble other than nve")
+    if settings.pressure is None:
+        if settings.cell:
+            raise InputError("cell says what a barostat changes, so it needs a pressure, such as 0")
+    elif not atoms.pbc.any() or not atoms.cell.volume:
+        raise InputError(f"{location}: a barostat needs a periodic cell with a volume")
+    elif not free.all():
+        raise InputError(f"{location}: has fixed atoms, which a barostat would move with the cell")
+
+
+def _description(settings: DynamicsOptions) -> str:
+    if not settings.thermostat:
+        return "NVE"
+    text = f"{'CSVR' if settings.ensemble == 'csvr' else 'Langevin'} dynamics at {settings.temperature:g} K"
+    if settings.final_temperature is not None:
+        text += f" to {settings.final_temperature:g} K"
+    return text if settings.pressure is None else f"{text} and {settings.pressure:g} GPa"
+
+
+def _bath(settings: DynamicsOptions, atoms: Atoms, step: int) -> Bath:
+    now = units.kB * (settings.temperature or 0)
+    final = now if settings.final_temperature is None else units.kB * settings.final_temperature
+    heating = (final - now) / (settings.steps - step) if settings.steps > step else 0.0
+    bath = Bath(
+        damping=math.exp(-settings.friction * settings.timestep) if settings.thermostat else 1.0,
+        rescales=settings.ensemble == "csvr",
+        thermal_energy=now - heating * step,
+        heating=heating,
+        seed=settings.seed,
+    )
+    if settings.pressure is None:
+        return bath
+    modulus = (BAROSTAT_MODULUS + STIFFENING * abs(settings.pressure)) * units.GPa
+    return bath._replace(
+        pressure=settings.pressure * units.GPa,
+        compliance=settings.timestep / (3 * modulus * settings.barostat_time),
+        modes=strain_modes(atoms.cell.array, atoms.pbc, settings.cell or "isotropic"),
+    )
+
+
+def _has_drift(masses: np.ndarray, velocities: np.ndarray) -> bool:
+    of_center = np.square((masses * velocities).sum(0)).sum() / masses.sum()
+    return bool(of_center > LEAST_DRIFT * (masses * velocities**2).sum())
+
+
+def _drawn_velocities(motion: Motion) -> np.ndarray:
+    """Maxwell–Boltzmann velocities, at exactly the bath's temperature."""
+    normals = np.random.default_rng(motion.bath.seed).normal(size=motion.inverse_mass.shape)
+    velocities = motion.without_drift(np.sqrt(motion.inverse_mass) * normals)
+    wanted = motion.degrees_of_freedom * motion.thermal_energy
+    return velocities * math.sqrt(wanted / ((motion.masses * velocities**2).sum() or 1))

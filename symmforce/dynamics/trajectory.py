@@ -1,4 +1,4 @@
-"""A simulation's two files, which grow by whole frames and whole rows, and from which it can go on."""
+"""A simulation's files, which grow by whole frames and whole rows, and from which it can go on."""
 
 import logging
 import mmap
@@ -6,7 +6,6 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import astuple, dataclass, fields
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
@@ -18,53 +17,28 @@ from symmforce.backends.integrator import Motion
 from symmforce.data.formats import read_structures
 from symmforce.data.formats.writing import append_structure, check_extxyz_name
 from symmforce.data.frame import is_from_md
+from symmforce.dynamics.logs import LOGS, Log, Row, Sample, log_path
 from symmforce.errors import InputError
 from symmforce.files import FilePath, check_output, locked, refuse_inputs
+from symmforce.model.outputs import Outputs
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Sample:
-    """One row of the log."""
-
-    step: int
-    time_fs: float
-    potential_eV: float
-    kinetic_eV: float
-    total_eV: float
-    temperature_K: float  # over all directions that are not fixed, as in ASE
-    pressure_GPa: float | None  # with the kinetic part; None without a volume
-
-    @classmethod
-    def of(cls, motion: Motion, time: float) -> "Sample":
-        kinetic = float(np.einsum("i,ix,ix", motion.atoms.get_masses(), *[motion.velocities] * 2)) / 2
-        temperature = 2 * kinetic / (units.kB * max(1, int(np.count_nonzero(motion.inverse_mass))))
-        potential = motion.outputs.energy
-        volume = motion.atoms.cell.volume
-        virial = 2 * kinetic - motion.outputs.strain_gradients[:, :3].sum()
-        pressure = float(virial / (3 * volume * units.GPa)) if volume else None
-        return cls(
-            motion.step, round(time, 9), potential, kinetic, potential + kinetic, temperature, pressure
-        )
-
-
-HEADER = ",".join(entry.name for entry in fields(Sample)).encode() + b"\n"
-
-
 class Trajectory:
-    """The frames in extxyz, and beside them the log in CSV. Without a path, nothing is written."""
+    """The frames in extxyz, and beside them the logs. Without a path, nothing is written."""
 
     def __init__(self, path: FilePath | None, inputs: Iterable[object]) -> None:
         self.path = None if path is None else Path(path)
-        self._files = [self.path, self.path.with_suffix(".energies.csv")] if self.path else []
-        self._intact_bytes = [0, 0]  # of each file, up to the end of its last whole frame or row
+        self._logs = {name: Log(log_path(self.path, name)) for name in LOGS} if self.path else {}
+        self._files = [self.path, *(log.path for log in self._logs.values())] if self.path else []
+        self._intact_bytes = 0  # up to the end of the last whole frame
         if self.path:
             check_extxyz_name(self.path, compressed=False)
             refuse_inputs(self._files, inputs)
 
     def locked(self) -> AbstractContextManager[None]:
-        return locked(*self._files)
+        return locked(*self._files[:2])
 
     def prepare(self, start: Atoms, resume: bool, overwrite: bool) -> Atoms | None:
         """Refuse files that must not be written, and return the frame to go on from, if any."""
@@ -75,16 +49,16 @@ class Trajectory:
             check_output(file, overwrite or resuming)
         if not resuming or not self.path or not self.path.stat().st_size:
             return None
-        log = self._files[1]
-        if _died_in_first_frame(self.path, log, len(start)):
+        if _died_in_first_frame(self.path, self._logs["energies"].path):
             return None
-        last, self._intact_bytes[0] = _last_frame(self.path, start)
-        self._intact_bytes[1] = _rows_up_to(log, last.info["step"]) if log.exists() else 0
+        last, self._intact_bytes = _last_frame(self.path, start)
+        for log in self._logs.values():
+            log.keep_up_to(last.info["step"])
         return last
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        """Whatever ends the block, no part of a frame is left in the files."""
+        """Whatever ends the block, no part of a frame or a row is left in the files."""
         try:
             self._cut_off_partial_writes()
             try:
@@ -99,51 +73,68 @@ class Trajectory:
             raise InputError(f"{self.path}: cannot write there: {error.strerror}") from error
 
     def _cut_off_partial_writes(self) -> None:
-        for file, size in zip(self._files, self._intact_bytes, strict=False):
-            with file.open("ab") as stream:
-                stream.truncate(size)
+        if self.path:
+            with self.path.open("ab") as stream:
+                stream.truncate(self._intact_bytes)
+        for log in self._logs.values():
+            log.cut_off_the_rest()
 
-    def append(self, motion: Motion, sample: Sample) -> None:
-        if not self._files:
+    def append_row(self, log: str, row: Row) -> None:
+        if self.path:
+            self._logs[log].append(row)
+
+    def append_frame(self, motion: Motion, sample: Sample) -> None:
+        if not self.path:
             return
-        atoms = motion.atoms.copy()
+        atoms = with_results(motion.atoms, motion.outputs)
         atoms.set_velocities(motion.velocities)
-        atoms.arrays["forces"] = motion.outputs.forces
-        if motion.outputs.uncertainty is not None:
-            atoms.arrays["symmforce_uncertainty"] = motion.outputs.uncertainty
-        if motion.outputs.charges is not None and motion.outputs.dipoles is not None:
-            atoms.arrays["symmforce_charges"] = motion.outputs.charges
-            atoms.info["symmforce_dipole"] = motion.outputs.dipoles.sum(0)
         atoms.info |= {"step": sample.step, "time_fs": sample.time_fs}
-        atoms.info |= dict.fromkeys(("energy", "symmforce_energy"), sample.potential_eV)
-        if atoms.cell.volume:
-            atoms.info["stress"] = motion.outputs.strain_gradients.sum(0) / atoms.cell.volume
-        row = ",".join("" if value is None else str(value) for value in astuple(sample))
-        with self._files[1].open("ab+") as log:
-            log.seek(max(0, log.tell() - 1))
-            before = {b"": HEADER, b"\n": b""}.get(log.read(1), b"\n")  # An editor may drop the last newline.
-            log.write(before + row.encode() + b"\n")
-        with self._files[0].open("a", encoding="utf-8", newline="\n") as frames:
+        if "md_final_temperature" in atoms.info:
+            atoms.info["md_present_temperature"] = motion.thermal_energy / units.kB
+        with self.path.open("a", encoding="utf-8", newline="\n") as frames:
             append_structure(frames, atoms)
-        self._intact_bytes = [file.stat().st_size for file in self._files]
+        self._intact_bytes = self.path.stat().st_size
 
 
-def _died_in_first_frame(path: Path, log: Path, atoms: int) -> bool:
+def with_results(source: Atoms, outputs: Outputs[np.ndarray]) -> Atoms:
+    """A copy with the model's results, under names that `is_from_md` knows for no labels."""
+    atoms = source.copy()
+    atoms.arrays["forces"] = outputs.forces
+    if outputs.uncertainty is not None:
+        atoms.arrays["symmforce_uncertainty"] = outputs.uncertainty
+    if outputs.charges is not None and outputs.dipoles is not None:
+        atoms.arrays["symmforce_charges"] = outputs.charges
+        atoms.info["symmforce_dipole"] = outputs.dipoles.sum(0)
+    atoms.info |= dict.fromkeys(("energy", "symmforce_energy"), outputs.energy)
+    if atoms.cell.volume:
+        atoms.info["stress"] = outputs.strain_gradients.sum(0) / atoms.cell.volume
+    return atoms
+
+
+def _first_count(path: Path) -> int:
+    """The number of atoms that the first line gives, or 0."""
+    with path.open("rb") as file:
+        text = file.readline(20).decode("utf-8-sig", "replace").strip()
+    return int(text) if text.isdecimal() else 0
+
+
+def _died_in_first_frame(path: Path, log: Path) -> bool:
     """A row is written before its frame, so the log then has just one, and the frame is not whole."""
     if (
         not log.is_file()
         or log.stat().st_size > 1000
-        or not re.fullmatch(HEADER + rb"0,.*\n", log.read_bytes())
+        or not re.fullmatch(rb"step,time_fs,.*\n0,.*\n", log.read_bytes())
     ):
         return False
+    lines = _first_count(path) + 2
     with path.open("rb") as file:
-        return sum(line.endswith(b"\n") for line in islice(file, atoms + 2)) < atoms + 2
+        return sum(line.endswith(b"\n") for line in islice(file, lines)) < lines
 
 
 def _last_frame(path: Path, start: Atoms) -> tuple[Atoms, int]:
     """The last whole frame and where it ends, without reading those before it. A part may follow it."""
-    count = b"%d" % len(start)
-    lines = len(start) + 2
+    atoms = _first_count(path)
+    count, lines = b"%d" % atoms, atoms + 2
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
 
         def begin_before(limit: int) -> int:
@@ -160,22 +151,12 @@ def _last_frame(path: Path, start: Atoms) -> tuple[Atoms, int]:
             (Path(folder) / path.name).write_bytes(b"\n".join([*frame, b""]))
             (last,) = read_structures(Path(folder) / path.name)
             ours = is_from_md(last, last.info.get("energy")) and isinstance(last.info.get("step"), Integral)
-            if ours and np.array_equal(last.numbers, start.numbers):
+            copies = int(np.prod(last.info.get("md_repeat", 1))) if ours else 0
+            if (
+                ours
+                and len(last) == copies * len(start)
+                and (last.numbers == np.tile(start.numbers, copies)).all()
+            ):
                 return last, end
     advice = "to go on from it, give it as the start, with a new output"
     raise InputError(f"{path}: does not end with a frame that `md` wrote for these atoms; {advice}")
-
-
-def _rows_up_to(log: Path, step: int) -> int:
-    """The length of the log without the rows of frames that were never finished."""
-    with log.open("rb") as file:
-        size = len(header := file.readline())
-        if header.removeprefix(b"\xef\xbb\xbf").rstrip() not in (HEADER.rstrip(), b""):
-            cause = "its first line is not as `md` writes it, with commas and no quotes"
-            raise InputError(f"{log}: {cause}; move it away, and a new log is begun")
-        for row in file:
-            number, comma, _ = row.partition(b",")
-            if number.isdigit() and (int(number) > step or not comma):
-                break
-            size += len(row)
-    return size

@@ -32,13 +32,16 @@ class Evaluator:
     def __call__(self, structures: Iterable[Neighborhoods]) -> Iterator[Outputs[np.ndarray]]:
         """Each structure's outputs. They are computed for a few thousand atoms at a time."""
         for chunk in in_chunks(structures):
-            with torch_threads(self.compute.torch_threads):
-                outputs = self._bound.predict(Batch.join(chunk, self.compute.device))
+            outputs = self.of_batch(Batch.join(chunk, self.compute.device))
             start = 0
             for structure in chunk:
                 stop = start + len(structure.element)
                 yield outputs.map(itemgetter(slice(start, stop)))
                 start = stop
+
+    def of_batch(self, batch: Batch) -> Outputs[np.ndarray]:
+        with torch_threads(self.compute.torch_threads):
+            return self._bound.predict(batch)
 
     def standard_features(self, structure: Neighborhoods) -> np.ndarray:
         """(atoms, features) what the local stage's MLP sees."""

@@ -19,18 +19,30 @@ from symmforce.model.density import Density
 from symmforce.threads import torch_threads
 
 
-def hessian(model: Model, atoms: Atoms, compute: Compute, field: np.ndarray | None = None) -> np.ndarray:
-    """(3·atoms, 3·atoms) eV/Å², in float64. In a periodic cell, an atom moves with all its images."""
+def hessian(
+    model: Model,
+    atoms: Atoms,
+    compute: Compute,
+    field: np.ndarray | None = None,
+    of_atoms: np.ndarray | None = None,
+) -> np.ndarray:
+    """(3·atoms, 3·atoms) eV/Å², in float64. In a periodic cell, an atom moves with all its images.
+
+    `of_atoms` may give the indices of the atoms whose rows are wanted.
+    """
     if len(atoms) > MAX_HESSIAN_ATOMS:
         raise InputError(f"a Hessian of {len(atoms):,} atoms is past the limit of {MAX_HESSIAN_ATOMS:,}")
     compute = replace(compute, dtype=torch.float64)
     structure = replace(model.neighborhoods(atoms, compute, "the structure"), field=field)
     batch = Batch.join([structure], compute.device)
     density = get_backend(compute.backend, compute.device).density
-    method = _edge_by_edge if is_local(model) else _atom_by_atom
+    rows = list(range(len(atoms))) if of_atoms is None else of_atoms.tolist()
     with torch.enable_grad(), torch_threads(compute.torch_threads):
-        matrix = method(model.frozen(compute), batch, density)
-    return matrix.reshape(3 * len(atoms), 3 * len(atoms)).cpu().numpy()
+        if is_local(model) and (of_atoms is None or len(rows) > structure.counts.max()):
+            matrix = _edge_by_edge(model.frozen(compute), batch, density)[rows]
+        else:
+            matrix = _atom_by_atom(model.frozen(compute), batch, density, rows)
+    return matrix.reshape(3 * len(rows), 3 * len(atoms)).cpu().numpy()
 
 
 def _edge_by_edge(model: Model, batch: Batch, density: Density) -> Tensor:
@@ -56,14 +68,16 @@ def _edge_by_edge(model: Model, batch: Batch, density: Density) -> Tensor:
     return matrix
 
 
-def _atom_by_atom(model: Model, batch: Batch, density: Density) -> Tensor:
-    """For any model, with one pass for each coordinate."""
-    positions = batch.positions
-    assert positions is not None
-
-    def energy(displacements: Tensor) -> Tensor:
-        vectors = batch.vectors + displacements[batch.neighbor] - displacements[batch.center]
-        moved = replace(batch, vectors=vectors, positions=positions + displacements)
-        return model.run_stages(moved, density).sum()
-
-    return torch.autograd.functional.hessian(energy, torch.zeros_like(positions))
+def _atom_by_atom(model: Model, batch: Batch, density: Density, rows: list[int]) -> Tensor:
+    """For any model, with one pass for each coordinate of the atoms in `rows`."""
+    assert batch.positions is not None
+    moves = torch.zeros_like(batch.positions, requires_grad=True)
+    vectors = batch.vectors + moves[batch.neighbor] - moves[batch.center]
+    energy = model.run_stages(
+        replace(batch, vectors=vectors, positions=batch.positions + moves), density
+    ).sum()
+    (gradient,) = torch.autograd.grad(energy, moves, create_graph=True)
+    matrix = moves.new_zeros(len(rows), 3, *moves.shape)
+    for (row, atom), axis in product(enumerate(rows), range(3)):
+        (matrix[row, axis],) = torch.autograd.grad(gradient[atom, axis], moves, retain_graph=True)
+    return matrix

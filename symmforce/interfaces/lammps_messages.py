@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from symmforce.backends.cpu.batches import FusedModel
-from symmforce.backends.cpu.kernels.forces import TENSOR
 from symmforce.backends.cpu.loops.ghosts import Anchors, LongPairs, find_anchors, list_edges
 from symmforce.backends.cpu.passes import SiteInputs
 from symmforce.model.outputs import Outputs
+from symmforce.model.strain import as_matrix
 
 # The bits of `data.vflag` that ask for the virial pair by pair, in total or by atom. Without them LAMMPS
 # finds it from the forces.
@@ -73,7 +73,7 @@ def _tally_virial(data: Any, atom_of_site: np.ndarray, strain_gradients: np.ndar
     So each row of a site's tensor becomes a made-up pair from the first atom, with twice a unit vector as its
     lever. Three more pairs, from that atom to itself, take its halves back.
     """
-    tensors = strain_gradients.astype(float)[:, TENSOR]
+    tensors = as_matrix(strain_gradients.astype(float))
     ends = np.append(atom_of_site, atom_of_site[0]).repeat(3)
     levers = np.concatenate([np.tile(2 * np.eye(3), (len(tensors), 1)), -np.eye(3)])
     rows = np.concatenate([tensors.reshape(-1, 3), tensors.sum(0)])

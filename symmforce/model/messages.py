@@ -1,5 +1,6 @@
 """A round of messages, in which an atom sees what the stage before has found out about its neighbours."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,6 +23,10 @@ LOUDEST = 2.0
 def limited(parts: Tensor) -> Tensor:
     """(atoms, orders, K) smoothly held below the norm `LOUDEST` over the orders, which rotations keep."""
     return parts * (1 + parts.square().sum(1, keepdim=True) / LOUDEST**2).rsqrt()
+
+
+def _deliver(messages: Tensor, senders: Tensor) -> Tensor:
+    return messages.index_select(0, senders)
 
 
 class Round(nn.Module):
@@ -54,6 +59,8 @@ class MessageStage:
     mixing: ElementMixing
     weights: Round
     fade: Tensor  # (pairs,) Å, the same for a pair in either order
+    # From a row for each sender and each edge's sender to a row for each edge. The heat current listens in.
+    deliver: Callable[[Tensor, Tensor], Tensor] = _deliver
 
     def __call__(self, batch: Batch, sites: Sites) -> Sites:
         density, features, context = self.receive(batch, sites)
@@ -69,9 +76,9 @@ class MessageStage:
         u, v, context = self._send(sites, coefficients)
         edges = Edges(batch.first, batch.pair, self.fade, self.sizes.cutoff, self.sizes.l_max)
         radial, harmonics = edge_factors(batch.vectors, self.weights.radial(self.mixing.own()), edges)
-        weight = (u.index_select(0, batch.neighbor) * harmonics[:, : u.shape[1], None]).sum(1)
+        weight = (self.deliver(u, batch.neighbor) * harmonics[:, : u.shape[1], None]).sum(1)
         density = batch.sum_by_center((radial * weight)[:, None] * harmonics[:, :, None])
-        passed_on = batch.sum_by_center(radial[:, None] * v.index_select(0, batch.neighbor))
+        passed_on = batch.sum_by_center(radial[:, None] * self.deliver(v, batch.neighbor))
         density = density + nn.functional.pad(passed_on, (0, 0, 1, density.shape[1] - u.shape[1]))
         return density, self.weights.invariants(density, coefficients), context
 

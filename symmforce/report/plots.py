@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from symmforce.data.batch import Neighborhoods
 from symmforce.data.frame import Frame
@@ -14,14 +12,13 @@ from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.metrics import Evaluated, force_errors, label_pairs
 from symmforce.labels import ENERGY, LABELS
 from symmforce.model.envelopes import envelope
+from symmforce.report.panels import COLUMNS, logarithmic, panels
 
 Sets = Mapping[str, Sequence[Evaluated]]  # by name: train, valid or test
 
 MAX_POINTS = 20_000  # in a scatter plot
 MAX_PAIRS = 9  # of elements, that get a panel
 SAMPLE_ATOMS = 20_000  # whose distances are shown
-COLUMNS = 3  # of panels
-PANEL = 3.6, 2.9  # inches
 DOTS: dict = {"linestyle": "", "marker": ".", "markersize": 4, "markeredgewidth": 0, "alpha": 0.6}
 
 
@@ -30,16 +27,16 @@ def learning_curves(history: Mapping[str, list]) -> Figure:
     for name, label in LABELS.items():
         if any(history.get(f"{name}_rmse", [])):
             curves[f"{name} RMSE, {label.error_unit}"] = {"valid": f"{name}_rmse"}
-    figure, panels = _panels(len(curves), 2 if len(curves) == 4 else COLUMNS)
-    for axes, (title, columns) in zip(panels, curves.items(), strict=True):
+    figure, boxes = panels(len(curves), 2 if len(curves) == 4 else COLUMNS)
+    for axes, (title, columns) in zip(boxes, curves.items(), strict=True):
         for name, column in columns.items():
             values = np.array(history[column], float)
             axes.plot(
                 history["epoch"], np.where(values > 0, values, np.nan), f"C{int(name == 'valid')}", label=name
             )
         axes.set(xlabel="epoch", ylabel=title)
-        _logarithmic(axes, "y")
-    panels[0].legend()
+        logarithmic(axes, "y")
+    boxes[0].legend()
     return figure
 
 
@@ -52,8 +49,8 @@ def parity(sets: Sets, offsets: Mapping[int, float]) -> Figure:
                 zero = np.mean([offsets[z] for z in frame.atoms.numbers]) if label == ENERGY.name else 0
                 points[label].setdefault(name, []).append(_in_value_unit(pair, label) - zero)
     shown = [label for label in LABELS if points[label]]
-    figure, panels = _panels(len(shown))
-    for axes, label in zip(panels, shown, strict=True):
+    figure, boxes = panels(len(shown))
+    for axes, label in zip(boxes, shown, strict=True):
         for name, parts in points[label].items():
             given, found = np.concatenate(parts, 1)
             kept = _thinned(abs(found - given))
@@ -61,7 +58,7 @@ def parity(sets: Sets, offsets: Mapping[int, float]) -> Figure:
         axes.axline((given[0], given[0]), slope=1, color="0.3", linewidth=0.6)
         unit = LABELS[label].value_unit
         axes.set(title=label, xlabel=f"label, {unit}", ylabel=f"model, {unit}")
-    panels[0].legend()
+    boxes[0].legend()
     return figure
 
 
@@ -70,7 +67,7 @@ def _in_value_unit(pair: tuple[np.ndarray, np.ndarray], label: str) -> np.ndarra
 
 
 def uncertainty(sets: Sets) -> Figure | None:
-    figure, (by_atom, by_frame) = _panels(2)
+    figure, (by_atom, by_frame) = panels(2)
     for color, (name, members) in enumerate(sets.items()):
         frames = [
             1000 * np.stack([outputs.uncertainty, force_errors(frame, outputs)]).clip(min=1e-4)
@@ -84,7 +81,7 @@ def uncertainty(sets: Sets) -> Figure | None:
     if not by_atom.lines:
         return None
     for axes, title in ((by_atom, "each atom"), (by_frame, "each frame's largest")):
-        _logarithmic(axes, "xy")
+        logarithmic(axes, "xy")
         axes.plot(*[axes.get_xlim()] * 2, color="0.3", linewidth=0.6, scalex=False)
         axes.set(title=title, xlabel="uncertainty, meV/Å", ylabel="force error, meV/Å")
     by_atom.legend()
@@ -105,9 +102,9 @@ def distances_by_pair(evaluator: Evaluator, frames: Sequence[Frame]) -> dict[int
 
 def dimers(evaluator: Evaluator, distances: Mapping[int, np.ndarray]) -> Figure:
     model = evaluator.model
-    figure, panels = _panels(len(distances))
+    figure, boxes = panels(len(distances))
     r = np.linspace(0.3, model.cutoff, 200)
-    for axes, (pair, seen) in zip(panels, distances.items(), strict=True):
+    for axes, (pair, seen) in zip(boxes, distances.items(), strict=True):
         (outputs,) = evaluator(
             [Neighborhoods.dimers(np.full(len(r), pair), r, len(model.numbers), evaluator.compute)]
         )
@@ -123,10 +120,10 @@ def dimers(evaluator: Evaluator, distances: Mapping[int, np.ndarray]) -> Figure:
 
 def radial_functions(evaluator: Evaluator, distances: Mapping[int, np.ndarray]) -> Figure:
     model = evaluator.model
-    figure, panels = _panels(len(distances))
+    figure, boxes = panels(len(distances))
     table, fade = model.radial(model.mixing.own()).cpu(), model.repulsion.fade.cpu()
     r = torch.linspace(0, model.cutoff, 200, dtype=table.dtype)[:, None]
-    for axes, (pair, seen) in zip(panels, distances.items(), strict=True):
+    for axes, (pair, seen) in zip(boxes, distances.items(), strict=True):
         weight, eta, centers = table[:, pair]
         curves = (weight * envelope(r, model.cutoff, fade[pair]) * (-eta * (r - centers) ** 2).exp()).numpy()
         counts, edges = np.histogram(seen, 80, (0, model.cutoff))
@@ -135,26 +132,6 @@ def radial_functions(evaluator: Evaluator, distances: Mapping[int, np.ndarray]) 
         center, neighbor = (model.elements[k] for k in divmod(pair, len(model.numbers)))
         axes.set(title=f"{neighbor} around {center}", xlabel="Å", xlim=(0, model.cutoff))
     return figure
-
-
-def _panels(count: int, columns: int = COLUMNS) -> tuple[Figure, list[Axes]]:
-    """Placed by hand, since matplotlib's own layouts would take longer than all the drawing."""
-    columns = min(count, columns)
-    rows = -(-count // columns)
-    width, height = PANEL
-    figure = Figure((columns * width, rows * height))
-    boxes = [((k % columns + 0.23) / columns, (rows - k // columns - 0.83) / rows) for k in range(count)]
-    return figure, [figure.add_axes((*corner, 0.73 / columns, 0.72 / rows)) for corner in boxes]
-
-
-def _logarithmic(axes: Axes, which: str) -> None:
-    for name in which:
-        axes.set(**{f"{name}scale": "log"})
-        axis = getattr(axes, f"{name}axis")
-        low, high = axis.get_view_interval()
-        axis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
-        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        axis.set_minor_formatter(NullFormatter())
 
 
 def _thinned(errors: np.ndarray) -> np.ndarray:

@@ -114,7 +114,9 @@ def _read(source: Source, plan: Plan, watch: Callable[[Frame], None] = lambda fr
     for line in describe_keys(frames):
         logger.info("%s", line)
     for file in dict.fromkeys(frame.file for frame in frames if is_from_md(frame.atoms, frame.energy)):
-        message = f"{file}: has frames from `symmforce md`, whose energies and forces are a model's own"
+        message = (
+            f"{file}: has frames from `symmforce md` or `relax`, whose energies and forces are a model's own"
+        )
         warnings.warn(message, DataWarning, stacklevel=2)
     kept = [
         frame for frame in frames if any(frame.weight_of(name) * plan.fit.weight_of(name) for name in labels)

@@ -1,16 +1,18 @@
 """The definition of a step, and the compiled forms against it."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from ase import units
-from helpers import alloy, random_model
+from helpers import MESH_ERROR, alloy, random_model
 
 from symmforce.backends import make_engine
-from symmforce.backends.integrator import Motion, random_normals, splitmix, take_step
+from symmforce.backends.integrator import Bath, Motion, random_normals, splitmix, take_step
 from symmforce.compute import Compute
 from symmforce.model.architecture import Architecture
+from symmforce.model.strain import strain_modes
 
 RADIAL_ONLY = Architecture(3.3, 2, 1, 0, 1, 0, 0, 3, 1, zbl=False)  # the least work for Triton's interpreter
 
@@ -36,19 +38,34 @@ def test_the_noise_depends_on_the_high_bits_of_the_seed_and_of_the_step():
     assert (random_normals(7, 2**32, 30) != usual).all()
 
 
-@pytest.mark.parametrize(("seed", "first_step"), [(7, 0), (2**63 - 1, 2**32 - 2)])
-def test_every_engine_takes_the_langevin_steps_of_the_definition(backend, device, seed, first_step):
-    model = random_model(RADIAL_ONLY, (29,))
+LANGEVIN = Bath(damping=0.8, thermal_energy=0.07, seed=7)
+RESCALING = LANGEVIN._replace(fixes_center=True, rescales=True, heating=0.01)
+
+
+@pytest.mark.parametrize(
+    ("bath", "first_step", "freedom", "charges"),
+    [
+        (LANGEVIN._replace(seed=2**63 - 1), 2**32 - 2, None, False),
+        (LANGEVIN._replace(fixes_center=True), 0, "axes", False),
+        (RESCALING, 5, "full", False),
+        (RESCALING, 0, "isotropic", True),
+    ],
+)
+def test_every_engine_takes_the_steps_of_the_definition(backend, device, bath, first_step, freedom, charges):
+    model = random_model(replace(RADIAL_ONLY, charges=charges), (29,))
     engine = make_engine(model, Compute.choose(device=device, dtype="float64", backend=backend))
     reference = make_engine(model, Compute.choose(device="cpu", dtype="float64", backend="reference"))
 
     def start():
         atoms = alloy(numbers=(29,), repeat=(1, 1, 1))[:3]
+        atoms.set_masses([63, 40, 90])
         free = np.ones((3, 3))
-        free[0, 1] = 0
-        return Motion(
-            atoms, 0.01 * free, reference(atoms), first_step, 3 * units.fs, free / 63, 0.8, 0.02 * free, seed
-        )
+        free[0, 1] = bath.fixes_center
+        modes = strain_modes(atoms.cell.array, atoms.pbc, freedom) if freedom else bath.modes
+        own = bath._replace(pressure=2.0, compliance=0.03, modes=modes)  # which outdates the list at once
+        inverse_mass = free / atoms.get_masses()[:, None]
+        velocities = free * np.random.default_rng(0).normal(0.01, 0.01, (3, 3))
+        return Motion(atoms, velocities, reference(atoms), first_step, 3 * units.fs, inverse_mass, own)
 
     expected, found = start(), start()
     for _ in range(3):
@@ -56,6 +73,11 @@ def test_every_engine_takes_the_langevin_steps_of_the_definition(backend, device
     engine.advance(found, 1)
     engine.advance(found, 2)
     assert found.step == first_step + 3
-    np.testing.assert_allclose(found.atoms.positions, expected.atoms.positions, rtol=0, atol=1e-12)
-    np.testing.assert_allclose(found.velocities, expected.velocities, rtol=0, atol=1e-12)
-    assert found.atoms.positions[0, 1] == start().atoms.positions[0, 1]
+    tolerance = {"rtol": 0, "atol": MESH_ERROR if charges else 1e-12}
+    np.testing.assert_allclose(found.atoms.positions, expected.atoms.positions, **tolerance)
+    np.testing.assert_allclose(found.atoms.cell, expected.atoms.cell, **tolerance)
+    np.testing.assert_allclose(found.velocities, expected.velocities, **tolerance)
+    np.testing.assert_allclose(
+        found.outputs.forces, expected.outputs.forces, rtol=0, atol=100 * tolerance["atol"]
+    )
+    assert (found.atoms.positions[0, 1] == start().atoms.positions[0, 1]) == (not bath.fixes_center)

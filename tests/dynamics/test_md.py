@@ -11,6 +11,7 @@ from helpers import alloy, labelled
 
 import symmforce
 from symmforce import DataWarning, InputError, SimulationError, SymmForceCalculator
+from symmforce.data.formats.writing import append_structure
 
 ENGINES = {"fused": {}, "plain": {"neighbor_list": "ase"}}
 
@@ -70,7 +71,7 @@ def test_the_thermostat_gives_the_canonical_mean_and_spread(run):
     run(output=None, steps=30_000, interval=15, temperature=500, friction=0.03, progress=samples.append)
     kelvin = np.array([sample.latest.temperature_K for sample in samples[20:]])
     assert kelvin.mean() == pytest.approx(500, rel=0.03)
-    assert kelvin.std() == pytest.approx(500 * np.sqrt(2 / 24), rel=0.08)
+    assert kelvin.std() == pytest.approx(500 * np.sqrt(2 / 21), rel=0.08)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -82,7 +83,7 @@ def test_friction_at_zero_kelvin_slows_a_free_atom_exponentially(run, engine):
 
 def test_nve_starts_at_the_temperature_with_no_drift(run):
     start = run(moving(), steps=0, temperature=300, ensemble="nve")
-    assert start.get_temperature() == pytest.approx(300)
+    assert start.get_kinetic_energy() == pytest.approx(21 / 2 * units.kB * 300)
     np.testing.assert_allclose(start.get_momenta().sum(0), 0, atol=1e-12)
 
 
@@ -119,7 +120,10 @@ def test_an_interruption_in_a_write_leaves_whole_frames(run, monkeypatch):
     monkeypatch.setattr("symmforce.dynamics.trajectory.append_structure", cut_short)
     with pytest.raises(KeyboardInterrupt):
         run(steps=20, resume=True)
-    assert [frame.info["step"] for frame in ase.io.read("run.xyz", ":")] == list(log()["step"]) == [0, 10]
+    assert [frame.info["step"] for frame in ase.io.read("run.xyz", ":")] == [0, 10]
+    monkeypatch.setattr("symmforce.dynamics.trajectory.append_structure", append_structure)
+    run(steps=30, resume=True)
+    assert list(log()["step"]) == [0, 10, 30]
 
 
 def test_no_file_of_the_users_is_touched(run, tmp_path):

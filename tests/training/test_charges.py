@@ -185,7 +185,7 @@ def test_the_engine_gives_the_uncertainty_of_the_definition(model):
 
 
 def test_a_resumed_simulation_keeps_its_field_and_its_charge(model, tmp_path):
-    options = {"timestep": 0.5, "electric_field": (0, 0.3, 0), "dtype": "float64"}
+    options = {"timestep": 0.5, "electric_field": (0, 0.3, 0), "dtype": "float64", "free_center": True}
     with pytest.warns(DataWarning, match="charge 1"):
         unbroken = symmforce.md(model, pair(0, charge=1), steps=40, **options)
         symmforce.md(model, pair(0, charge=1), tmp_path / "run.xyz", steps=20, **options)

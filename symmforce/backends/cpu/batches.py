@@ -54,6 +54,12 @@ class FusedModel(BoundModel):
         outputs, novelty = self.evaluate(*self._prepare(batch), wants_novelty=True)
         return outputs.map(torch.from_numpy), torch.from_numpy(novelty)
 
+    def edge_gradients(self, batch: Batch) -> Tensor:
+        inputs, _ = self._prepare(batch)
+        vectors_bar = np.zeros_like(inputs.vectors)
+        self.evaluate_sites(inputs, vectors_bar)
+        return torch.from_numpy(vectors_bar)
+
     def with_pullback(
         self, batch: Batch, meanwhile: Meanwhile = None
     ) -> tuple[Outputs[np.ndarray], Pullback]:

@@ -47,9 +47,9 @@ class EngineCharges:
         self._born_charges: np.ndarray | None = None
         self._electrostatics: Electrostatics | None = None
 
-    def before(self, kind_of_pass: int) -> None:
+    def before(self, kind_of_pass: int, has_barostat: bool) -> None:
         """Write the cotangents that the pass pulls back."""
-        # The loop has moved the atoms in place, so the structures must drop what they have cached.
+        # The loop has moved the atoms and the cell in place, so what was cached of them is stale.
         sharing = Sharing(replace(self._structures), self._readouts.astype(float))
         if kind_of_pass == BORN_PASS:
             self._born = BornCharges(self._head, sharing)
@@ -60,6 +60,8 @@ class EngineCharges:
         self._electrostatics = Electrostatics(self._head, sharing, self._meshes)
         self._readouts_bar[:] = self._electrostatics.readouts_bar
         self.buffers.forces[:] = self._electrostatics.forces
+        if has_barostat:
+            self.buffers.strain_gradient[:] = self._electrostatics.strain_gradients.sum(0)
         if self.has_born_pass:
             self._born_charges = self._born.from_moments(self.buffers.moments)
             if self._structures.has_periodic_field:
@@ -73,4 +75,4 @@ class EngineCharges:
 
     def _make_room(self, atoms: int) -> None:
         self._readouts, self._readouts_bar = np.zeros((2, atoms, READOUTS), self._meshes.dtype)
-        self.buffers = ChargeBuffers(np.zeros((atoms, 3)), np.zeros((atoms, 4, 3)))
+        self.buffers = ChargeBuffers(np.zeros((atoms, 3)), np.zeros(6), np.zeros((atoms, 4, 3)))

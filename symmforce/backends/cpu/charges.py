@@ -4,13 +4,14 @@ A name that ends in `_bar` is a cotangent: the derivative, in that quantity, of 
 """
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from symmforce.backends.cpu.coulomb import CoulombSum, Meshes, Structures
-from symmforce.backends.cpu.kernels.forces import TENSOR
 from symmforce.model.charges import LOG_SOFTNESS, RAW, RESPONSE, ChargeHead
-from symmforce.model.outputs import VOIGT_COLUMNS, VOIGT_ROWS, Outputs
+from symmforce.model.outputs import Outputs
+from symmforce.model.strain import as_matrix, as_voigt
 
 # f(x + i·STEP·v) = f(x) + i·STEP·f'(x)·v to all digits, so complex numbers serve as dual numbers.
 STEP = 1e-30
@@ -66,14 +67,19 @@ class Electrostatics:
         seeds = np.ones(len(sharing.charges))
         self.readouts_bar = sharing.pull_back_energy(self._sum.potentials + self._applied, seeds)
 
+    @cached_property
+    def strain_gradients(self) -> np.ndarray:
+        """(frames, 6) eV, at fixed charges."""
+        strain = self._sum.strain_gradients(self.forces)
+        return as_voigt(strain + strain.transpose(0, 2, 1)) / 2
+
     def complete(self, outputs: Outputs[np.ndarray]) -> Outputs[np.ndarray]:
         """The kernels' outputs with all that the charges add, but for the forces."""
         sharing, structures = self.sharing, self.structures
         energies = sharing.charges * (self._sum.potentials / 2 + self._applied)
         energies += np.einsum("ik,ik->i", sharing.readouts[:, RESPONSE:], sharing.powers)
         energies += structures.mean_share(structures.states @ self._head.state_energies.numpy())
-        strain = self._sum.strain_gradients(self.forces)
-        strain = (strain[:, VOIGT_ROWS, VOIGT_COLUMNS] + strain[:, VOIGT_COLUMNS, VOIGT_ROWS]) / 2
+        strain = self.strain_gradients
         is_by_atom = len(outputs.strain_gradients) == len(energies)
         strain = outputs.strain_gradients + (structures.mean_share(strain) if is_by_atom else strain.sum(0))
         return replace(
@@ -91,7 +97,7 @@ class Electrostatics:
             raise RuntimeError("the fused kernels give no gradient in the weights under an electric field")
         assert cotangents.dipoles is not None
         moved = Sharing(structures, self.sharing.readouts + 1j * STEP * tangents)
-        strains = (structures.by_frame(cotangents.strain_gradients) / structures.sizes[:, None])[:, TENSOR]
+        strains = as_matrix(structures.by_frame(cotangents.strain_gradients) / structures.sizes[:, None])
         strains *= (1 + np.eye(3)) / 2
         # A site has half of the energy of each of its pairs, so its cotangent acts on both ends.
         sources = moved.charges.imag / STEP + cotangents.energies * charges / 2

@@ -15,7 +15,7 @@ from symmforce.backends.cpu.compiler.kernel import Call
 from symmforce.backends.cpu.coulomb import Meshes
 from symmforce.backends.cpu.kernels.sites import SiteForm, born_passes, passes
 from symmforce.backends.cpu.loops import dynamics
-from symmforce.backends.cpu.loops.dynamics import AWAITS_FORCES, NEXT_PASS, STEP, Geometry, Integration
+from symmforce.backends.cpu.loops.integrator import AWAITS_FORCES, NEXT_PASS, STEP, Integration
 from symmforce.backends.cpu.loops.tiles import (
     BORN_PASS,
     FIRST_PULLBACK,
@@ -31,7 +31,7 @@ from symmforce.backends.cpu.loops.tiles import (
 )
 from symmforce.backends.cpu.passes import Passes
 from symmforce.backends.cpu.verlet_list import CpuVerletList
-from symmforce.backends.integrator import MAX_MOVE, Motion
+from symmforce.backends.integrator import Motion
 from symmforce.backends.interface import Engine
 from symmforce.backends.totals import Totals
 from symmforce.compute import Compute
@@ -43,7 +43,7 @@ from symmforce.model.uncertainty import UncertaintyFormula
 from symmforce.threads import in_parallel
 
 BUFFERS_PER_THREAD = 4  # tiles that a thread may finish before the main thread has added them up
-NO_CHARGES = ChargeBuffers(np.zeros((0, 3)), np.zeros((0, 4, 3)))
+NO_CHARGES = ChargeBuffers(np.zeros((0, 3)), np.zeros(6), np.zeros((0, 4, 3)))
 
 
 class _Setup(NamedTuple):
@@ -77,8 +77,7 @@ class CpuEngine(Engine):
         )
         self._setup: _Setup | None = None
         self._loop: Callable | None = None
-        nothing = np.zeros((0, 3))
-        self._at_rest = Integration(nothing, nothing, nothing, np.zeros(3, np.int64), 0, 0.0, 1.0, 0.0, 0)
+        self._at_rest = Integration.at_rest()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, perhaps in another process, finds the kernel and makes its list anew."""
@@ -92,17 +91,7 @@ class CpuEngine(Engine):
 
     def advance(self, motion: Motion, steps: int) -> None:
         motion.velocities = _for_kernel(motion.velocities)
-        integration = Integration(
-            velocities=motion.velocities,
-            inverse_mass=_for_kernel(motion.inverse_mass),
-            noise=_for_kernel(motion.noise),
-            progress=np.array([motion.step, 0, 0], np.int64),
-            last_step=motion.step + steps,
-            timestep=float(motion.timestep),
-            damping=float(motion.damping),
-            max_move=MAX_MOVE,
-            seed=motion.seed,
-        )
+        integration = Integration.of(motion, steps)
         totals = _totals(_for_kernel(motion.outputs.forces).copy(), stresses=False)
         outputs = self._run(motion.atoms, "the structure", totals, integration)
         if integration.progress[STEP] > motion.step:
@@ -114,22 +103,20 @@ class CpuEngine(Engine):
     ) -> Outputs:
         """Call the kernel, and call it again with a new list whenever the atoms have outrun the old one."""
         positions = atoms.arrays["positions"] = _for_kernel(atoms.positions)
+        cell = atoms.cell.array = _for_kernel(atoms.cell.array)
         uncertainty = np.zeros(len(positions) if len(self._formula.sparsest) else 0)
-        progress = integration.progress
+        progress, has_barostat = integration.progress, len(integration.bath.modes) > 0
         if self._charges:
             if not self._charges.has_room_for(atoms):
                 self._setup = None  # Its calls point to the charges' arrays.
             self._charges.begin(atoms, location, self.electric_field, born)
         while True:
             if (setup := self._setup) and setup.verlet.is_for(atoms):
-                geometry = Geometry(
-                    positions, _for_kernel(atoms.cell.array), *setup.verlet.allowed_motion(atoms)
-                )
                 shared = self._shared_state(setup)
-                arguments = totals, shared, geometry, integration, self._formula, uncertainty
+                arguments = totals, shared, positions, cell, integration, self._formula, uncertainty
                 closest = self._call_loop(setup, *arguments)
                 while self._charges and progress[NEXT_PASS] and closest >= MIN_DISTANCE**2:
-                    self._charges.before(shared.calls[progress[NEXT_PASS], KIND])
+                    self._charges.before(shared.calls[progress[NEXT_PASS], KIND], has_barostat)
                     closest = self._call_loop(setup, *arguments)
                 if not progress[AWAITS_FORCES] or progress[NEXT_PASS]:
                     break

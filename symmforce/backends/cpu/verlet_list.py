@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 from ase import Atoms
 
-from symmforce.backends.cpu.loops.verlet import Candidates, Points, search
-from symmforce.backends.verlet import SKIN, allowed_motion, periodic_points
+from symmforce.backends.cpu.loops.verlet import Built, Candidates, Points, search
+from symmforce.backends.verlet import SKIN, inverse_cell, periodic_points
 from symmforce.data.batch import element_indices
 from symmforce.data.geometry import check_structure
 from symmforce.data.neighbors import compact_cell, refuse_crowding, too_crowded
 from symmforce.limits import MAX_COORDINATE, MAX_NEIGHBORS
 
 SMALL_MOLECULE = 64  # A molecule of up to this many atoms lists every pair,
-SMALL_MOLECULE_MOTION = 1e3  # and its list then holds until an atom has moved this many Å.
+SMALL_MOLECULE_SKIN = 2e3  # and its list then holds as one with a skin of this many Å would.
 SORTED_RUN = (
     2048  # This many atoms near each other are sorted by element, so that the kernels' blocks are full.
 )
@@ -28,13 +28,14 @@ class CpuVerletList:
         check_structure(atoms, location)
         refuse_crowding(*compact_cell(atoms), atoms.pbc, cutoff, location)
         self._signature = _signature(atoms)
-        self._cell = atoms.cell.array.copy()
-        self._cutoff = cutoff
-        self._has_every_pair = len(atoms) <= SMALL_MOLECULE and not atoms.pbc.any()
-        reach = 4 * MAX_COORDINATE if self._has_every_pair else cutoff + SKIN
+        cell = atoms.cell.array.copy()
+        has_every_pair = len(atoms) <= SMALL_MOLECULE and not atoms.pbc.any()
+        reach = 4 * MAX_COORDINATE if has_every_pair else cutoff + SKIN
+        skin = SMALL_MOLECULE_SKIN if has_every_pair else SKIN
+        built = Built(atoms.positions.copy(), cell, inverse_cell(cell, atoms.pbc), skin, np.empty((3, 3)))
 
-        owner, shift = periodic_points(atoms.positions, self._cell, atoms.pbc, reach)
-        position = atoms.positions[owner] + shift @ self._cell
+        owner, shift = periodic_points(atoms.positions, cell, atoms.pbc, reach)
+        position = atoms.positions[owner] + shift @ cell
         bins, shape = _bins(position, reach)
         order = np.argsort(bins, kind="stable")
         owner, shift, position, bins = owner[order], shift[order], position[order], bins[order]
@@ -49,9 +50,7 @@ class CpuVerletList:
         bin_starts = np.concatenate([[0], np.bincount(bins, minlength=shape.prod()).cumsum()])
         capacity = FIRST_CAPACITY * len(atoms)
         while True:
-            self.candidates = Candidates(
-                center, first, np.empty(capacity + 1, np.uint32), atoms.positions.copy()
-            )
+            self.candidates = Candidates(center, first, np.empty(capacity + 1, np.uint32), built)
             found = search(self.candidates, position, bins, bin_starts, tuple(shape), reach)
             self.most_candidates = int(np.diff(first).max(initial=0))
             if self.most_candidates > MAX_NEIGHBORS * (1 + SKIN / cutoff) ** 3:
@@ -61,13 +60,8 @@ class CpuVerletList:
             capacity = found
 
     def is_for(self, atoms: Atoms) -> bool:
-        """Whether the elements and the periodicity are the same. The kernel checks the positions."""
+        """Whether the elements and the periodicity are the same. The kernel checks the rest."""
         return _signature(atoms) == self._signature
-
-    def allowed_motion(self, atoms: Atoms) -> tuple[np.ndarray, float]:
-        """`verlet.allowed_motion` for the present cell."""
-        deformation, distance = allowed_motion(self._cell, atoms.cell.array, atoms.pbc, self._cutoff)
-        return deformation, SMALL_MOLECULE_MOTION if self._has_every_pair and distance > 0 else distance
 
     def closest_atoms(self) -> tuple[int, int]:
         """The two atoms that were closest in the last force call."""

@@ -1,16 +1,15 @@
 """The GPU engine, which also runs in Triton's interpreter."""
 
-import math
-from functools import partial
-
 import numpy as np
 import torch
 from ase import Atoms
 from torch import Tensor
 
+from symmforce.backends.gpu.integrator import GpuIntegrator
 from symmforce.backends.gpu.pipeline import Pipeline
-from symmforce.backends.gpu.verlet_list import GpuVerletList, atom_order
-from symmforce.backends.integrator import MAX_MOVE, Motion
+from symmforce.backends.gpu.transfer import download, upload
+from symmforce.backends.gpu.verlet_list import Box, GpuVerletList, atom_order
+from symmforce.backends.integrator import Motion
 from symmforce.backends.interface import Engine
 from symmforce.backends.totals import Totals, to_outputs
 from symmforce.compute import Compute
@@ -19,15 +18,15 @@ from symmforce.data.geometry import check_structure
 from symmforce.data.neighbors import coincident, compact_cell, refuse_crowding, too_crowded
 from symmforce.model.definition import Model
 from symmforce.model.outputs import Outputs
-from symmforce.triton_kernels.dynamics import drift_kernel, kick_kernel
-from symmforce.triton_kernels.launchers import FUSION
-from symmforce.triton_kernels.status import COINCIDENT, CROWDED, STALE, TOO_FAST, WORDS
+from symmforce.triton_kernels.status import COINCIDENT, CROWDED, HALTED, MOVES, STALE, TOO_FAST, WORDS
 
-ATOMS = 64  # in a program of the integrator's kernels
+# The host looks at the status after a burst of steps. Those after a stale list are wasted, so a burst has at
+# most so many steps, and takes at most about so many atoms through a step.
+LONGEST_BURST, BURST_ATOMS = 16, 100_000
 
 
 class GpuEngine(Engine):
-    """A call makes one copy each way while its list holds. A step of `advance` reads only the status words.
+    """A call makes one copy each way while its list holds. `advance` reads the status once in a burst.
 
     `builds` counts the Verlet lists made so far.
     """
@@ -54,15 +53,15 @@ class GpuEngine(Engine):
             self._status.zero_()
             if self._verlet is not None and (box := self._verlet.box(atoms)) is not None:
                 # The list most likely holds, so we learn whether it did together with the results.
-                positions, device_box = self._upload(atoms.positions, box)
-                self._verlet.move_points(positions, device_box, self._status)
+                positions, *parts = upload([atoms.positions, *box], self.device)
+                self._verlet.move_points(positions, Box(*parts), self._status)
                 self._pipeline(self._verlet, self._totals, self._status, stresses)
                 outputs, status = self._download(stresses)
                 if not status[STALE]:
                     self._raise_if_refused(status, location)
                     return outputs
             else:
-                (positions,) = self._upload(atoms.positions)
+                (positions,) = upload([atoms.positions], self.device)
             refuse_crowding(*compact_cell(atoms), atoms.pbc, self.cutoff, location)
             self._pipeline(self._build(positions, atoms), self._totals, self._status, stresses)
             outputs, status = self._download(stresses)
@@ -76,56 +75,60 @@ class GpuEngine(Engine):
             motion.step += steps
             return
         with torch.cuda.device_of(self._status):
-            taken, positions, velocities = self._integrate(motion, steps)
+            integrator = GpuIntegrator(motion, self._totals, self._status.zero_())
+            taken, box = self._integrate(integrator, motion, steps)
             if not taken:
                 return
-            outputs, status, *state = self._download(False, positions, velocities)
-        self._raise_if_refused(status, f"step {motion.step + taken}")
-        atoms.positions[:], motion.velocities[:] = state
+            positions, velocities, *_ = integrator.particles
+            outputs, _, *state = self._download(False, positions, velocities, box.cell)
+        atoms.positions[:], motion.velocities[:], atoms.cell[:] = state
         motion.outputs = outputs
         motion.step += taken
 
-    def _integrate(self, motion: Motion, steps: int) -> tuple[int, Tensor, Tensor]:
-        """The number of steps taken, and the positions and velocities after them."""
-        atoms = motion.atoms
-        status = self._status.zero_()
-        per_atom = (
-            atoms.positions,
-            motion.velocities,
-            motion.outputs.forces,
-            motion.inverse_mass,
-            motion.noise,
-        )
-        positions, velocities, given_forces, inverse_mass, noise, settings = self._upload(
-            *per_atom, np.array([motion.timestep, motion.damping, MAX_MOVE])
-        )
-        forces = self._totals.forces.copy_(given_forces)
-        verlet = self._verlet
-        if verlet is None or verlet.box(atoms) is None:
-            refuse_crowding(*compact_cell(atoms), atoms.pbc, self.cutoff, f"step {motion.step}")
-            verlet = self._build(positions, atoms)
-        box = positions.new_tensor(verlet.box(atoms))
-        grid = (math.ceil(len(atoms) / ATOMS),)
-        shared = {"atoms": len(atoms), "ATOMS": ATOMS, **FUSION}
-        state = velocities, forces, inverse_mass, settings, status
-        kick = partial(kick_kernel[grid], *state, **shared)
-        drift = partial(drift_kernel[grid], positions, *state, noise, seed=int(motion.seed), **shared)
-
-        kick(closing=0)
-        for taken in range(steps):
-            drift(step=int(motion.step) + taken)
-            verlet.move_points(positions, box, status)
-            words = status.cpu().numpy()  # This is the one wait in a step.
+    def _integrate(self, integrator: GpuIntegrator, motion: Motion, steps: int) -> tuple[int, Box[Tensor]]:
+        """The number of steps taken, and the box after them."""
+        status, positions = self._status, integrator.particles.positions
+        frame = Atoms(cell=motion.atoms.cell, pbc=motion.atoms.pbc)  # It follows the device's cell.
+        if self._verlet is None or self._verlet.box(frame) is None:
+            refuse_crowding(*compact_cell(motion.atoms), frame.pbc, self.cutoff, f"step {motion.step}")
+            self._build(positions, frame)
+        box = self._box(frame)
+        burst = min(max(BURST_ATOMS // len(positions), 1), LONGEST_BURST)
+        integrator.kick(closing=False)
+        taken = 0
+        while taken < steps:
+            for step in range(taken, min(taken + burst, steps)):
+                integrator.drift(box)
+                self._list.move_points(positions, box, status)
+                self._close_step(integrator, is_last=step == steps - 1)
+            words, frame.cell[:] = download([status, box.cell])
+            before, taken = taken, int(words[MOVES])
+            if words[STALE] and not words[TOO_FAST]:
+                location = f"step {motion.step + taken}"
+                check_structure(frame, location)
+                refuse_crowding(*compact_cell(frame), frame.pbc, self.cutoff, location)
+                self._build(positions, frame)
+                box = self._box(frame)
+                self._close_step(integrator, is_last=taken == steps)
+                (words,) = download([status])
             self._raise_if_refused(words, f"step {motion.step + taken}")
-            if words[TOO_FAST]:
-                return taken, positions, velocities
-            if words[STALE]:
-                del verlet  # The new list may need its memory.
-                verlet = self._build(positions, atoms)
-                box = positions.new_tensor(verlet.box(atoms))
-            self._pipeline(verlet, self._totals, status, stresses=False, novelty=taken == steps - 1)
-            kick(closing=1)
-        return max(steps, 0), positions, velocities
+            if words[TOO_FAST] or taken == before:
+                break
+        return taken, box
+
+    def _close_step(self, integrator: GpuIntegrator, is_last: bool) -> None:
+        self._pipeline(self._list, self._totals, self._status, stresses=False, novelty=is_last)
+        integrator.kick(closing=True)
+
+    @property
+    def _list(self) -> GpuVerletList:
+        assert self._verlet is not None
+        return self._verlet
+
+    def _box(self, frame: Atoms) -> Box[Tensor]:
+        box = self._list.box(frame)
+        assert box is not None
+        return Box(*upload(box, self.device))
 
     def _prepare(self, atoms: Atoms, location: str) -> None:
         """Check a structure, and allocate anew if its elements are not those of the last one."""
@@ -144,20 +147,10 @@ class GpuEngine(Engine):
         self._verlet = None  # This frees its memory, and leaves nothing half made if the build fails.
         verlet = GpuVerletList(positions, atoms, self._order, self._device_element, self.cutoff)
         self._pipeline.reserve(verlet)
-        self._status.zero_()
+        self._status[: HALTED.value + 1] = 0
         self._verlet = verlet
         self.builds += 1
         return verlet
-
-    def _upload(self, *arrays: np.ndarray) -> list[Tensor]:
-        """Send arrays in one copy. Each starts at a multiple of 16 bytes, or Triton would compile again."""
-        starts = np.cumsum([0, *(array.size + array.size % 2 for array in arrays)]).tolist()
-        packed = torch.empty(starts[-1], dtype=torch.float64, pin_memory=self.device.type == "cuda")
-        spans = [slice(start, start + array.size) for start, array in zip(starts, arrays, strict=False)]
-        for span, array in zip(spans, arrays, strict=True):
-            packed.numpy()[span] = array.ravel()
-        packed = packed.to(self.device, non_blocking=True)
-        return [packed[span].view(array.shape) for span, array in zip(spans, arrays, strict=True)]
 
     def _download(self, stresses: bool, *others: Tensor) -> tuple:
         """The outputs, the status words and any other tensors, in one copy to the host."""
@@ -166,10 +159,7 @@ class GpuEngine(Engine):
             totals = totals._replace(strain_gradients=totals.strain_gradients.sum(0, keepdim=True))
         if not self._formula:
             totals = totals._replace(novelty_sums=totals.novelty_sums[:0])
-        tensors = *totals, self._status, *others
-        packed = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
-        parts = packed.split([tensor.numel() for tensor in tensors])
-        arrays = [part.view(tensor.shape).numpy() for part, tensor in zip(parts, tensors, strict=True)]
+        arrays = download([*totals, self._status, *others])
         outputs = to_outputs(Totals(*arrays[: len(totals)]), self._formula, self._element)
         return outputs, *arrays[len(totals) :]
 

@@ -2,13 +2,15 @@
 
 import math
 from itertools import product
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
 from ase import Atoms
 from torch import Tensor
 
-from symmforce.backends.verlet import SKIN, allowed_motion, periodic_points
+from symmforce.backends.verlet import SKIN, allowed_motion, inverse_cell, periodic_points
+from symmforce.model.density import Array
 from symmforce.triton_kernels.launchers import FUSION
 from symmforce.triton_kernels.layout import BLOCK
 from symmforce.triton_kernels.neighbors import move_kernel, search_kernel
@@ -18,6 +20,17 @@ POINTS = 256  # in a program of the kernel that moves them
 # A bin's key is linear in its three indices, so no grid is stored and empty space costs nothing. Bins that
 # share a key lie far apart, and merely add candidates.
 KEY_STRIDES = 2**32, 2**16, 1
+
+
+class Box(NamedTuple, Generic[Array]):
+    """The present cell, with the results and then the arguments of `verlet.allowed_motion` for it."""
+
+    cell: Array
+    deformation: Array
+    allowed: Array
+    built: Array
+    inverse: Array
+    ranges: Array  # the cutoff and the skin
 
 
 def atom_order(element: np.ndarray) -> np.ndarray:
@@ -42,6 +55,7 @@ class GpuVerletList:
         self.anchors = positions.clone()
         self.cell = atoms.cell.array.copy()
         self.pbc = atoms.pbc.copy()
+        self._inverse = inverse_cell(self.cell, self.pbc)
         owners, shifts = periodic_points(positions, self.cell, self.pbc, cutoff + SKIN)
         points = positions[owners] + shifts @ positions.new_tensor(self.cell)
         bins = (points / (cutoff + SKIN)).floor().long()
@@ -70,14 +84,20 @@ class GpuVerletList:
         launch(None, neighbors, first, *candidates, True, BLOCK, SLOTS, num_warps=8, **FUSION)
         return first, neighbors, most
 
-    def box(self, atoms: Atoms) -> np.ndarray | None:
-        """What `move_points` needs to know of the present cell, or None if that alone outdates the list."""
+    def box(self, atoms: Atoms) -> Box[np.ndarray] | None:
+        """For the present cell, or None if that alone outdates the list."""
         if not np.array_equal(atoms.pbc, self.pbc):
             return None
-        deformation, allowed = allowed_motion(self.cell, atoms.cell.array, self.pbc, self.cutoff)
-        return np.concatenate([atoms.cell.array, deformation, allowed], axis=None) if allowed > 0 else None
+        cell, deformation = atoms.cell.array, np.empty((3, 3))
+        allowed = allowed_motion(deformation, self.cell, self._inverse, cell, self.cutoff, SKIN)
+        ranges = np.array([self.cutoff, SKIN])
+        return (
+            Box(cell, deformation, np.array(allowed), self.cell, self._inverse, ranges)
+            if allowed > 0
+            else None
+        )
 
-    def move_points(self, positions: Tensor, box: Tensor, status: Tensor) -> None:
+    def move_points(self, positions: Tensor, box: Box[Tensor], status: Tensor) -> None:
         """Move the points with their atoms, and note in `status` if the list no longer holds."""
         count = len(self.points)
         images = self.anchors, self.owners, self.shifts

@@ -29,6 +29,10 @@ from symmforce.limits import MAX_ATOMS
 _LINES_AT_ONCE = 8192  # bounds the text held in memory, however large a frame is or claims to be
 
 
+class CutOffError(InputError):
+    """The file ends inside a frame."""
+
+
 def read_extxyz(path: str) -> Iterator[Atoms]:
     """Every frame, with each field under its own key in `info` or `arrays`."""
     last, count = None, 0  # A frame is held back, since its cell may follow it.
@@ -103,7 +107,7 @@ def _read_frame(lines: Iterator[NumberedLine], count: int, path: str, frame: int
 
 
 def _cut_off(path: str, frame: int, found: int, count: int) -> InputError:
-    return InputError(
+    return CutOffError(
         f"{path}, frame {frame}: the file is cut off; the frame has {found} of its {count} atoms"
     )
 

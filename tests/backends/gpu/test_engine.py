@@ -20,7 +20,7 @@ pytest.importorskip("triton", reason="Triton is not installed; it exists for Lin
 from symmforce import InputError
 from symmforce.backends.gpu import pipeline
 from symmforce.backends.gpu.engine import GpuEngine
-from symmforce.backends.integrator import MAX_MOVE, Motion
+from symmforce.backends.integrator import MAX_MOVE, Bath, Motion
 from symmforce.backends.verlet import SKIN
 from symmforce.compute import Compute
 from symmforce.model.architecture import PRESETS, Architecture, choose_architecture
@@ -70,10 +70,10 @@ def assert_right(result, model, atoms, tolerance=1e-10):
         np.testing.assert_allclose(got, wanted, atol=tolerance * (1 + abs(wanted).max()), rtol=0)
 
 
-def motion_of(atoms, result, velocities, timestep=units.fs, damping=1.0, noise=0.0, seed=0):
+def motion_of(atoms, result, velocities, timestep=units.fs, damping=1.0):
     ones = np.ones((len(atoms), 3))
     inverse_mass = ones / atoms.get_masses()[:, None]
-    return Motion(atoms, velocities * ones, result, 0, timestep, inverse_mass, damping, noise * ones, seed)
+    return Motion(atoms, velocities * ones, result, 0, timestep, inverse_mass, Bath(damping=damping))
 
 
 @settings(max_examples=6)

@@ -9,7 +9,7 @@ from helpers import ROOT
 pytest.importorskip("triton", reason="Triton is not installed; it exists for Linux only")
 
 CASES = {"balanced,1,90,float32": "sm_90", "fast,3,80,float64": "sm_80"}
-KERNELS = "search", "move", "edges", "density", "network", "forces", "novelty", "kick", "drift"
+KERNELS = "search", "move", "edges", "density", "network", "forces", "novelty", "kick", "bath", "drift"
 
 
 def test_every_kernel_compiles_without_spilling_registers():

@@ -9,9 +9,9 @@ from symmforce.backends.cpu.compiler.kernel import Array, Declarations, Work
 from symmforce.backends.cpu.compiler.lanes import dot, picked, zeros
 from symmforce.backends.cpu.compiler.tracing import Integer, Variable, loop
 from symmforce.model.outputs import VOIGT_COLUMNS, VOIGT_ROWS
+from symmforce.model.strain import VOIGT_INDEX
 
 AXES, VOIGT = Span(0, 3), Span(0, 6)
-TENSOR = (0, 5, 4), (5, 1, 3), (4, 3, 2)  # the Voigt index of each entry
 
 
 class ForceForm(NamedTuple):
@@ -51,6 +51,9 @@ def spread_forces(given: Any, i: Integer) -> None:
         # Each entry on the diagonal counts twice.
         diagonal = picked(strain_bar, range(3)), vectors[edge, AXES]
         product = dot(
-            [diagonal, *((picked(strain_bar, TENSOR[axis]), vectors[edge, axis]) for axis in range(3))]
+            [
+                diagonal,
+                *((picked(strain_bar, VOIGT_INDEX[axis].tolist()), vectors[edge, axis]) for axis in range(3)),
+            ]
         )
         tangents[edge, AXES] = given.forces_bar[i, AXES] - given.forces_bar[j, AXES] + 0.25 * product

@@ -19,6 +19,7 @@ _PACKAGE = Path(__file__).parents[3]
 _ELSEWHERE = (
     "backends/integrator.py",
     "backends/totals.py",
+    "backends/verlet.py",
     "backends/cpu/kernels/mlp.py",
     "model/uncertainty.py",
 )

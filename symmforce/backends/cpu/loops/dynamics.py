@@ -3,12 +3,18 @@
 A step is `integrator.take_step`.
 """
 
-import math
-from typing import NamedTuple
-
 import numpy as np
 
 from symmforce.backends.cpu.loops.compiling import kernel, subroutine
+from symmforce.backends.cpu.loops.integrator import (
+    AWAITS_FORCES,
+    NEXT_PASS,
+    STEP,
+    Integration,
+    drift,
+    kick,
+    moves_are_small,
+)
 from symmforce.backends.cpu.loops.intrinsics import atomic_load, atomic_store, yield_core
 from symmforce.backends.cpu.loops.tiles import (
     FINISHED,
@@ -25,45 +31,18 @@ from symmforce.backends.cpu.loops.tiles import (
     tile_count,
 )
 from symmforce.backends.cpu.loops.verlet import fold_points, move_points, still_holds
-from symmforce.backends.integrator import splitmix
 from symmforce.backends.totals import Totals
 from symmforce.model.uncertainty import UncertaintyFormula, uncertainty_from
 
-# The entries of `Integration.progress`.
-STEP = 0
-AWAITS_FORCES = 1  # 1 if that step's atoms have moved, but their forces are still to come
-NEXT_PASS = 2  # above 0 while the loop has paused before that pass, for the host to sum over the charges
-
-_splitmix = subroutine(splitmix)
 _uncertainty_from = subroutine(uncertainty_from)
-
-
-class Geometry(NamedTuple):
-    positions: np.ndarray  # (atoms, 3)
-    cell: np.ndarray  # (3, 3)
-    deformation: np.ndarray  # This and the next are `verlet.allowed_motion`.
-    allowed_distance: float
-
-
-class Integration(NamedTuple):
-    """`Motion` as the kernel takes it. A lone force call is the second half of a step, with no velocities."""
-
-    velocities: np.ndarray
-    inverse_mass: np.ndarray
-    noise: np.ndarray
-    progress: np.ndarray
-    last_step: int
-    timestep: float
-    damping: float
-    max_move: float
-    seed: int
 
 
 @kernel
 def run(
     totals: Totals,
     shared: SharedState,
-    geometry: Geometry,
+    positions: np.ndarray,
+    cell: np.ndarray,
     motion: Integration,
     formula: UncertaintyFormula,
     uncertainty: np.ndarray,
@@ -80,12 +59,9 @@ def run(
     while is_main:
         if progress[AWAITS_FORCES]:
             if not progress[NEXT_PASS]:
-                built = shared.candidates.built_at
-                if not still_holds(
-                    built, geometry.positions, geometry.deformation, geometry.allowed_distance
-                ):
+                if not still_holds(shared.candidates.built, positions, cell, shared.cutoff):
                     break
-                move_points(shared.points, geometry.positions, geometry.cell)
+                move_points(shared.points, positions, cell)
             wants_novelty = len(uncertainty) > 0 and progress[STEP] >= motion.last_step
             for index in range(progress[NEXT_PASS], pass_count(shared)):
                 counters[PASS] = index
@@ -111,12 +87,15 @@ def run(
                     totals.forces[i, axis] += shared.charges.forces[i, axis]
             if counters[WANTS_NOVELTY]:
                 _write_uncertainty(uncertainty, totals.novelty_sums, shared, formula)
-            _kick(motion, totals.forces)
+            for component in range(6):
+                of_charges = shared.charges.strain_gradient[component]
+                motion.strain_gradient[component] = totals.strain_gradients[0, component] + of_charges
+            kick(motion, totals.forces)
             progress[AWAITS_FORCES] = 0
-        if progress[STEP] >= motion.last_step or not _moves_are_small(motion, totals.forces):
+        if progress[STEP] >= motion.last_step or not moves_are_small(motion, totals.forces):
             break
-        _kick(motion, totals.forces)
-        _drift(motion, geometry.positions)
+        kick(motion, totals.forces)
+        drift(motion, positions, cell)
         progress[STEP] += 1
         progress[AWAITS_FORCES] = 1
     if is_main:
@@ -134,46 +113,3 @@ def _write_uncertainty(
     for point in shared.candidates.center:
         atom, element = shared.points.owner[point], shared.points.element[point]
         uncertainty[atom] = _uncertainty_from(sums[atom], formula.sparsest[element], formula.slope)
-
-
-@subroutine
-def _kick(motion: Integration, forces: np.ndarray) -> None:
-    for i in range(len(motion.velocities)):
-        for axis in range(3):
-            motion.velocities[i, axis] += motion.timestep / 2 * motion.inverse_mass[i, axis] * forces[i, axis]
-
-
-@subroutine
-def _moves_are_small(motion: Integration, forces: np.ndarray) -> bool:
-    """Whether the next step moves no atom by more than `max_move`, or by NaN."""
-    small = True
-    for i in range(len(motion.velocities)):
-        square = 0.0
-        for axis in range(3):
-            kick = motion.timestep / 2 * motion.inverse_mass[i, axis] * forces[i, axis]
-            square += (motion.timestep * (motion.velocities[i, axis] + kick)) ** 2
-        small &= square <= motion.max_move**2
-    return small
-
-
-@subroutine
-def _drift(motion: Integration, positions: np.ndarray) -> None:
-    """Half a drift, the thermostat, and half a drift."""
-    key = _splitmix(_splitmix(np.uint64(motion.seed)) + np.uint64(motion.progress[STEP]))
-    normals = 0.0, 0.0
-    for index in range(positions.size):
-        i, axis = divmod(index, 3)
-        if motion.damping < 1 and index % 2 == 0:
-            normals = _two_normals(_splitmix(key + np.uint64(index)))
-        before = motion.velocities[i, axis]
-        after = motion.damping * before + motion.noise[i, axis] * normals[index % 2]
-        positions[i, axis] += motion.timestep / 2 * (before + after)
-        motion.velocities[i, axis] = after
-
-
-@subroutine
-def _two_normals(bits: np.uint64) -> tuple[float, float]:
-    """Two of `integrator.random_normals`."""
-    radius = math.sqrt(-2 * math.log((np.uint32(bits) + 0.5) / 2.0**32))
-    angle = (bits >> np.uint64(32)) * (2 * math.pi / 2.0**32)
-    return radius * math.cos(angle), radius * math.sin(angle)

@@ -57,6 +57,7 @@ class ChargeBuffers(NamedTuple):
     """They have no rows for a model without charges."""
 
     forces: np.ndarray  # (atoms, 3) what the host has found, for the loop to add
+    strain_gradient: np.ndarray  # (6,) likewise, but only under a barostat
     moments: np.ndarray  # (atoms, 4, 3) what the loop finds for the Born charges, as `cpu.born` describes
 
 

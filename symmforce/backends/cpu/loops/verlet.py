@@ -5,6 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from symmforce.backends.cpu.loops.compiling import kernel, subroutine
+from symmforce.backends.verlet import allowed_motion
+
+_allowed_motion = subroutine(allowed_motion)
 
 
 class Points(NamedTuple):
@@ -17,13 +20,23 @@ class Points(NamedTuple):
     force: np.ndarray  # (points, 3) float64
 
 
+class Built(NamedTuple):
+    """The structure at the search, as `allowed_motion` takes it."""
+
+    positions: np.ndarray  # (atoms, 3)
+    cell: np.ndarray
+    inverse_cell: np.ndarray
+    skin: float
+    deformation: np.ndarray  # (3, 3) room for the one since
+
+
 class Candidates(NamedTuple):
     """The points that may be within the cutoff of each atom."""
 
     center: np.ndarray  # (atoms,) uint32, the points that are atoms, in runs of one element
     first: np.ndarray  # (atoms + 1,) Centre c owns the candidates from first[c] up to first[c + 1].
     point: np.ndarray  # (candidates,) uint32
-    built_at: np.ndarray  # (atoms, 3) the positions at the search
+    built: Built
 
 
 @kernel
@@ -60,13 +73,14 @@ def search(
 
 
 @subroutine
-def still_holds(built: np.ndarray, positions: np.ndarray, deformation: np.ndarray, allowed: float) -> bool:
-    """Whether every atom lies within `allowed` of built @ deformation."""
+def still_holds(built: Built, positions: np.ndarray, cell: np.ndarray, cutoff: float) -> bool:
+    """Whether no atom has moved farther than `allowed_motion` says."""
+    allowed = _allowed_motion(built.deformation, built.cell, built.inverse_cell, cell, cutoff, built.skin)
     inside = allowed >= 0
     for i in range(len(positions)):
         square = 0.0
         for axis in range(3):
-            square += (positions[i, axis] - _times(built, i, deformation, axis)) ** 2
+            square += (positions[i, axis] - _times(built.positions, i, built.deformation, axis)) ** 2
         inside &= square < allowed * allowed
     return inside
 

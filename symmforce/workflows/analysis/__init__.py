@@ -1,0 +1,1 @@
+"""`analyze`: the numbers in a trajectory. Start with `run.py`."""

@@ -1,0 +1,1 @@
+"""`properties`: what a model says of a crystal. Start with `run.py`."""

@@ -1,0 +1,83 @@
+"""Elastic constants, moduli and the equation of state."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ase import Atoms, units
+from numpy.polynomial import Polynomial
+
+from symmforce.dynamics.relaxation import Minimum
+from symmforce.model.strain import as_matrix
+from symmforce.workflows.crystal.bench import Workbench
+
+STRAIN = 0.005  # of the central differences
+PRESSURES = np.linspace(-0.06, 0.1, 9)  # times the bulk modulus
+MODULI = "bulk_modulus", "shear_modulus", "youngs_modulus", "poissons_ratio"
+
+
+def elastic_constants(bench: Workbench, crystal: Atoms) -> np.ndarray:
+    """(6, 6) GPa in Voigt order and in the crystal's own axes, with the atoms relaxed at each strain."""
+    strained = []
+    for strain in np.concatenate([np.eye(6), -np.eye(6)]) * STRAIN * [1, 1, 1, 0.5, 0.5, 0.5]:
+        strained.append(crystal.copy())
+        strained[-1].set_cell(crystal.cell.array @ (np.eye(3) + as_matrix(strain)), scale_atoms=True)
+    minima = bench.relax("elastic", strained)
+    stresses = np.array([each.outputs.strain_gradients.sum(0) / each.atoms.cell.volume for each in minima])
+    slopes = (stresses[:6] - stresses[6:]) / (2 * STRAIN * units.GPa)
+    return (slopes + slopes.T) / 2
+
+
+def moduli(elastic: np.ndarray) -> dict[str, float]:
+    """Hill's means of the bounds of Voigt and Reuss, for a stable crystal."""
+
+    def sums(matrix: np.ndarray) -> tuple[float, float, float]:
+        normal = matrix[:3, :3].trace()
+        return normal, (matrix[:3, :3].sum() - normal) / 2, matrix[3:, 3:].trace()
+
+    normal, cross, shear = sums(elastic)
+    voigt = np.array([(normal + 2 * cross) / 9, (normal - cross + 3 * shear) / 15])
+    normal, cross, shear = sums(np.linalg.inv(elastic))
+    reuss = np.array([1 / (normal + 2 * cross), 15 / (4 * normal - 4 * cross + 3 * shear)])
+    bulk, shear = ((voigt + reuss) / 2).tolist()
+    young, poisson = 9 * bulk * shear / (3 * bulk + shear), (3 * bulk - 2 * shear) / (6 * bulk + 2 * shear)
+    return dict(zip(MODULI, (bulk, shear, young, poisson), strict=True))
+
+
+@dataclass(frozen=True)
+class EquationOfState:
+    """Birch and Murnaghan's of the third order, whose energy is a cubic in volume^(-2/3). All is per atom."""
+
+    minima: list[Minimum]  # at rising pressures, each with its cell's shape relaxed
+    volumes: np.ndarray  # Å³
+    energies: np.ndarray  # eV, above the lowest
+    cubic: Polynomial
+
+    @classmethod
+    def of(cls, bench: Workbench, crystal: Atoms, bulk_modulus: float) -> "EquationOfState":
+        minima = bench.relax(
+            "equation_of_state", [crystal] * len(PRESSURES), "full", bulk_modulus * PRESSURES
+        )
+        volumes = np.array([minimum.atoms.cell.volume for minimum in minima]) / len(crystal)
+        energies = np.array([minimum.outputs.energy for minimum in minima]) / len(crystal)
+        energies -= energies.min()
+        return cls(minima, volumes, energies, Polynomial.fit(volumes ** (-2 / 3), energies, 3))
+
+    def energy(self, volumes: np.ndarray) -> np.ndarray:
+        return self.cubic(volumes ** (-2 / 3))
+
+    def results(self) -> dict[str, Any] | None:
+        """None if the fit has no minimum among the volumes."""
+        low, high = self.cubic.domain
+        second, third = self.cubic.deriv(2), self.cubic.deriv(3)
+        for x in self.cubic.deriv().roots():
+            if np.isreal(x) and low < x.real < high and second(x := x.real) > 0:
+                return {
+                    "volume": x**-1.5,
+                    "bulk_modulus": 4 / 9 * second(x) * x**3.5 / units.GPa,
+                    "pressure_derivative": 4 + 2 / 3 * x * third(x) / second(x),
+                    "volumes": self.volumes,
+                    "energies": self.energies,
+                    "fitted_energies": self.energy(self.volumes),
+                }
+        return None

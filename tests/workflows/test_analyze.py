@@ -1,0 +1,174 @@
+"""`analyze` on made-up runs whose figures are known, and on a real one."""
+
+import json
+import tracemalloc
+
+import ase.io
+import numpy as np
+import pytest
+from ase import Atoms
+from ase.build import bulk
+from helpers import CHARGED_SIZES, alloy, command_line, random_model
+from scipy.signal import lfilter
+
+import symmforce
+from symmforce import InputError
+from symmforce.workflows.analysis import spectra
+from symmforce.workflows.analysis.series import green_kubo, mean_of, settling_index
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def decaying(count, columns, time, seed=0):
+    """Series of variance 1, whose correlation is exp(-lag / time)."""
+    kept, noise = np.exp(-1 / time), np.random.default_rng(seed).normal(size=(count + 20 * time, columns))
+    return lfilter([np.sqrt(1 - kept**2)], [1, -kept], noise, axis=0)[-count:]
+
+
+def write_walk(frames, wrapped=False, breathing=0.0):
+    """Li diffuses at 0.5 Å²/ps among heavy atoms that rattle, while all drift. Frames are 0.1 ps apart."""
+    rng, start = np.random.default_rng(0), bulk("LiAu", "rocksalt", a=6, cubic=True).repeat(2)
+    start.set_masses(np.where(start.numbers == 3, 1e-3, 200))
+    is_mobile, position, written = (start.numbers == 3)[:, None], start.positions.copy(), []
+    for index in range(frames):
+        position += 0.3 + is_mobile * rng.normal(0, np.sqrt(2 * 0.5 * 0.1), position.shape)
+        atoms = Atoms(start, positions=position + ~is_mobile * rng.normal(0, 0.05, position.shape))
+        atoms.set_cell(atoms.cell * (1 + breathing * rng.normal()), scale_atoms=True)
+        if wrapped:
+            atoms.wrap()
+        else:
+            atoms.info = {"time_fs": 100.0 * index, "symmforce_energy": 0.0}
+        written.append(atoms)
+    ase.io.write("run.xyz", written)
+
+
+@pytest.mark.parametrize("options", [{}, {"wrapped": True}, {"breathing": 0.01}])
+def test_a_random_walk_gives_its_diffusion_and_a_lattice_its_shells(options):
+    write_walk(300, **options)
+    found = symmforce.analyze("run.xyz", frame_time=100 if "wrapped" in options else None, skip=0)
+    lithium, gold = found["diffusion"]["Li"], found["diffusion"]["Au"]
+    assert lithium["note"] is None and 0.005 < lithium["error"] < 0.04
+    assert lithium["value"] == pytest.approx(0.5, abs=3 * lithium["error"])
+    assert "bound" in gold["note"] and abs(gold["value"]) < 1e-3
+    assert found["coordination"]["Au-Au"]["value"] == pytest.approx(12, abs=0.01)
+    assert np.mean(found["rdf"]["Li-Li"]["value"][80:]) == pytest.approx(1, abs=0.02)
+    assert found["density"]["value"] == pytest.approx(32 * 200 * 1.660539 / 12**3, rel=0.005)
+
+
+def test_memory_does_not_grow_with_the_frames():
+    peaks = []
+    for frames in (100, 100, 500):
+        write_walk(frames)
+        tracemalloc.start()
+        symmforce.analyze("run.xyz", skip=0)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < 400 * 64 * 3 * 8 / 2
+
+
+def test_error_bars_have_the_size_of_the_scatter():
+    means = [mean_of(decaying(4000, 1, 20, seed)[:, 0]) for seed in range(100)]
+    assert np.std([mean.value / mean.error for mean in means]) == pytest.approx(1, abs=0.2)
+    integrals = [green_kubo(decaying(20_000, 3, 10, seed), 2.0, "")[0] for seed in range(100)]
+    assert np.mean([each.value for each in integrals]) == pytest.approx(20, rel=0.05)
+    assert np.sqrt(np.mean([((each.value - 20) / each.error) ** 2 for each in integrals])) < 1.6
+
+
+def test_series_that_are_too_short_or_too_sparse_say_so():
+    assert "too short" in mean_of(decaying(100, 1, 200)[:, 0]).note
+    assert "too short" in green_kubo(decaying(400, 3, 200), 1.0, "sparse")[0].note
+    assert green_kubo(np.random.default_rng(0).normal(size=(5000, 3)), 1.0, "sparse")[0].note == "sparse"
+
+
+def test_the_start_is_cut_where_it_has_settled_and_a_drift_is_noticed():
+    noise, steps = decaying(2000, 1, 3)[:, 0], np.arange(2000)
+    cut, has_settled = settling_index(noise + 30 * np.exp(-steps / 60))
+    assert has_settled and 150 < cut < 500
+    assert not settling_index(noise + steps / 40)[1]
+
+
+def test_transport_comes_in_its_units():
+    """At 300 K in 1,000 Å³, for series that decay in 50 fs. The expected values are worked out in SI."""
+    series, thermal = decaying(100_000, 9, 10).T, 1.380649e-23 * 300
+    stresses = dict(zip(spectra.STRESS_COLUMNS, [*np.sqrt(2) * series[:3], *series[3:6]], strict=True))
+    expected = 1e-27 / thermal * 1e18 * 50e-15 * 1e3
+    assert spectra.viscosity(stresses, 5, 300, 1000)["value"] == pytest.approx(expected, rel=0.1)
+
+    log = {}
+    for axis, heat, flow in zip("xyz", series[:3], series[3:6], strict=True):
+        log |= {f"heat_{axis}": heat + 7 * flow, f"flow_Li_{axis}": flow, f"flow_F_{axis}": -0.4 * flow}
+        log[f"current_{axis}"] = heat
+    integral = (1.602177e-19 * 1e5) ** 2 * 50e-15
+    found = spectra.thermal_conductivity(log, 5, 300, 1000)["value"]
+    assert found == pytest.approx(integral / (1e-27 * thermal * 300), rel=0.1)
+    absorption = spectra.infrared(log, 5, 300, 1000)["curves"]["all"]["value"][:3].mean()
+    assert absorption == pytest.approx(
+        integral / (8.854188e-12 * 2.997925e8 * 1e-27 * thermal) / 100, rel=0.15
+    )
+
+
+def test_an_oscillator_peaks_at_its_wavenumber():
+    frames = [Atoms("H2", [[0, 0, 0], [1, 0, 0]], info={"time_fs": 2.0 * k}) for k in range(600)]
+    for k, atoms in enumerate(frames):
+        atoms.set_momenta(np.outer([1, -1], [np.cos(2 * np.pi * 2 * k / 20), 0, 0]))
+    ase.io.write("run.xyz", frames)
+    found = symmforce.analyze("run.xyz", "page.html")
+    spectrum = found["vibrational_spectrum"]
+    assert np.average(spectrum["wavenumbers"], weights=spectrum["curves"]["H"]["value"]) == pytest.approx(
+        1667.8, abs=2
+    )
+    assert found["density"]["value"] is None
+
+
+def test_the_command_on_a_run_of_md(trained, monkeypatch, capsys, tmp_path):
+    options = {
+        "timestep": 4,
+        "temperature": 600,
+        "pressure": 0,
+        "interval": 5,
+        "log_interval": 2,
+        "heat_interval": 2,
+    }
+    symmforce.md(trained, alloy(), "<i>.xyz", steps=1503, **options)
+    with (tmp_path / "<i>.xyz").open("a") as file:
+        file.write("8\nLattice")
+    found = json.loads(command_line(["analyze", "<i>.xyz", "--json"], monkeypatch, capsys).out)
+    log = np.genfromtxt("<i>.energies.csv", delimiter=",", names=True)
+    expected = log["density_g_cm3"][log["time_fs"] >= 1000 * found["settled_from"]].mean()
+    assert found["density"]["value"] == pytest.approx(expected) and found["density"]["error"] > 0
+    assert found["thermal_conductivity"]["value"] > 0 and "a solid has no" in found["viscosity"]["note"]
+    printed = command_line(["analyze", "<i>.xyz"], monkeypatch, capsys)
+    assert "Langevin" in printed.err and "cut off" in printed.err and "diffusion of Au" in printed.out
+    page = (tmp_path / "<i>.analysis.html").read_text(encoding="utf-8")
+    assert "<i>" not in page and page.count("data:image/png") == 5
+
+
+@pytest.mark.parametrize("steps", [0, 1, 3, 40])
+def test_a_short_run_gives_no_false_figures(steps):
+    options = {"timestep": 0.1, "temperature": 300, "ensemble": "nve", "interval": 1, "dipole_interval": 1}
+    symmforce.md(random_model(CHARGED_SIZES), alloy(), "run.xyz", steps=steps, **options)
+    found = symmforce.analyze("run.xyz", "page.html")
+    json.dumps(found, allow_nan=False)
+    for figure in (found["diffusion"]["Cu"], found["viscosity"], found["infrared_spectrum"]):
+        assert figure.get("value") is None and "too short" in figure["note"]
+
+
+def test_what_is_no_trajectory_is_refused(tmp_path):
+    timed = [Atoms(alloy(), info={"time_fs": time}) for time in (0.0, 1.0, 1.0)]
+    for frames, message in (
+        ([alloy(), alloy()], "frame 1: has no time_fs"),
+        (timed, "frame 3: its time_fs is not later"),
+        ([timed[0], timed[1][1:]], "frame 2: has no atoms, or not those"),
+    ):
+        ase.io.write("run.xyz", frames)
+        with pytest.raises(InputError, match=message):
+            symmforce.analyze("run.xyz")
+    ase.io.write("run.xyz", timed[:2])
+    with pytest.raises(InputError, match="skip leaves nothing"):
+        symmforce.analyze("run.xyz", skip=1)
+    (tmp_path / "run.energies.csv").write_text("step,time_fs,potential_eV\n0,0,1\n1,x,2\n")
+    with pytest.raises(InputError, match=r"run\.energies\.csv, line 3"):
+        symmforce.analyze("run.xyz")
