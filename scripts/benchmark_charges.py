@@ -6,24 +6,24 @@
     python scripts/benchmark_charges.py speed DATA --atoms 10000 1000000
 
 DATA holds dimer-CC/{train,test}.xyz, dipeptides/{train,test}.xyz and DeePMD's folders water/{train,test}.
-OMP_NUM_THREADS sets the cores.
+OMP_NUM_THREADS sets the cores. Times are those of the CPU.
 """
 
 import argparse
 import tempfile
 from pathlib import Path
-from time import perf_counter
+from time import process_time
 
 import numpy as np
-from ase import units
 from matplotlib.figure import Figure
-from scipy.signal import welch
+from scipy.ndimage import gaussian_filter1d
 
 import symmforce
 
 # cm⁻¹: the range of each band of liquid water, and about where experiment has its peak at room temperature.
 BANDS = {"libration": (350, 1100, 680), "bend": (1400, 1900, 1640), "stretch": (2800, 4000, 3400)}
 TIMESTEP, STRIDE = 0.5, 6  # fs, and the steps between samples of the current
+SMOOTHING = 25.0  # cm⁻¹
 
 
 def rmse(found: list, given: list) -> float:
@@ -60,30 +60,25 @@ def dipoles(options: argparse.Namespace) -> None:
 
 
 def spectrum(options: argparse.Namespace) -> None:
-    """Water's infrared spectrum, which is the power spectrum of the current Σ Z·v."""
-    model = symmforce.train(options.data / "water/train", charges=True, time=options.time)
-    test = symmforce.read(options.data / "water/test")
-    forces = rmse(
-        [results["forces"] for results in model.predict(test)], [atoms.get_forces() for atoms in test]
-    )
-    print(f"force RMSE {1000 * forces:.1f} meV/Å")
-    settled = symmforce.md(model, test[0], steps=6000, timestep=TIMESTEP, temperature=300)
+    """Water's infrared spectrum at 300 K, from `md` and `analyze`."""
+    model = options.model or symmforce.train(options.data / "water/train", charges=True, time=options.time)
+    start = symmforce.read(options.data / "water/test")[0]
+    settled = symmforce.md(model, start, steps=6000, timestep=TIMESTEP, temperature=300)
     with tempfile.TemporaryDirectory() as folder:
-        steps = round(1000 * options.picoseconds / TIMESTEP)
-        symmforce.md(model, settled, Path(folder, "run.xyz"), steps=steps, timestep=TIMESTEP, interval=STRIDE)
-        frames = symmforce.read(Path(folder, "run.xyz"))
-    totals = [(atoms.get_potential_energy() + atoms.get_kinetic_energy()) / len(atoms) for atoms in frames]
-    print(f"in NVE at {np.mean([atoms.get_temperature() for atoms in frames]):.0f} K,", end=" ")
-    print(f"the total energy stays within {1000 * np.ptp(totals):.2f} meV/atom")
-    currents = [
-        np.einsum("iab,ib->a", results["born_effective_charges"], atoms.get_velocities())
-        for results, atoms in zip(model.predict(frames), frames, strict=True)
-    ]
-    hertz, power = welch(currents, 1e15 / (TIMESTEP * STRIDE), nperseg=256, nfft=2048, axis=0)
-    wavenumbers, power = hertz / (100 * units._c), power.sum(1) / power.sum(1).max()
+        run, steps = Path(folder, "run.xyz"), round(1000 * options.picoseconds / TIMESTEP)
+        symmforce.md(model, settled, run, steps=steps, timestep=TIMESTEP, dipole_interval=STRIDE)
+        totals = np.genfromtxt(run.with_suffix(".energies.csv"), delimiter=",", names=True)["total_eV"]
+        found = symmforce.analyze(run, skip=0)
+    print(f"in NVE at {found['temperature']['value']:.0f} K,", end=" ")
+    print(f"the total energy stays within {1000 * np.ptp(totals) / len(start):.2f} meV/atom")
+    wavenumbers = np.array(found["infrared_spectrum"]["wavenumbers"])
+    power = gaussian_filter1d(
+        found["infrared_spectrum"]["curves"]["all"]["value"], SMOOTHING / wavenumbers[1]
+    )
+    power /= power.max()
     figure = Figure(figsize=(6.4, 3), layout="constrained")
     axes = figure.add_subplot(xlabel="wavenumber (cm⁻¹)", ylabel="absorption, relative", xlim=(0, 4200))
-    axes.plot(wavenumbers[::4], power[::4], label="SymmForce")
+    axes.plot(wavenumbers, power, label="SymmForce")
     for name, (low, high, measured) in BANDS.items():
         peak = np.where((low < wavenumbers) & (wavenumbers < high), power, 0).argmax()
         print(f"{name}: {wavenumbers[peak]:.0f} cm⁻¹ at a height of {power[peak]:.2f}; experiment {measured}")
@@ -103,9 +98,9 @@ def speed(options: argparse.Namespace) -> None:
         seconds = np.zeros((max(4, min(200, 400_000 // len(atoms))), 2))
         for turn, which in np.ndindex(seconds.shape):
             atoms.rattle(1e-4, seed=turn)
-            began = perf_counter()
+            began = process_time()
             calculators[which].get_forces(atoms)
-            seconds[turn, which] = perf_counter() - began
+            seconds[turn, which] = process_time() - began
         local, charged = 1e6 * np.median(seconds[1:], 0) / len(atoms)
         print(
             f"{len(atoms):,} atoms: {local:.2f} µs each, {charged:.2f} with charges: {charged / local:.2f}×"
@@ -120,6 +115,7 @@ def main() -> None:
     parser.add_argument("action", choices=actions)
     parser.add_argument("data", type=Path)
     parser.add_argument("--time", type=float, default=600, help="seconds for each fit")
+    parser.add_argument("--model", type=Path, help="for the spectrum, in place of a new fit")
     parser.add_argument("--picoseconds", type=float, default=15, help="of the spectrum's dynamics")
     parser.add_argument("--atoms", type=int, nargs="+", default=[10_000, 1_000_000])
     parser.add_argument("-o", "--output", type=Path, default=Path("infrared.svg"))

@@ -54,7 +54,8 @@ def test_a_random_walk_gives_its_diffusion_and_a_lattice_its_shells(options):
     assert lithium["value"] == pytest.approx(0.5, abs=3 * lithium["error"])
     assert "bound" in gold["note"] and abs(gold["value"]) < 1e-3
     assert found["coordination"]["Au-Au"]["value"] == pytest.approx(12, abs=0.01)
-    assert np.mean(found["rdf"]["Li-Li"]["value"][80:]) == pytest.approx(1, abs=0.02)
+    r, g = (np.array(found["rdf"]["Au-Au"][name]) for name in ("r", "value"))
+    assert 31 / 12**3 * (4 * np.pi * r**2 * g)[r < 5].sum() * (r[1] - r[0]) == pytest.approx(12, rel=0.005)
     assert found["density"]["value"] == pytest.approx(32 * 200 * 1.660539 / 12**3, rel=0.005)
 
 

@@ -175,8 +175,11 @@ def test_charges_split_lo_from_to_as_the_born_charges_demand():
     assert np.ptp(optical) == pytest.approx(expected, rel=1e-3)
 
 
-def test_an_unstable_crystal_says_so_and_other_things_are_refused(trained):
-    found = symmforce.properties(trained, bulk("Cu", "sc", a=2.5), supercell=6)
+def test_an_unstable_crystal_says_so_and_other_things_are_refused(trained, monkeypatch):
+    monkeypatch.setattr(
+        "symmforce.workflows.crystal.run.elastic_constants", lambda *_: np.diag([9] * 5 + [-1])
+    )
+    found = symmforce.properties(trained, bulk("Cu", a=3.7), supercell=6)
     assert (found["shear_modulus"], found["thermal_expansion"]) == (None, None)
     assert "elastically unstable" in " ".join(found["notes"])
     large = ordered().repeat(3)

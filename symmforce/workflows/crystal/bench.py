@@ -18,7 +18,7 @@ TIGHT, LOOSE = 1e-5, 2e-3  # eV/Å, the forces that are left where derivatives f
 MAX_STEPS = 1000
 # An atom is outside the data at so many times the largest uncertainty in the model's sample of its training
 # structures or, if it keeps none, at so many times its force RMSE.
-OVER_SAMPLE, OVER_ERROR = 1.5, 8.0
+OVER_SAMPLE, OVER_ERROR = 3.0, 12.0
 
 
 class Workbench:
