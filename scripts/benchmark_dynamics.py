@@ -85,7 +85,8 @@ def volume(options: argparse.Namespace) -> None:
     ours = log_of(model, atoms, options.steps, temperature=600, pressure=1, ensemble="csvr")["volume_A3"]
     atoms = symmforce.md(model, atoms, steps=2000, timestep=4, temperature=600, pressure=1)
     atoms.calc, theirs = symmforce.SymmForceCalculator(model), []
-    dynamics = IsotropicMTKNPT(atoms, 4 * units.fs, 600, units.GPa, 100 * units.fs, 500 * units.fs)
+    kelvin = 600 * (1 - 1 / len(atoms))  # ASE counts the centre of mass, which is at rest.
+    dynamics = IsotropicMTKNPT(atoms, 4 * units.fs, kelvin, units.GPa, 100 * units.fs, 500 * units.fs)
     dynamics.attach(lambda: theirs.append(atoms.get_volume()), 5)
     dynamics.run(options.steps // 5)
     for name, volumes in (("md", ours), ("ASE's MTK", np.array(theirs[len(theirs) // 20 :]))):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from symmforce.training.run import train
     from symmforce.workflows.analysis.run import analyze
     from symmforce.workflows.crystal.run import properties
+    from symmforce.workflows.learning.run import learn
     from symmforce.workflows.relax import relax
     from symmforce.workflows.select import select
 
@@ -31,6 +32,7 @@ __all__ = [
     "UncertaintyError",
     "UncertaintyWarning",
     "analyze",
+    "learn",
     "load",
     "md",
     "properties",
@@ -45,6 +47,7 @@ _MODULES = {
     "Potential": "potential",
     "SymmForceCalculator": "interfaces.calculator",
     "analyze": "workflows.analysis.run",
+    "learn": "workflows.learning.run",
     "load": "potential",
     "md": "dynamics.run",
     "properties": "workflows.crystal.run",

@@ -232,6 +232,23 @@ class AnalysisOptions:
 
 
 @dataclass(frozen=True)
+class LearnOptions:
+    """Learning from a calculator."""
+
+    tolerance: float | None = option(
+        None, "In eV/Å: of the errors on new labels. Default: 0.05, or in md 5% of the RMS force.", 1e-9, 1e3
+    )
+    max_labels: int = option(300, "Labels at which to stop in any case.", 1, 1e6)
+    max_uncertainty: float | None = option(
+        None, "In eV/Å: at which an atom is new. Default: ten times the tolerance.", 1e-9, 1e9
+    )
+    workers: int | None = option(None, "Calls of the teacher at a time.", 1, 1e4)
+    timeout: float | None = option(None, "Seconds after which a call of the teacher is given up.", 1e-3, 1e9)
+    fmax: float = option(0.01, "In eV/Å: the model's largest force at a minimum or on a path.", 1e-9, 1e3)
+    images: int = option(5, "Of a path, between its ends.", 1, 100)
+
+
+@dataclass(frozen=True)
 class GuardOptions:
     """What to do about atoms that the model does not know."""
 
@@ -262,12 +279,18 @@ class ExportOptions:
 
 
 TRAINING_GROUPS = (DataOptions, ModelOptions, FitOptions, OutputOptions, ComputeOptions)
+LEARNING_GROUPS = (LearnOptions, DynamicsOptions, FieldOptions, ModelOptions, DataOptions, ComputeOptions)
 
 
 def choose(group: type[Group], values: Mapping[str, Any], origin: str = "") -> Group:
     """One group of options, checked, from a mapping that may hold others too. None means the default."""
     given = [entry for entry in fields(group) if values.get(entry.name) is not None]  # type: ignore[arg-type]
     return group(**{entry.name: _checked(entry, values[entry.name], origin) for entry in given})
+
+
+def options_of(group: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the values that belong to a group, unchecked."""
+    return {entry.name: values[entry.name] for entry in fields(group) if entry.name in values}
 
 
 def refuse_unknown(names: Iterable[str], groups: Iterable[type], origin: str = "") -> None:

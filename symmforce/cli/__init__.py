@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from symmforce import __version__
-from symmforce.cli import analyze, export, inspect, md, predict, properties, relax, select, test, train
+from symmforce.cli import analyze, export, inspect, learn, md, predict, properties, relax, select, test, train
 from symmforce.cli.terminal import say, showing_messages
 from symmforce.errors import InputError, LostProcessError, SimulationError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 for command in (
     train.train,
+    learn.learn,
     test.test,
     predict.predict,
     md.md,

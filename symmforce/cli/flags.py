@@ -27,7 +27,12 @@ def with_flags(*groups: type) -> Callable[[Callable], Callable]:
         own = [
             parameter for parameter in declared.parameters.values() if parameter.kind != Parameter.VAR_KEYWORD
         ]
-        flags = [_flag(entry) for group in groups for entry in fields(group)]
+        flags = [
+            _flag(entry)
+            for group in groups
+            for entry in fields(group)
+            if entry.name not in declared.parameters
+        ]
         command.__signature__ = declared.replace(parameters=own + flags)  # type: ignore[attr-defined]
         command.__annotations__ |= {flag.name: flag.annotation for flag in flags}
         return command

@@ -16,6 +16,7 @@ from symmforce.labels import LABELS
 if TYPE_CHECKING:
     from symmforce.dynamics.run import DynamicsProgress
     from symmforce.training.history import TrainingProgress
+    from symmforce.workflows.learning.loop import LearningProgress
 
 
 @contextmanager
@@ -41,6 +42,20 @@ def showing_dynamics() -> Iterator[Callable[["DynamicsProgress"], None]]:
         now = progress.latest
         text = f"{now.time_fs / 1000:.3f} ps  {now.temperature_K:.0f} K  total {now.total_eV:.4f} eV"
         show(progress.fraction, f"{text}  {progress.ns_per_day:,.3f} ns/day", True)
+
+    with _showing() as show:
+        yield report
+
+
+@contextmanager
+def showing_learning() -> Iterator[Callable[["LearningProgress"], None]]:
+    def report(progress: "LearningProgress") -> None:
+        text = f"{progress.labels} labels"
+        if progress.error is not None:
+            text += f"  last error {progress.error:.3g} eV/Å, tolerance {progress.tolerance:.3g}"
+        if progress.simulated_fs is not None:
+            text += f"  {progress.simulated_fs / 1000:.3f} ps"
+        show(progress.fraction, text, True)
 
     with _showing() as show:
         yield report

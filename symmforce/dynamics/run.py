@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
@@ -16,7 +16,7 @@ from symmforce.compute import Compute
 from symmforce.data.formats.ase_io import detached
 from symmforce.data.reading import structures_of
 from symmforce.dynamics.logs import Observer, Sample, observers
-from symmforce.dynamics.start import constraints_for, repeated, set_in_motion, starting_atoms
+from symmforce.dynamics.start import as_ase_atoms, repeated, set_in_motion, starting_atoms
 from symmforce.dynamics.trajectory import Trajectory
 from symmforce.errors import InputError, SimulationError
 from symmforce.files import FilePath
@@ -63,6 +63,13 @@ class DynamicsProgress:
     latest: Sample
 
 
+class Watcher(NamedTuple):
+    """It sees the motion at its interval and before each frame is written, and may end the run by raising."""
+
+    interval: int
+    see: Callable[[Motion], None]
+
+
 def md(
     model: Potential | FilePath,
     start: Atoms | FilePath,
@@ -78,6 +85,20 @@ def md(
     The options are the flags of `symmforce md`. If the system blows up, this raises a `SimulationError`.
     """
     refuse_unknown(options, (DynamicsOptions, FieldOptions, GuardOptions, ReadOptions, ComputeOptions))
+    return simulate(model, start, output, resume, overwrite, options, progress)
+
+
+def simulate(
+    model: Potential | FilePath,
+    start: Atoms | FilePath,
+    output: FilePath | None,
+    resume: bool,
+    overwrite: bool,
+    options: dict[str, Any],
+    progress: Callable[[DynamicsProgress], None] | None = None,
+    watcher: Watcher | None = None,
+) -> Atoms:
+    """`md`. A run that has a `watcher` may be resumed with another model."""
     settings = choose(DynamicsOptions, options)
     trajectory = Trajectory(output, inputs=[model, start])
     model = as_potential(model)
@@ -103,7 +124,7 @@ def md(
         atoms.info |= {f"md_{name}": used[name] for name in KEPT_OPTIONS if used[name] is not None}
         engine = make_engine(model, compute)
         logs = observers(settings, model, engine, compute)
-        if last:  # The field may change from here on.
+        if last and not watcher:  # The field may change from here on.
             engine.electric_field = last.info.get("md_electric_field") if model.charges else None
             _refuse_another_model(last, engine(atoms, str(output)), str(output))
         engine.electric_field = field
@@ -113,15 +134,13 @@ def md(
                 settings, temperature=last.info.get("md_present_temperature", settings.temperature)
             )
         motion = set_in_motion(engine, atoms, location, settings, step, fresh=not last)
-        recorder = _Recorder(trajectory, logs, guard, settings)
+        recorder = _Recorder(trajectory, logs, guard, settings, watcher)
         with trajectory.open():
             if not last:
                 recorder.record(motion, Sample.of(motion, time))
             _run(engine, motion, settings, recorder, time, progress or (lambda _: None))
     atoms.set_velocities(motion.velocities)
-    atoms.arrays.pop("move_mask", None)
-    atoms.set_constraint(constraints_for(motion.inverse_mass == 0))
-    return atoms
+    return as_ase_atoms(atoms)
 
 
 def _resumed_options(given: dict[str, Any], last: Atoms, file: str) -> dict[str, Any]:
@@ -158,18 +177,22 @@ class _Recorder:
     logs: list[Observer]
     guard: Guard
     settings: DynamicsOptions
+    watcher: Watcher | None
 
     def next_step(self, step: int) -> int:
-        intervals = self.settings.interval, *(observer.interval for observer in self.logs)
+        intervals = self.settings.interval, *(each.interval for each in (*self.logs, self.watcher) if each)
         return min(self.settings.steps, *(step + interval - step % interval for interval in intervals))
 
     def record(self, motion: Motion, sample: Sample) -> None:
         """The last step gets a frame and a row of energies, whatever the intervals."""
         is_last = motion.step == self.settings.steps
+        has_frame = motion.step % self.settings.interval == 0 or is_last
+        if self.watcher and (has_frame or motion.step % self.watcher.interval == 0):
+            self.watcher.see(motion)
         for observer in self.logs:
             if motion.step % observer.interval == 0 or (is_last and observer.log == "energies"):
                 self.trajectory.append_row(observer.log, observer.measure(motion, sample))
-        if motion.step % self.settings.interval == 0 or is_last:
+        if has_frame:
             self.trajectory.append_frame(motion, sample)
             when = f"at step {motion.step}, " if motion.step else "at the start, "
             self.guard.check(motion.atoms, motion.outputs, when)

@@ -44,6 +44,14 @@ def constraints_for(fixed: np.ndarray) -> list[FixAtoms | FixCartesian]:
     return [FixAtoms(indices) if axes.all() else FixCartesian(indices, axes) for indices, axes in groups]
 
 
+def as_ase_atoms(atoms: Atoms) -> Atoms:
+    """The same object, with ASE's constraints in place of its column `move_mask`."""
+    if "move_mask" in atoms.arrays:
+        atoms.set_constraint(constraints_for(~free_directions(atoms)))
+        del atoms.arrays["move_mask"]
+    return atoms
+
+
 def refuse_unfit_start(atoms: Atoms, location: str) -> None:
     if not len(atoms):
         raise InputError(f"{location}: has no atoms")
@@ -97,7 +105,7 @@ def set_in_motion(
     The thermostat is at `settings.temperature` at this step.
     """
     free = free_directions(atoms)
-    _refuse_contradictions(settings, atoms, free, location)
+    refuse_contradictions(settings, atoms, location)
     logger.info("%s, of %d atoms, in steps of %g fs.", _description(settings), len(atoms), settings.timestep)
     masses = atoms.get_masses()[:, None]
     velocities = atoms.get_momenta() / masses * free
@@ -126,7 +134,7 @@ def free_directions(atoms: Atoms) -> np.ndarray:
     return np.ones((len(atoms), 3), bool) & (mask.reshape(len(atoms), -1) != 0)
 
 
-def _refuse_contradictions(settings: DynamicsOptions, atoms: Atoms, free: np.ndarray, location: str) -> None:
+def refuse_contradictions(settings: DynamicsOptions, atoms: Atoms, location: str) -> None:
     if settings.ensemble not in (None, "nve") and settings.temperature is None:
         raise InputError(f"the ensemble {settings.ensemble} needs a temperature")
     for name in ("final_temperature", "pressure"):
@@ -137,7 +145,7 @@ def _refuse_contradictions(settings: DynamicsOptions, atoms: Atoms, free: np.nda
             raise InputError("cell says what a barostat changes, so it needs a pressure, such as 0")
     elif not atoms.pbc.any() or not atoms.cell.volume:
         raise InputError(f"{location}: a barostat needs a periodic cell with a volume")
-    elif not free.all():
+    elif not free_directions(atoms).all():
         raise InputError(f"{location}: has fixed atoms, which a barostat would move with the cell")
 
 

@@ -31,6 +31,9 @@ def _sections(model: Potential, sets: Sets, compute: Compute) -> Iterator[str]:
         "p",
         f"{' '.join(model.elements)}; {sizes}. SymmForce {__version__}.",
     )
+    if (learning := model.metadata.get("learning")) and learning["tests"]:
+        yield heading("Errors on new labels", "Each is of the model that had not seen that label yet.")
+        yield image(plots.errors_on_new_labels(learning), "Error against the number of labels")
     yield heading("Errors", "RMSE / MAE. Only frames that were not trained on show what to expect.")
     yield _by_group(sets, by_type=False)
     if history := model.metadata.get("history"):

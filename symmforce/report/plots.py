@@ -40,6 +40,22 @@ def learning_curves(history: Mapping[str, list]) -> Figure:
     return figure
 
 
+def errors_on_new_labels(learning: Mapping) -> Figure:
+    figure, (axes,) = panels(1, size=(7.2, 3.2))
+    for reason, name in (("uncertain", "picked as uncertain"), ("test", "drawn as a test")):
+        points = [
+            (test["labels"], max(test["error"], 1e-6))
+            for test in learning["tests"]
+            if test["reason"] == reason
+        ]
+        axes.plot(*np.reshape(points, (-1, 2)).T, "o", markersize=4, label=name)
+    axes.axhline(learning["tolerance"], color="0.3", linestyle="dashed", linewidth=0.8, label="tolerance")
+    axes.set(xlabel="labels before it", ylabel="force error, eV/Å")
+    logarithmic(axes, "y")
+    axes.legend()
+    return figure
+
+
 def parity(sets: Sets, offsets: Mapping[int, float]) -> Figure:
     """Energies are shown above the model's offsets, or compositions would dwarf everything else."""
     points: dict[str, dict[str, list]] = {label: {} for label in LABELS}

@@ -47,9 +47,12 @@ def train(
     """
     with ExitStack() as stack:
         plan = make_plan(data, valid, output, config, init, resume, overwrite, options, locks=stack)
-        dataset = load_dataset(plan)
-        stack.enter_context(torch_threads(plan.compute.torch_threads))
-        stack.enter_context(torch.enable_grad())
+        return follow_plan(plan, progress)
+
+
+def follow_plan(plan: Plan, progress: Callable[[TrainingProgress], None] | None = None) -> Potential:
+    dataset = load_dataset(plan)
+    with torch_threads(plan.compute.torch_threads), torch.enable_grad():
         model = _start(plan, dataset)
         loop = Loop(model, dataset, plan)
         try:
@@ -67,7 +70,7 @@ def train(
     if shortcoming := shortcomings(model.metadata):
         messages.append(f"the model {shortcoming}")
     for message in messages:
-        warnings.warn(message, DataWarning, stacklevel=2)
+        warnings.warn(message, DataWarning, stacklevel=3)
     return model
 
 

@@ -14,7 +14,7 @@ from symmforce.data.formats.writing import check_extxyz_name, write_structures
 from symmforce.data.keys import meaning_of
 from symmforce.data.reading import Source, listed, structures_of
 from symmforce.dynamics.relaxation import Minimum, minimize
-from symmforce.dynamics.start import constraints_for, free_directions, refuse_unfit_start
+from symmforce.dynamics.start import as_ase_atoms, refuse_unfit_start
 from symmforce.dynamics.trajectory import with_results
 from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath, claimed, refuse_inputs
@@ -94,9 +94,6 @@ def _as_frame(minimum: Minimum) -> Atoms:
 
 def _for_ase(atoms: Atoms) -> Atoms:
     """With its results in a calculator and its fixed atoms as constraints, as ASE would read the file."""
-    if "move_mask" in atoms.arrays:
-        atoms.set_constraint(constraints_for(~free_directions(atoms)))
-        del atoms.arrays["move_mask"]
     results = {name: atoms.info.pop(name, None) for name in ("energy", "stress")}
     atoms.calc = SinglePointCalculator(atoms, forces=atoms.arrays.pop("forces"), **results)
-    return atoms
+    return as_ase_atoms(atoms)

@@ -1,0 +1,49 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from symmforce.cli.flags import Overwrite, with_flags
+from symmforce.cli.terminal import say
+from symmforce.options import LEARNING_GROUPS
+
+ENDINGS = {"converged": "Converged", "max_labels": "Not converged: stopped at --max-labels"}
+
+
+@with_flags(*LEARNING_GROUPS)
+def learn(
+    starts: Annotated[
+        list[Path], typer.Argument(help="Structures; of each file, the last. For neb, the ends.")
+    ],
+    calculator: Annotated[str, typer.Option(help="The teacher, as FILE.py:NAME or module:NAME.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The model's file.")] = Path(
+        "model.safetensors"
+    ),
+    task: Annotated[str | None, typer.Option(metavar="md|relax|neb", help="[default: md]")] = None,
+    temperature: Annotated[list[float] | None, typer.Option(help="In K; may be repeated.")] = None,
+    init: Annotated[Path | None, typer.Option(help="A model to fine-tune.")] = None,
+    data: Annotated[
+        list[Path] | None, typer.Option(help="Labelled frames to start with; may be repeated.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the labels so far.")] = False,
+    overwrite: Overwrite = False,
+    **options: Any,
+) -> None:
+    """Learn a model from a structure and an ASE calculator, while running dynamics, a relaxation or a NEB."""
+    from symmforce.cli.progress import showing_learning
+    from symmforce.workflows.learning.run import learn
+
+    options |= {"task": task, "temperature": temperature or None, "init": init, "data": data or None}
+    with showing_learning() as progress:
+        model = learn(
+            starts, calculator, output, resume=resume, overwrite=overwrite, progress=progress, **options
+        )
+    record = model.metadata["learning"]
+    errors = ", ".join(f"{test['error']:.3g}" for test in record["tests"][-4:]) or "none"
+    say(
+        f"{ENDINGS[record['stopped']]}, with {record['labels']} labels and {record['failures']} failed calls."
+    )
+    say(f"The last errors on new labels: {errors} eV/Å, at a tolerance of {record['tolerance']:.3g}.")
+    if "barrier" in record:
+        say(f"The barrier is {record['barrier']:.4f} eV.")
+    say(f"Wrote {', '.join([str(output), *record['files']])}")

@@ -1,0 +1,1 @@
+"""`learn`: a model from a structure and a calculator. Start with `run.py`."""
