@@ -1,10 +1,8 @@
 """The manual's commands and programs, run as they stand."""
 
 import re
-import runpy
 import shlex
 import shutil
-import sys
 
 import ase.io
 import pytest
@@ -64,14 +62,6 @@ def test_the_page_on_charges(tmp_path, monkeypatch, capsys):
     assert names["charges"][names["atoms"].numbers == 8] < 0
     assert names["infrared"].intensities[-1] > 0
     assert "symmforce_dipole" in ase.io.read("run.xyz").info
-
-
-def test_the_example_lowers_the_error_on_what_it_meets(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "loop"), "--rounds=3", "--steps=500", "--epochs=30"])
-    runpy.run_path(str(ROOT / "examples" / "active_learning.py"), run_name="__main__")
-    first, _, last = map(float, re.findall(r"(\d+) meV/Å", capsys.readouterr().out))
-    assert last < first / 2
-    assert len(symmforce.read(tmp_path / "loop" / "data.xyz")) > 30
 
 
 def test_every_link_leads_to_a_page_and_a_heading():

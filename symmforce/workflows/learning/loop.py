@@ -109,7 +109,7 @@ class Loop:
         found = self._library.ask(requests, self._test)
         self._failures_in_a_row = 0 if found else self._failures_in_a_row + len(requests)
         if self._failures_in_a_row >= (MAX_FAILURES if self._labels else 3):
-            cause = f"the teacher's last {self._failures_in_a_row} calls failed, most recently so: {self._library.last_failure}"
+            cause = f"the teacher's last {self._failures_in_a_row} calls failed: {self._library.last_failure}"
             raise SimulationError(f"{cause}. Mend it, and go on with --resume.")
         return found
 

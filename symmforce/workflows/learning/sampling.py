@@ -45,7 +45,7 @@ class Interruption(BaseException):
 
 
 class Reservoir:
-    """An even sample of a stream of frames (Vitter's algorithm R). Each comes after its place in the stream."""
+    """An even sample of a stream of frames (Vitter's algorithm R). Each comes after its place in it."""
 
     def __init__(self, size: int, rng: np.random.Generator) -> None:
         self.frames: list[tuple[int, Atoms]] = []
@@ -81,7 +81,7 @@ class SamplingTask(Task):
 
     @abstractmethod
     def _run(self, again: bool) -> bool:
-        """Go on or, if `again`, start over, and show `_see` the frames. The answer is whether it is through."""
+        """Go on or, if `again`, start over, and show `_see` the frames. Say whether it is through."""
 
     def seeds(self) -> list[Atoms]:
         starts, rng = self.setting.starts, self.setting.rng

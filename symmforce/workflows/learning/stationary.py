@@ -28,9 +28,9 @@ TOLERANCE = 0.05  # eV/Å, the default
 TRUSTED_MOVE, TRUSTED_STRAIN = 0.4, 0.05  # from a label to the next; the first in Å
 ENERGY_LENGTH = 0.2  # Å. On a path, an error in the energy counts as a force that acts over this.
 BAND_STEPS, BAND_MOVE = 400, 0.1  # of the band's optimiser, and the longest move in one, in Å
-BAND_REACH = (
-    1.5  # Å. If an atom of the band has moved farther from its first place than this and the hop, it stops.
-)
+# The optimiser stops if an atom has moved from its first place by more than so many Å, and than the hop.
+BAND_REACH = 1.5
+CLEARLY_SHORTER = 0.1  # Å
 
 
 class StationaryTask(Task):
@@ -145,15 +145,19 @@ class Band(StationaryTask):
                     "the images of a path must have the same cell, and the same atoms in one order"
                 )
         self._path = [as_ase_atoms(atoms.copy()) for atoms in starts]
+        self._hop = 0.0
+        for before, after in pairwise(self._path):  # An atom goes round the cell only if that is shorter.
+            moves = after.positions - before.positions
+            shortest, lengths = find_mic(moves, before.cell, before.pbc)
+            is_wrapped = lengths < np.linalg.norm(moves, axis=1) - CLEARLY_SHORTER
+            after.positions[is_wrapped] = before.positions[is_wrapped] + shortest[is_wrapped]
+            self._hop += lengths.max()
         if len(starts) == 2:
             self._path[1:1] = [self._path[0].copy() for _ in range(setting.learning.images)]
             band = NEB(self._path, method="improvedtangent")
-            band.interpolate(mic=True, apply_constraint=False)
+            band.interpolate(apply_constraint=False)
             if any(map(setting.is_wreck, self._path)):
                 idpp_interpolate(band, traj=None, log=None, mic=True)
-        self._hop = sum(
-            abs(find_mic(b.positions - a.positions, a.cell, a.pbc)[1]).max() for a, b in pairwise(self._path)
-        )
         if self._hop < 1e-3:
             raise InputError("the two ends of the path are the same")
 
@@ -198,7 +202,7 @@ class Band(StationaryTask):
                 label
                 and (force := np.linalg.norm(label.arrays["forces"] * free, axis=1).max()) > 2 * TOLERANCE
             ):
-                message = f"the path's {name} image has a force of {force:.2g} eV/Å, so it is no minimum; relax it first"
+                message = f"the path's {name} image has a force of {force:.2g} eV/Å; relax it first"
                 warnings.warn(message, DataWarning, stacklevel=2)
         return {"files": [str(path)], "barrier": max(each.energy for each in outputs) - outputs[0].energy}
 

@@ -17,7 +17,7 @@ from symmforce.errors import DataWarning
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.outputs import Outputs
 from symmforce.potential import Potential
-from symmforce.training.plan import make_plan
+from symmforce.training.plan import Plan, make_plan
 from symmforce.training.run import follow_plan
 from symmforce.training.trainer import BATCH_ATOMS, MIN_STEPS_PER_EPOCH
 
@@ -38,6 +38,7 @@ class Student:
         self, options: dict[str, Any], compute: Compute, parent: Potential | None, data: list[Atoms]
     ) -> None:
         self._options, self.compute, self._parent, self.data = options, compute, parent, data
+        self._plan([], parent, {})  # It refuses options that contradict each other, or the parent.
         self.model: Potential | None = None
         self.trained_on = self.started_with = 0  # labels at the last fit, and frames at the last random start
 
@@ -92,13 +93,16 @@ class Student:
             "valid_fraction": 0,  # Each label has been a test already.
             "keep_bad_frames": True,  # The most useful labels are the most unusual.
         }
-        with quiet(), warnings.catch_warnings(action="ignore", category=DataWarning), ExitStack() as stack:
-            plan = make_plan(frames, None, None, None, start, False, False, self._options | options, stack)
-            model = follow_plan(replace(plan, is_fine_tuning=self._parent is not None))
+        with quiet(), warnings.catch_warnings(action="ignore", category=DataWarning):
+            model = follow_plan(self._plan(frames, start, options))
         model.metadata["training"]["outcome"] = "improved"  # The tests judge it, and not its start.
         self.trained_on = len(labels)
         self.started_with = len(frames) if is_anew else self.started_with
         self.take(model, labels)
+
+    def _plan(self, frames: list[Atoms], start: Potential | None, options: dict[str, Any]) -> Plan:
+        plan = make_plan(frames, None, None, None, start, False, False, self._options | options, ExitStack())
+        return replace(plan, is_fine_tuning=self._parent is not None)
 
 
 def _set_factor(model: Potential, factor: float) -> None:

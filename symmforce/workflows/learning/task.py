@@ -57,7 +57,7 @@ class Task(ABC):
 
     @abstractmethod
     def attempt(self, labels: Sequence[Atoms], room: int) -> Attempt:
-        """Run with the student's model, as far as it is trusted. At most `room` more labels may be asked for."""
+        """Run with the student's model, as far as it is trusted. Ask for at most `room` labels."""
 
     @abstractmethod
     def error(self, label: Atoms, outputs: Outputs[np.ndarray]) -> float:
