@@ -73,7 +73,7 @@ def errors(model: symmforce.Potential, frames: list[Atoms]) -> str:
     given = np.array([atoms.get_forces() for atoms in frames])
     wrong = np.array([results["forces"] for results in model.predict(frames)]) - given
     worst = np.linalg.norm(wrong, axis=2).max()
-    return f"RMSE {np.sqrt(np.mean(wrong**2) / np.mean(given**2)):.2%} of the RMS force, worst atom {worst:.3f} eV/Å"
+    return f"RMSE {np.sqrt(np.mean(wrong**2) / np.mean(given**2)):.2%}, worst atom {worst:.3f} eV/Å"
 
 
 def learned(seed: int, start: object, teacher: object, read: Callable = len, **options: object) -> tuple:
@@ -82,9 +82,7 @@ def learned(seed: int, start: object, teacher: object, read: Callable = len, **o
         began = process_time()
         model = symmforce.learn(start, teacher, Path(folder, "model.safetensors"), seed=seed, **options)
         record = model.metadata["learning"]
-        print(
-            f"seed {seed}: {record['stopped']} at {record['labels']} labels, after {process_time() - began:.0f} s"
-        )
+        print(f"seed {seed}: {record['stopped']}, {record['labels']} labels, {process_time() - began:.0f} s")
         print(
             "  errors on new labels:",
             *(f"{test['reason'][0]}{1000 * test['error']:.0f}" for test in record["tests"]),
@@ -133,7 +131,7 @@ def hop(options: argparse.Namespace) -> None:
     for seed in range(options.seeds):
         model, _ = learned(seed, [initial, final], EMT, task="neb")
         print(
-            f"  {1000 * (model.metadata['learning']['barrier'] - barrier):.1f} meV from EMT's {barrier:.4f} eV",
+            f"  {1000 * (model.metadata['learning']['barrier'] - barrier):.1f} meV from {barrier:.4f} eV",
             flush=True,
         )
 
@@ -188,9 +186,7 @@ def salt(options: argparse.Namespace) -> None:
             for atoms in frames[:calls]:
                 calculator.get_forces(atoms)
             seconds.append((process_time() - began) / calls)
-        print(
-            f"  density {theirs / np.mean(volumes) - 1:+.1%} from the teacher's; {seconds[0] / seconds[1]:.0f}× as fast"
-        )
+        print(f"  density {theirs / np.mean(volumes) - 1:+.1%}; {seconds[0] / seconds[1]:.0f}× as fast")
 
 
 class Pyscf(Calculator):

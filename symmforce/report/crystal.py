@@ -109,7 +109,7 @@ def _sections(found: dict[str, Any]) -> Iterator[str]:
 
 def _phonons(phonons: dict[str, Any]) -> Figure:
     figure = Figure((10, 4))
-    bands, states = figure.add_axes((0.08, 0.13, 0.73, 0.83)), figure.add_axes((0.82, 0.13, 0.16, 0.83))
+    bands, states = figure.add_axes((0.08, 0.13, 0.73, 0.83)), figure.add_axes((0.835, 0.13, 0.15, 0.83))
     ticks: dict[float, list[str]] = {}
     for segment in phonons["bands"]:
         bands.plot(segment["distances"], segment["frequencies"], "C0", linewidth=1)

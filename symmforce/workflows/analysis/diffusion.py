@@ -14,6 +14,9 @@ KEPT = 8  # frames on each level. Level n takes every 2ⁿ-th frame, so memory g
 WINDOW = 3  # The slope is fitted from some lag up to about this many times as much,
 SHORTEST_LAG = 0.5  # which is at least so many ps, after the atoms' free flight and first rattling,
 LINEAR = 0.85, 1.15  # and the first at which log(displacement²) rises with log(lag) at a slope between these.
+# Rattling adds a constant, which lowers that slope. So a slope above the first of these serves too, if the
+# displacements rise at one rate in both halves of the window, to within the second.
+RISING, STRAIGHT = 0.5, 0.1
 BALLISTIC = 1.5  # At a steeper slope the atoms still fly freely.
 
 
@@ -89,9 +92,12 @@ def _diffusion(lags: np.ndarray, blocks: np.ndarray) -> dict[str, Any]:
         window = slice(start, lags.searchsorted(WINDOW * lags[start] * 1.001))
         value, error = over_blocks(np.polyfit(lags[window], blocks[:, window].T, 1)[0] / 6)
         exponent = np.polyfit(np.log(lags[window]), np.log(mean[window] + 1e-30), 1)[0]
-        is_linear = LINEAR[0] < exponent < LINEAR[1]
+        points = [start, (start + window.stop - 1) // 2, window.stop - 1]
+        early, late = np.diff(mean[points]) / np.diff(lags[points])
+        is_straight = exponent > RISING and abs(early - late) < STRAIGHT * abs(late)
+        is_linear = LINEAR[0] < exponent < LINEAR[1] or (is_straight and exponent < 1)
         estimate = Estimate(value, error, None if is_linear and lags[start] >= SHORTEST_LAG else TOO_SHORT)
-        if exponent <= LINEAR[0]:
+        if exponent <= LINEAR[0] and not is_linear:
             estimate = Estimate(
                 value, error, f"the atoms are bound, or {TOO_SHORT}; the value is an upper limit"
             )

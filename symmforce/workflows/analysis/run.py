@@ -144,7 +144,7 @@ def _from_logs(survey: Survey, start: float, means: dict[str, Estimate], diffusi
         found["infrared_spectrum"] = spectra.infrared(*series, temperature, volume)
     if temperature and volume and (series := settled("energies", STRESS_COLUMNS[0])):
         found["viscosity"] = spectra.viscosity(*series, temperature, volume)
-        if found["viscosity"]["value"] is not None and any(each["note"] for each in diffusion.values()):
+        if found["viscosity"]["note"] is None and any(each["note"] for each in diffusion.values()):
             found["viscosity"]["note"] = "not all elements were seen to diffuse, and a solid has no viscosity"
     if temperature and volume and (series := settled("heat", "heat_x")):
         found["thermal_conductivity"] = spectra.thermal_conductivity(*series, temperature, volume)

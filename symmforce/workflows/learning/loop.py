@@ -16,12 +16,12 @@ from symmforce.potential import Potential, load
 from symmforce.workflows.learning.files import LearningFiles
 from symmforce.workflows.learning.library import Library
 from symmforce.workflows.learning.structures import label_of, shaken
-from symmforce.workflows.learning.task import SEED, Task
+from symmforce.workflows.learning.task import SEED, TEST, Task
 from symmforce.workflows.plain import as_plain
 
 logger = logging.getLogger(__name__)
 
-GOOD_ENOUGH = 0.6  # After labels with errors under this share of the tolerance, the model is not trained.
+GOOD_ENOUGH = 0.6  # After mere tests with errors under this share of the tolerance, the model is not trained.
 MAX_FAILURES = 10  # of the teacher in a row
 
 
@@ -76,7 +76,8 @@ class Loop:
                 stopped = "converged"
                 break
             if found and self._room() > 0:
-                self._study(trains=attempt.is_exam or worst > GOOD_ENOUGH * task.tolerance(labels))
+                is_needed = any(label.info["learn_reason"] != TEST for label in found) or attempt.is_exam
+                self._study(trains=is_needed or worst > GOOD_ENOUGH * task.tolerance(labels))
         student.study(labels, is_last=True, energy_weight=task.energy_weight)
         return self._finish(stopped)
 

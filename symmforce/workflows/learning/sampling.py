@@ -20,7 +20,7 @@ from symmforce.errors import SimulationError
 from symmforce.interfaces.calculator import SymmForceCalculator
 from symmforce.model.outputs import Outputs
 from symmforce.options import ComputeOptions, DynamicsOptions, FieldOptions, choose, options_of
-from symmforce.workflows.learning.structures import request, shaken
+from symmforce.workflows.learning.structures import label_of, request, shaken
 from symmforce.workflows.learning.student import quiet
 from symmforce.workflows.learning.task import SEED, TEST, UNCERTAIN, Attempt, Setting, Task
 from symmforce.workflows.select import select
@@ -113,6 +113,8 @@ class SamplingTask(Task):
         self._cause: str | None = None  # of a blow-up
         if not self._is_through or len(self._all.frames) < 2 * EXAM_FRAMES:
             self._is_through = self._run(again=self._is_through)
+        if any(label_of(atoms, labels) for atoms in self._new):
+            self._new, self._cause = [], "a frame is still new once it is labelled; raise --max-uncertainty"
         self._blow_ups = self._blow_ups + 1 if self._cause else 0
         sample = self._all if self._is_through else self._leg
         sample.frames = [entry for entry in sample.frames if not setting.is_wreck(entry[1])]
