@@ -205,7 +205,7 @@ class Pyscf(Calculator):
         energy, self.converged = field.kernel(), field.converged
         self.results = {
             "energy": energy * units.Ha,
-            "forces": -field.Gradients().kernel() * units.Ha / units.Bohr,
+            "forces": -field.nuc_grad_method().kernel() * units.Ha / units.Bohr,
         }
 
 

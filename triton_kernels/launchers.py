@@ -16,6 +16,7 @@ from symmforce.model.density import Edges
 from symmforce.model.envelopes import EXPONENT_FLOOR
 from symmforce.triton_kernels.density import density_kernel
 from symmforce.triton_kernels.factors import harmonic_factors
+from symmforce.triton_kernels.layout import BLOCK, WARPS
 from symmforce.triton_kernels.pullback import pullback_kernel
 
 INTERPRETED = not isinstance(density_kernel, triton.JITFunction)
@@ -26,6 +27,17 @@ MAX_SLAB_ELEMENTS = 2**24
 # Past that they share a few slabs. The pairs are then many, so atomics seldom meet.
 SHARED_SLABS = 8
 FUSION = {"enable_fp_fusion": True}  # for every launch, because Triton is changing its default
+SLOTS = 32  # neighbours of an atom that a kernel takes at a time, which is one warp
+# Rows in a program of the kernels that give each row a warp. The interpreter is slow for each program.
+ROWS = BLOCK if INTERPRETED else WARPS
+LAUNCH = {"num_warps": WARPS, **FUSION}
+ELEMENTS = 4096 if INTERPRETED else 512  # in a program of an elementwise kernel
+
+
+def register_limit(registers: int) -> dict[str, int]:
+    """The option of a launch that lets it take so many. Only NVIDIA's compiler knows it."""
+    is_nvidia = not INTERPRETED and triton.runtime.driver.active.get_current_target().backend == "cuda"
+    return {"maxnreg": registers} if is_nvidia else {}
 
 
 def density(vectors: Tensor, radial: Tensor, edges: Edges) -> Tensor:
@@ -91,9 +103,7 @@ def _launch_density(
     result, tile = radial.new_empty(shape), choose_tile(radial, edges.atoms, edges.l_max)
     arguments = _arguments(vectors, radial, direction, edges, tile)
     with torch.cuda.device_of(vectors):
-        density_kernel[tile.grid(radial, edges.atoms, edges.l_max)](
-            result, last=arguments["first"][1:], GROUP=1, **arguments
-        )
+        density_kernel[tile.grid(radial, edges.atoms, edges.l_max)](result, **arguments)
     return result
 
 
@@ -123,6 +133,8 @@ def _arguments(
     """What both kernels take."""
     return shared_arguments(vectors, radial, direction, edges.cutoff, edges.l_max, tile) | {
         "first": edges.first.contiguous(),
+        "last": edges.first.contiguous()[1:],
+        "GROUP": 1,
         "pair": edges.pair.contiguous(),
         "fade": edges.fade.contiguous(),
         "atoms": edges.atoms,

@@ -1,6 +1,6 @@
 """What the engine's kernels know when they are compiled: the model's sizes, and the plan of their memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
 
@@ -19,12 +19,15 @@ class Scratch:
 
     states: int  # slabs of (lm, atom, channel): A, then for each product its two factors, A·W3 and X
     states_bar: int
-    features: int  # (atom, feature); later the cotangent of `standard`
-    standard: int  # (atom, feature); later the cotangent of `features`
+    features: int  # (atom, feature)
+    standard: int
     sums: int  # (layer, atom, hidden), before the bias and SiLU
-    sums_bar: int  # (atom, hidden), of one layer at a time
-    units: int  # (atom, hidden) after SiLU, of one layer at a time; later their cotangent
+    sums_bar: int
+    units: int  # (layer, atom, hidden), after them
+    units_bar: int
     projections: int  # (atom, head)
+    standard_bar: int  # Unless the dual kernel follows, these two take the room of `features` and `standard`.
+    features_bar: int
     size: int
 
 
@@ -45,22 +48,22 @@ class Layout:
     own_matrices: bool  # whether each element has its own set
     slab: int  # the length of one slab of `Scratch.states`
     at: Scratch
+    parts: int  # 2 if the tangents of all that follow it
     atoms: int = BLOCK
     threads: int = 32 * WARPS
 
     @classmethod
-    def of(cls, sizes: Architecture, heads: int) -> "Layout":
+    def of(cls, sizes: Architecture, heads: int, is_dual: bool = False) -> "Layout":
         channels = sizes.channels if sizes.l_max else 0
         slab = (sizes.l_max + 1) ** 2 * BLOCK * channels
         states = (1 + 4 * sizes.products) * slab
         widths = (
-            sizes.features,
-            sizes.features,
-            sizes.layers * sizes.hidden,
-            sizes.hidden,
-            sizes.hidden,
+            *[sizes.features] * 2,
+            *[sizes.layers * sizes.hidden] * 4,
             heads,
+            *[sizes.features * is_dual] * 2,
         )
+        at = Scratch(*accumulate([0, states, states, *(BLOCK * width for width in widths)]))
         return cls(
             radial=sizes.radial,
             channels=channels,
@@ -74,7 +77,8 @@ class Layout:
             heads=heads,
             own_matrices=sizes.element_rank > 1,
             slab=slab,
-            at=Scratch(*accumulate([0, states, states, *(BLOCK * width for width in widths)])),
+            at=at if is_dual else replace(at, standard_bar=at.features, features_bar=at.standard),
+            parts=1 + is_dual,
         )
 
     @property

@@ -75,3 +75,35 @@ def copy_columns(
         values = tl.load(x + atom * X_WIDTH + column, column < COLUMNS)
         tl.store(out + atom * OUT_WIDTH + column, values, column < COLUMNS)
     tl.debug_barrier()
+
+
+@triton.jit(noinline=True)
+def add_outer(
+    target: tl.tensor,
+    x: tl.tensor,
+    d_x: tl.tensor,
+    y: tl.tensor,
+    d_y: tl.tensor,
+    rows: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    """Add the tangent of xᵀ·y to the `target`, as other programs do too. `rows` is a multiple of 16."""
+    HEIGHT: tl.constexpr = 16 if INPUTS <= 16 else 32
+    WIDTH: tl.constexpr = 16 if OUTPUTS <= 16 else 32
+    for top in range(0, INPUTS, HEIGHT):
+        down = top + tl.arange(0, HEIGHT)[:, None]
+        for left in range(0, OUTPUTS, WIDTH):
+            column = left + tl.arange(0, WIDTH)[None, :]
+            total = tl.zeros((HEIGHT, WIDTH), target.dtype.element_ty)
+            start = 0
+            while start < rows:
+                of_x = (start + tl.arange(0, 16)[None, :]) * INPUTS + down
+                of_y = (start + tl.arange(0, 16)[:, None]) * OUTPUTS + column
+                a, b = tl.load(x + of_x, down < INPUTS, 0), tl.load(d_y + of_y, column < OUTPUTS, 0)
+                total = tl.dot(a, b, total, input_precision="ieee", out_dtype=total.dtype)
+                a, b = tl.load(d_x + of_x, down < INPUTS, 0), tl.load(y + of_y, column < OUTPUTS, 0)
+                total = tl.dot(a, b, total, input_precision="ieee", out_dtype=total.dtype)
+                start += 16
+            inside = (down < INPUTS) & (column < OUTPUTS)
+            tl.atomic_add(target + down * OUTPUTS + column, total, inside, sem="relaxed")

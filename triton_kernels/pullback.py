@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from symmforce.triton_kernels.steps import (
+    density_row,
     edge_range,
     envelopes,
     gaussians,
@@ -28,6 +29,7 @@ def pullback_kernel(
     d_vectors: tl.tensor,
     d_radial: tl.tensor,
     first: tl.tensor,
+    last: tl.tensor,
     pair: tl.tensor,
     fade: tl.tensor,
     cutoff_pointer: tl.tensor,
@@ -39,6 +41,7 @@ def pullback_kernel(
     WIDTH: tl.constexpr,
     FLOOR: tl.constexpr,
     DUAL: tl.constexpr,
+    GROUP: tl.constexpr,
     ATOMS: tl.constexpr,
     SLOTS: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -46,7 +49,7 @@ def pullback_kernel(
 ) -> None:
     """Jᵀ·C or, if DUAL, its derivative along v, which is ∂(C·J·v)/∂x because Hessians are symmetric.
 
-    Reads what the density kernel reads, and C = `cotangent` (atoms, lm, K). Writes `vectors_bar`
+    Reads what the density kernel reads, and C = `cotangent`. Writes any `vectors_bar`
     (blocks, edges, WIDTH), one part per block of the basis, and adds to `radial_bar` (slabs, 3, pairs, K).
     The launcher sums both over their first axis.
 
@@ -64,13 +67,14 @@ def pullback_kernel(
     lane = tl.arange(0, ATOMS)[:, None, None]
     slab = ((tile * ATOMS + lane) * tl.num_programs(2) + tl.program_id(2)) % slabs
     radial_bar += slab * 3 * plane + k
-    vectors_bar += (tl.program_id(1) * tl.num_programs(2) + tl.program_id(2)).to(tl.int64) * edges * WIDTH
+    if vectors_bar is not None:
+        vectors_bar += (tl.program_id(1) * tl.num_programs(2) + tl.program_id(2)).to(tl.int64) * edges * WIDTH
 
     while tile * ATOMS < atoms:
         atom = tile * ATOMS + lane
         inside = (atom < atoms) & (lm_down < LM) & (k < K)
-        block = tl.load(cotangent + (atom * LM + lm_down) * K + k, inside, 0)
-        edge, end, remaining = edge_range(first, first + 1, atom, atoms, SLOTS)
+        block = tl.load(cotangent + density_row(atom, lm_down, LM, GROUP) * K + k, inside, 0)
+        edge, end, remaining = edge_range(first, last, atom, atoms, SLOTS)
         while remaining > 0:
             live = edge < end
             row = tl.load(pair + edge, live, 0).to(tl.int64)
@@ -91,7 +95,9 @@ def pullback_kernel(
             )
             add_by_pair(radial_bar, parameters_bar, tl.where(live, row, NO_ROW).to(tl.int32), plane, k < K, K)
 
-            if WIDTH == 1:
+            if vectors_bar is None:
+                pass
+            elif WIDTH == 1:
                 tl.store(vectors_bar + edge, d_distance_bar if DUAL else distance_bar, live)
             else:
                 unit_bar, d_unit_bar = (0.0, 0.0, 0.0), (0.0, 0.0, 0.0)

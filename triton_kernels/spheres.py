@@ -5,6 +5,8 @@ so that a thread's loads are all in flight at once and the Gaunt coefficients ar
 
 The large steps of the invariants are not inlined. The compiler's time grows with the square of the loads in
 one function, and it would keep one step's addresses in registers for a later one.
+
+With D > 0, a step gives the tangents of its results, as `network` explains.
 """
 
 import triton
@@ -41,6 +43,7 @@ def sum_over_m(
     mask: tl.tensor,
     y_mask: tl.tensor,
     L_MAX: tl.constexpr,
+    D: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> None:
     """sums[l] = Σ_m x·y, from two slabs to a group of features."""
@@ -48,8 +51,10 @@ def sum_over_m(
     for degree in tl.static_range(L_MAX + 1):
         total = 0.0
         for lm in tl.static_range(degree * degree, (degree + 1) * (degree + 1)):
-            total += tl.load(x + lm * ROW, mask, 0) * tl.load(y + lm * ROW, y_mask, 0)
-        tl.store(sums + degree * LAYOUT.channels, total, mask)
+            total += tl.load(x + D + lm * ROW, mask, 0) * tl.load(y + lm * ROW, y_mask, 0)
+            if D > 0:
+                total += tl.load(x + lm * ROW, mask, 0) * tl.load(y + D + lm * ROW, y_mask, 0)
+        tl.store(sums + D + degree * LAYOUT.channels, total, mask)
 
 
 @triton.jit
@@ -60,6 +65,7 @@ def spread_over_m(
     mask: tl.tensor,
     TIMES: tl.constexpr,
     L_MAX: tl.constexpr,
+    D: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tl.tuple:
     """x_bar + TIMES·sums_bar[l]·y: the pullback of `sum_over_m` to its factor x."""
@@ -67,8 +73,13 @@ def spread_over_m(
     values: tl.tuple = ()
     for degree in tl.static_range(L_MAX + 1):
         factor = TIMES * tl.load(sums_bar + degree * LAYOUT.channels, mask, 0)
+        if D > 0:
+            d_factor = TIMES * tl.load(sums_bar + D + degree * LAYOUT.channels, mask, 0)
         for lm in tl.static_range(degree * degree, (degree + 1) * (degree + 1)):
-            values += (x_bar[lm] + factor * tl.load(y + lm * ROW, mask, 0),)
+            value = x_bar[lm] + factor * tl.load(y + D + lm * ROW, mask, 0)
+            if D > 0:
+                value += d_factor * tl.load(y + lm * ROW, mask, 0)
+            values += (value,)
     return values
 
 
@@ -82,18 +93,30 @@ def zero_sphere(slab: tl.tensor, L_MAX: tl.constexpr, LAYOUT: tl.constexpr) -> t
 
 
 @triton.jit
-def tensor_product(out: tl.tensor, left: tl.tensor, right: tl.tensor, LAYOUT: tl.constexpr) -> None:
+def tensor_product(
+    out: tl.tensor, left: tl.tensor, right: tl.tensor, D: tl.constexpr, LAYOUT: tl.constexpr
+) -> None:
     """out = left ⊗ right, from slab to slab. All degrees at once would spill the registers in float64."""
-    for degree in tl.static_range(LAYOUT.l_product + 1):
-        product_of_degree(out, left, right, degree, LAYOUT)
-    tl.debug_barrier()
+    for turn in range(2 if D > 0 else 1):
+        for degree in tl.static_range(LAYOUT.l_product + 1):
+            product_of_degree(out + D, left + D * (1 - turn), right + D * turn, turn, degree, D, LAYOUT)
+        tl.debug_barrier()
 
 
 @triton.jit(noinline=True)
 def product_of_degree(
-    out: tl.tensor, left: tl.tensor, right: tl.tensor, DEGREE: tl.constexpr, LAYOUT: tl.constexpr
+    out: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    turn: tl.tensor,
+    DEGREE: tl.constexpr,
+    D: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> None:
-    """out_a = Σ_b left_b·Σ_c G[a, b, c]·right_c for each a of one degree, where G is not 0."""
+    """out_a = Σ_b left_b·Σ_c G[a, b, c]·right_c for each a of one degree, where G is not 0.
+
+    A tangent has two such terms, and the second turn adds to the first.
+    """
     ROW: tl.constexpr = LAYOUT.atoms * LAYOUT.channels
     for start in range(0, ROW, LAYOUT.threads):
         lane, _feature, _channel, mask = lanes(start, LAYOUT)
@@ -109,4 +132,6 @@ def product_of_degree(
                         coefficient = tl.full((), LAYOUT.gaunt[a][b][i][1], x[0].dtype)
                         inner += coefficient * y[LAYOUT.gaunt[a][b][i][0]]
                     total += x[b] * inner
+            if D > 0:
+                total += tl.load(out + lane + a * ROW, mask & (0 * lane + turn > 0), 0)
             tl.store(out + lane + a * ROW, total, mask)

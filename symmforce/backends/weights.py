@@ -33,6 +33,7 @@ class Weights(NamedTuple, Generic[Array]):
     bias: Array  # (elements, layers, hidden)
     head: Array  # (elements, hidden)
     skip: Array  # (elements, features)
+    constant: Array  # (elements, 1) eV, which the network adds to the offset
     lone: Array  # (elements, 1) `LoneAtomStage.energy`
 
 
@@ -56,17 +57,22 @@ def is_local(model: Model) -> bool:
     return all(isinstance(stage, LOCAL_STAGES) for stage in model.stages())
 
 
-def pack_weights(model: Model) -> tuple[Weights[Tensor], Tensor]:
-    """A local model's weights, and each element's constant energy in float64. Autograd follows both."""
+def pack_weights(model: Model) -> Weights[Tensor]:
+    """Of a local model."""
     own = model.mixing.own()
     matrices = model.matrices
     if model.sizes.element_rank > 1:
         low_rank = model.mixing.low_rank()
         matrices = {name: per_element(low_rank, stack) for name, stack in matrices.items()}
     bias, head, skip, constant = model.mlp.small_weights(own)
-    lone = model.lone()[:, None]
-    weights = Weights(**matrices, radial=model.radial(own), bias=bias, head=head, skip=skip, lone=lone)
-    return weights, model.offsets + constant
+    small = {
+        "bias": bias,
+        "head": head,
+        "skip": skip,
+        "constant": constant[:, None],
+        "lone": model.lone()[:, None],
+    }
+    return Weights(**matrices, radial=model.radial(own), **small)
 
 
 def pack_constants(model: Model, depth: int = 0) -> Constants[Tensor]:

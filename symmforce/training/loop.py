@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from symmforce.backends.weights import is_local
 from symmforce.errors import InputError
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.metrics import error_sums, tabulate
-from symmforce.labels import LABELS
+from symmforce.labels import LABELS, labels_for
 from symmforce.model.outputs import Outputs
 from symmforce.potential import Potential
 from symmforce.storage.outcome import IMPROVEMENT, Outcome
@@ -57,7 +58,7 @@ class Loop:
         self.model = model
         self.plan = plan
         self.parent_uncertainty = model.uncertainty  # of the model that is being fine-tuned, if any
-        self.trainer = Trainer(model, dataset, plan)
+        self.trainer = _trainer_for(model, dataset, plan)
         self.schedule = Schedule(plan.fit, dataset.statistics, dataset.numbers, plan.is_fine_tuning)
         self.step = 0
         self.rollbacks = 0
@@ -97,6 +98,7 @@ class Loop:
 
         self.save_checkpoint()
         self.trainer.compute_gradient(self.step, 0)  # The kernels compile here, off the clock.
+        self.trainer.deferred_losses()
         origin = monotonic() - self.seconds
         while self.fraction_done < 1:
             losses = []
@@ -108,7 +110,7 @@ class Loop:
                 # All processes go by one clock, so that they end on the same step.
                 self.seconds = self.plan.processes.number_from_main(monotonic() - origin)
                 report()
-            self._take_snapshot(losses)
+            self._take_snapshot(losses or self._deferred_losses())
             report()
             if monotonic() >= self._checkpoint_due:
                 self.save_checkpoint()
@@ -167,9 +169,9 @@ class Loop:
         return "improved" if self.plan.is_fine_tuning and kept is latest and self.step else "unimproved"
 
     def _take_step(self) -> float | None:
-        """The step's loss, or None if it diverged and the run was rolled back."""
+        """The step's loss, or None if it is deferred, or if it diverged and the run was rolled back."""
         loss = self.trainer.compute_gradient(self.step, self.fraction_done)
-        if not loss <= self.snapshot.limits.step:
+        if loss is not None and not loss <= self.snapshot.limits.step:
             self._roll_back(loss)
             return None
         latest = self.snapshot.history[-1]
@@ -178,6 +180,14 @@ class Loop:
         self.trainer.update(self.updates, self.learning_rate, latest.penalty)
         self.updates += 1
         return loss
+
+    def _deferred_losses(self) -> list[float]:
+        """Their mean. If one of those steps has diverged, the run is rolled back only now."""
+        mean, highest = self.trainer.deferred_losses() or (None, 0.0)
+        if not highest <= self.snapshot.limits.step:
+            self._roll_back(highest)
+            return []
+        return [] if mean is None else [mean]
 
     def _steps_to_next_validation(self) -> int:
         per_epoch = self.trainer.steps_per_epoch
@@ -263,6 +273,15 @@ class Loop:
             valid_loss=loss,
             **{f"{name}_rmse": table[name]["rmse"] for name in LABELS if name in table},
         )
+
+
+def _trainer_for(model: Potential, dataset: Dataset, plan: Plan) -> Trainer:
+    if plan.compute.backend == "triton" and is_local(model):
+        from symmforce.training.gpu_trainer import FUSED_LABELS, GpuTrainer  # It brings Triton.
+
+        if FUSED_LABELS.issuperset(labels_for(charges=False)):
+            return GpuTrainer(model, dataset, plan)
+    return Trainer(model, dataset, plan)
 
 
 def _validation_set(dataset: Dataset) -> ExampleSet:

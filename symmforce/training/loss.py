@@ -29,6 +29,10 @@ class Term(NamedTuple):
     sizes: np.ndarray  # (frames,) their atoms
     starts: np.ndarray  # (frames,) their first atoms
 
+    def share(self, frames: int, fraction_done: float) -> float:
+        """The further factor on its weights, in a batch of so many labelled frames on all processes."""
+        return (FIRST_ENERGY_WEIGHT + fraction_done if self.label is ENERGY else 1.0) / frames
+
     def errors(self, outputs: Outputs[np.ndarray]) -> np.ndarray:
         atoms = self.starts[-1] + self.sizes[-1]
         predicted = getattr(outputs, self.label.output)[:atoms].reshape(atoms, -1)
@@ -73,8 +77,7 @@ def loss_and_gradient(
     total = 0.0
     for term in terms:
         label, errors = term.label, term.errors(outputs)
-        ramp = FIRST_ENERGY_WEIGHT + fraction_done if label is ENERGY else 1.0
-        slopes = errors * term.weights * (2 * ramp / frames)
+        slopes = errors * term.weights * (2 * term.share(frames, fraction_done))
         total += np.vdot(errors, slopes) / 2
         by_atom = slopes if label.per_atom else slopes.repeat(term.sizes, 0)
         getattr(gradient, label.output)[: len(by_atom)] += by_atom.reshape(-1, *label.shape)

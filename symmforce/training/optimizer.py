@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from itertools import product
+from typing import Any
 
 from torch import Tensor
 
@@ -31,7 +32,10 @@ class Optimizer:
     Checkpoints name the state by block, so a change to how the blocks are cut needs a migration.
     """
 
-    def __init__(self, model: Model, compute: Compute, anchored: bool = False) -> None:
+    def __init__(
+        self, model: Model, compute: Compute, anchored: bool = False, joined: Tensor | None = None
+    ) -> None:
+        """With the parameters `joined` in one array on a GPU, all blocks take their steps together."""
         named = dict(model.named_parameters())
         self.parameters = [parameter for parameter in named.values() if parameter.numel()]
         sizes = [parameter.numel() for parameter in named.values()]
@@ -51,13 +55,17 @@ class Optimizer:
                 if name == "radial.change" and len(model.numbers) > MANY_ELEMENTS:
                     row_bases = int(part[0].start == 0)
                 self._soaps.append(Soap(*blocks, PENALTY_FACTORS.get(name, 1.0), anchored, row_bases))
-        self._compiled = None
+        self._compiled: Any = None
         self._soaps_by_thread: list[list[Soap]] = [[]]
         if compute.backend == "numba":
             from symmforce.training.compiled_soap import CompiledSoap
 
             self._compiled = CompiledSoap(self._soaps, compute.threads)
             self._soaps_by_thread = [[] for _ in self._soaps[: compute.threads]]
+        elif joined is not None:
+            from symmforce.training.batched_soap import BatchedSoap
+
+            self._compiled = BatchedSoap(self._soaps, joined, self.gradient)
         for soap in sorted(self._soaps, key=lambda soap: -_refresh_work(soap)):
             min(self._soaps_by_thread, key=lambda soaps: sum(map(_refresh_work, soaps))).append(soap)
 

@@ -1,5 +1,7 @@
 """The GPU engine, which also runs in Triton's interpreter."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from ase import Atoms
@@ -7,6 +9,7 @@ from torch import Tensor
 
 from symmforce.backends.gpu.integrator import GpuIntegrator
 from symmforce.backends.gpu.pipeline import Pipeline
+from symmforce.backends.gpu.replay import Replay
 from symmforce.backends.gpu.transfer import download, upload
 from symmforce.backends.gpu.verlet_list import Box, GpuVerletList, atom_order
 from symmforce.backends.integrator import Motion
@@ -55,7 +58,7 @@ class GpuEngine(Engine):
                 # The list most likely holds, so we learn whether it did together with the results.
                 positions, *parts = upload([atoms.positions, *box], self.device)
                 self._verlet.move_points(positions, Box(*parts), self._status)
-                self._pipeline(self._verlet, self._totals, self._status, stresses)
+                self._find_forces(stresses)
                 outputs, status = self._download(stresses)
                 if not status[STALE]:
                     self._raise_if_refused(status, location)
@@ -63,7 +66,8 @@ class GpuEngine(Engine):
             else:
                 (positions,) = upload([atoms.positions], self.device)
             refuse_crowding(*compact_cell(atoms), atoms.pbc, self.cutoff, location)
-            self._pipeline(self._build(positions, atoms), self._totals, self._status, stresses)
+            self._build(positions, atoms)
+            self._find_forces(stresses)
             outputs, status = self._download(stresses)
         self._raise_if_refused(status, location)
         return outputs
@@ -94,13 +98,15 @@ class GpuEngine(Engine):
             self._build(positions, frame)
         box = self._box(frame)
         burst = min(max(BURST_ATOMS // len(positions), 1), LONGEST_BURST)
+        usual_step = Replay(partial(self._step, integrator, box), self.device)
         integrator.kick(closing=False)
         taken = 0
         while taken < steps:
             for step in range(taken, min(taken + burst, steps)):
-                integrator.drift(box)
-                self._list.move_points(positions, box, status)
-                self._close_step(integrator, is_last=step == steps - 1)
+                if step < steps - 1:
+                    usual_step()
+                else:
+                    self._step(integrator, box, is_last=True)
             words, frame.cell[:] = download([status, box.cell])
             before, taken = taken, int(words[MOVES])
             if words[STALE] and not words[TOO_FAST]:
@@ -109,6 +115,7 @@ class GpuEngine(Engine):
                 refuse_crowding(*compact_cell(frame), frame.pbc, self.cutoff, location)
                 self._build(positions, frame)
                 box = self._box(frame)
+                usual_step = Replay(partial(self._step, integrator, box), self.device)
                 self._close_step(integrator, is_last=taken == steps)
                 (words,) = download([status])
             self._raise_if_refused(words, f"step {motion.step + taken}")
@@ -116,9 +123,22 @@ class GpuEngine(Engine):
                 break
         return taken, box
 
+    def _step(self, integrator: GpuIntegrator, box: Box[Tensor], is_last: bool = False) -> None:
+        integrator.drift(box)
+        self._list.move_points(integrator.particles.positions, box, self._status)
+        self._close_step(integrator, is_last)
+
     def _close_step(self, integrator: GpuIntegrator, is_last: bool) -> None:
-        self._pipeline(self._list, self._totals, self._status, stresses=False, novelty=is_last)
+        self._find_forces(stresses=False, novelty=is_last)
         integrator.kick(closing=True)
+
+    def _find_forces(self, stresses: bool, novelty: bool = True) -> None:
+        """Into the totals, at the list's present points."""
+        pipeline, verlet = self._pipeline, self._list
+        find_edges = partial(
+            verlet.find_edges, pipeline.edges, pipeline.capacity, pipeline.species, self._status
+        )
+        pipeline(verlet.order, verlet.elements, find_edges, self._totals, stresses, novelty)
 
     @property
     def _list(self) -> GpuVerletList:
@@ -146,7 +166,7 @@ class GpuEngine(Engine):
     def _build(self, positions: Tensor, atoms: Atoms) -> GpuVerletList:
         self._verlet = None  # This frees its memory, and leaves nothing half made if the build fails.
         verlet = GpuVerletList(positions, atoms, self._order, self._device_element, self.cutoff)
-        self._pipeline.reserve(verlet)
+        self._pipeline.reserve(len(verlet.order), verlet.most_neighbors)
         self._status[: HALTED.value + 1] = 0
         self._verlet = verlet
         self.builds += 1

@@ -1,15 +1,19 @@
-"""Moving several float64 arrays between the host and the device in one copy."""
+"""Moving several arrays between the host and the device in one copy."""
 
+import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+HEADROOM = 1.15  # times the rows that a step has needed, so that few later ones need more
+
 
 def upload(values: Sequence[ArrayLike], device: torch.device) -> list[Tensor]:
-    """Each starts at a multiple of 16 bytes, or Triton would compile again."""
+    """In float64. Each starts at a multiple of 16 bytes, or Triton would compile again."""
     arrays = [np.asarray(value) for value in values]
     starts = np.cumsum([0, *(array.size + array.size % 2 for array in arrays)]).tolist()
     packed = torch.empty(starts[-1], dtype=torch.float64, pin_memory=device.type == "cuda")
@@ -24,3 +28,44 @@ def download(tensors: Sequence[Tensor]) -> list[np.ndarray]:
     packed = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
     parts = packed.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape).numpy() for part, tensor in zip(parts, tensors, strict=True)]
+
+
+class Staging:
+    """Arrays of any types that come anew for each step, in one copy to `tensors` that stay where they are.
+
+    A tensor has more rows than its array, and the rest holds its `padding`.
+    """
+
+    def __init__(self, device: torch.device, padding: Sequence[int]) -> None:
+        self._device, self._padding = device, padding
+        self.tensors: list[Tensor] = []
+
+    def send(self, arrays: Sequence[np.ndarray]) -> bool:
+        """The answer is True if an array has outgrown its room, so that the `tensors` are new."""
+        rooms = [len(tensor) for tensor in self.tensors] or [-1] * len(arrays)
+        has_moved = any(len(array) > room for array, room in zip(arrays, rooms, strict=True))
+        if has_moved:
+            self._make_room(arrays, rooms)
+        # torch keeps pinned memory until its copy is done, so the host may run ahead of the device.
+        packed = torch.empty(len(self._buffer), dtype=torch.uint8, pin_memory=self._device.type == "cuda")
+        for array, span, padding in zip(arrays, self._spans, self._padding, strict=True):
+            room = packed.numpy()[span].view(array.dtype)
+            room[: array.size], room[array.size :] = array.ravel(), padding
+        self._buffer.copy_(packed, non_blocking=True)
+        return has_moved
+
+    def _make_room(self, arrays: Sequence[np.ndarray], rooms: Sequence[int]) -> None:
+        """Rows come in sixteens, so each tensor starts at a multiple of 16 bytes."""
+        shapes = [
+            (max(room, 16 * math.ceil(max(1, HEADROOM * len(array)) / 16)), *array.shape[1:])
+            for array, room in zip(arrays, rooms, strict=True)
+        ]
+        ends = np.cumsum(
+            [math.prod(shape) * array.itemsize for shape, array in zip(shapes, arrays, strict=True)]
+        )
+        self._spans = [slice(start, end) for start, end in pairwise([0, *ends.tolist()])]
+        self._buffer = torch.empty(ends[-1], dtype=torch.uint8, device=self._device)
+        self.tensors = [
+            self._buffer[span].view(getattr(torch, array.dtype.name)).view(shape)
+            for span, array, shape in zip(self._spans, arrays, shapes, strict=True)
+        ]

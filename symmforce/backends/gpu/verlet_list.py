@@ -11,11 +11,10 @@ from torch import Tensor
 
 from symmforce.backends.verlet import SKIN, allowed_motion, inverse_cell, periodic_points
 from symmforce.model.density import Array
-from symmforce.triton_kernels.launchers import FUSION
+from symmforce.triton_kernels.launchers import FUSION, LAUNCH, ROWS, SLOTS
 from symmforce.triton_kernels.layout import BLOCK
-from symmforce.triton_kernels.neighbors import move_kernel, search_kernel
+from symmforce.triton_kernels.neighbors import edges_kernel, move_kernel, search_kernel
 
-SLOTS = 32  # neighbours of an atom that a kernel takes at a time, which is one warp
 POINTS = 256  # in a program of the kernel that moves them
 # A bin's key is linear in its three indices, so no grid is stored and empty space costs nothing. Bins that
 # share a key lie far apart, and merely add candidates.
@@ -36,7 +35,9 @@ class Box(NamedTuple, Generic[Array]):
 def atom_order(element: np.ndarray) -> np.ndarray:
     """(rows,) the atoms as the kernels take them: by element, each padded with -1 to whole blocks."""
     groups = [np.flatnonzero(element == index) for index in np.unique(element)]
-    return np.concatenate([np.pad(group, (0, -len(group) % BLOCK), constant_values=-1) for group in groups])
+    return np.concatenate(
+        [element[:0], *(part for group in groups for part in (group, np.full(-len(group) % BLOCK, -1)))]
+    )
 
 
 class GpuVerletList:
@@ -52,6 +53,7 @@ class GpuVerletList:
         self.order = order
         self.elements = elements
         self.cutoff = cutoff
+        self._exact_cutoff = positions.new_tensor([cutoff])
         self.anchors = positions.clone()
         self.cell = atoms.cell.array.copy()
         self.pbc = atoms.pbc.copy()
@@ -96,6 +98,15 @@ class GpuVerletList:
             if allowed > 0
             else None
         )
+
+    def find_edges(
+        self, edges: tuple, capacity: int, species: int, status: Tensor, start: int, order: Tensor
+    ) -> None:
+        """Write the `ChunkEdges` of the rows `order`, which begin at `start`."""
+        listed = self.own_point[start:], self.first[start:], self.neighbors, self.points, self.owners
+        sizes = self._exact_cutoff, len(self.elements), species, capacity
+        launch = edges_kernel[(len(order) // ROWS,)]
+        launch(edges, status, order, *listed, self.elements, *sizes, ROWS, SLOTS, **LAUNCH)
 
     def move_points(self, positions: Tensor, box: Box[Tensor], status: Tensor) -> None:
         """Move the points with their atoms, and note in `status` if the list no longer holds."""

@@ -22,6 +22,7 @@ from symmforce.workflows.plain import as_plain
 logger = logging.getLogger(__name__)
 
 GOOD_ENOUGH = 0.6  # After mere tests with errors under this share of the tolerance, the model is not trained.
+LEEWAY = 3.0  # times the tolerance, for a label of an exam that is picked as uncertain and is no test
 MAX_FAILURES = 10  # of the teacher in a row
 
 
@@ -71,13 +72,13 @@ class Loop:
         while (room := self._room()) > 0:
             attempt = task.attempt(labels, room)
             found = self._ask(attempt.requests)
-            worst = max((label.info.get("learn_error", np.inf) for label in found), default=0)
-            if attempt.is_exam and len(found) == len(attempt.requests) and worst < task.tolerance(labels):
+            worst = max((_share_of_limit(label, task.tolerance(labels)) for label in found), default=0)
+            if attempt.is_exam and len(found) == len(attempt.requests) and worst < 1:
                 stopped = "converged"
                 break
             if found and self._room() > 0:
                 is_needed = any(label.info["learn_reason"] != TEST for label in found) or attempt.is_exam
-                self._study(trains=is_needed or worst > GOOD_ENOUGH * task.tolerance(labels))
+                self._study(trains=is_needed or worst > GOOD_ENOUGH)
         student.study(labels, is_last=True, energy_weight=task.energy_weight)
         return self._finish(stopped)
 
@@ -174,3 +175,8 @@ class Loop:
             )
         self.show()
         return model
+
+
+def _share_of_limit(label: Atoms, tolerance: float) -> float:
+    limit = tolerance * (1 if label.info["learn_reason"] == TEST else LEEWAY)
+    return label.info.get("learn_error", np.inf) / limit

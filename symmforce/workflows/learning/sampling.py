@@ -22,7 +22,7 @@ from symmforce.model.outputs import Outputs
 from symmforce.options import ComputeOptions, DynamicsOptions, FieldOptions, choose, options_of
 from symmforce.workflows.learning.structures import label_of, request, shaken
 from symmforce.workflows.learning.student import quiet
-from symmforce.workflows.learning.task import SEED, TEST, UNCERTAIN, Attempt, Setting, Task
+from symmforce.workflows.learning.task import SEED, TEST, UNCERTAIN, Attempt, Setting, Task, latest_error
 from symmforce.workflows.select import select
 
 SEEDS = 6  # in all, but at least two of each start
@@ -123,12 +123,14 @@ class SamplingTask(Task):
                 f"learning makes no headway: {self._cause or 'the task shows no sound frame'}"
             )
 
-        count = min(room, max(setting.learning.workers or 1, round(BATCH_SHARE * len(labels))))
+        # While the picks turn out no worse than the tolerance, one at a time is enough.
+        is_learning = latest_error(labels, np.inf, UNCERTAIN) > tolerance
+        count = min(room, max(setting.learning.workers or 1, round(is_learning * BATCH_SHARE * len(labels))))
         is_stopped = bool(self._new or self._cause)
         useful = self._most_useful([atoms for _, atoms in sample.frames], tolerance, count, is_stopped)
         sample.remove(useful)
         # Frames that should be wrong can wait, if the model's errors so far say that it may pass.
-        is_exam = self._is_through and (not useful or _latest_error(labels) < tolerance)
+        is_exam = self._is_through and (not useful or latest_error(labels, 0.0) < tolerance)
         tests = sample.draw(EXAM_FRAMES if is_exam else 1) if not is_stopped else []
         for atoms in tests:
             atoms.info["learn_reason"] = TEST
@@ -167,13 +169,8 @@ class SamplingTask(Task):
         raise Interruption
 
 
-def _latest_error(labels: Sequence[Atoms]) -> float:
-    tests = (label.info for label in reversed(labels) if label.info.get("learn_reason") == TEST)
-    return next((test["learn_error"] for test in tests if "learn_error" in test), 0.0)
-
-
 class Dynamics(SamplingTask):
-    """One run of `md` for each start and temperature. A run's last frame on disk is its last trusted state."""
+    """One run of `md` for each start and temperature. Its last frame on disk is its last trusted state."""
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)

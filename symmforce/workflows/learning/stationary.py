@@ -22,7 +22,7 @@ from symmforce.model.outputs import Outputs
 from symmforce.model.strain import as_voigt
 from symmforce.options import ComputeOptions, RelaxOptions, choose, options_of
 from symmforce.workflows.learning.structures import label_of, request, shaken
-from symmforce.workflows.learning.task import SEED, TEST, UNCERTAIN, Attempt, Setting, Task
+from symmforce.workflows.learning.task import SEED, TEST, UNCERTAIN, Attempt, Setting, Task, latest_error
 
 TOLERANCE = 0.05  # eV/Å, the default
 TRUSTED_MOVE, TRUSTED_STRAIN = 0.4, 0.05  # from a label to the next; the first in Å
@@ -181,10 +181,10 @@ class Band(StationaryTask):
         outputs = self.setting.student.predict(inner)
         top = int(np.argmax([each.energy for each in outputs]))
         doubts = [-1 if k == top else np.max(each.uncertainty) for k, each in enumerate(outputs)]  # type: ignore[arg-type]
-        is_near = labels[-1].info.get("learn_error", np.inf) < 3 * self.tolerance(labels)
+        is_near = latest_error(labels, np.inf) < 3 * self.tolerance(labels)
         is_exam = has_converged and is_near
         chosen = dict.fromkeys([top, int(np.argmax(doubts))] if is_exam or not has_converged else [top])
-        requests = [request(inner[k], TEST if has_converged else UNCERTAIN) for k in chosen]
+        requests = [request(inner[k], TEST if has_converged and k == top else UNCERTAIN) for k in chosen]
         self.fraction = float(has_converged)
         return Attempt(requests[:room], is_exam and len(requests) <= room)
 

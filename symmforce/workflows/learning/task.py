@@ -70,3 +70,9 @@ class Task(ABC):
     @abstractmethod
     def finish(self, labels: Sequence[Atoms]) -> dict[str, Any]:
         """Write the result with the last model, and return the `files` and any figures."""
+
+
+def latest_error(labels: Sequence[Atoms], default: float, reason: str = TEST) -> float:
+    """That of the last label which was asked for for this reason."""
+    alike = (label.info for label in reversed(labels) if label.info.get("learn_reason") == reason)
+    return next((info["learn_error"] for info in alike if "learn_error" in info), default)

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 pytest.importorskip("triton", reason="Triton is not installed; it exists for Linux only")
 
 from symmforce import InputError
-from symmforce.backends.gpu import pipeline
+from symmforce.backends.gpu import pipeline, verlet_list
 from symmforce.backends.gpu.engine import GpuEngine
 from symmforce.backends.integrator import MAX_MOVE, Bath, Motion
 from symmforce.backends.verlet import SKIN
@@ -103,7 +103,8 @@ def test_high_degrees_and_wide_layers():
 
 def test_chunks_of_many_elements_in_the_tiles_of_a_gpu(monkeypatch):
     monkeypatch.setattr(pipeline, "WORKSPACE_BYTES", 30_000)  # two blocks, and then one
-    monkeypatch.setattr(pipeline, "ROWS", pipeline.WARPS)
+    for module in (pipeline, verlet_list):
+        monkeypatch.setattr(module, "ROWS", launchers.WARPS)
     monkeypatch.setattr(launchers, "INTERPRETED", False)
     model, atoms = random_model(RADIAL_ONLY, range(1, 90)), alloy(numbers=(29,), repeat=(1, 1, 5))
     atoms.numbers[[3, 11]] = 89

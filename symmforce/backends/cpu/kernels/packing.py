@@ -20,7 +20,7 @@ Shares = list[tuple[Any, Any]]  # parts of a stack, each with its coefficient
 
 
 class Packed(NamedTuple):
-    """`weights.Weights`, with the radial parameters by pair, and with each element's constant energy."""
+    """`weights.Weights`, with the radial parameters by pair."""
 
     embed: Any
     mix: Any
