@@ -38,12 +38,12 @@ def segment_sum(terms: Tensor, index: Tensor, size: int) -> Tensor:
     return terms.new_zeros(size, *terms.shape[1:]).index_add(0, index, terms)
 
 
-def make_step(fused: bool, l_max: int, count: int, device: str) -> Callable[[], float]:
+def make_step(fused: bool, l_max: int, count: int, device: str, backend: str = "auto") -> Callable[[], float]:
     atoms = bulk("Si", cubic=True).repeat(int(np.ceil((count / 8) ** (1 / 3))))[:count]
     atoms.rattle(0.1)
     *indices, separations = find_neighbors(atoms, CUTOFF)
     center, neighbor = (torch.tensor(index, device=device).long() for index in indices)
-    density = get_backend("auto", center.device).density
+    density = get_backend(backend, center.device).density
     first = torch.searchsorted(center, torch.arange(count + 1, device=device))
     edges = Edges(first, torch.zeros_like(center).int(), torch.zeros(1, device=device), CUTOFF, l_max)
     vectors = torch.tensor(separations, dtype=torch.float32, device=device, requires_grad=True)

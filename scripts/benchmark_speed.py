@@ -176,12 +176,6 @@ def size(options: argparse.Namespace) -> None:
     print(f"Peak memory of the process: {peak:.2f} GB")
 
 
-def gpu(options: argparse.Namespace) -> None:
-    seconds = interleaved({"": dynamics(model_file(options, "Si"), 50, 200, device="cuda")}, 3)[""]
-    peak = torch.cuda.max_memory_allocated() / 1e9
-    print(f"\n{torch.cuda.get_device_name()}, 10⁶ atoms: {1 / seconds:.3g} atom-steps/s, in {peak:.2f} GB")
-
-
 def startup(options: argparse.Namespace) -> None:
     def process(program: str) -> float:
         started = perf_counter()
@@ -216,7 +210,7 @@ def stages(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (size, threads, startup, stages, silicon, molecule, gpu)}
+    cases = {case.__name__: case for case in (size, threads, startup, stages, silicon, molecule)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("folder", type=Path)

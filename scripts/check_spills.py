@@ -1,10 +1,10 @@
-"""Compile the GPU engine's kernels for the presets, and print their registers and spills. It needs no GPU.
+"""Compile the GPU's kernels for the presets, and print their registers and spills. It needs no GPU.
 
     python scripts/check_spills.py                          # every preset, architecture and precision
     python scripts/check_spills.py balanced,1,90,float32    # preset, elements, architecture, dtype
 
-Models have an uncertainty and the lone-atom term, unless the case ends in `,bare`. The exit status is 1 if
-any kernel spills.
+An architecture is 80, 90 or gfx942. A local preset compiles its engine, its batches and its training, and
+`deep` the kernels of messages and charges. The exit status is 1 if any kernel spills on NVIDIA's.
 """
 
 import io
@@ -12,7 +12,8 @@ import os
 import re
 import sys
 import tempfile
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import replace
 from itertools import product
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -20,45 +21,82 @@ from unittest.mock import patch
 os.environ.pop("TRITON_INTERPRET", None)  # read when Triton is imported
 
 import numpy as np
-import torch
 import triton
 from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
 from triton.backends.compiler import GPUTarget
 
-from symmforce.backends.gpu.engine import GpuEngine
+from symmforce.backends import make_engine
 from symmforce.backends.integrator import Bath, Motion
-from symmforce.compute import Compute
-from symmforce.model.architecture import PRESETS, choose_architecture
+from symmforce.inference.evaluator import Evaluator
+from symmforce.model.architecture import PRESETS
 from symmforce.model.uncertainty import Uncertainty
-from symmforce.options import ModelOptions
 from symmforce.potential import Potential
+from symmforce.training.dataset import load_dataset
+from symmforce.training.gpu_trainer import GpuTrainer
+from symmforce.training.plan import make_plan
 
-LOCAL_PRESETS = [preset for preset in PRESETS if preset != "deep"]  # The engine has no messages.
-EVERY_CASE = [",".join(case) for case in product(LOCAL_PRESETS, "13", ("80", "90"), ("float32", "float64"))]
+EVERY_CASE = [
+    ",".join(case) for case in product(PRESETS, "13", ("80", "90", "gfx942"), ("float32", "float64"))
+]
 
 
-def run_engine(preset: str, elements: int, dtype: str, bare: bool) -> None:
-    """A force call and a step."""
-    sizes = choose_architecture(ModelOptions(preset), elements, 5.0)
-    model = Potential(sizes, range(1, elements + 1))
-    model.lone_range.fill_(not bare)
-    model.uncertainty = None if bare else Uncertainty(elements, sizes.features)
-    compute = Compute(torch.device("cpu"), getattr(torch, dtype), "triton", 1, "vesin")
-    engine, atoms, zeros = GpuEngine(model, compute), Atoms("H"), np.zeros((1, 3))
+def launch_all(preset: str, elements: int, dtype: str) -> None:
+    """No kernel runs, so whatever they would write stays as it is."""
+    atoms = Atoms(
+        range(6, 6 + elements), np.arange(elements)[:, None] * [1.0, 0, 0], cell=[3.5] * 3, pbc=True
+    )
+    atoms.calc = SinglePointCalculator(atoms, energy=1.0)
+    options = {
+        "preset": preset,
+        "charges": preset == "deep",
+        "dtype": dtype,
+        "device": "cpu",
+        "epochs": 1,
+        "cutoff": 5,
+    }
+    plan = make_plan(
+        [atoms],
+        None,
+        None,
+        None,
+        None,
+        False,
+        False,
+        options | {"backend": "reference", "energy_unit": "eV"},
+        ExitStack(),
+    )
+    dataset, plan = load_dataset(plan), replace(plan, compute=replace(plan.compute, backend="triton"))
+    model = Potential(dataset.sizes, dataset.numbers).to(plan.compute.dtype)
+    model.lone_range.fill_(preset != "deep")
+    model.uncertainty = Uncertainty(elements, model.sizes.features).to(plan.compute.dtype)
+    if preset == "deep":
+        evaluator = Evaluator(model, plan.compute)
+        list(evaluator([evaluator.prepare(atoms, "the structure")]))
+        return
+    engine, zeros = make_engine(model, plan.compute), np.zeros((elements, 3))
     engine.advance(Motion(atoms, zeros, engine(atoms), 0, 1.0, zeros, Bath()), 1)
+    trainer = GpuTrainer(model, dataset, plan)
+    trainer.compute_gradient(0, 0)
+    trainer.update(1, 0.01, 0)
 
 
 def compile_case(case: str, logs: dict[str, str]) -> dict[str, str]:
-    """Compile all that the engine would launch, under a driver that only names a target.
+    """Compile all that would be launched, under a driver that only names a target.
 
-    Returns each kernel's name by its hash. `logs` gains what `ptxas -v` said of the new ones.
+    Returns each kernel's name by its hash. `logs` gains what `ptxas -v` said of it, or AMD's assembly.
     """
-    preset, elements, architecture, dtype, *bare = case.split(",")
+    preset, elements, architecture, dtype = case.split(",")
+    target = (
+        GPUTarget("cuda", int(architecture), 32)
+        if architecture.isdigit()
+        else GPUTarget("hip", architecture, 64)
+    )
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_device=lambda: int(architecture),
+            get_current_device=lambda: architecture,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", int(architecture), 32),
+            get_current_target=lambda: target,
         )
     )
     run, names = triton.JITFunction.run, {}
@@ -66,11 +104,15 @@ def compile_case(case: str, logs: dict[str, str]) -> dict[str, str]:
     def compile_only(function, *args, warmup, **kwargs):
         with redirect_stdout(io.StringIO()) as log:
             kernel = run(function, *args, warmup=True, **kwargs)
-        logs.setdefault(kernel.hash, log.getvalue())
+        logs.setdefault(kernel.hash, kernel.asm.get("amdgcn") or log.getvalue())
         names[kernel.hash] = kernel.name
 
-    with patch.object(triton.JITFunction, "run", compile_only):
-        run_engine(preset, int(elements), dtype, bare == ["bare"])
+    with (
+        patch.object(triton.JITFunction, "run", compile_only),
+        np.errstate(all="ignore"),
+        patch("symmforce.backends.find_backend", lambda name, _: name),
+    ):
+        launch_all(preset, int(elements), dtype)
     return names
 
 
@@ -81,10 +123,16 @@ def main(cases: list[str]) -> int:
         triton.knobs.cache.dir = empty_cache
         for case in cases:
             for key, name in compile_case(case, logs).items():
-                target, registers = re.search(r"(?s)for '(sm_\d+).*Used (\d+) registers", logs[key]).groups()
-                spilled = sum(map(int, re.findall(r"(\d+) bytes spill", logs[key])))
-                print(f"{case:30} {name:16} {target} {registers:>3} registers {spilled:4} bytes spilled")
-                total += spilled
+                if found := re.search(r"(?s)for '(sm_\d+).*Used (\d+) registers", logs[key]):
+                    spilled = sum(map(int, re.findall(r"(\d+) bytes spill", logs[key])))
+                    total += spilled
+                else:
+                    found = re.search(r"(?s)--(gfx\w+).*\.vgpr_count: +(\d+)", logs[key])
+                    spilled = 4 * int(re.search(r"\.vgpr_spill_count: +(\d+)", logs[key])[1])
+                print(
+                    f"{case:28} {name:26} {found[1]} {found[2]:>3} registers {spilled:4} bytes spilled",
+                    flush=True,
+                )
     return int(total > 0)
 
 

@@ -1,7 +1,7 @@
 """Choosing the device, the precision and the back end."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -22,6 +22,9 @@ class Compute:
     backend: str
     threads: int
     neighbor_list: str
+    is_auto: bool = (
+        False  # The user has not named this GPU, so `backends.choice.settle` may take the CPU instead.
+    )
 
     @classmethod
     def choose(cls, **values: Any) -> "Compute":
@@ -33,7 +36,11 @@ class Compute:
         device = _find_device(options)
         threads = options.threads or torch.get_num_threads()
         backend = find_backend(options.backend, device)
-        return cls(device, getattr(torch, options.dtype), backend, threads, options.neighbor_list)
+        is_auto = device.type == "cuda" and options.device == options.backend == "auto"
+        return cls(device, getattr(torch, options.dtype), backend, threads, options.neighbor_list, is_auto)
+
+    def on_cpu(self) -> "Compute":
+        return replace(self, device=torch.device("cpu"), backend="numba", is_auto=False)
 
     @property
     def numpy_dtype(self) -> str:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
 
 from symmforce.errors import InputError
 
@@ -88,6 +89,11 @@ def replacing(path: FilePath) -> Iterator[Path]:
         raise InputError(f"{path}: cannot write there: {error.strerror}") from error
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("NUMBA_CACHE_DIR")
+    return Path(chosen) / "symmforce" if chosen else user_cache_path("symmforce")
 
 
 def is_safetensors(path: FilePath) -> bool:

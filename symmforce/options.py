@@ -157,7 +157,7 @@ class OutputOptions:
 class ComputeOptions:
     """Where and how the model is evaluated."""
 
-    device: str = option("auto", "cpu, cuda or cuda:N. auto takes a GPU if there is one.")
+    device: str = option("auto", "cpu, cuda or cuda:N. auto takes a GPU for large work.")
     dtype: Literal["float32", "float64"] = option("float32", "Precision. Total energies are always float64.")
     backend: Literal["auto", "reference", "numba", "triton"] = option(
         "auto", "Kernels; auto: the device's own."

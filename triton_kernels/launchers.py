@@ -36,7 +36,8 @@ ELEMENTS = 4096 if INTERPRETED else 512  # in a program of an elementwise kernel
 
 def register_limit(registers: int) -> dict[str, int]:
     """The option of a launch that lets it take so many. Only NVIDIA's compiler knows it."""
-    is_nvidia = not INTERPRETED and triton.runtime.driver.active.get_current_target().backend == "cuda"
+    is_compiled = isinstance(density_kernel, triton.JITFunction)
+    is_nvidia = is_compiled and triton.runtime.driver.active.get_current_target().backend == "cuda"
     return {"maxnreg": registers} if is_nvidia else {}
 
 
@@ -151,7 +152,7 @@ def shared_arguments(
 ) -> dict[str, Any]:
     """The arguments of both kernels that do not depend on how the edges are stored."""
     d_vectors, d_radial = direction or (vectors, radial)  # a plain kernel never reads them
-    cutoff_pointer, factors = _constants(cutoff, l_max, vectors.dtype, vectors.device)
+    cutoff_pointer, factors = constants_of(cutoff, l_max, vectors.dtype, vectors.device)
     return {
         "vectors": vectors,
         "radial": radial,
@@ -175,7 +176,9 @@ def shared_arguments(
 
 
 @lru_cache(maxsize=64)
-def _constants(cutoff: float, l_max: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+def constants_of(
+    cutoff: float, l_max: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
     """The cutoff and the factors of the harmonics, copied to the device once."""
     factors = harmonic_factors(max(l_max, 1))  # never empty, so that its pointer is valid
     return torch.tensor([cutoff], dtype=dtype, device=device), torch.tensor(

@@ -194,12 +194,27 @@ def angular_pullback(
     L_MAX: tl.constexpr,
     DUAL: tl.constexpr,
 ) -> tl.tuple:
-    """The cotangent of the unit vector, Σ_lm (R·Cᵀ)_lm·∇Y_lm, by the product rule over the factors of Y."""
-    LM: tl.constexpr = (L_MAX + 1) * (L_MAX + 1)
+    """The cotangent of the unit vector, Σ_lm (R·Cᵀ)_lm·∇Y_lm, and if DUAL its derivative."""
     transposed = tl.permute(block, (0, 2, 1))
     value, d_value = matmul(function, transposed), 0.0
     if DUAL:
         d_value = matmul(d_function, transposed)
+    return harmonics_pullback(value, d_value, factors, lm, unit, d_unit, L_MAX, DUAL)
+
+
+@triton.jit
+def harmonics_pullback(
+    value: tl.tensor,
+    d_value: tl.tensor,
+    factors: tl.tensor,
+    lm: tl.tensor,
+    unit: tl.tuple,
+    d_unit: tl.tuple,
+    L_MAX: tl.constexpr,
+    DUAL: tl.constexpr,
+) -> tl.tuple:
+    """Σ_lm value_lm·∇Y_lm, by the product rule over the factors of Y."""
+    LM: tl.constexpr = (L_MAX + 1) * (L_MAX + 1)
     x, y, z, d_x, d_y, d_z = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0  # the gradient of `value`
     for j in tl.static_range(L_MAX):
         factor, d_factor, normal = linear_factor(factors + 4 * LM * j, lm, unit, d_unit, LM, DUAL)

@@ -17,6 +17,7 @@ from symmforce.data.batch import Batch
 from symmforce.model.definition import Model
 from symmforce.model.density import Density, Edges, plain_density
 from symmforce.model.outputs import Outputs, differentiate
+from symmforce.model.stage import Stage
 from symmforce.threads import torch_threads
 
 
@@ -39,7 +40,10 @@ class AutogradModel(BoundModel):
         self._density = density
 
     def __call__(self, batch: Batch) -> Outputs[Tensor]:
-        return differentiate(partial(self.model.sites, density=self._density), batch)
+        return differentiate(partial(self.model.sites, stages=self.stages()), batch)
+
+    def stages(self) -> list[Stage]:
+        return self.model.stages(self._density)
 
     @torch.enable_grad()
     def edge_gradients(self, batch: Batch) -> Tensor:

@@ -14,7 +14,7 @@ from symmforce.model.lone_atoms import LoneAtomStage
 from symmforce.model.messages import MessageStage
 from symmforce.model.repulsion import Repulsion
 
-# In these stages a site's energy depends on its own edges alone. The GPU's engine covers only them.
+# In these stages a site's energy depends on its own edges alone. The GPU fuses only them as a whole.
 LOCAL_STAGES = LocalStage, Repulsion, LoneAtomStage
 FUSED_STAGES = *LOCAL_STAGES, MessageStage, ChargeStage
 

@@ -8,7 +8,20 @@ from typing import Annotated
 import typer
 
 from symmforce import __version__
-from symmforce.cli import analyze, export, inspect, learn, md, predict, properties, relax, select, test, train
+from symmforce.cli import (
+    analyze,
+    export,
+    inspect,
+    learn,
+    md,
+    predict,
+    properties,
+    relax,
+    select,
+    selftest,
+    test,
+    train,
+)
 from symmforce.cli.terminal import say, showing_messages
 from symmforce.errors import InputError, LostProcessError, SimulationError
 
@@ -27,6 +40,7 @@ for command in (
     select.select,
     export.export,
     inspect.inspect,
+    selftest.selftest,
 ):
     app.command()(command)
 

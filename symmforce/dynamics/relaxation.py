@@ -17,7 +17,10 @@ from symmforce.model.outputs import Outputs
 from symmforce.model.strain import as_matrix, strain_modes
 from symmforce.options import RelaxOptions
 
-GROUP_ATOMS = 2000  # that are relaxed together. Their edges then stay in the cache.
+GROUP_ATOMS = {
+    "cpu": 2000,
+    "cuda": 50_000,
+}  # that are relaxed together. On a CPU their edges stay in the cache.
 MEMORY = 20  # steps that the Hessian is estimated from
 FIRST_STIFFNESS = 30.0  # eV/Å², before any step has shown the true one
 LONGEST_MOVE, LARGEST_STRAIN = 0.2, 0.03  # in one step, the first in Å
@@ -47,8 +50,9 @@ def minimize(
     for index, (_, atoms) in enumerate(structures):
         alike[len(atoms), atoms.pbc.sum()].append(index)
     minima: dict[int, Minimum] = {}
+    most = GROUP_ATOMS[evaluator.compute.device.type]
     for (size, _), members in alike.items():
-        for group in np.array_split(members, min(len(members), math.ceil(len(members) * size / GROUP_ATOMS))):
+        for group in np.array_split(members, min(len(members), math.ceil(len(members) * size / most))):
             landscape = _Landscape(
                 evaluator, [structures[index] for index in group], settings, pressures[group]
             )

@@ -10,6 +10,7 @@ import numpy as np
 from ase import Atoms
 
 from symmforce.backends import electric_field_for, make_engine
+from symmforce.backends.choice import Work, settle
 from symmforce.backends.integrator import MAX_MOVE, Motion
 from symmforce.backends.interface import Engine
 from symmforce.compute import Compute
@@ -118,7 +119,9 @@ def simulate(
         else:
             atoms = repeated(atoms, settings.repeat, location)
         guard = Guard(model, options)
-        compute = Compute.choose(**options)
+        compute = settle(
+            Compute.choose(**options), model.sizes, model.numbers, Work(len(atoms), settings.steps - step)
+        )
         field = electric_field_for(model, options.get("electric_field"))
         used = vars(settings) | vars(guard.options) | {"dtype": compute.numpy_dtype, "electric_field": field}
         atoms.info |= {f"md_{name}": used[name] for name in KEPT_OPTIONS if used[name] is not None}

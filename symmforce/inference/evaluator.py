@@ -1,6 +1,7 @@
 """Evaluating a trained model on many structures."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -8,21 +9,27 @@ import numpy as np
 import torch
 from ase import Atoms
 
-from symmforce.backends import get_backend
+from symmforce.backends import get_backend, make_engine
+from symmforce.backends.choice import Work, settle
 from symmforce.compute import Compute
 from symmforce.data.batch import Batch, Neighborhoods, in_chunks
+from symmforce.data.frame import Frame
 from symmforce.data.geometry import span
 from symmforce.model.definition import Model
 from symmforce.model.outputs import Outputs
 from symmforce.threads import torch_threads
+
+BATCHED_ATOMS = 1000  # A larger frame fills a GPU on its own, and its engine finds the neighbours there.
+CHUNK_EDGES = {"cpu": 100_000, "cuda": 2_000_000}  # in a batch
 
 
 class Evaluator:
     """It holds its own copy of the weights, so the model may go on training or move to another device."""
 
     def __init__(self, model: Model, compute: Compute) -> None:
+        # The host finds the neighbours, which leaves a GPU too little to gain. So `auto` takes the CPU here.
+        self.compute = compute = settle(compute, model.sizes, model.numbers, Work())
         self.model = model.frozen(compute)
-        self.compute = compute
         self._backend = get_backend(compute.backend, compute.device)
         self._bound = self._backend.bind(self.model, compute.threads)
 
@@ -31,7 +38,7 @@ class Evaluator:
 
     def __call__(self, structures: Iterable[Neighborhoods]) -> Iterator[Outputs[np.ndarray]]:
         """Each structure's outputs. They are computed for a few thousand atoms at a time."""
-        for chunk in in_chunks(structures):
+        for chunk in in_chunks(structures, CHUNK_EDGES[self.compute.device.type]):
             outputs = self.of_batch(Batch.join(chunk, self.compute.device))
             start = 0
             for structure in chunk:
@@ -49,6 +56,22 @@ class Evaluator:
         with torch.no_grad(), torch_threads(self.compute.torch_threads):
             batches = (Batch.join([part], self.compute.device) for part in structure.in_parts())
             return np.concatenate([local.standard_features(batch).cpu() for batch in batches])
+
+
+def evaluate_frames(
+    model: Model, compute: Compute, frames: Sequence[Frame], wants_born: Callable[[Frame], bool]
+) -> Iterator[Outputs[np.ndarray]]:
+    """On a GPU in batches, and on a CPU with the engine, which needs less memory for a large frame."""
+    largest, total = max(frame.size for frame in frames), sum(frame.size for frame in frames)
+    compute = settle(compute, model.sizes, model.numbers, Work(largest, total / max(1, largest)))
+    if compute.device.type == "cpu" or largest > BATCHED_ATOMS:
+        engine = make_engine(model, compute)
+        return (engine(frame.atoms, frame.location, born=wants_born(frame)) for frame in frames)
+    evaluator = Evaluator(model, compute)
+    return evaluator(
+        replace(evaluator.prepare(frame.atoms, frame.location), wants_born_charges=wants_born(frame))
+        for frame in frames
+    )
 
 
 def ase_results(outputs: Outputs[np.ndarray], atoms: Atoms) -> dict[str, Any]:

@@ -21,7 +21,8 @@ from symmforce.compute import Compute
 from symmforce.data.batch import Batch
 from symmforce.errors import InputError
 from symmforce.model.definition import Model
-from symmforce.model.messages import MessageStage
+from symmforce.model.density import Edges
+from symmforce.model.messages import MessageStage, message_density
 from symmforce.model.stage import run
 from symmforce.threads import torch_threads
 
@@ -55,14 +56,18 @@ class HeatCurrent:
 
     def _power_with_messages(self, batch: Batch, velocities: Tensor) -> Tensor:
         """(edges,) An edge also passes on the rate at which its message changes, times its cotangent."""
-        delivered = []
+        delivered: list[Tensor] = []
 
-        def deliver(messages: Tensor, senders: Tensor) -> Tensor:
-            delivered.append(messages.index_select(0, senders))
-            return delivered[-1]
+        def listening(
+            vectors: Tensor, radial: Tensor, u: Tensor, v: Tensor, sender: Tensor, edges: Edges
+        ) -> Tensor:
+            delivered.extend(by_edge := [u[sender], v[sender]])
+            return message_density(
+                vectors, radial, by_edge[0], by_edge[1], torch.arange(len(sender)).to(sender), edges
+            )
 
         stages = [
-            replace(stage, deliver=deliver) if isinstance(stage, MessageStage) else stage
+            replace(stage, density=listening) if isinstance(stage, MessageStage) else stage
             for stage in self._model.stages()
         ]
         far = velocities[batch.neighbor]

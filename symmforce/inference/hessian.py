@@ -32,7 +32,7 @@ def hessian(
     """
     if len(atoms) > MAX_HESSIAN_ATOMS:
         raise InputError(f"a Hessian of {len(atoms):,} atoms is past the limit of {MAX_HESSIAN_ATOMS:,}")
-    compute = replace(compute, dtype=torch.float64)
+    compute = replace(compute.on_cpu() if compute.is_auto else compute, dtype=torch.float64)
     structure = replace(model.neighborhoods(atoms, compute, "the structure"), field=field)
     batch = Batch.join([structure], compute.device)
     density = get_backend(compute.backend, compute.device).density

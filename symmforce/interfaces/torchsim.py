@@ -27,7 +27,7 @@ class SymmForceModel(ModelInterface):
         refuse_unknown(options, [ComputeOptions])
         potential, compute = as_potential(model), Compute.choose(**options)
         self._evaluator, self._watch = Evaluator(potential, compute), potential.state_watch()
-        self._device, self._dtype = compute.device, compute.dtype
+        self._device, self._dtype = self._evaluator.compute.device, compute.dtype
         self._compute_forces = self._compute_stress = True
 
     def forward(self, state: Any, **_: Any) -> dict[str, Tensor]:

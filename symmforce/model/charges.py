@@ -1,5 +1,6 @@
 """The stage that gives each atom a charge, and adds their electrostatic energy."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -61,6 +62,7 @@ class ChargeStage:
 
     head: ChargeHead
     mixing: ElementMixing
+    potentials: Callable[[Batch, Tensor], Tensor] = coulomb_potentials  # or a back end's fused form of it
 
     def __call__(self, batch: Batch, sites: Sites) -> Sites:
         assert sites.hidden is not None and batch.states is not None and batch.pbc is not None
@@ -72,7 +74,7 @@ class ChargeStage:
         spin = share * unpaired
         charges = raw + shift
 
-        energies = charges * (coulomb_potentials(batch, charges) / 2 + _applied_potentials(batch))
+        energies = charges * (self.potentials(batch, charges) / 2 + _applied_potentials(batch))
         powers = torch.stack([shift, shift**2, spin, spin**2], 1)
         energies = energies + (readouts[:, RESPONSE:] * powers).sum(1)
         energies = energies + batch.mean_share(batch.states @ self.head.state_energies.double())

@@ -54,35 +54,44 @@ def _in_molecule(positions: Tensor, charges: Tensor) -> Tensor:
 
 
 def _in_cell(positions: Tensor, charges: Tensor, periodic: Tensor) -> Tensor:
-    """φ_i = Σ_k weight(k) · Σ_j q_j · cos(k · (r_i - r_j)), the atom's own charge included.
-
-    A crystal leaves k = 0 out, which gives a charged cell a neutralising background. A slab gets a box of
-    over twice its thickness, and an interaction that ends at half that height, so its images along the
-    normal do not reach it (Ismail-Beigi, Phys. Rev. B 73, 233103).
-    """
+    """φ_i = Σ_k weight(k) · Σ_j q_j · cos(k · (r_i - r_j)), the atom's own charge included."""
     if not len(charges):
         return charges
-    is_slab = len(periodic) == 2
-    box = periodic
-    if is_slab:
-        normal = torch.nn.functional.normalize(torch.linalg.cross(*periodic), dim=0)
-        heights = (positions @ normal).detach()
-        half_height = float(heights.max() - heights.min()) + TAIL * SMEARING
-        box = torch.cat([periodic, 2 * half_height * normal[None]])
+    box, half_height = periodic_box(positions, periodic)
     indices = _wave_indices(box.detach(), len(charges))
-    waves = 2 * math.pi * indices @ box.inverse().T
-    squares = waves.square().sum(1)
-    weights = 8 * math.pi * torch.exp(-squares * SMEARING**2 / 2) / squares  # for k and -k together
-    uniform = 0.0  # the weight of k = 0
-    if is_slab:
-        is_oblique = indices[:, :2].any(1)
-        in_plane = (waves - (waves @ normal)[:, None] * normal)[is_oblique].norm(dim=1)
-        decay = torch.ones_like(squares).masked_scatter(is_oblique, torch.exp(-in_plane * half_height))
-        weights = weights * (1 - decay * torch.cos(math.pi * indices[:, 2]))
-        uniform = -2 * math.pi * half_height**2
-    phases = positions @ waves.T
-    sums = sum(wave @ (weights * (charges @ wave)) for wave in (phases.cos(), phases.sin()))
+    weights, uniform = wave_weights(indices, box, half_height)
+    phases = positions @ (2 * math.pi * indices @ box.inverse().T).T
+    # Each wave also stands for its opposite.
+    sums = sum(wave @ (2 * weights * (charges @ wave)) for wave in (phases.cos(), phases.sin()))
     return COULOMB / box.det().abs() * (sums + uniform * charges.sum())
+
+
+def periodic_box(positions: Tensor, periodic: Tensor) -> tuple[Tensor, float | None]:
+    """The box that a cell is summed in and, for a slab, half its height, which is over its thickness."""
+    if len(periodic) == 3:
+        return periodic, None
+    normal = torch.nn.functional.normalize(torch.linalg.cross(*periodic), dim=0)
+    heights = (positions @ normal).detach()
+    half_height = float(heights.max() - heights.min()) + TAIL * SMEARING
+    return torch.cat([periodic, 2 * half_height * normal[None]]), half_height
+
+
+def wave_weights(indices: Tensor, box: Tensor, half_height: float | None) -> tuple[Tensor, float]:
+    """Å², of the waves with these indices (waves, 3), and of k = 0.
+
+    A crystal leaves k = 0 out, which gives a charged cell a neutralising background. A slab's interaction
+    ends at half its box's height, so its images along the normal do not reach it (Ismail-Beigi, Phys. Rev. B
+    73, 233103).
+    """
+    reciprocal = 2 * math.pi * box.inverse().T
+    squares = (indices @ reciprocal).square().sum(1)
+    weights = 4 * math.pi * torch.exp(-squares * SMEARING**2 / 2) / squares
+    if half_height is None:
+        return weights, 0.0
+    is_oblique = indices[:, :2].any(1)
+    in_plane = (indices[is_oblique, :2] @ reciprocal[:2]).norm(dim=1)
+    decay = torch.ones_like(squares).masked_scatter(is_oblique, torch.exp(-in_plane * half_height))
+    return weights * (1 - decay * torch.cos(math.pi * indices[:, 2])), -2 * math.pi * half_height**2
 
 
 def _wave_indices(box: Tensor, atoms: int) -> Tensor:

@@ -75,11 +75,11 @@ class Model(nn.Module):
 
     def run_stages(self, batch: Batch, density: Density = plain_density) -> Tensor:
         """(atoms,) the site energies in eV and in float64, differentiable to any order."""
-        return self.sites(batch, density).energies
+        return self.sites(batch, self.stages(density)).energies
 
-    def sites(self, batch: Batch, density: Density = plain_density) -> Sites:
-        """What all stages have found, with the offsets added to the energies."""
-        sites = run(self.stages(density), batch)
+    def sites(self, batch: Batch, stages: Sequence[Stage]) -> Sites:
+        """What its `stages` have found, with the offsets added to the energies."""
+        sites = run(stages, batch)
         return replace(sites, energies=sites.energies.double() + self.offsets[batch.element])
 
     def learned_stages(self, density: Density = plain_density) -> list[Stage]:

@@ -25,8 +25,20 @@ def limited(parts: Tensor) -> Tensor:
     return parts * (1 + parts.square().sum(1, keepdim=True) / LOUDEST**2).rsqrt()
 
 
-def _deliver(messages: Tensor, senders: Tensor) -> Tensor:
-    return messages.index_select(0, senders)
+def message_density(
+    vectors: Tensor, radial: Tensor, u: Tensor, v: Tensor, sender: Tensor, edges: Edges
+) -> Tensor:
+    """M (atoms, lm, K), from the rows of U and V that each edge's `sender` has."""
+    functions, harmonics = edge_factors(vectors, radial, edges)
+    center = torch.repeat_interleave(edges.first.diff(), output_size=len(edges.pair))
+
+    def sum_by_center(terms: Tensor) -> Tensor:
+        return terms.new_zeros(edges.atoms, *terms.shape[1:]).index_add(0, center, terms)
+
+    weight = (u.index_select(0, sender) * harmonics[:, : u.shape[1], None]).sum(1)
+    density = sum_by_center((functions * weight)[:, None] * harmonics[:, :, None])
+    passed_on = sum_by_center(functions[:, None] * v.index_select(0, sender))
+    return density + nn.functional.pad(passed_on, (0, 0, 1, density.shape[1] - u.shape[1]))
 
 
 class Round(nn.Module):
@@ -59,8 +71,7 @@ class MessageStage:
     mixing: ElementMixing
     weights: Round
     fade: Tensor  # (pairs,) Å, the same for a pair in either order
-    # From a row for each sender and each edge's sender to a row for each edge. The heat current listens in.
-    deliver: Callable[[Tensor, Tensor], Tensor] = _deliver
+    density: Callable[..., Tensor] = message_density  # or a back end's fused form of it
 
     def __call__(self, batch: Batch, sites: Sites) -> Sites:
         density, features, context = self.receive(batch, sites)
@@ -75,11 +86,9 @@ class MessageStage:
         coefficients = self.mixing.low_rank()[batch.element]
         u, v, context = self._send(sites, coefficients)
         edges = Edges(batch.first, batch.pair, self.fade, self.sizes.cutoff, self.sizes.l_max)
-        radial, harmonics = edge_factors(batch.vectors, self.weights.radial(self.mixing.own()), edges)
-        weight = (self.deliver(u, batch.neighbor) * harmonics[:, : u.shape[1], None]).sum(1)
-        density = batch.sum_by_center((radial * weight)[:, None] * harmonics[:, :, None])
-        passed_on = batch.sum_by_center(radial[:, None] * self.deliver(v, batch.neighbor))
-        density = density + nn.functional.pad(passed_on, (0, 0, 1, density.shape[1] - u.shape[1]))
+        density = self.density(
+            batch.vectors, self.weights.radial(self.mixing.own()), u, v, batch.neighbor, edges
+        )
         return density, self.weights.invariants(density, coefficients), context
 
     def _send(self, sites: Sites, coefficients: Tensor) -> tuple[Tensor, Tensor, Tensor]:

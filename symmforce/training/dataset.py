@@ -91,7 +91,8 @@ class _HeadStart:
             return
         self._numbers += frame.atoms.numbers.tolist()
         if len(self._numbers) >= HEAD_START_ATOMS:
-            plan, compute = self._plan, self._plan.compute
+            plan = self._plan
+            compute = plan.compute.on_cpu() if plan.compute.is_auto else plan.compute
             earlier = plan.resumed.model if plan.resumed else plan.parent
             numbers = sorted(set(self._numbers))
             sizes = earlier.sizes if earlier else choose_architecture(plan.model, len(numbers), cutoff=1.0)

@@ -58,7 +58,7 @@ class Loop:
         self.model = model
         self.plan = plan
         self.parent_uncertainty = model.uncertainty  # of the model that is being fine-tuned, if any
-        self.trainer = _trainer_for(model, dataset, plan)
+        self.trainer = trainer_for(model, dataset, plan)
         self.schedule = Schedule(plan.fit, dataset.statistics, dataset.numbers, plan.is_fine_tuning)
         self.step = 0
         self.rollbacks = 0
@@ -275,7 +275,7 @@ class Loop:
         )
 
 
-def _trainer_for(model: Potential, dataset: Dataset, plan: Plan) -> Trainer:
+def trainer_for(model: Potential, dataset: Dataset, plan: Plan) -> Trainer:
     if plan.compute.backend == "triton" and is_local(model):
         from symmforce.training.gpu_trainer import FUSED_LABELS, GpuTrainer  # It brings Triton.
 

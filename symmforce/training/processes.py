@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -49,11 +49,17 @@ class Processes:
         return self.rank == 0
 
     def choose_compute(self, options: dict[str, Any]) -> Compute:
-        """Of several processes, each takes the GPU of its own number on its node."""
+        """Of several processes, each takes the GPU of its own number on its node.
+
+        NCCL lets no two share one. So with too few GPUs, `auto` takes the CPU.
+        """
         compute = Compute.choose(**options)
         if self.count > 1 and compute.device.type == "cuda":
+            if compute.is_auto and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():
+                return compute.on_cpu()
             if compute.device.index is None:
-                compute = Compute.choose(**options | {"device": f"cuda:{os.environ.get('LOCAL_RANK', 0)}"})
+                own = Compute.choose(**options | {"device": f"cuda:{os.environ.get('LOCAL_RANK', 0)}"})
+                compute = replace(own, is_auto=compute.is_auto)
             torch.cuda.set_device(compute.device)  # NCCL works on the current device.
         return compute
 

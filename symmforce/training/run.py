@@ -16,6 +16,7 @@ from symmforce.storage.outcome import shortcomings
 from symmforce.threads import torch_threads
 from symmforce.training.dataset import Dataset, load_dataset
 from symmforce.training.finish import finish, write_results
+from symmforce.training.hardware import settled
 from symmforce.training.history import TrainingProgress
 from symmforce.training.loop import Loop
 from symmforce.training.plan import Plan, make_plan
@@ -52,6 +53,7 @@ def train(
 
 def follow_plan(plan: Plan, progress: Callable[[TrainingProgress], None] | None = None) -> Potential:
     dataset = load_dataset(plan)
+    plan = settled(plan, dataset)
     with torch_threads(plan.compute.torch_threads), torch.enable_grad():
         model = _start(plan, dataset)
         loop = Loop(model, dataset, plan)

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from symmforce.backends import make_engine
 from symmforce.compute import Compute
 from symmforce.data.formats import read_structures
 from symmforce.data.formats.writing import check_extxyz_name, write_structures
 from symmforce.data.reading import load_frames
 from symmforce.files import FilePath, claimed
-from symmforce.inference.evaluator import ase_results
+from symmforce.inference.evaluator import ase_results, evaluate_frames
 from symmforce.options import DataOptions, choose
 from symmforce.potential import load
 
@@ -23,13 +22,14 @@ def predict(
     check_extxyz_name(output)
     with claimed(output, overwrite):
         potential = load(model)
-        engine = make_engine(potential, Compute.choose(**options))
+        compute = Compute.choose(**options)
         reading = choose(DataOptions, options)
         frames = load_frames(data, reading)
         originals = read_structures(data, reading)  # These keep the file's own keys and units.
         potential.check_states((frame.location, frame.atoms) for frame in frames)
-        for frame, atoms in zip(frames, originals, strict=True):
-            results = ase_results(engine(frame.atoms, frame.location, born=True), frame.atoms)
+        evaluated = evaluate_frames(potential, compute, frames, lambda _: True)
+        for frame, atoms, outputs in zip(frames, originals, evaluated, strict=True):
+            results = ase_results(outputs, frame.atoms)
             atoms.info |= {f"symmforce_{name}": results[name] for name in FRAME_RESULTS if name in results}
             atoms.arrays |= {f"symmforce_{name}": results[name] for name in ATOM_RESULTS if name in results}
         write_structures(output, originals)

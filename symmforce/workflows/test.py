@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from symmforce.backends import make_engine
 from symmforce.compute import Compute
 from symmforce.data.frame import Frame
 from symmforce.data.reading import Source, listed, load_frames
 from symmforce.errors import InputError
 from symmforce.files import FilePath, claimed, refuse_inputs
+from symmforce.inference.evaluator import evaluate_frames
 from symmforce.inference.metrics import ErrorTable, errors
 from symmforce.labels import BORN_CHARGES, labels_for
 from symmforce.options import DataOptions, choose
@@ -33,12 +33,9 @@ def score(
             raise InputError(
                 f"{frames[0].file}: has no {' or '.join(labels_for(potential.sizes.charges))} to test against"
             )
-        engine = make_engine(potential, compute)
         potential.check_states((frame.location, frame.atoms) for frame in frames)
-        evaluated = [
-            (frame, engine(frame.atoms, frame.location, born=BORN_CHARGES.name in frame.labels))
-            for frame in frames
-        ]
+        outputs = evaluate_frames(potential, compute, frames, lambda frame: BORN_CHARGES.name in frame.labels)
+        evaluated = list(zip(frames, outputs, strict=True))
         if report:
             from symmforce.report.page import write_report  # It brings matplotlib, which is slow to import.
 

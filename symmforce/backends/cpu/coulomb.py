@@ -10,6 +10,7 @@ from ase.geometry import minkowski_reduce
 from symmforce.backends.cpu.compiler.kernel import Call, compiled
 from symmforce.backends.cpu.kernels.coulomb import PADDING, PairForm, sum_pairs
 from symmforce.backends.cpu.mesh import Box, Mesh, Placement
+from symmforce.backends.splines import fewest_points
 from symmforce.data.batch import Batch
 
 BARE_FROM = {"float32": 16.0, "float64": 34.0}  # `PairForm.bare_from`
@@ -91,7 +92,10 @@ class Meshes:
         if not len(periodic) and len(positions) < FEW_ATOMS:
             return None
         box = Box.around(positions, _unskewed(periodic.tobytes()))
-        if not len(periodic) and len(positions) ** 2 < PAIRS_PER_POINT * box.points(self.dtype).prod():
+        if (
+            not len(periodic)
+            and len(positions) ** 2 < PAIRS_PER_POINT * fewest_points(box.matrix, self.dtype.name).prod()
+        ):
             return None
         if self._last is None or self._last.box != box:
             self._last = None  # The new one may need its memory.

@@ -12,13 +12,10 @@ import numpy as np
 from scipy import fft
 
 from symmforce.backends.cpu.compiler.kernel import Call, compiled
-from symmforce.backends.cpu.kernels.coulomb import MeshForm, gather, spline_table, spread
-from symmforce.errors import InputError
-from symmforce.limits import MAX_MESH_POINTS
+from symmforce.backends.cpu.kernels.coulomb import MeshForm, gather, spread
+from symmforce.backends.splines import RESOLUTIONS, mesh_shape, spline_table
 from symmforce.model.coulomb import COULOMB, SMEARING, TAIL
 
-# The splines' order, and the mesh's spacing in Å, for each precision.
-RESOLUTIONS = {"float32": (8, 0.6 * SMEARING), "float64": (12, 0.3 * SMEARING)}
 SIZE_STEP = 2.0  # Å. An open direction's extent is rounded up to this, so that a box lasts for many steps.
 
 
@@ -51,11 +48,6 @@ class Box(NamedTuple):
     def matrix(self) -> np.ndarray:
         return np.reshape(self.vectors, (3, 3))
 
-    def points(self, dtype: np.dtype) -> np.ndarray:
-        """(3,) the fewest that its mesh needs along each vector."""
-        order, spacing = RESOLUTIONS[dtype.name]
-        return np.maximum(np.ceil(np.linalg.norm(self.matrix, axis=1) / spacing), order)
-
 
 class Placement(NamedTuple):
     """Where atoms lie on a mesh, under the names of `MeshForm`."""
@@ -69,15 +61,9 @@ class Mesh:
     """A box with its points, and with the weight of each wave in E = ½ Σ_k weight(k) · |spectrum(k)|²."""
 
     def __init__(self, box: Box, dtype: np.dtype, threads: int) -> None:
-        if box.points(dtype).prod() > MAX_MESH_POINTS:
-            sides = " × ".join(f"{side:.0f}" for side in np.linalg.norm(box.matrix, axis=1))
-            raise InputError(
-                f"the charges need a mesh over {sides} Å, which is past the limit of {MAX_MESH_POINTS:,} "
-                "points; give a molecule or a slab pbc=False along its vacuum"
-            )
         self.box, self._dtype, self._threads = box, dtype, threads
         self._order = RESOLUTIONS[dtype.name][0]
-        self._shape = np.array([fft.next_fast_len(int(count), real=True) for count in box.points(dtype)])
+        self._shape = mesh_shape(box.matrix, dtype.name)
         inverse = np.linalg.inv(box.matrix)
         self._to_points = inverse * self._shape
         self._reciprocal = 2 * math.pi * inverse  # k = reciprocal @ indices

@@ -1,5 +1,6 @@
 """The GPU engine, which also runs in Triton's interpreter."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,7 @@ from symmforce.backends.gpu.verlet_list import Box, GpuVerletList, atom_order
 from symmforce.backends.integrator import Motion
 from symmforce.backends.interface import Engine
 from symmforce.backends.totals import Totals, to_outputs
+from symmforce.backends.weights import is_local
 from symmforce.compute import Compute
 from symmforce.data.batch import element_indices
 from symmforce.data.geometry import check_structure
@@ -34,12 +36,16 @@ class GpuEngine(Engine):
     `builds` counts the Verlet lists made so far.
     """
 
+    longest_burst = LONGEST_BURST
+
     def __init__(self, model: Model, compute: Compute) -> None:
         self.numbers = model.numbers
         self.cutoff = model.cutoff
         self.device = compute.device
         self.builds = 0
-        self._pipeline = Pipeline(model, compute)
+        self._compute = compute
+        if is_local(model):
+            self._pipeline = Pipeline(model, compute.device, compute.dtype)
         self._formula = None if model.uncertainty is None else model.uncertainty.formula()
         self._status = torch.zeros(WORDS, dtype=torch.float64, device=self.device)
         self._allocated_for = np.zeros(0, int)  # the atomic numbers of the last structure
@@ -97,8 +103,8 @@ class GpuEngine(Engine):
             refuse_crowding(*compact_cell(motion.atoms), frame.pbc, self.cutoff, f"step {motion.step}")
             self._build(positions, frame)
         box = self._box(frame)
-        burst = min(max(BURST_ATOMS // len(positions), 1), LONGEST_BURST)
-        usual_step = Replay(partial(self._step, integrator, box), self.device)
+        burst = min(max(BURST_ATOMS // len(positions), 1), self.longest_burst)
+        usual_step = self._replayed(partial(self._step, integrator, box))
         integrator.kick(closing=False)
         taken = 0
         while taken < steps:
@@ -115,7 +121,7 @@ class GpuEngine(Engine):
                 refuse_crowding(*compact_cell(frame), frame.pbc, self.cutoff, location)
                 self._build(positions, frame)
                 box = self._box(frame)
-                usual_step = Replay(partial(self._step, integrator, box), self.device)
+                usual_step = self._replayed(partial(self._step, integrator, box))
                 self._close_step(integrator, is_last=taken == steps)
                 (words,) = download([status])
             self._raise_if_refused(words, f"step {motion.step + taken}")
@@ -131,6 +137,15 @@ class GpuEngine(Engine):
     def _close_step(self, integrator: GpuIntegrator, is_last: bool) -> None:
         self._find_forces(stresses=False, novelty=is_last)
         integrator.kick(closing=True)
+
+    def _order_of(self, element: np.ndarray) -> np.ndarray:
+        return atom_order(element)
+
+    def _reserve(self, rows: int, most_neighbors: int) -> None:
+        self._pipeline.reserve(rows, most_neighbors)
+
+    def _replayed(self, work: Callable[[], None]) -> Callable[[], None]:
+        return Replay(work, self.device)
 
     def _find_forces(self, stresses: bool, novelty: bool = True) -> None:
         """Into the totals, at the list's present points."""
@@ -154,7 +169,7 @@ class GpuEngine(Engine):
         """Check a structure, and allocate anew if its elements are not those of the last one."""
         if len(atoms) and not np.array_equal(atoms.numbers, self._allocated_for):
             self._element = element_indices(atoms, self.numbers, location)
-            self._order = torch.tensor(atom_order(self._element), dtype=torch.int32, device=self.device)
+            self._order = torch.tensor(self._order_of(self._element), dtype=torch.int32, device=self.device)
             self._device_element = self._order.new_tensor(self._element)
             self._totals = Totals(
                 *(self._status.new_zeros(len(atoms), *row) for row in ((), (3,), (6,), (4,)))
@@ -166,7 +181,7 @@ class GpuEngine(Engine):
     def _build(self, positions: Tensor, atoms: Atoms) -> GpuVerletList:
         self._verlet = None  # This frees its memory, and leaves nothing half made if the build fails.
         verlet = GpuVerletList(positions, atoms, self._order, self._device_element, self.cutoff)
-        self._pipeline.reserve(len(verlet.order), verlet.most_neighbors)
+        self._reserve(len(verlet.order), verlet.most_neighbors)
         self._status[: HALTED.value + 1] = 0
         self._verlet = verlet
         self.builds += 1

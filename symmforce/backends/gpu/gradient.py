@@ -66,7 +66,7 @@ class GpuGradient(Pipeline):
     def __init__(
         self, model: Model, compute: Compute, parameters: Tensor, gradient: Tensor, resident: EdgeList
     ) -> None:
-        super().__init__(model, compute, is_dual=True)
+        super().__init__(model, compute.device, compute.dtype, is_dual=True)
         self._packing, self._gradient, self._resident = Packing(model, parameters), gradient, resident
         self.weights = self._packing.weights
         self._isolated = model.offsets + model.isolated

@@ -7,7 +7,7 @@ The launches only queue work, and nothing here waits for the device.
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from copy import deepcopy
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,6 @@ from torch import Tensor
 
 from symmforce.backends.totals import Totals
 from symmforce.backends.weights import Constants, Weights, pack_constants, pack_weights
-from symmforce.compute import Compute
 from symmforce.model.definition import Model
 from symmforce.model.envelopes import EXPONENT_FLOOR
 from symmforce.triton_kernels.batches import gather_kernel
@@ -62,15 +61,15 @@ class Pipeline:
     """It holds the weights and the workspace. If `is_dual`, it keeps all that the dual kernels need."""
 
     @torch.no_grad()
-    def __init__(self, model: Model, compute: Compute, is_dual: bool = False) -> None:
+    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, is_dual: bool = False) -> None:
         def on_device(tensor: Tensor) -> Tensor:
-            return tensor.to(compute.device, compute.dtype, copy=True).contiguous()
+            return tensor.to(device, dtype, copy=True).contiguous()
 
         # The shared and own parts of the weights are summed in float64, and rounded once.
-        exact = model.frozen(replace(compute, device=torch.device("cpu"), dtype=torch.float64))
+        exact = deepcopy(model).to("cpu", torch.float64)
         self.weights = Weights(*map(on_device, pack_weights(exact)))
         self.constants = Constants(*map(on_device, pack_constants(exact)))
-        self.offsets = exact.offsets.to(compute.device)
+        self.offsets = exact.offsets.to(device)
         self.cutoff = on_device(self.offsets.new_tensor([model.cutoff]))
         self.sizes = model.sizes
         self.species = len(model.numbers)

@@ -57,6 +57,7 @@ class GpuVerletList:
         self.anchors = positions.clone()
         self.cell = atoms.cell.array.copy()
         self.pbc = atoms.pbc.copy()
+        self.positions, self.present_cell = positions, positions.new_tensor(self.cell)  # of the points
         self._inverse = inverse_cell(self.cell, self.pbc)
         owners, shifts = periodic_points(positions, self.cell, self.pbc, cutoff + SKIN)
         points = positions[owners] + shifts @ positions.new_tensor(self.cell)
@@ -110,7 +111,7 @@ class GpuVerletList:
 
     def move_points(self, positions: Tensor, box: Box[Tensor], status: Tensor) -> None:
         """Move the points with their atoms, and note in `status` if the list no longer holds."""
-        count = len(self.points)
+        self.positions, self.present_cell, count = positions, box.cell, len(self.points)
         images = self.anchors, self.owners, self.shifts
         launch = move_kernel[(math.ceil(count / POINTS),)]
         launch(self.points, status, positions, *images, box, count, POINTS, **FUSION)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from symmforce.backends import make_engine
 from symmforce.data.reading import load_frames
 from symmforce.errors import DataWarning, InputError, SimulationError
+from symmforce.inference.evaluator import evaluate_frames
 from symmforce.potential import Potential, load
 from symmforce.workflows.learning.files import LearningFiles
 from symmforce.workflows.learning.library import Library
@@ -168,8 +168,11 @@ class Loop:
 
             with warnings.catch_warnings(action="ignore", category=DataWarning):
                 frames = load_frames([*self._student.data, *self._labels], charges=model.sizes.charges)
-            engine = make_engine(model, self._student.compute)
-            outputs = [(frame, engine(frame.atoms, frame.location, born=True)) for frame in frames]
+            outputs = list(
+                zip(
+                    frames, evaluate_frames(model, self._student.compute, frames, lambda _: True), strict=True
+                )
+            )
             write_report(
                 self._files.report, self._files.model.name, model, {"train": outputs}, self._student.compute
             )

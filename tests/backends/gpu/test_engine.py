@@ -11,18 +11,20 @@ from ase.build import bulk
 from ase.calculators.calculator import Calculator
 from ase.constraints import FixCartesian
 from ase.md.verlet import VelocityVerlet
-from helpers import MODEL_OPTIONS, alloy, random_model, reference_result, structures
+from helpers import MESH_ERROR, MODEL_OPTIONS, ODD_SIZES, alloy, random_model, reference_result, structures
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 pytest.importorskip("triton", reason="Triton is not installed; it exists for Linux only")
 
 from symmforce import InputError
+from symmforce.backends import make_engine
 from symmforce.backends.gpu import pipeline, verlet_list
 from symmforce.backends.gpu.engine import GpuEngine
 from symmforce.backends.integrator import MAX_MOVE, Bath, Motion
 from symmforce.backends.verlet import SKIN
 from symmforce.compute import Compute
+from symmforce.inference.evaluator import Evaluator
 from symmforce.model.architecture import PRESETS, Architecture, choose_architecture
 from symmforce.model.outputs import Outputs
 from symmforce.potential import Potential
@@ -82,6 +84,31 @@ def test_the_engine_equals_the_torch_model(options, numbers, data):
     sizes = choose_architecture(replace(options, messages=0, charges=False), len(numbers), 4.5)
     model, atoms = random_model(sizes, numbers, data.draw(st.integers(0, 99))), data.draw(structures(numbers))
     assert_right(engine_of(model)(atoms, stresses=True), model, atoms)
+
+
+@pytest.mark.parametrize(
+    ("changes", "pbc"),
+    [
+        ({"messages": 2, "l_message": 2, "l_max": 5, "radial": 35, "products": 0}, True),
+        ({"messages": 1, "l_message": 0, "l_max": 0, "products": 0, "l_product": 0, "shifts": 1}, False),
+        ({"messages": 1, "l_message": 1, "charges": True}, (True, False, True)),
+        ({"charges": True}, True),
+        ({"charges": True}, False),
+    ],
+)
+def test_messages_and_charges_equal_the_torch_model(changes, pbc):
+    model = random_model(replace(ODD_SIZES, **{"cutoff": 3.3, "products": 1} | changes))
+    atoms = Atoms(alloy(repeat=(1, 1, 1)), pbc=pbc, info={"charge": 1})
+    compute = Compute.choose(dtype="float64", backend="triton")
+    engine, tolerance = make_engine(model, compute), MESH_ERROR if model.charges else 1e-10
+    assert_right(engine(atoms, stresses=True), model, atoms, tolerance)
+    atoms.set_cell(0.99 * atoms.cell, scale_atoms=True)
+    frames = [Atoms(atoms[:3], pbc=False), atoms]
+    evaluator = Evaluator(model, compute)
+    found = [*evaluator(evaluator.prepare(each, "test") for each in frames), engine(atoms)]
+    for outputs, each in zip(found, [*frames, atoms], strict=True):
+        assert_right(outputs, model, each, tolerance)
+    assert engine.builds == 1
 
 
 @pytest.mark.parametrize(("preset", "many"), EVERY_PRESET if GPU else [("balanced", False)])

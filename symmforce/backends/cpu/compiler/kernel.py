@@ -3,7 +3,6 @@
 import ctypes
 import hashlib
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,13 +16,12 @@ from typing import Any, NamedTuple, Protocol
 import llvmlite
 import numpy as np
 from llvmlite import binding, ir
-from platformdirs import user_cache_path
 
 from symmforce.backends.cpu.compiler.grids import Grid, Shape
 from symmforce.backends.cpu.compiler.machine import Machine, machine
 from symmforce.backends.cpu.compiler.tracing import INT64, Index, Trace, builder, writing
 from symmforce.errors import InputError
-from symmforce.files import replacing
+from symmforce.files import cache_folder, replacing
 
 logger = logging.getLogger(__name__)
 
@@ -136,11 +134,6 @@ def aligned_zeros(shape: Shape, dtype: Any) -> np.ndarray:
     memory = np.zeros(size + 16, dtype)
     start = -memory.ctypes.data % 64 // memory.itemsize
     return memory[start : start + size].reshape(shape)
-
-
-def cache_folder() -> Path:
-    chosen = os.environ.get("NUMBA_CACHE_DIR")
-    return Path(chosen) / "symmforce" if chosen else user_cache_path("symmforce")
 
 
 def _argument(entries: Grid, kind: Array | type[int], real: ir.Type) -> Grid | Index:

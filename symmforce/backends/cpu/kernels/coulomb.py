@@ -1,7 +1,6 @@
 """`model.coulomb` in vector code: the sum over a molecule's pairs, and the way to and from a mesh."""
 
 import math
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,19 +108,6 @@ class MeshForm(NamedTuple):
             "mesh": Array((0,)),
             "results": Array((0, 4)),
         }
-
-
-@cache
-def spline_table(order: int) -> np.ndarray:
-    """(power, point) the cardinal B-spline's weight on each point, as a polynomial in the fraction."""
-    table = np.zeros((order, order))
-    for power, point in np.ndindex(table.shape):
-        piece = order - 1 - point
-        terms = (
-            (-1) ** k * math.comb(order, k) * (piece - k) ** (order - 1 - power) for k in range(piece + 1)
-        )
-        table[power, point] = math.comb(order - 1, power) * sum(terms) / math.factorial(order - 1)
-    return table
 
 
 def spread(form: MeshForm, given: Any, work: Work) -> None:
