@@ -67,7 +67,7 @@ def md_rate(model: symmforce.Potential, copies: int, steps: int, **options: obje
 
 
 def training_rate(frames: list[Atoms], steps: int, **options: object) -> float:
-    """Atoms in a second, with all frames in each batch. The steps are late ones, which seldom move a basis."""
+    """Atoms in a second, with all frames in each batch. They are late steps, which seldom move a basis."""
     given = options | {"batch_size": len(frames), "epochs": 1, "valid_fraction": 0, "keep_bad_frames": True}
     plan = make_plan(frames, None, None, None, None, False, False, given, ExitStack())
     dataset = load_dataset(plan)

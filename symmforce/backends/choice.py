@@ -66,7 +66,7 @@ def settle(
                     f"the GPU's kernels cannot be used: {cause}; use --device cpu or --backend reference"
                 )
             _failures[record] = cause
-            message = f"the GPU's kernels cannot be used, so the CPU goes on: {cause}; `symmforce selftest` shows more"
+            message = f"the GPU's kernels fail, so the CPU goes on: {cause}; see `symmforce selftest`"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             return compute.on_cpu()
     return replace(compute, is_auto=False)

@@ -95,8 +95,9 @@ def describe_auto(found: list[Finding]) -> str:
         return "auto takes the CPU, since the GPU's kernels are missing or fail."
     atoms = LEAST_ATOMS_PER_THREAD * compute.threads
     return (
-        f"auto takes the GPU for a local model from {atoms:,} atoms in a force call, or a third of that in a batch, "
-        f"if the CPU would need {START_SECONDS:g} s in all, or {COMPILE_SECONDS:g} s the first time. Else it takes the CPU."
+        f"auto takes the GPU for a local model from {atoms:,} atoms in a force call, or a third of that "
+        f"in a batch, if the CPU would need {START_SECONDS:g} s in all, or the first time {COMPILE_SECONDS:g} s. "
+        "Otherwise it takes the CPU."
     )
 
 
