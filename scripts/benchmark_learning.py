@@ -182,6 +182,7 @@ def salt(options: argparse.Namespace) -> None:
         theirs = np.mean([atoms.get_volume() for atoms in frames[50:]])
         seconds = []
         for calculator, calls in ((teacher, 3), (symmforce.SymmForceCalculator(model), 200)):
+            calculator.get_forces(frames[-1])
             began = process_time()
             for atoms in frames[:calls]:
                 calculator.get_forces(atoms)

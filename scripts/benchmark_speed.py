@@ -1,7 +1,6 @@
 """The engine's speed beside NEP, MACE and TorchANI, and how it scales.
 
     python scripts/benchmark_speed.py DATA FOLDER [--only silicon molecule threads size startup stages]
-    python scripts/benchmark_speed.py DATA FOLDER --only gpu
 
 DATA is as for benchmark_accuracy.py. FOLDER keeps the trained models for the next run. `silicon` and
 `molecule` need torchnep, calorine, mace-torch and torchani in the same environment. Set OMP_NUM_THREADS=1.
@@ -214,7 +213,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="+", choices=cases, default=list(cases)[:-1])
+    parser.add_argument("--only", nargs="+", choices=cases, default=list(cases))
     options = parser.parse_args()
     options.folder.mkdir(exist_ok=True)
     torch.set_num_threads(1)

@@ -245,6 +245,7 @@ class LearnOptions:
     workers: int | None = option(None, "Calls of the teacher at a time.", 1, 1e4)
     timeout: float | None = option(None, "Seconds after which a call of the teacher is given up.", 1e-3, 1e9)
     fmax: float = option(0.01, "In eV/Å: the model's largest force at a minimum or on a path.", 1e-9, 1e3)
+    keep_bad_frames: bool = option(False, "Train on the frames of --data that look wrong, too.")
     images: int = option(5, "Of a path, between its ends.", 1, 100)
 
 

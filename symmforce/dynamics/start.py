@@ -117,7 +117,9 @@ def set_in_motion(
         is_free = not settings.thermostat and not draws and _has_drift(masses, velocities)
         if is_free and free.all():
             logger.info("The centre of mass moves at the start, and goes on so. --no-free-center stops it.")
-    bath = _bath(settings, atoms, step)._replace(fixes_center=not is_free and free.all() and len(atoms) > 1)
+    bath = _bath(settings, atoms, step)._replace(
+        fixes_center=not is_free and bool(free.all()) and len(atoms) > 1
+    )
     motion = Motion(
         atoms, velocities, engine(atoms, location), step, settings.timestep * units.fs, free / masses, bath
     )

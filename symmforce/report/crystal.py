@@ -58,7 +58,8 @@ def summary(found: dict[str, Any]) -> list[list[str]]:
 
 def _distinct_constants(elastic: np.ndarray) -> Iterator[tuple[str, float]]:
     """Those that are not about 0, and that do not repeat an earlier one of their kind."""
-    resolution, seen = LEAST_SHOWN * abs(elastic).max(), []
+    resolution = LEAST_SHOWN * abs(elastic).max()
+    seen: list[tuple] = []
     for a, b in zip(*np.triu_indices(6), strict=True):
         kind, value = (a == b, a < 3, b < 3), elastic[a, b]
         if abs(value) > resolution and not any(

@@ -98,7 +98,8 @@ class GpuTrainer(Trainer):
 
     def _table(self, drawn: Drawn, fraction_done: float) -> Table[np.ndarray]:
         placed, visitors, edges = [self._lone_atoms], [], self._resident_edges
-        for item in (*drawn.examples, *drawn.demands):
+        members: list[Example | Demand] = [*drawn.examples, *drawn.demands]
+        for item in members:
             if id(item) in self._residents:
                 placed.append(self._residents[id(item)])
             else:
@@ -133,7 +134,9 @@ class GpuTrainer(Trainer):
                 columns = FRAME_COLUMNS[term.label.name]
                 frame_targets[:, columns], frame_weights[:, columns] = term.targets, weights
         labels = force_targets, force_weights, frames, frame_targets, frame_weights
-        return Table(*atoms, *visiting, *labels, *_demand_rows(drawn.demands, starts[1 + len(frames) :]))
+        return Table._make(
+            [*atoms, *visiting, *labels, *_demand_rows(drawn.demands, starts[1 + len(frames) :])]
+        )
 
 
 def _room_for_edges(device: torch.device) -> float:

@@ -9,6 +9,7 @@ from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from time import perf_counter
+from typing import Any
 
 import torch
 
@@ -26,7 +27,7 @@ from symmforce.training.plan import make_plan
 NUMBERS, CUTOFF = (8, 14), 5.0
 MODELS = {"local": ModelOptions(), "messages and charges": ModelOptions(messages=1, charges=True)}
 # Triton's interpreter takes seconds for each atom of a usual model.
-INTERPRETED_SIZES = {
+INTERPRETED_SIZES: dict[str, Any] = {
     "radial": 2,
     "channels": 2,
     "l_max": 1,
@@ -71,7 +72,7 @@ def findings() -> Iterator[Finding]:
         for name, options in MODELS.items():
             sizes = choose_architecture(
                 replace(options, **INTERPRETED_SIZES) if is_interpreted else options, len(NUMBERS), CUTOFF
-            )  # type: ignore[arg-type]
+            )
             forces = _checked(hardware, f"forces, {name}", compute, partial(_engine_error, compute, sizes))
             if not forces.failure:
                 forces = replace(
@@ -96,7 +97,7 @@ def describe_auto(found: list[Finding]) -> str:
     atoms = LEAST_ATOMS_PER_THREAD * compute.threads
     return (
         f"auto takes the GPU for a local model from {atoms:,} atoms in a force call, or a third of that "
-        f"in a batch, if the CPU would need {START_SECONDS:g} s in all, or the first time {COMPILE_SECONDS:g} s. "
+        f"in a batch, if the CPU would need {START_SECONDS:g} s, or the first time {COMPILE_SECONDS:g} s. "
         "Otherwise it takes the CPU."
     )
 

@@ -125,6 +125,8 @@ def test_the_users_own_function_is_a_task_and_a_model_and_frames_spare_the_seeds
     assert model.metadata["learning"]["stopped"] == "converged"
     assert "seed" not in {atoms.info["learn_reason"] for atoms in ase.io.read("m.labels.xyz", ":")}
     assert force_error(model, [ase.io.read("m.task.xyz")]) < 0.1
+    with pytest.raises(InputError, match="was begun with another data"):
+        symmforce.learn(alloy(), EMT, "m.safetensors", task=quench, init=trained, resume=True)
 
 
 def test_it_says_when_it_stops_at_the_limit_and_keeps_the_labels_of_a_run_that_it_replaces():

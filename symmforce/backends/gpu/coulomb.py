@@ -38,7 +38,7 @@ def _on_mesh(positions: Tensor, charges: Tensor, periodic: Tensor, dtype: torch.
     box, half_height = periodic_box(positions, periodic)
     name = str(dtype).removeprefix("torch.")
     x, y, z = shape = mesh_shape(box.numpy(force=True), name).tolist()
-    like = {"dtype": box.dtype, "device": box.device}
+    like: dict[str, Any] = {"dtype": box.dtype, "device": box.device}
     axes = (
         torch.fft.fftfreq(x, 1 / x, **like),
         torch.fft.fftfreq(y, 1 / y, **like),

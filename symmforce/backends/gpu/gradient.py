@@ -87,7 +87,7 @@ class GpuGradient(Pipeline):
         atoms = len(table.elements) + len(table.elements) % 2
         self._sums = self.offsets.new_zeros(2 + 20 * atoms)
         self.losses, *parts = self._sums.split([2, *[atoms, 3 * atoms, 6 * atoms] * 2])
-        self._totals, self._cotangents = (Totals(*parts[k : k + 3], self.losses) for k in (0, 3))
+        self._totals, self._cotangents = (Totals._make([*parts[k : k + 3], self.losses]) for k in (0, 3))
         self._d_vectors = torch.zeros_like(self.edges.vectors)
         self._d_density, self._d_density_bar = (torch.zeros_like(self.density) for _ in range(2))
         self._slabs = self.density.new_zeros(SHARED_SLABS, *self.weights.radial.shape)

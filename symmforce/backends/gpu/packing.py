@@ -109,8 +109,8 @@ def _terms(model: Model) -> list[list[Term]]:
         return table.reshape(-1, 3, sizes.radial).transpose(1, 0, 2)
 
     scale = np.repeat([model.radial.scale.item(), 1, 1], sizes.radial)
-    parts = [
-        (1.0, np.zeros(len(trust), int)),
+    parts: list[tuple[np.ndarray, np.ndarray]] = [
+        (np.ones(1), np.zeros(len(trust), int)),
         *([(trust, 1 + np.arange(len(trust)))] if len(trust) > 1 else []),
     ]
     radial: list[Term] = [(as_radial(scale * model.radial.start.double().cpu().numpy()), ONE, ONE)]

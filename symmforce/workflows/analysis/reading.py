@@ -34,7 +34,8 @@ class Survey:
     def of(cls, path: Path, frame_time: float | None) -> "Survey":
         if (found := format_of(str(path))) != "extxyz":
             raise InputError(f"{path}: is {found}, and analyze reads extxyz; `ase convert` makes that")
-        rows, last, is_cut_off = [], None, False
+        rows: list[tuple[float, float, float]] = []
+        last, is_cut_off = None, False
         try:
             for index, atoms in enumerate(read_extxyz(str(path))):
                 location = location_of(str(path), index)
@@ -110,7 +111,7 @@ def _read_log(path: Path) -> Columns:
 
 def even_stretch(times: np.ndarray, start: float) -> range:
     """The indices of the longest stretch of evenly spaced times from `start` on."""
-    first = int(min(times.searchsorted(start), len(times) - 1))
+    first = min(int(times.searchsorted(start)), len(times) - 1)
     gaps = np.diff(times[first:])
     changes = np.flatnonzero(~np.isclose(gaps[1:], gaps[:-1], rtol=1e-4, atol=0)) + 1
     bounds = np.concatenate([[0], changes, [len(gaps)]])

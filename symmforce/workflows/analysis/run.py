@@ -47,7 +47,7 @@ def analyze(
             else Estimate(note="it is not in the run")
             for figure, name in MEANS.items()
         }
-        found = {"settled_from": start / 1000} | {
+        found: dict[str, Any] = {"settled_from": start / 1000} | {
             figure: vars(estimate) for figure, estimate in means.items()
         }
         found |= _from_frames(survey, start, notes)

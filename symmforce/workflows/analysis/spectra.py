@@ -83,7 +83,7 @@ class Vibrations:
         self._has_momenta = True
 
     def add(self, index: int, atoms: Atoms) -> None:
-        self._has_momenta &= np.shape(atoms.arrays.get("momenta")) == (len(atoms), 3)
+        self._has_momenta &= np.shape(atoms.arrays.get("momenta", ())) == (len(atoms), 3)
         if self._has_momenta:
             self._spectrum.add([atoms.arrays["momenta"][chosen] for chosen in self._chosen])
 

@@ -70,8 +70,9 @@ class EquationOfState:
         """None if the fit has no minimum among the volumes."""
         low, high = self.cubic.domain
         second, third = self.cubic.deriv(2), self.cubic.deriv(3)
-        for x in self.cubic.deriv().roots():
-            if np.isreal(x) and low < x.real < high and second(x := x.real) > 0:
+        roots = self.cubic.deriv().roots()
+        for x in np.real(roots[np.isreal(roots)]).tolist():
+            if low < x < high and second(x) > 0:
                 return {
                     "volume": x**-1.5,
                     "bulk_modulus": 4 / 9 * second(x) * x**3.5 / units.GPa,

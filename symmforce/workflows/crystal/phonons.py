@@ -61,7 +61,7 @@ class Phonons:
         steps = np.linspace(0, 1, max(PATH_POINTS // len(pieces), 8))[:, None]
         points = [path.special_points[a] * (1 - steps) + path.special_points[b] * steps for a, b in pieces]
         bands = self._phonopy.run_band_structure(points)
-        density = self._phonopy.run_total_dos()
+        density: Any = self._phonopy.run_total_dos()
         segments = [
             {"from": start, "to": end, "distances": distances, "frequencies": frequencies}
             for (start, end), distances, frequencies in zip(
@@ -88,7 +88,7 @@ class Phonons:
 
     def thermal(self, temperatures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The free energy in eV and the heat capacity at constant volume in J/(K·mol), each for one atom."""
-        found = self._phonopy.run_thermal_properties(temperatures=temperatures, cutoff_frequency=0.01)
+        found: Any = self._phonopy.run_thermal_properties(temperatures=temperatures, cutoff_frequency=0.01)
         atoms = len(self._primitive)
         return 1000 * JOULES_PER_MOLE * found.free_energy / atoms, found.heat_capacity / atoms
 

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import spglib
@@ -32,7 +33,7 @@ class Symmetry:
                 raise InputError(
                     f"{location}: spglib finds no symmetry within {tolerance:g} Å; lower --symprec"
                 )
-            standard = dataset.std_lattice, dataset.std_positions, dataset.std_types
+            standard: Any = dataset.std_lattice, dataset.std_positions, dataset.std_types
             primitive = _from_spglib(spglib.standardize_cell(standard, to_primitive=True, no_idealize=True))
             primitive.cell = minkowski_reduce(primitive.cell)[0]
             primitive.wrap()

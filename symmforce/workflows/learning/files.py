@@ -3,13 +3,10 @@
 import json
 import logging
 import re
-import zlib
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
-
-from ase import Atoms
 
 from symmforce.errors import InputError
 from symmforce.files import check_output, refuse_inputs, replacing
@@ -30,21 +27,17 @@ class LearningFiles:
         )
         self._options = self.calls / "options.json"
 
-    def stored_options(self, starts: Sequence[Atoms]) -> dict[str, Any]:
+    def stored_options(self) -> dict[str, Any]:
         """Those of the run to resume, if there is one."""
         if not self._options.exists():
             return {}
         try:
-            stored = dict(json.loads(self._options.read_text("utf-8-sig")))
+            return dict(json.loads(self._options.read_text("utf-8-sig")))
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"{self._options}: cannot be read: {error}") from error
-        if stored.pop("starts", None) != _digest(starts):
-            advice = f"give {self.labels} as --data, with a new output"
-            raise InputError(f"{self.model}: was begun from other structures; {advice}")
-        return stored
 
-    def check(self, inputs: Sequence[object], resume: bool, overwrite: bool) -> None:
-        """Refuse to write over what this is not the run of."""
+    def check(self, inputs: Sequence[object], resume: bool, overwrite: bool) -> bool:
+        """Refuse to write over the files of another run, and say whether there is a run to resume."""
         refuse_inputs([self.model, self.labels, *self._results()], inputs)
         is_resumed = resume and (self._options.exists() or self.labels.exists())
         for path in (self.labels, self.model, *self._results()):
@@ -53,6 +46,7 @@ class LearningFiles:
                     f"{path}: exists already; go on with --resume, or start anew with --overwrite"
                 )
             check_output(path, overwrite=True)
+        return is_resumed
 
     def start_anew(self) -> None:
         """Labels are precious, so those of an earlier run are only moved aside."""
@@ -68,17 +62,11 @@ class LearningFiles:
         for path in (self.model, *self._results()):
             path.unlink(missing_ok=True)
 
-    def store_options(self, options: dict[str, Any], starts: Sequence[Atoms]) -> None:
+    def store_options(self, options: dict[str, Any]) -> None:
         self.calls.mkdir(exist_ok=True)
         with replacing(self._options) as temporary:
-            temporary.write_text(
-                json.dumps(as_plain(options) | {"starts": _digest(starts)}, default=str), "utf-8"
-            )
+            temporary.write_text(json.dumps(as_plain(options), default=str), "utf-8")
 
     def _results(self) -> list[Path]:
         pattern = re.compile(re.escape(self.stem.name) + RESULTS)
         return sorted(path for path in self.model.parent.glob("*") if pattern.fullmatch(path.name))
-
-
-def _digest(starts: Sequence[Atoms]) -> int:
-    return zlib.crc32(b"".join(atoms.numbers.astype("int64").tobytes() for atoms in starts))

@@ -63,6 +63,7 @@ class Loop:
                 record.get("started_with", 0),
             )
             student.take(model, labels)
+        task.recall()
         self._library.collect(self._test)
         if student.model is None and not student.knows(task.setting.starts):
             self._seed()

@@ -144,7 +144,7 @@ class SamplingTask(Task):
         student = self.setting.student
         assert student.model is not None
         # An uncertainty is the length of a force's error, and the tolerance is for its components.
-        errors = [outputs.uncertainty / math.sqrt(3) for outputs in student.predict(frames)]  # type: ignore[operator]
+        errors = [np.asarray(outputs.uncertainty) / math.sqrt(3) for outputs in student.predict(frames)]
         doubts = np.array([max(np.sqrt(np.mean(each**2)), each.max() / ONE_ATOM) for each in errors])
         pool = [
             *self._new,
@@ -175,7 +175,7 @@ class Dynamics(SamplingTask):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         shared = options_of(DynamicsOptions, setting.options) | options_of(FieldOptions, setting.options)
-        pairs = list(product(range(len(setting.starts)), np.ravel(shared.get("temperature")).tolist()))
+        pairs = list(product(range(len(setting.starts)), np.array(shared.get("temperature"), object).ravel()))
         self._runs = []
         for number, (start, temperature) in enumerate(pairs, 1):
             options = shared | {"temperature": temperature, "seed": (shared.get("seed") or 0) + number - 1}
@@ -185,6 +185,8 @@ class Dynamics(SamplingTask):
             path = setting.file("md.xyz" if len(pairs) == 1 else f"md-{number}.xyz")
             self._runs.append((start, options | options_of(ComputeOptions, setting.options), path))
         self._steps = [0] * len(self._runs)
+
+    def recall(self) -> None:
         for run, (start, _, path) in enumerate(self._runs):
             with suppress(CutOffError):
                 for atoms in read_extxyz(str(path)) if path.exists() else ():

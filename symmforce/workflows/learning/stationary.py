@@ -180,7 +180,7 @@ class Band(StationaryTask):
             raise InputError("every image of the path has atoms that overlap; give images that avoid that")
         outputs = self.setting.student.predict(inner)
         top = int(np.argmax([each.energy for each in outputs]))
-        doubts = [-1 if k == top else np.max(each.uncertainty) for k, each in enumerate(outputs)]  # type: ignore[arg-type]
+        doubts = [-1 if k == top else np.asarray(each.uncertainty).max() for k, each in enumerate(outputs)]
         is_near = latest_error(labels, np.inf) < 3 * self.tolerance(labels)
         is_exam = has_converged and is_near
         chosen = dict.fromkeys([top, int(np.argmax(doubts))] if is_exam or not has_converged else [top])

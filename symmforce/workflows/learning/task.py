@@ -51,6 +51,9 @@ class Task(ABC):
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
 
+    def recall(self) -> None:  # noqa: B027
+        """Take up what the task's files hold of a run that is resumed."""
+
     @abstractmethod
     def seeds(self) -> list[Atoms]:
         """The first requests, for a model that knows nothing."""

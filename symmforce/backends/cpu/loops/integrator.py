@@ -14,6 +14,8 @@ STEP = 0
 AWAITS_FORCES = 1  # 1 if that step's atoms have moved, but their forces are still to come
 NEXT_PASS = 2  # above 0 while the loop has paused before that pass, for the host to sum over the charges
 
+NUMBERS_OF_BATH = "damping", "thermal_energy", "heating", "pressure", "compliance"
+
 _splitmix = subroutine(splitmix)
 
 
@@ -34,8 +36,8 @@ class Integration(NamedTuple):
     @classmethod
     def of(cls, motion: Motion, steps: int) -> "Integration":
         """The kernel is compiled for one type of each field, and does not check it."""
-        *scalars, modes, seed = motion.bath
-        typed = (type(default)(value) for default, value in zip(Bath(), scalars, strict=False))
+        bath = motion.bath
+        numbers = {name: float(getattr(bath, name)) for name in NUMBERS_OF_BATH}
         return cls(
             velocities=motion.velocities,
             masses=np.array(motion.masses, float),
@@ -44,7 +46,13 @@ class Integration(NamedTuple):
             progress=np.array([motion.step, 0, 0], np.int64),
             last_step=motion.step + steps,
             timestep=float(motion.timestep),
-            bath=Bath._make([*typed, np.array(modes, float, order="C"), seed]),
+            bath=Bath(
+                fixes_center=bool(bath.fixes_center),
+                rescales=bool(bath.rescales),
+                modes=np.array(bath.modes, float, order="C"),
+                seed=bath.seed,
+                **numbers,
+            ),
             noise=np.zeros(motion.velocities.shape),
             matrices=np.zeros((3, 3, 3)),
         )
