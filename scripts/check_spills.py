@@ -127,7 +127,7 @@ def main(cases: list[str]) -> int:
                     spilled = sum(map(int, re.findall(r"(\d+) bytes spill", logs[key])))
                     total += spilled
                 else:
-                    found = re.search(r"(?s)--(gfx\w+).*\.vgpr_count: +(\d+)", logs[key])
+                    found = re.search(r"(?s)-(gfx\w+).*\.vgpr_count: +(\d+)", logs[key])
                     spilled = 4 * int(re.search(r"\.vgpr_spill_count: +(\d+)", logs[key])[1])
                 print(
                     f"{case:28} {name:26} {found[1]} {found[2]:>3} registers {spilled:4} bytes spilled",

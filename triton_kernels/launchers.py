@@ -34,8 +34,11 @@ LAUNCH = {"num_warps": WARPS, **FUSION}
 ELEMENTS = 4096 if INTERPRETED else 512  # in a program of an elementwise kernel
 
 
-def register_limit(registers: int) -> dict[str, int]:
-    """The option of a launch that lets it take so many. Only NVIDIA's compiler knows it."""
+def register_limit(registers: int = 255) -> dict[str, int]:
+    """The option of a launch that lets it take so many. Only NVIDIA's compiler knows it.
+
+    Left to itself, that spills a few registers of some kernels to reach a rounder number.
+    """
     is_compiled = isinstance(density_kernel, triton.JITFunction)
     is_nvidia = is_compiled and triton.runtime.driver.active.get_current_target().backend == "cuda"
     return {"maxnreg": registers} if is_nvidia else {}

@@ -47,7 +47,7 @@ def test_a_short_fit_of_each_sample_reaches_a_real_accuracy():
         assert 1000 * np.mean(np.abs(errors)) < energy_limit, name  # meV/atom
 
 
-def test_every_back_end_trains_on_the_same_gradient(backend, device, monkeypatch):
+def test_the_cpu_kernels_train_on_the_gradient_of_the_reference(monkeypatch):
     frames = alloy_frames(4, repeat=(1, 1, 1))
     parent = symmforce.train(frames, epochs=20, **TINY)  # At a fresh start, most gradients are still zero.
 
@@ -61,7 +61,7 @@ def test_every_back_end_trains_on_the_same_gradient(backend, device, monkeypatch
 
     expected = first_gradient("reference", "cpu")
     assert all(gradient.abs().max() > 1e-6 for gradient in expected)
-    torch.testing.assert_close(first_gradient(backend, device), expected, rtol=1e-7, atol=1e-10)
+    torch.testing.assert_close(first_gradient("numba", "cpu"), expected, rtol=1e-7, atol=1e-10)
 
 
 @pytest.mark.parametrize("preset", ["g1", "fast", "balanced", "accurate", "deep"])

@@ -16,7 +16,7 @@ from symmforce.backends.splines import RESOLUTIONS, mesh_shape, spline_table
 from symmforce.data.batch import Batch
 from symmforce.model.coulomb import COULOMB, OWN_POTENTIAL, SMEARING, periodic_box, wave_weights
 from symmforce.triton_kernels.coulomb import interpolate_kernel, pairs_kernel, spread_kernel
-from symmforce.triton_kernels.launchers import LAUNCH, ROWS, SLOTS
+from symmforce.triton_kernels.launchers import LAUNCH, ROWS, SLOTS, register_limit
 
 
 def fused_coulomb_potentials(batch: Batch, charges: Tensor) -> Tensor:
@@ -133,7 +133,15 @@ def _launch(
     )
     with torch.cuda.device_of(points):
         launch = kernel[(math.ceil(len(points) / ROWS),)]
-        launch(target, *inputs, len(splines), triton.next_power_of_2(len(splines)), ROWS, **LAUNCH)
+        launch(
+            target,
+            *inputs,
+            len(splines),
+            triton.next_power_of_2(len(splines)),
+            ROWS,
+            **register_limit(),
+            **LAUNCH,
+        )
 
 
 @cache

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from symmforce.backends.gpu.packing import Packing
-from symmforce.backends.gpu.pipeline import NETWORK_REGISTERS, EdgeList, Pipeline
+from symmforce.backends.gpu.pipeline import EdgeList, Pipeline
 from symmforce.backends.gpu.replay import Replay
 from symmforce.backends.gpu.transfer import Staging
 from symmforce.backends.totals import Totals
@@ -144,7 +144,7 @@ class GpuGradient(Pipeline):
             *densities,
             *inputs,
             self.layout,
-            **register_limit(NETWORK_REGISTERS[torch.float64]),
+            **register_limit(),
             **LAUNCH,
         )
         self._slabs.zero_()

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from symmforce.model.density import Edges
 from symmforce.model.envelopes import EXPONENT_FLOOR
-from symmforce.triton_kernels.launchers import FUSION, choose_tile, constants_of
+from symmforce.triton_kernels.launchers import FUSION, choose_tile, constants_of, register_limit
 from symmforce.triton_kernels.messages import messages_kernel, messages_pullback_kernel
 
 
@@ -57,7 +57,7 @@ class _MessageDensity(torch.autograd.Function):
             tile.grid(radial, edges.atoms, degree),
             (inputs, edges.atoms, radial.shape[1], sizes, tile),
         )
-        ctx.options, ctx.v_shape = {"num_warps": max(4, tile.warps), **FUSION}, v.shape
+        ctx.options, ctx.v_shape = {"num_warps": 8, **register_limit(), **FUSION}, v.shape
         density = u.new_zeros(edges.atoms, sizes.lm, sizes.radial)
         if len(vectors):
             with torch.cuda.device_of(u):

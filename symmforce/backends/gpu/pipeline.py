@@ -35,7 +35,6 @@ from symmforce.triton_kernels.novelty import novelty_kernel
 # Enough for chunks that fill a large GPU several times over, and take longer to run than to launch. Most of
 # it is the network's scratch, of which only the running programs' part has to be in the cache.
 WORKSPACE_BYTES = 2**28
-# Left to itself, ptxas spills a few of this kernel's registers to reach a rounder number.
 NETWORK_REGISTERS = {torch.float32: 168, torch.float64: 255}
 
 

@@ -16,7 +16,7 @@ STAGES = "density pullback messages messages_pullback pairs spread interpolate"
 @pytest.mark.parametrize(
     ("case", "kernels"),
     [
-        ("balanced,1,90,float32", f"{ENGINE} {TRAINING}"),
+        ("fast,1,90,float32", f"{ENGINE} {TRAINING}"),
         ("g1,3,gfx942,float32", f"{ENGINE} {TRAINING}"),
         ("deep,3,80,float32", STAGES),
     ],
