@@ -63,7 +63,7 @@ def launch_all(preset: str, elements: int, dtype: str) -> None:
         None,
         False,
         False,
-        options | {"backend": "reference", "energy_unit": "eV"},
+        options | {"backend": "reference", "length_unit": "Angstrom"},
         ExitStack(),
     )
     dataset, plan = load_dataset(plan), replace(plan, compute=replace(plan.compute, backend="triton"))
