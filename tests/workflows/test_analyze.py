@@ -171,5 +171,12 @@ def test_what_is_no_trajectory_is_refused(tmp_path):
     with pytest.raises(InputError, match="skip leaves nothing"):
         symmforce.analyze("run.xyz", skip=1)
     (tmp_path / "run.energies.csv").write_text("step,time_fs,potential_eV\n0,0,1\n1,x,2\n")
-    with pytest.raises(InputError, match=r"run\.energies\.csv, line 3"):
+    with pytest.raises(InputError, match=r"run\.energies\.csv, line 3: time_fs is"):
         symmforce.analyze("run.xyz")
+
+
+def test_a_log_that_a_spreadsheet_has_saved_gives_the_same(tmp_path):
+    ase.io.write("run.xyz", [Atoms(alloy(), info={"time_fs": time}) for time in (0.0, 2.0)])
+    text = "\ufeffnote, potential_eV, time_fs, volume_A3,\r\nfirst,−1,0,,\r\n,,,,\r\n \r\n,-2,1,,\r\n,-6,2,,"
+    (tmp_path / "run.energies.csv").write_bytes(text.encode())
+    assert symmforce.analyze("run.xyz", skip=0)["potential_energy"]["value"] == -3

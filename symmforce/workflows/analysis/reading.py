@@ -3,7 +3,8 @@
 import csv
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, fields
 from itertools import chain, islice
 from pathlib import Path
 
@@ -12,13 +13,14 @@ from ase import Atoms
 
 from symmforce.data.formats.extxyz import CutOffError, read_extxyz
 from symmforce.data.formats.recognition import format_of
-from symmforce.data.formats.text import excerpt, open_text
+from symmforce.data.formats.text import excerpt, open_text, parse_real
 from symmforce.data.frame import location_of
 from symmforce.data.geometry import check_structure
-from symmforce.dynamics.logs import log_path
+from symmforce.dynamics.logs import Sample, log_path
 from symmforce.errors import InputError
 
 Columns = dict[str, np.ndarray]
+SAMPLE_COLUMNS = {entry.name for entry in fields(Sample)}
 
 
 @dataclass(frozen=True)
@@ -85,28 +87,44 @@ def _number(atoms: Atoms, key: str) -> float:
 
 
 def _read_log(path: Path) -> Columns:
-    """An empty field is NaN. A last row that is cut short is left out."""
+    """Its columns of `md`'s that are not empty. A last row that is cut short is left out."""
     with open_text(str(path)) as stream:
         reader = csv.reader(stream)
-        names = next(reader, [])
-        if names[:2] != ["step", "time_fs"]:
-            raise InputError(f"{path}: its first line is not as `md` writes it, with commas")
-
-        def numbers() -> Iterator[list[float]]:
-            for row in filter(None, reader):
-                if len(row) < len(names) and not stream.read(1):
-                    return
-                try:
-                    yield [float(field or "nan") for field, _ in zip(row, names, strict=True)]
-                except ValueError:
-                    cause = f"expected {len(names)} numbers, found {excerpt(','.join(row))}"
-                    raise InputError(f"{path}, line {reader.line_num}: {cause}") from None
-
         try:
-            table = np.fromiter(chain.from_iterable(numbers()), float).reshape(-1, len(names))
-        except csv.Error as error:
+            header = [name.strip() for name in next(reader, [])]
+            if "time_fs" not in header:
+                raise InputError(f"{path}: its first line is not as `md` writes it, with commas and time_fs")
+            rows = (row for row in reader if "".join(row).strip())
+            first = next(rows, [])
+            used = [
+                k for k, field in enumerate(first[: len(header)]) if field.strip() and _is_of_md(header[k])
+            ]
+            used = sorted({*used, header.index("time_fs")})
+
+            def numbers() -> Iterator[float]:
+                for row in chain([first] if first else [], rows):
+                    if len(row) < len(header) and not stream.read(1):
+                        return
+                    for k in used:
+                        yield _finite(row[k] if k < len(row) else "", header[k])
+
+            table = np.fromiter(numbers(), float).reshape(-1, len(used))
+        except InputError:
+            raise
+        except (csv.Error, ValueError) as error:
             raise InputError(f"{path}, line {reader.line_num}: {error}") from None
-    return dict(zip(names, table.T, strict=True))
+    return {header[k]: column for k, column in zip(used, table.T, strict=True)}
+
+
+def _is_of_md(name: str) -> bool:
+    return name in SAMPLE_COLUMNS or name.startswith(("current_", "heat_", "flow_"))
+
+
+def _finite(field: str, name: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(number := parse_real(field)):
+            return number
+    raise ValueError(f"{name} is {excerpt(field)}, which is no finite number")
 
 
 def even_stretch(times: np.ndarray, start: float) -> range:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from symmforce.dynamics.logs import GRAMS_PER_CUBIC_CENTIMETRE, STRESS_COLUMNS
+from symmforce.dynamics.logs import GRAMS_PER_CUBIC_CENTIMETRE, STRESS_COLUMNS, vector_columns
 from symmforce.errors import InputError
 from symmforce.files import FilePath, claimed, refuse_inputs
 from symmforce.options import AnalysisOptions, choose, refuse_unknown
@@ -131,8 +131,8 @@ def _from_logs(survey: Survey, start: float, means: dict[str, Estimate], diffusi
     """The figures whose series were logged."""
     temperature, volume = means["temperature"].value, means["volume"].value
 
-    def settled(name: str, column: str) -> tuple[Columns, float] | None:
-        if not temperature or not (log := survey.log(name)) or column not in log:
+    def settled(name: str, columns: list[str]) -> tuple[Columns, float] | None:
+        if not temperature or not (log := survey.log(name)) or not log.keys() >= set(columns):
             return None
         rows = even_stretch(log["time_fs"], start)
         return {name: values[rows.start : rows.stop] for name, values in log.items()}, _spacing(
@@ -140,13 +140,13 @@ def _from_logs(survey: Survey, start: float, means: dict[str, Estimate], diffusi
         )
 
     found = {}
-    if temperature and (series := settled("dipole", "current_x")):
+    if temperature and (series := settled("dipole", vector_columns("current"))):
         found["infrared_spectrum"] = spectra.infrared(*series, temperature, volume)
-    if temperature and volume and (series := settled("energies", STRESS_COLUMNS[0])):
+    if temperature and volume and (series := settled("energies", STRESS_COLUMNS)):
         found["viscosity"] = spectra.viscosity(*series, temperature, volume)
         if found["viscosity"]["note"] is None and any(each["note"] for each in diffusion.values()):
             found["viscosity"]["note"] = "not all elements were seen to diffuse, and a solid has no viscosity"
-    if temperature and volume and (series := settled("heat", "heat_x")):
+    if temperature and volume and (series := settled("heat", vector_columns("heat"))):
         found["thermal_conductivity"] = spectra.thermal_conductivity(*series, temperature, volume)
     return found
 

@@ -128,10 +128,9 @@ def thermal_conductivity(log: Columns, spacing: float, temperature: float, volum
     """
     heat = np.transpose([log[name] for name in vector_columns("heat")])
     elements = [name.removesuffix("_x") for name in log if name.startswith("flow_") and name.endswith("_x")]
-    flows = np.array([[log[name] for name in vector_columns(element)] for element in elements]).T.reshape(
-        heat.size, -1
-    )
     if len(elements) > 1:
+        flows = np.array([[log[name] for name in vector_columns(element)] for element in elements])
+        flows = flows.T.reshape(heat.size, -1)
         heat = heat - (flows @ np.linalg.lstsq(flows, heat.ravel(), rcond=1e-6)[0]).reshape(heat.shape)
     factor = (units._e * 1e-10) ** 2 / 1e-15 / (volume * 1e-30 * units._k * temperature**2)
     return _scaled(*green_kubo(heat, spacing, sparse("--heat-interval", spacing)), factor)
