@@ -91,7 +91,9 @@ def choose_tile(radial: Tensor, count: int, l_max: int) -> Tile:
         # A matrix product needs sides of 16 or more.
         atoms, k, lm = 1, max(k, 16), 16 if l_max < 4 else 32
         # Fewer warps repeat less of the work per edge, but a large block would spill from their registers.
-        warps = 2 if k * lm * radial.element_size() <= 2048 else 8 if radial.dtype == torch.float64 else 4
+        warps = 2 if k * lm * radial.element_size() <= 2048 else 4
+        if warps > 2 and radial.dtype == torch.float64:
+            k, warps = 16, 8  # each number takes two registers
     if INTERPRETED:
         # The interpreter pays for each operation, and little for its size.
         return Tile(min(triton.next_power_of_2(count), 128), 32, k, lm, warps)
@@ -174,6 +176,7 @@ def shared_arguments(
         "BLOCK_K": tile.k,
         "BLOCK_LM": tile.lm,
         "num_warps": tile.warps,
+        **(register_limit() if vectors.dtype == torch.float64 else {}),
         **FUSION,
     }
 
