@@ -85,15 +85,16 @@ class Tile:
 def choose_tile(radial: Tensor, count: int, l_max: int) -> Tile:
     """The tile for a launch on `count` atoms."""
     k = min(triton.next_power_of_2(radial.shape[2]), 32)
+    is_double = radial.dtype == torch.float64  # then each number takes two registers
     if l_max == 0:
-        atoms, lm, warps = 4, 1, 4
+        atoms, lm, warps = 1 if is_double else 4, 1, 4
     else:
         # A matrix product needs sides of 16 or more.
         atoms, k, lm = 1, max(k, 16), 16 if l_max < 4 else 32
         # Fewer warps repeat less of the work per edge, but a large block would spill from their registers.
         warps = 2 if k * lm * radial.element_size() <= 2048 else 4
-        if warps > 2 and radial.dtype == torch.float64:
-            k, warps = 16, 8  # each number takes two registers
+        if warps > 2 and is_double:
+            k, warps = 16, 8
     if INTERPRETED:
         # The interpreter pays for each operation, and little for its size.
         return Tile(min(triton.next_power_of_2(count), 128), 32, k, lm, warps)
