@@ -159,6 +159,7 @@ def shared_arguments(
     """The arguments of both kernels that do not depend on how the edges are stored."""
     d_vectors, d_radial = direction or (vectors, radial)  # a plain kernel never reads them
     cutoff_pointer, factors = constants_of(cutoff, l_max, vectors.dtype, vectors.device)
+    needs_many_registers = vectors.dtype == torch.float64 or tile.k * tile.lm > 512
     return {
         "vectors": vectors,
         "radial": radial,
@@ -177,7 +178,7 @@ def shared_arguments(
         "BLOCK_K": tile.k,
         "BLOCK_LM": tile.lm,
         "num_warps": tile.warps,
-        **(register_limit() if vectors.dtype == torch.float64 else {}),
+        **(register_limit() if needs_many_registers else {}),
         **FUSION,
     }
 
