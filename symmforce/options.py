@@ -211,6 +211,11 @@ class RelaxOptions:
     pressure: float | None = option(None, "In GPa.", -1e3, 1e4)
     steps: int = option(500, "Force calls after which a frame is given up.", 0, 1e9)
 
+    @property
+    def freedom(self) -> CellFreedom | None:
+        """`cell`, or its default."""
+        return self.cell or (None if self.pressure is None else "full")
+
 
 @dataclass(frozen=True)
 class CrystalOptions:

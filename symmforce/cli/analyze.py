@@ -1,11 +1,10 @@
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from symmforce.cli.flags import AsJson, Overwrite, Page, with_flags
-from symmforce.cli.terminal import say, say_json, say_table
+from symmforce.cli.terminal import say_findings
 from symmforce.options import AnalysisOptions
 
 
@@ -24,9 +23,4 @@ def analyze(
 
     page = report or run.with_name(f"{run.stem}.analysis.html")
     found = analyze(run, page, overwrite=overwrite or (not report and is_our_page(page)), **options)
-    if as_json:
-        say_json(found)
-    else:
-        say_table(summary(found))
-    for line in (*found["notes"], f"Wrote {page}"):
-        say(line, sys.stderr)
+    say_findings(found, summary, page, as_json)

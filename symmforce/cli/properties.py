@@ -1,11 +1,10 @@
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from symmforce.cli.flags import AsJson, ModelFile, Overwrite, Page, with_flags
-from symmforce.cli.terminal import say, say_json, say_table
+from symmforce.cli.terminal import say_findings
 from symmforce.options import ComputeOptions, CrystalOptions, ReadOptions
 
 
@@ -27,9 +26,4 @@ def properties(
     found = properties(
         model, crystal, page, overwrite=overwrite or (not report and is_our_page(page)), **options
     )
-    if as_json:
-        say_json(found)
-    else:
-        say_table(summary(found))
-    for line in (*found["notes"], f"Wrote {page}"):
-        say(line, sys.stderr)
+    say_findings(found, summary, page, as_json)

@@ -5,8 +5,9 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TextIO
 
 from symmforce.errors import DataWarning
@@ -67,3 +68,15 @@ def showing_messages() -> Iterator[None]:
             yield
     finally:
         logger.removeHandler(handler)
+
+
+def say_findings(
+    found: dict[str, Any], summary: Callable[[dict[str, Any]], list[list[str]]], page: Path, as_json: bool
+) -> None:
+    """The figures go to the standard output, and the notes and the page's name to the standard error."""
+    if as_json:
+        say_json(found)
+    else:
+        say_table(summary(found))
+    for line in (*found["notes"], f"Wrote {page}"):
+        say(line, sys.stderr)

@@ -82,7 +82,7 @@ class _Landscape:
         self._free = np.array([free_directions(atoms) for atoms in starts])
         self._length = CELL_LENGTH * math.sqrt(self.size)
         modes = [
-            strain_modes(atoms.cell.array, atoms.pbc & bool(settings.cell), settings.cell or "")
+            strain_modes(atoms.cell.array, atoms.pbc & bool(settings.freedom), settings.freedom or "")
             for atoms in starts
         ]
         self._modes = np.array(modes) / self._length

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from ase import Atoms
@@ -42,8 +41,6 @@ def relax(
     """
     refuse_unknown(options, (RelaxOptions, GuardOptions, ReadOptions, ComputeOptions))
     settings, frames = choose(RelaxOptions, options), listed(frames)
-    if settings.pressure is not None and not settings.cell:
-        settings = replace(settings, cell="full")
     if output is not None:
         check_extxyz_name(output)
         refuse_inputs([output], [model, *frames])

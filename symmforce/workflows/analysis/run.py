@@ -132,7 +132,7 @@ def _from_logs(survey: Survey, start: float, means: dict[str, Estimate], diffusi
     temperature, volume = means["temperature"].value, means["volume"].value
 
     def settled(name: str, columns: list[str]) -> tuple[Columns, float] | None:
-        if not temperature or not (log := survey.log(name)) or not log.keys() >= set(columns):
+        if not (log := survey.log(name)) or not log.keys() >= set(columns):
             return None
         rows = even_stretch(log["time_fs"], start)
         return {name: values[rows.start : rows.stop] for name, values in log.items()}, _spacing(

@@ -51,12 +51,10 @@ class Relaxation(StationaryTask):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         given = options_of(RelaxOptions, setting.options) | {"fmax": setting.learning.fmax}
-        if given.get("pressure") is not None:
-            given["cell"] = given.get("cell") or "full"
         self._settings = choose(RelaxOptions, given)
 
     def seeds(self) -> list[Atoms]:
-        rng, is_strained = self.setting.rng, self._settings.cell == "full"
+        rng, is_strained = self.setting.rng, self._settings.freedom == "full"
         return [
             request(seed, SEED, index)
             for index, atoms in enumerate(self.setting.starts)
@@ -65,7 +63,7 @@ class Relaxation(StationaryTask):
 
     def error(self, label: Atoms, outputs: Outputs[np.ndarray]) -> float:
         error = super().error(label, outputs)
-        if self._settings.cell and "stress" in label.info:
+        if self._settings.freedom and "stress" in label.info:
             stress = np.asarray(label.info["stress"])
             given = (stress if stress.size == 6 else as_voigt(stress.reshape(3, 3))) * label.cell.volume
             error = max(error, float(abs(outputs.strain_gradients.sum(0) - given).max()) / len(label))
