@@ -20,7 +20,7 @@ from ase.build import bulk
 from ase.md.nose_hoover_chain import IsotropicMTKNPT
 
 import symmforce
-from symmforce.workflows.analysis.series import mean_of
+from symmforce.workflows.analyze.series import mean_of
 
 
 def alloy(repeat: int) -> tuple[symmforce.Potential, Atoms]:

@@ -8,7 +8,6 @@ The models are fitted to silicon that springs hold together, which has the real 
 
 import argparse
 from collections.abc import Callable
-from contextlib import ExitStack
 from time import perf_counter
 
 import numpy as np
@@ -22,7 +21,7 @@ import symmforce
 from symmforce.data.neighbors import find_neighbors
 from symmforce.training.dataset import load_dataset
 from symmforce.training.loop import trainer_for
-from symmforce.training.plan import make_plan
+from symmforce.training.plan import Plan
 from symmforce.training.start import new_model
 
 TINY_SIZES = {"radial": 2, "channels": 2, "l_max": 1, "shifts": 1, "products": 0, "hidden": 3, "cutoff": 3.0}
@@ -69,8 +68,8 @@ def md_rate(model: symmforce.Potential, copies: int, steps: int, **options: obje
 def training_rate(frames: list[Atoms], steps: int, **options: object) -> float:
     """Atoms in a second, with all frames in each batch. They are late steps, which seldom move a basis."""
     given = options | {"batch_size": len(frames), "epochs": 1, "valid_fraction": 0, "keep_bad_frames": True}
-    plan = make_plan(frames, None, None, None, None, False, False, given, ExitStack())
-    dataset = load_dataset(plan)
+    plan = Plan.of(**given)
+    dataset = load_dataset(frames, [], plan)
     trainer = trainer_for(new_model(dataset, plan.compute, 0), dataset, plan)
 
     def take(numbers: range) -> float:

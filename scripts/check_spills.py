@@ -12,7 +12,7 @@ import os
 import re
 import sys
 import tempfile
-from contextlib import ExitStack, redirect_stdout
+from contextlib import redirect_stdout
 from dataclasses import replace
 from itertools import product
 from types import SimpleNamespace
@@ -31,10 +31,11 @@ from symmforce.backends.integrator import Bath, Motion
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.architecture import PRESETS
 from symmforce.model.uncertainty import Uncertainty
+from symmforce.options.reading import DataOptions
 from symmforce.potential import Potential
 from symmforce.training.dataset import load_dataset
 from symmforce.training.gpu_trainer import GpuTrainer
-from symmforce.training.plan import make_plan
+from symmforce.training.plan import Plan
 
 EVERY_CASE = [
     ",".join(case) for case in product(PRESETS, "13", ("80", "90", "gfx942"), ("float32", "float64"))
@@ -55,18 +56,9 @@ def launch_all(preset: str, elements: int, dtype: str) -> None:
         "epochs": 1,
         "cutoff": 5,
     }
-    plan = make_plan(
-        [atoms],
-        None,
-        None,
-        None,
-        None,
-        False,
-        False,
-        options | {"backend": "reference", "length_unit": "Angstrom"},
-        ExitStack(),
-    )
-    dataset, plan = load_dataset(plan), replace(plan, compute=replace(plan.compute, backend="triton"))
+    plan = replace(Plan.of(**options, backend="reference"), reading=DataOptions(length_unit="Angstrom"))
+    dataset = load_dataset([atoms], [], plan)
+    plan = replace(plan, compute=replace(plan.compute, backend="triton"))
     model = Potential(dataset.sizes, dataset.numbers).to(plan.compute.dtype)
     model.lone_range.fill_(preset != "deep")
     model.uncertainty = Uncertainty(elements, model.sizes.features).to(plan.compute.dtype)

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from symmforce.interfaces.calculator import SymmForceCalculator
     from symmforce.potential import Potential, load
     from symmforce.training.run import train
-    from symmforce.workflows.analysis.run import analyze
-    from symmforce.workflows.crystal.run import properties
-    from symmforce.workflows.learning.run import learn
+    from symmforce.workflows.analyze.run import analyze
+    from symmforce.workflows.learn.run import learn
+    from symmforce.workflows.properties.run import properties
     from symmforce.workflows.relax import relax
     from symmforce.workflows.select import select
 
@@ -46,11 +46,11 @@ _MODULES = {
     "G1Layer": "g1",
     "Potential": "potential",
     "SymmForceCalculator": "interfaces.calculator",
-    "analyze": "workflows.analysis.run",
-    "learn": "workflows.learning.run",
+    "analyze": "workflows.analyze.run",
+    "learn": "workflows.learn.run",
     "load": "potential",
     "md": "dynamics.run",
-    "properties": "workflows.crystal.run",
+    "properties": "workflows.properties.run",
     "read": "data.reading",
     "relax": "workflows.relax",
     "select": "workflows.select",

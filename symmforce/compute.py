@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from symmforce.errors import InputError
-from symmforce.options import ComputeOptions, choose
+from symmforce.options.compute import ComputeOptions
+from symmforce.options.declaring import choose
 
 BACKENDS = "reference", "numba", "triton"
 
@@ -38,6 +39,11 @@ class Compute:
         backend = find_backend(options.backend, device)
         is_auto = device.type == "cuda" and options.device == options.backend == "auto"
         return cls(device, getattr(torch, options.dtype), backend, threads, options.neighbor_list, is_auto)
+
+    def options(self) -> dict[str, Any]:
+        """The arguments from which `choose` gives the same again."""
+        named = {} if self.is_auto else {"device": self.device, "backend": self.backend}
+        return named | {"dtype": self.dtype, "threads": self.threads, "neighbor_list": self.neighbor_list}
 
     def on_cpu(self) -> "Compute":
         return replace(self, device=torch.device("cpu"), backend="numba", is_auto=False)

@@ -1,8 +1,10 @@
 """The public `Potential`: the model's definition, together with its fast evaluation and its file."""
 
+import json
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,15 +17,21 @@ from symmforce.backends import get_backend
 from symmforce.backends.reference import AutogradModel
 from symmforce.compute import Compute
 from symmforce.data.batch import Batch
+from symmforce.data.outline import outline_of
 from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import Evaluator, ase_results
+from symmforce.inference.guard import largest_uncertainty
+from symmforce.inference.screening import with_dielectric
 from symmforce.inference.states import StateWatch
 from symmforce.model.architecture import Architecture
 from symmforce.model.definition import Model
 from symmforce.model.density import Density
 from symmforce.model.outputs import Outputs
-from symmforce.options import ComputeOptions, ReadOptions, choose, refuse_unknown
+from symmforce.options.compute import ComputeOptions
+from symmforce.options.declaring import choose, refuse_unknown
+from symmforce.options.dynamics import DielectricOptions
+from symmforce.options.reading import ReadOptions
 from symmforce.storage.models import describe, restore
 from symmforce.storage.outcome import shortcomings
 
@@ -74,16 +82,20 @@ class Potential(Model):
     def predict(self, frames: "Source", **options: Any) -> list[dict[str, Any]]:
         """For each structure of `Atoms` or files, its results as the calculator names them, in batches.
 
-        The options are those of `descriptors`, and the units and `elements` of the files.
+        The options are those of `descriptors`, `dielectric_constant`, and the units and `elements` of files.
         """
         from symmforce.data.reading import structures_of  # It brings ase.io, which is slow to import.
 
-        evaluator = self._evaluator(options, ReadOptions)
+        model = with_dielectric(self, choose(DielectricOptions, options).dielectric_constant)
+        evaluator = model._evaluator(options, ReadOptions, DielectricOptions)
         structures = structures_of(frames, choose(ReadOptions, options))
         self.check_states(structures)
         prepared = (evaluator.prepare(atoms, location) for location, atoms in structures)
         results = evaluator(replace(structure, wants_born_charges=True) for structure in prepared)
-        return [ase_results(outputs, atoms) for (_, atoms), outputs in zip(structures, results, strict=True)]
+        return [
+            ase_results(outputs, atoms, model)
+            for (_, atoms), outputs in zip(structures, results, strict=True)
+        ]
 
     def state_watch(self) -> StateWatch:
         return StateWatch(self.metadata, self.sizes.charges)
@@ -94,9 +106,22 @@ class Potential(Model):
         for location, atoms in structures:
             watch.check(atoms, location)
 
+    def keep_sample(self, structures: Sequence[Atoms], compute: Compute) -> None:
+        """Note in the metadata what fine-tuning and the guard need to know of some training structures."""
+        outlines = {json.dumps(outline): outline for outline in map(outline_of, structures)}
+        self.metadata["sample"] = list(outlines.values())
+        if self.uncertainty is not None and structures:
+            evaluator = Evaluator(self, compute)
+            outputs = evaluator(evaluator.prepare(atoms, "the sample") for atoms in structures)
+            self.metadata["largest_uncertainty"] = max(map(largest_uncertainty, outputs))
+
     def description(self) -> dict[str, Any]:
-        """What a file holds besides the tensors."""
-        return self.metadata | describe(self)
+        """What a file holds besides the tensors. It tells nothing of the folders on the user's disk."""
+        description = self.metadata | describe(self)
+        if "files" in (learning := description.get("learning", {})):
+            names = [PureWindowsPath(file).name for file in learning["files"]]  # It splits at both slashes.
+            description["learning"] = learning | {"files": names}
+        return description
 
     def summary(self) -> dict[str, Any]:
         """What `symmforce inspect` shows."""
@@ -125,7 +150,11 @@ class Potential(Model):
 def load(path: FilePath, device: str | torch.device = "cpu") -> Potential:
     """The model in a file that `Potential.save` or `symmforce train` wrote. It warns of a poor fit."""
     target = Compute.choose(device=device).device
-    model = restore_potential(*storage.read(path, "model"), str(path))
+    tensors, description = storage.read(path, "model")
+    structures = description.get("sample_structures")  # Format version 3 kept their coordinates.
+    model = restore_potential(tensors, description, str(path))
+    if structures is not None:
+        model.keep_sample([Atoms(**stored) for stored in structures], Compute.choose(device="cpu"))
     if shortcoming := shortcomings(model.metadata):
         warnings.warn(f"{path}: the model {shortcoming}", DataWarning, stacklevel=2)
     return model.to(target)
@@ -137,5 +166,5 @@ def as_potential(model: Potential | FilePath) -> Potential:
 
 def restore_potential(state: dict[str, Tensor], description: dict[str, Any], file: str) -> Potential:
     model = restore(Potential, state, description, file)
-    model.metadata = description
+    model.metadata = {name: value for name, value in description.items() if name != "sample_structures"}
     return model

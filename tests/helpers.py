@@ -20,7 +20,7 @@ from symmforce.data.reading import load_frames
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.architecture import Architecture
 from symmforce.model.density import plain_density
-from symmforce.options import ModelOptions
+from symmforce.options.training import ModelOptions
 from symmforce.potential import Potential
 from symmforce.training.examples import ExampleSet
 

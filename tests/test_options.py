@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from symmforce import InputError
-from symmforce.options import FitOptions, ModelOptions, choose, read_config
+from symmforce.options.declaring import choose
+from symmforce.options.training import FitOptions, ModelOptions, read_config
 
 
 def config(tmp_path, text):

@@ -39,7 +39,7 @@ class Settings(NamedTuple):
     pressure: Tensor
     compliance: Tensor
     modes: Tensor  # (MOST_MODES, 3, 3), with zeros for those that are not used
-    counts: Tensor  # (2,) int64: the seed, and the step at which MOVES was 0
+    counts: Tensor  # (3,) int64: the seed, the step at which MOVES was 0, and the mixing interval
 
 
 class Particles(NamedTuple):
@@ -132,7 +132,10 @@ def bath_kernel(
     identity = tl.where(inside & (entry % 4 == 0), 1, 0).to(tl.float64)
     old, momentum = tl.sum(kinetic * identity), damping * momentum + of_noise
     new = tl.maximum(tl.load(sums.after) - share * tl.sum(momentum * momentum), 0)
-    rescales = (tl.load(settings.rescales) != 0) & (old > 0)
+    interval = tl.load(settings.counts + 2)
+    step = clock(settings, status)[1]
+    does_not_mix = (interval == 0) | (step % tl.maximum(interval, 1) != 0)
+    rescales = (tl.load(settings.rescales) != 0) & does_not_mix & (old > 0)
     tl.store(factors.shares, tl.where(rescales, tl.sqrt(new / tl.where(rescales, old, 1)), damping))
     tl.store(factors.shares + 1, tl.where(rescales, 0, 1))
 
@@ -171,7 +174,7 @@ def barostat(
     )
     volume = tl.abs(tl.sum(tl.load(cell + entry, inside & (row == 0), 0) * cyclic))
     seed, step, thermal_energy = clock(settings, status)
-    excess = virial / volume + (0.5 * thermal_energy / volume - tl.load(settings.pressure)) * identity
+    excess = virial / volume + (0.25 * thermal_energy / volume - tl.load(settings.pressure)) * identity
     compliance = tl.load(settings.compliance)
     strain = identity * 0
     for k in range(MOST_MODES):

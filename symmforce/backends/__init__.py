@@ -15,7 +15,8 @@ from symmforce.compute import Compute, find_backend
 from symmforce.errors import InputError
 from symmforce.model.definition import Model
 from symmforce.model.outputs import Outputs
-from symmforce.options import FieldOptions, choose
+from symmforce.options.declaring import choose
+from symmforce.options.dynamics import FieldOptions
 
 
 def get_backend(name: str, device: torch.device) -> Backend:

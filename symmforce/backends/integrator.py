@@ -5,14 +5,15 @@ The CPU and GPU engines compile the same step, and are tested against it.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
+from numpy.typing import ArrayLike
 
 from symmforce.model.outputs import Outputs
-from symmforce.model.strain import as_matrix
+from symmforce.model.strain import as_matrix, as_voigt
 
 MAX_MOVE = 1.0  # Å in one step. An atom that fast has jumped over whatever it should have hit.
 
@@ -30,12 +31,35 @@ class Bath(NamedTuple):
     fixes_center: bool = False  # whether the centre of mass is held at rest
     damping: float = 1.0  # the share of a velocity that Langevin's friction leaves after a step
     rescales: bool = False  # whether the thermostat gives all velocities one factor
+    mixing_interval: int = (
+        0  # Above 0, a thermostat that rescales is Langevin's at each multiple of this step.
+    )
     thermal_energy: float = 0.0  # kT at step 0
     heating: float = 0.0  # what kT gains in each step
     pressure: float = 0.0
     compliance: float = 0.0  # the strain that a unit of excess pressure causes in a step
     modes: np.ndarray = np.zeros((0, 3, 3))  # the `strain_modes` of the barostat
     seed: int = 0
+
+
+class Tape(NamedTuple):
+    """Room for what spectra and the viscosity need every few steps.
+
+    Its owner empties it before it is full.
+    """
+
+    interval: int  # steps between samples, or 0 for none
+    atoms: np.ndarray  # (followed,) the indices of those whose velocities are kept
+    filled: np.ndarray  # (1,) the samples that it holds
+    steps: np.ndarray  # (capacity,)
+    stresses: np.ndarray  # (capacity, 6) eV/Å³ with the kinetic part, or in eV for a cell without a volume
+    velocities: np.ndarray  # (capacity, followed, 3)
+
+    @classmethod
+    def blank(cls, interval: int = 0, atoms: ArrayLike = (), capacity: int = 0) -> "Tape":
+        followed = np.array(atoms, np.int64)
+        rows = np.zeros(capacity, np.int64), np.zeros((capacity, 6)), np.zeros((capacity, len(followed), 3))
+        return cls(interval, followed, np.zeros(1, np.int64), *rows)
 
 
 @dataclass
@@ -49,6 +73,7 @@ class Motion:
     timestep: float
     inverse_mass: np.ndarray  # (atoms, 3), 0 along a fixed direction
     bath: Bath
+    tape: Tape = field(default_factory=Tape.blank)
 
     @property
     def masses(self) -> np.ndarray:
@@ -70,8 +95,24 @@ class Motion:
 
     def without_drift(self, velocities: np.ndarray) -> np.ndarray:
         """Less that of the centre of mass, if the bath fixes it."""
+        if not self.bath.fixes_center:
+            return velocities
         masses = self.masses
-        return velocities - self.bath.fixes_center * (masses * velocities).sum(0) / masses.sum()
+        return velocities - (masses * velocities).sum(0) / masses.sum()
+
+    def stress(self) -> np.ndarray:
+        """(6,) as `Tape.stresses`."""
+        kinetic = (self.masses * self.velocities).T @ self.velocities
+        return (self.outputs.strain_gradients.sum(0) - as_voigt(kinetic)) / (self.atoms.cell.volume or 1)
+
+    def record(self) -> None:
+        """Add a sample to the tape, if one is due."""
+        tape, row = self.tape, self.tape.filled[0]
+        if tape.interval and self.step % tape.interval == 0:
+            tape.steps[row] = self.step
+            tape.stresses[row] = self.stress()
+            tape.velocities[row] = self.velocities[tape.atoms]
+            tape.filled[0] += 1
 
 
 def take_step(motion: Motion, evaluate: Callable[[Atoms], Outputs[np.ndarray]]) -> bool:
@@ -96,6 +137,7 @@ def take_step(motion: Motion, evaluate: Callable[[Atoms], Outputs[np.ndarray]]) 
     motion.outputs = evaluate(atoms)
     motion.velocities[:] = motion.kicked_velocities()
     motion.step += 1
+    motion.record()
     return True
 
 
@@ -109,7 +151,10 @@ def _thermostat(motion: Motion, before: np.ndarray) -> np.ndarray:
     normals = random_normals(bath.seed, motion.step, before.size).reshape(before.shape)
     after = bath.damping * before + motion.without_drift(noise * normals)
     old, new = ((motion.masses * velocities**2).sum() for velocities in (before, after))
-    return before * math.sqrt(new / old) if bath.rescales and old > 0 else after
+    mixes = bath.mixing_interval and motion.step % bath.mixing_interval == 0
+    if bath.rescales and not mixes and old > 0:
+        return before * math.sqrt(new / old)
+    return after
 
 
 def _barostat(motion: Motion, velocities: np.ndarray) -> np.ndarray:
@@ -117,11 +162,12 @@ def _barostat(motion: Motion, velocities: np.ndarray) -> np.ndarray:
 
     Each mode drifts with its excess pressure, and diffuses. Its noise is the mean of this step's number and
     the next one's, which gives an elastic cell the right variance at any step (Leimkuhler and Matthews).
-    Noise with such a memory pulls towards small volumes, where it is strong, and kT / 2V makes up for that.
+    Successive noises then have a covariance of 1/4, and their strength goes as V^(-1/2). Together these act
+    as a pressure of -kT / 4V, which is added back.
     """
     bath, volume = motion.bath, motion.atoms.cell.volume
     virial = (motion.masses * velocities).T @ velocities - as_matrix(motion.outputs.strain_gradients.sum(0))
-    virial += motion.thermal_energy / 2 * np.eye(3)
+    virial += motion.thermal_energy / 4 * np.eye(3)
     excess = np.einsum("kab,ab->k", bath.modes, virial / volume - bath.pressure * np.eye(3))
     normals = [random_normals(bath.seed, motion.step + k, len(excess), FIRST_CELL_NORMAL) for k in (0, 1)]
     noise = math.sqrt(2 * bath.compliance * motion.thermal_energy / volume) * np.mean(normals, 0)

@@ -5,7 +5,7 @@ import typer
 
 from symmforce.cli.flags import ModelFile, Overwrite, with_flags
 from symmforce.cli.terminal import say
-from symmforce.options import ExportOptions
+from symmforce.options.compute import ExportOptions
 
 
 @with_flags(ExportOptions)

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, get_args, get_origin
 
 import typer
 
-from symmforce.options import Counts, Vector, value_type
+from symmforce.options.declaring import Counts, Vector, value_type
 
 ModelFile = Annotated[Path, typer.Argument(help="A model from `symmforce train`.")]
 DataFiles = Annotated[

@@ -8,7 +8,9 @@ from symmforce.cli.flags import AsJson, with_flags
 from symmforce.cli.terminal import say, say_errors, say_json, say_table
 from symmforce.errors import InputError
 from symmforce.files import is_safetensors
-from symmforce.options import DataOptions, ModelOptions, choose
+from symmforce.options.declaring import choose
+from symmforce.options.reading import DataOptions
+from symmforce.options.training import ModelOptions
 
 SHOWN = 10  # entries of a long list; --json has them all
 

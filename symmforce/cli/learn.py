@@ -5,7 +5,7 @@ import typer
 
 from symmforce.cli.flags import Overwrite, with_flags
 from symmforce.cli.terminal import say
-from symmforce.options import LEARNING_GROUPS
+from symmforce.options.learning import LEARNING_GROUPS
 
 ENDINGS = {"converged": "Converged", "max_labels": "Not converged: stopped at --max-labels"}
 
@@ -31,7 +31,7 @@ def learn(
 ) -> None:
     """Learn a model from a structure and an ASE calculator, while running dynamics, a relaxation or a NEB."""
     from symmforce.cli.progress import showing_learning
-    from symmforce.workflows.learning.run import learn
+    from symmforce.workflows.learn.run import learn
 
     options |= {"task": task, "temperature": temperature or None, "init": init, "data": data or None}
     with showing_learning() as progress:
@@ -39,11 +39,13 @@ def learn(
             starts, calculator, output, resume=resume, overwrite=overwrite, progress=progress, **options
         )
     record = model.metadata["learning"]
-    errors = ", ".join(f"{test['error']:.3g}" for test in record["tests"][-4:]) or "none"
-    say(
-        f"{ENDINGS[record['stopped']]}, with {record['labels']} labels and {record['failures']} failed calls."
-    )
-    say(f"The last errors on new labels: {errors} eV/Å, at a tolerance of {record['tolerance']:.3g}.")
+    counts = f"{record['labels']} labels and {record['failures']} failed calls"
+    if record.get("set_aside"):
+        counts += f"; {record['set_aside']} more did not hold up, and were set aside"
+    say(f"{ENDINGS[record['stopped']]}, with {counts}.")
+    if errors := [f"{test['error']:.3g}" for test in record["tests"] if test.get("is_of_this_model")]:
+        tolerance = f"at a tolerance of {record['tolerance']:.3g}"
+        say(f"The model's errors on labels that it has not seen: {', '.join(errors[-4:])} eV/Å, {tolerance}.")
     if "barrier" in record:
         say(f"The barrier is {record['barrier']:.4f} eV.")
     say(f"Wrote {', '.join([str(output), *record['files']])}")

@@ -5,7 +5,9 @@ import typer
 
 from symmforce.cli.flags import ModelFile, Overwrite, with_flags
 from symmforce.cli.terminal import say
-from symmforce.options import ComputeOptions, DynamicsOptions, FieldOptions, GuardOptions, ReadOptions
+from symmforce.options.compute import ComputeOptions
+from symmforce.options.dynamics import DynamicsOptions, FieldOptions, GuardOptions
+from symmforce.options.reading import ReadOptions
 
 
 @with_flags(DynamicsOptions, FieldOptions, GuardOptions, ReadOptions, ComputeOptions)

@@ -5,10 +5,12 @@ import typer
 
 from symmforce.cli.flags import ModelFile, Overwrite, with_flags
 from symmforce.cli.terminal import say
-from symmforce.options import ComputeOptions, DataOptions
+from symmforce.options.compute import ComputeOptions
+from symmforce.options.dynamics import DielectricOptions
+from symmforce.options.reading import DataOptions
 
 
-@with_flags(DataOptions, ComputeOptions)
+@with_flags(DielectricOptions, DataOptions, ComputeOptions)
 def predict(
     model: ModelFile,
     file: Annotated[Path, typer.Argument(help="Structures, with or without labels.")],

@@ -14,9 +14,9 @@ from symmforce.cli.terminal import is_silent_process, say
 from symmforce.labels import LABELS
 
 if TYPE_CHECKING:
-    from symmforce.dynamics.run import DynamicsProgress
+    from symmforce.dynamics.simulate import DynamicsProgress
     from symmforce.training.history import TrainingProgress
-    from symmforce.workflows.learning.loop import LearningProgress
+    from symmforce.workflows.learn.loop import LearningProgress
 
 
 @contextmanager

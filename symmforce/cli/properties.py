@@ -1,11 +1,14 @@
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from symmforce.cli.flags import AsJson, ModelFile, Overwrite, Page, with_flags
-from symmforce.cli.terminal import say_findings
-from symmforce.options import ComputeOptions, CrystalOptions, ReadOptions
+from symmforce.cli.terminal import run_with_page
+from symmforce.options.compute import ComputeOptions
+from symmforce.options.reading import ReadOptions
+from symmforce.options.relaxation import CrystalOptions
 
 
 @with_flags(CrystalOptions, ReadOptions, ComputeOptions)
@@ -18,12 +21,7 @@ def properties(
     **options: Any,
 ) -> None:
     """Give a crystal's cell, elastic constants, phonons, thermal properties, vacancies and surfaces."""
-    from symmforce.report.crystal import summary
-    from symmforce.report.html import is_our_page
-    from symmforce.workflows.crystal.run import properties
+    from symmforce.workflows.properties.run import properties
 
-    page = report or model.with_name(f"{model.stem}.{crystal.stem}.html")
-    found = properties(
-        model, crystal, page, overwrite=overwrite or (not report and is_our_page(page)), **options
-    )
-    say_findings(found, summary, page, as_json)
+    default = model.with_name(f"{model.stem}.{crystal.stem}.html")
+    run_with_page(partial(properties, model, crystal, **options), report, default, overwrite, as_json)

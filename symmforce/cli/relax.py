@@ -5,7 +5,10 @@ import typer
 
 from symmforce.cli.flags import DataFiles, ModelFile, Overwrite, with_flags
 from symmforce.cli.terminal import say
-from symmforce.options import ComputeOptions, GuardOptions, ReadOptions, RelaxOptions
+from symmforce.options.compute import ComputeOptions
+from symmforce.options.dynamics import GuardOptions
+from symmforce.options.reading import ReadOptions
+from symmforce.options.relaxation import RelaxOptions
 
 
 @with_flags(RelaxOptions, GuardOptions, ReadOptions, ComputeOptions)

@@ -5,7 +5,9 @@ import typer
 
 from symmforce.cli.flags import ModelFile, Overwrite, with_flags
 from symmforce.cli.terminal import say
-from symmforce.options import ComputeOptions, ReadOptions, SelectOptions
+from symmforce.options.compute import ComputeOptions
+from symmforce.options.learning import SelectOptions
+from symmforce.options.reading import ReadOptions
 
 
 @with_flags(ReadOptions, ComputeOptions)

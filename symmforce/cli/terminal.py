@@ -8,10 +8,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from symmforce.errors import DataWarning
 from symmforce.labels import LABELS
+
+if TYPE_CHECKING:
+    from symmforce.results import Result
 
 
 def is_silent_process() -> bool:
@@ -70,13 +73,19 @@ def showing_messages() -> Iterator[None]:
         logger.removeHandler(handler)
 
 
-def say_findings(
-    found: dict[str, Any], summary: Callable[[dict[str, Any]], list[list[str]]], page: Path, as_json: bool
+def run_with_page(
+    workflow: Callable[..., "Result"], page: Path | None, default: Path, overwrite: bool, as_json: bool
 ) -> None:
-    """The figures go to the standard output, and the notes and the page's name to the standard error."""
+    """Run a workflow that takes its page and `overwrite`. Under its default name, a page of ours is replaced.
+
+    The figures go to the standard output, and the notes and the page's name to the standard error.
+    """
+    from symmforce.report.html import is_our_page  # It brings matplotlib, which is slow to import.
+
+    found = workflow(page or default, overwrite=overwrite or (not page and is_our_page(default)))
     if as_json:
         say_json(found)
     else:
-        say_table(summary(found))
-    for line in (*found["notes"], f"Wrote {page}"):
+        say_table(found.table())
+    for line in (*found.notes, f"Wrote {page or default}"):
         say(line, sys.stderr)

@@ -6,7 +6,8 @@ import typer
 
 from symmforce.cli.flags import AsJson, DataFiles, ModelFile, Overwrite, with_flags
 from symmforce.cli.terminal import say, say_errors, say_json
-from symmforce.options import ComputeOptions, DataOptions
+from symmforce.options.compute import ComputeOptions
+from symmforce.options.reading import DataOptions
 
 
 @with_flags(DataOptions, ComputeOptions)

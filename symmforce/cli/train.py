@@ -5,7 +5,7 @@ import typer
 
 from symmforce.cli.flags import DataFiles, Overwrite, with_flags
 from symmforce.cli.terminal import say, say_errors
-from symmforce.options import TRAINING_GROUPS, read_config
+from symmforce.options.training import TRAINING_GROUPS, read_config
 
 
 @with_flags(*TRAINING_GROUPS)
@@ -41,6 +41,8 @@ def train(
             **options,
         )
     say_errors(model.metadata["errors"])
+    if folds := model.metadata["training"]["folds"]:
+        say(f"The valid rows come from a cross-validation in {folds} folds.")
     if line := advice(model):
         say(line)
     say(f"Wrote {target}")

@@ -26,6 +26,7 @@ class Frame(Spoolable):
     file: str = IN_MEMORY
     index: int = 0  # in the file, counted from 0
     units: Conversion = field(default_factory=Conversion)  # from those of the file, for the other fields
+    assumed_units: tuple[str, ...] = ()  # the quantities that were taken to be in eV and Å, unasked
 
     @cached_property
     def composition(self) -> dict[int, int]:

@@ -9,6 +9,8 @@ from ase import Atoms
 from symmforce.errors import InputError
 from symmforce.limits import MAX_ATOMS, MAX_COORDINATE
 
+VACUUM = 5.0  # Å. No crystal has so wide a gap between its layers of atoms.
+
 
 def check_structure(atoms: Atoms, location: str) -> None:
     """Refuse what no neighbour list can be built for. Cheap enough for every step of a simulation."""
@@ -43,3 +45,11 @@ def span(vectors: list[list[float]]) -> float:
         return math.hypot(nx, ny, nz)
     cx, cy, cz = vectors[2]
     return abs(nx * cx + ny * cy + nz * cz)
+
+
+def filled_directions(atoms: Atoms) -> np.ndarray:
+    """(3,) whether matter goes on without end along each cell vector, rather than meeting vacuum."""
+    cell = atoms.cell.complete()
+    fractions = np.sort(cell.scaled_positions(atoms.positions) % 1, 0)
+    widest_gaps = np.diff(fractions, axis=0, append=fractions[:1] + 1).max(0, initial=0)
+    return atoms.pbc & (widest_gaps / np.linalg.norm(cell.reciprocal(), axis=1) < VACUUM)

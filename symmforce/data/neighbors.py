@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import vesin
 from ase import Atoms
 from ase.geometry import minkowski_reduce
 
@@ -31,6 +30,8 @@ def find_neighbors(
 
         center, neighbor, vectors = primitive_neighbor_list("ijD", atoms.pbc, cell, positions, cutoff)
     else:
+        import vesin  # It brings torch, which reading a file has no use for.
+
         search = vesin.NeighborList(cutoff=cutoff, full_list=True, sorted=False, n_threads=1)
         center, neighbor, vectors = search.compute(positions, cell, atoms.pbc, "ijD")
     order = np.argsort(center, kind="stable")

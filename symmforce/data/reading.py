@@ -5,11 +5,12 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from ase import Atoms
 
-from symmforce.data.checks.units import unit_warnings
+from symmforce.data.checks.units import unit_doubts
 from symmforce.data.formats import Convert, read_contents
 from symmforce.data.formats.ase_io import detached
 from symmforce.data.formats.contents import describe_losses
@@ -21,22 +22,24 @@ from symmforce.data.units import Conversion, conversion
 from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath
 from symmforce.labels import labels_to_show
-from symmforce.options import DataOptions, ReadOptions, refuse_unknown
+from symmforce.options.declaring import refuse_unknown
+from symmforce.options.reading import DataOptions, ReadOptions
 
 Source = FilePath | Atoms | Iterable[FilePath | Atoms]
 _NO_OPTIONS = DataOptions()
 FRAME_BYTES, ATOM_BYTES = 3000, 60  # about what a frame takes in memory, and each of its atoms
 
 
-def read(source: Source, **data_options: str | None) -> list[Atoms]:
+def read(source: Source, **data_options: Any) -> list[Atoms]:
     """Read files or folders into `ase.Atoms` in eV and Å, with energy, forces and stress attached.
 
     The options are `energy_key`, `forces_key`, `stress_key`, `virial_key`, `energy_unit`, `length_unit`,
-    `stress_unit` and `elements`. Other fields stay in `info` and `arrays`.
+    `stress_unit` and `elements`. Other fields stay in `info` and `arrays`. As in ASE, the energy is that
+    without smearing, though a fit to these frames takes their free energy.
     """
     refuse_unknown(data_options, [DataOptions])
     options = DataOptions(**data_options)
-    frames = load_frames(source, options)
+    frames = load_frames(source, replace(options, free_energy=False))
     for frame in frames:
         frame.atoms.calc = StoredLabels(frame, options)
     return [frame.atoms for frame in frames]
@@ -48,6 +51,7 @@ def load_frames(
     room: float = math.inf,
     watch: Callable[[Frame], None] = lambda frame: None,
     charges: bool = False,
+    refuses_wrong_units: bool = False,
 ) -> list[Frame]:
     """The frames of files and Atoms, in order. The Atoms are left as they are.
 
@@ -71,10 +75,11 @@ def load_frames(
         raise InputError("no frames were given")
     labeller.check_named_keys(list(_by_file(frames)))
     messages = list(labeller.warnings())
-    for file, group in _by_file(labeller.new_frames).items():
-        messages += [
-            f"{file}: {message}" for message in unit_warnings(group, options, labeller.declared[file])
-        ]
+    for file, group in _by_file(frames if refuses_wrong_units else labeller.new_frames).items():
+        for doubt in unit_doubts(group):
+            if refuses_wrong_units and doubt.is_plain:
+                raise InputError(f"{file}: {doubt.message}")
+            messages.append(f"{file}: {doubt.message}")
     for message in messages:
         warnings.warn(message, DataWarning, stacklevel=2)
     return frames
@@ -117,8 +122,6 @@ def describe_keys(frames: list[Frame]) -> list[str]:
             counts = Counter(frame.keys[label] for frame in group if label in frame.keys)
             sources = " and ".join(f"{key} ({count})" for key, count in counts.items())
             parts.append(f"{label} from {sources}" if counts else f"no {label}")
-        if any("free_energy" in frame.atoms.info for frame in group):
-            parts.append("free_energy not used")
         lines.append(f"{file}: {', '.join(parts)}")
     return lines
 

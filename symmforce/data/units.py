@@ -8,7 +8,7 @@ from ase import units
 
 from symmforce.errors import InputError
 from symmforce.labels import LABELS
-from symmforce.options import ReadOptions
+from symmforce.options.reading import ReadOptions
 
 # Each unit's factor and spellings. Messages list the first spelling.
 _Units = list[tuple[float, tuple[str, ...]]]

@@ -1,116 +1,44 @@
-"""The CSV files beside a trajectory: what their rows hold, and how they grow by whole rows."""
+"""The files beside a trajectory, which grow by whole rows: CSV logs, and arrays of the frequent samples."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import csv
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import fields
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from ase import units
-from ase.data import chemical_symbols
+from numpy.lib import format as npy
 
-from symmforce.backends.integrator import Motion
-from symmforce.backends.interface import Engine
-from symmforce.compute import Compute
+from symmforce.data.formats.text import excerpt, open_text, parse_real
+from symmforce.dynamics.thermo import Thermo
 from symmforce.errors import InputError
-from symmforce.inference.heat import HeatCurrent
-from symmforce.model.definition import Model
-from symmforce.model.strain import as_voigt
-from symmforce.options import DynamicsOptions
 
 Row = Mapping[str, float | None]
+Columns = dict[str, np.ndarray]
 
-LOGS = "energies", "dipole", "heat"  # Each is the file `<trajectory>.<name>.csv`.
-STRESS_COLUMNS = [f"stress_{axes}_GPa" for axes in ("xx", "yy", "zz", "yz", "xz", "xy")]
-GRAMS_PER_CUBIC_CENTIMETRE = units.kg / 1000 / 1e24  # in amu/Å³
+LOGS = "energies", "dipole", "heat"
+SERIES = "stresses", "velocities"
+THERMO_COLUMNS = {entry.name for entry in fields(Thermo)}
 
 
-def log_path(trajectory: Path, name: str) -> Path:
-    return trajectory.with_suffix(f".{name}.csv")
+def log_path(trajectory: Path, name: str, keeps_ending: bool) -> Path:
+    """That of one of the `LOGS` or `SERIES`, as in run.energies.csv or else run.xyz.energies.csv."""
+    stem = trajectory.name if keeps_ending else trajectory.stem
+    return trajectory.with_name(f"{stem}.{name}.{'csv' if name in LOGS else 'npy'}")
 
 
 def vector_columns(name: str) -> list[str]:
     return [f"{name}_{axis}" for axis in "xyz"]
 
 
-@dataclass(frozen=True)
-class Sample:
-    """One row of the energies' log. The last nine fields are None without a volume."""
-
-    step: int
-    time_fs: float
-    potential_eV: float
-    kinetic_eV: float
-    total_eV: float
-    temperature_K: float  # over the degrees of freedom
-    pressure_GPa: float | None = None  # with the kinetic part
-    volume_A3: float | None = None
-    density_g_cm3: float | None = None
-    stress_xx_GPa: float | None = None  # with the kinetic part, and tension positive
-    stress_yy_GPa: float | None = None
-    stress_zz_GPa: float | None = None
-    stress_yz_GPa: float | None = None
-    stress_xz_GPa: float | None = None
-    stress_xy_GPa: float | None = None
-
-    @classmethod
-    def of(cls, motion: Motion, time: float) -> "Sample":
-        masses, potential = motion.masses, motion.outputs.energy
-        tensor = (masses * motion.velocities).T @ motion.velocities
-        kinetic = float(tensor.trace()) / 2
-        temperature = 2 * kinetic / (units.kB * max(1, motion.degrees_of_freedom))
-        first = motion.step, round(time, 9), potential, kinetic, potential + kinetic, temperature
-        if not (volume := float(motion.atoms.cell.volume)):
-            return cls(*first)
-        stress = (motion.outputs.strain_gradients.sum(0) - as_voigt(tensor)) / (volume * units.GPa)
-        density = float(masses.sum()) / volume / GRAMS_PER_CUBIC_CENTIMETRE
-        return cls(*first, -float(stress[:3].mean()), volume, density, *stress.tolist())
-
-
-class Observer(NamedTuple):
-    """It gives the rows of one of the `LOGS`."""
-
-    log: str
-    interval: int
-    measure: Callable[[Motion, Sample], Row]
-
-
-def observers(settings: DynamicsOptions, model: Model, engine: Engine, compute: Compute) -> list[Observer]:
-    """One for each log that the settings ask for."""
-
-    def dipole_row(motion: Motion, sample: Sample) -> Row:
-        outputs = engine(motion.atoms, born=True)
-        assert outputs.dipoles is not None and outputs.born_charges is not None
-        current = np.einsum("iab,ib->a", outputs.born_charges, motion.velocities) * units.fs
-        return _row(sample, dipole=outputs.dipoles.sum(0), current=current)
-
-    def heat_row(motion: Motion, sample: Sample) -> Row:
-        numbers = motion.atoms.numbers
-        by_element = {
-            f"flow_{chemical_symbols[number]}": motion.velocities[numbers == number].sum(0) * units.fs
-            for number in np.unique(numbers)
-        }
-        heat = heat_current(motion.atoms, motion.velocities, motion.outputs.energies) * units.fs
-        return _row(sample, heat=heat, **by_element)
-
-    chosen = [
-        Observer("energies", settings.log_interval or settings.interval, lambda _, sample: vars(sample))
-    ]
-    if settings.dipole_interval:
-        if not model.charges:
-            raise InputError("a log of the dipole needs a model with charges; train one with --charges")
-        chosen.append(Observer("dipole", settings.dipole_interval, dipole_row))
-    if settings.heat_interval:
-        heat_current = HeatCurrent(model, compute)
-        chosen.append(Observer("heat", settings.heat_interval, heat_row))
-    return chosen
-
-
-def _row(sample: Sample, **vectors: np.ndarray) -> Row:
-    row = {"step": sample.step, "time_fs": sample.time_fs}
-    for name, vector in vectors.items():
-        row.update(zip(vector_columns(name), vector.tolist(), strict=True))
-    return row
+def is_log_of(log: Columns, times: np.ndarray, energies: np.ndarray) -> bool:
+    """Whether the log of the energies has nothing but the frames' own energies at their times."""
+    if "potential_eV" not in log:
+        return True
+    _, rows, frames = np.intersect1d(log["time_fs"], times, return_indices=True)
+    return not (abs(log["potential_eV"][rows] - energies[frames]) > 1e-4 + 1e-8 * abs(energies[frames])).any()
 
 
 class Log:
@@ -150,13 +78,97 @@ class Log:
 
     def append(self, row: Row) -> None:
         self._columns = self._columns or list(row)
-        text = ",".join("" if row.get(name) is None else str(row[name]) for name in self._columns)
+        # The logs of format version 3 have the screened dipole under the plain name.
+        values = [row.get(name, row.get(f"screened_{name}")) for name in self._columns]
+        text = ",".join("" if value is None else str(value) for value in values)
         with self.path.open("ab+") as file:
             file.seek(max(0, file.tell() - 1))
             header = ",".join(self._columns).encode() + b"\n"
-            before = {b"": header, b"\n": b""}.get(
-                file.read(1), b"\n"
-            )  # An editor may drop the last newline.
+            # An editor may have dropped the last newline.
+            before = {b"": header, b"\n": b""}.get(file.read(1), b"\n")
             file.write(before + text.encode() + b"\n")
             size = file.tell()
         self._intact_bytes = size
+
+
+def read_log(path: Path) -> Columns:
+    """Its columns of `md`'s that are not empty. A last row that is cut short is left out."""
+    with open_text(str(path)) as stream:
+        reader = csv.reader(stream)
+        try:
+            header = [name.strip() for name in next(reader, [])]
+            if "time_fs" not in header:
+                raise InputError(f"{path}: its first line is not as `md` writes it, with commas and time_fs")
+            rows = (row for row in reader if "".join(row).strip())
+            first = next(rows, [])
+            used = [
+                k for k, field in enumerate(first[: len(header)]) if field.strip() and _is_of_md(header[k])
+            ]
+            used = sorted({*used, header.index("time_fs")})
+
+            def numbers() -> Iterator[float]:
+                for row in chain([first] if first else [], rows):
+                    if len(row) < len(header) and not stream.read(1):
+                        return
+                    for k in used:
+                        yield _finite(row[k] if k < len(row) else "", header[k])
+
+            table = np.fromiter(numbers(), float).reshape(-1, len(used))
+        except InputError:
+            raise
+        except (csv.Error, ValueError) as error:
+            raise InputError(f"{path}, line {reader.line_num}: {error}") from None
+    return {header[k]: column for k, column in zip(used, table.T, strict=True)}
+
+
+def _is_of_md(name: str) -> bool:
+    return name in THERMO_COLUMNS or name.startswith(("current_", "screened_current_", "heat_", "flow_"))
+
+
+def _finite(field: str, name: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(number := parse_real(field)):
+            return number
+    raise ValueError(f"{name} is {excerpt(field)}, which is no finite number")
+
+
+class Series:
+    """An array of records in NumPy's own format. Its header counts only rows that are whole."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._kind: np.dtype | None = None
+        self._rows = 0
+
+    def keep_up_to(self, step: int) -> None:
+        if (rows := read_series(self.path)) is not None:
+            self._kind, self._rows = rows.dtype, int(rows["step"].searchsorted(step, "right"))
+
+    def cut_off_the_rest(self) -> None:
+        if self._kind is None or not self._rows:
+            self.path.unlink(missing_ok=True)
+        else:
+            self.append(np.zeros(0, self._kind))
+
+    def append(self, rows: np.ndarray) -> None:
+        self._kind = rows.dtype
+
+        def write_header(count: int) -> None:  # NumPy pads it to one length, however many rows it counts.
+            file.seek(0)
+            npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(rows) | {"shape": (count,)})
+
+        with self.path.open("rb+" if self._rows else "wb") as file:
+            write_header(self._rows)
+            file.seek(self._rows * rows.itemsize, 1)
+            file.write(rows.tobytes())
+            file.truncate()
+            write_header(self._rows + len(rows))
+        self._rows += len(rows)
+
+
+def read_series(path: Path) -> np.ndarray | None:
+    """The records, which stay on disk, or None if there are none."""
+    with suppress(OSError, ValueError, EOFError):
+        rows = np.load(path, mmap_mode="r")
+        return rows if {"step", "time_fs"} <= set(rows.dtype.names or ()) else None
+    return None

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
@@ -15,7 +15,7 @@ from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.moving import MovingStructures
 from symmforce.model.outputs import Outputs
 from symmforce.model.strain import as_matrix, strain_modes
-from symmforce.options import RelaxOptions
+from symmforce.options.relaxation import RelaxOptions
 
 GROUP_ATOMS = {
     "cpu": 2000,
@@ -42,24 +42,31 @@ def minimize(
     structures: Sequence[tuple[str, Atoms]],
     settings: RelaxOptions,
     pressures: ArrayLike = 0.0,
-    progress: Callable[[float], None] | None = None,
 ) -> list[Minimum]:
     """Each structure comes after its location, and may have a pressure of its own in GPa."""
+    minima = dict(minima_as_found(evaluator, structures, settings, pressures))
+    return [minima[index] for index in range(len(structures))]
+
+
+def minima_as_found(
+    evaluator: Evaluator,
+    structures: Sequence[tuple[str, Atoms]],
+    settings: RelaxOptions,
+    pressures: ArrayLike,
+) -> Iterator[tuple[int, Minimum]]:
+    """The same, each after its index and as soon as it is found."""
     pressures = np.broadcast_to(np.asarray(pressures) * units.GPa, len(structures))
     alike = defaultdict(list)
     for index, (_, atoms) in enumerate(structures):
         alike[len(atoms), atoms.pbc.sum()].append(index)
-    minima: dict[int, Minimum] = {}
     most = GROUP_ATOMS[evaluator.compute.device.type]
     for (size, _), members in alike.items():
         for group in np.array_split(members, min(len(members), math.ceil(len(members) * size / most))):
             landscape = _Landscape(
                 evaluator, [structures[index] for index in group], settings, pressures[group]
             )
-            minima.update(zip(group.tolist(), _descend(landscape, settings), strict=True))
-            if progress:
-                progress(len(minima) / len(structures))
-    return [minima[index] for index in range(len(structures))]
+            for row, minimum in _descend(landscape, settings):
+                yield int(group[row]), minimum
 
 
 class _Landscape:
@@ -163,15 +170,26 @@ def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.einsum("sn,sn->s", a, b)[:, None]
 
 
-def _descend(landscape: _Landscape, settings: RelaxOptions) -> list[Minimum]:
+def _descend(landscape: _Landscape, settings: RelaxOptions) -> Iterator[tuple[int, Minimum]]:
     coordinates = landscape.first_coordinates
     everyone = np.arange(len(coordinates))
     enthalpies, gradients, outputs = landscape(everyone, coordinates)
     residuals = landscape.residuals(everyone, outputs, gradients)
     hessians, caution, calls = _InverseHessians(len(everyone)), np.ones((len(everyone), 1)), 0 * everyone
-    for _ in range(settings.steps):
-        if not len(rows := np.flatnonzero(residuals > settings.fmax)):
-            break
+    rows = everyone
+    while True:
+        is_done = ~(residuals[rows] > settings.fmax) | (calls[rows] == settings.steps)
+        done, rows = rows[is_done], rows[~is_done]
+        if len(done):
+            for row, positions, cell, _ in zip(
+                done, *landscape.geometry(done, coordinates[done]), strict=True
+            ):
+                atoms, residual = landscape.starts[row].copy(), float(residuals[row])
+                atoms.positions, atoms.cell = positions, cell
+                found = outputs.map(itemgetter(row))
+                yield row, Minimum(atoms, found, int(calls[row]), residual, residual <= settings.fmax)
+        if not len(rows):
+            return
         calls[rows] += 1
         steps = caution[rows] * landscape.shortened(-hessians.times(rows, gradients[rows]))
         new_enthalpies, new_gradients, new_outputs = landscape(rows, coordinates[rows] + steps)
@@ -185,12 +203,3 @@ def _descend(landscape: _Landscape, settings: RelaxOptions) -> list[Minimum]:
         residuals[moved] = landscape.residuals(rows, new_outputs, new_gradients)[fell]
         for name, values in vars(outputs).items():
             values[moved] = getattr(new_outputs, name)[fell]
-
-    minima = []
-    for row, positions, cell, _ in zip(everyone, *landscape.geometry(everyone, coordinates), strict=True):
-        atoms, residual = landscape.starts[row].copy(), float(residuals[row])
-        atoms.positions, atoms.cell = positions, cell
-        minima.append(
-            Minimum(atoms, outputs.map(itemgetter(row)), int(calls[row]), residual, residual <= settings.fmax)
-        )
-    return minima

@@ -1,74 +1,37 @@
-"""`md`: from a model and a structure to a trajectory."""
+"""`md`: a simulation, written to a trajectory that it can go on from."""
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from ase import Atoms
 
 from symmforce.backends import electric_field_for, make_engine
-from symmforce.backends.choice import Work, settle
-from symmforce.backends.integrator import MAX_MOVE, Motion
-from symmforce.backends.interface import Engine
 from symmforce.compute import Compute
 from symmforce.data.formats.ase_io import detached
 from symmforce.data.reading import structures_of
-from symmforce.dynamics.logs import Observer, Sample, observers
-from symmforce.dynamics.start import as_ase_atoms, repeated, set_in_motion, starting_atoms
-from symmforce.dynamics.trajectory import Trajectory
-from symmforce.errors import InputError, SimulationError
+from symmforce.dynamics.observers import recorders, watcher
+from symmforce.dynamics.simulate import DynamicsProgress, Observer, Origin, Simulation
+from symmforce.dynamics.start import as_ase_atoms, repeated, starting_atoms
+from symmforce.dynamics.trajectory import Trajectory, ensemble_of
+from symmforce.errors import InputError, SimulationError, UncertaintyError
 from symmforce.files import FilePath
 from symmforce.inference.guard import Guard
-from symmforce.model.outputs import Outputs
-from symmforce.options import (
-    ComputeOptions,
-    DynamicsOptions,
-    FieldOptions,
-    GuardOptions,
-    ReadOptions,
-    choose,
-    refuse_unknown,
-)
+from symmforce.inference.screening import refuse_screened, with_dielectric
+from symmforce.options.compute import ComputeOptions
+from symmforce.options.declaring import choose, refuse_unknown
+from symmforce.options.dynamics import DynamicsOptions, FieldOptions, GuardOptions
+from symmforce.options.reading import ReadOptions
 from symmforce.potential import Potential, as_potential
+from symmforce.runs.outputs import claim
+from symmforce.runs.resuming import Values, kept_options, resumed_options
 
 logger = logging.getLogger(__name__)
 
-SECONDS_PER_CALL = 0.5  # in compiled code at a time, so that Ctrl-C and the progress bar answer
-NS_PER_DAY = 0.0864  # for one femtosecond in a second
-
-# Each frame holds these as `md_<name>`, for a resumed run to go on with.
-KEPT_OPTIONS = (
-    *(entry.name for entry in fields(DynamicsOptions) + fields(GuardOptions)),
-    "dtype",
-    "electric_field",
-)
-# One model repeats a frame's forces (eV/Å) and energy (eV/atom) this well, in either precision, on any back
-# end.
+GROUPS = DynamicsOptions, FieldOptions, GuardOptions, ComputeOptions  # Frames keep these, as `md_<name>`.
+THERMOSTATS = {"csvr": "CSVR", "mixed": "Mixed CSVR and Langevin", "langevin": "Langevin"}
+# One model repeats a frame's forces (eV/Å) and energy (eV/atom) this well, in any precision and back end.
 FORCE_TOLERANCE, ENERGY_TOLERANCE = 1e-3, 1e-4
-
-# Past these, a simulation has blown up.
-MAX_DRIFT = 1.0  # eV/atom, of the total energy in NVE
-MAX_HEATING = 20.0  # under a thermostat, times the set or the starting temperature,
-MAX_TEMPERATURE = 30_000.0  # or this many K if that is more
-
-
-@dataclass(frozen=True)
-class DynamicsProgress:
-    """What `md` passes to its `progress` function about twice a second."""
-
-    fraction: float
-    ns_per_day: float
-    latest: Sample
-
-
-class Watcher(NamedTuple):
-    """It sees the motion at its interval and before each frame is written, and may end the run by raising."""
-
-    interval: int
-    see: Callable[[Motion], None]
 
 
 def md(
@@ -83,86 +46,107 @@ def md(
 ) -> Atoms:
     """Run dynamics from a structure, or from a file's last frame, and return the last state as new `Atoms`.
 
-    The options are the flags of `symmforce md`. If the system blows up, this raises a `SimulationError`.
+    The options are the flags of `symmforce md`. If the system blows up or leaves the model's data, this
+    raises a `SimulationError`.
     """
-    refuse_unknown(options, (DynamicsOptions, FieldOptions, GuardOptions, ReadOptions, ComputeOptions))
-    return simulate(model, start, output, resume, overwrite, options, progress)
-
-
-def simulate(
-    model: Potential | FilePath,
-    start: Atoms | FilePath,
-    output: FilePath | None,
-    resume: bool,
-    overwrite: bool,
-    options: dict[str, Any],
-    progress: Callable[[DynamicsProgress], None] | None = None,
-    watcher: Watcher | None = None,
-) -> Atoms:
-    """`md`. A run that has a `watcher` may be resumed with another model."""
-    settings = choose(DynamicsOptions, options)
-    trajectory = Trajectory(output, inputs=[model, start])
-    model = as_potential(model)
-    location = "the structure" if isinstance(start, Atoms) else str(start)
-    _, structure = structures_of(start, choose(ReadOptions, options))[-1]
-    atoms = starting_atoms(detached(structure), location)
-    with trajectory.locked():
-        step, time = 0, 0.0
-        if last := trajectory.prepare(atoms, resume, overwrite):
+    refuse_unknown(options, (*GROUPS, ReadOptions))
+    trajectory = None if output is None else Trajectory(output, resume)
+    files = trajectory.files if trajectory else []
+    with claim(files, [model, start], overwrite, resume, files[:1]) as is_resumed:
+        potential = as_potential(model)
+        location = "the structure" if isinstance(start, Atoms) else str(start)
+        _, structure = structures_of(start, choose(ReadOptions, options))[-1]
+        atoms = starting_atoms(detached(structure), location)
+        origin, last = None, trajectory.last_frame(atoms) if trajectory and is_resumed else None
+        if last:
+            options, origin = _going_on_from(last, options, str(output))
             atoms = starting_atoms(last, str(output))
-            step, time = int(last.info["step"]), float(last.info["time_fs"])
-            options = _resumed_options(options, last, str(output))
-            settings = choose(DynamicsOptions, options, f"{output}: ")
-            logger.info(
-                "Resuming from step %d of %s, up to step %d.", step, output, max(step, settings.steps)
-            )
+            _refuse_another_model(potential, last, Compute.choose(**options), str(output))
         else:
-            atoms = repeated(atoms, settings.repeat, location)
-        guard = Guard(model, options)
-        compute = settle(
-            Compute.choose(**options), model.sizes, model.numbers, Work(len(atoms), settings.steps - step)
+            atoms = repeated(atoms, choose(DynamicsOptions, options).repeat, location)
+        potential.check_states([(location, atoms)])
+        field = choose(FieldOptions, options)
+        potential = with_dielectric(potential, field.dielectric_constant)
+        if any(field.electric_field or ()) and not (last and "md_electric_field" in last.info):
+            refuse_screened(potential, atoms, "the response to an electric field")
+        guard = Guard(potential, choose(GuardOptions, options))
+        simulation = Simulation(
+            potential,
+            atoms,
+            choose(DynamicsOptions, options),
+            Compute.choose(**options),
+            electric_field=electric_field_for(potential, field.electric_field),
+            origin=origin,
+            records=trajectory is not None,
+            location=location,
         )
-        field = electric_field_for(model, options.get("electric_field"))
-        used = vars(settings) | vars(guard.options) | {"dtype": compute.numpy_dtype, "electric_field": field}
-        atoms.info |= {f"md_{name}": used[name] for name in KEPT_OPTIONS if used[name] is not None}
-        engine = make_engine(model, compute)
-        logs = observers(settings, model, engine, compute)
-        if last and not watcher:  # The field may change from here on.
-            engine.electric_field = last.info.get("md_electric_field") if model.charges else None
-            _refuse_another_model(last, engine(atoms, str(output)), str(output))
-        engine.electric_field = field
-        model.check_states([(location, atoms)])
-        if last and settings.temperature == last.info.get("md_temperature"):  # A ramp goes on where it was.
-            settings = replace(
-                settings, temperature=last.info.get("md_present_temperature", settings.temperature)
-            )
-        motion = set_in_motion(engine, atoms, location, settings, step, fresh=not last)
-        recorder = _Recorder(trajectory, logs, guard, settings, watcher)
-        with trajectory.open():
-            if not last:
-                recorder.record(motion, Sample.of(motion, time))
-            _run(engine, motion, settings, recorder, time, progress or (lambda _: None))
-    atoms.set_velocities(motion.velocities)
+        logger.info(
+            "%s, of %d atoms, in steps of %g fs.",
+            _description(simulation.options),
+            len(atoms),
+            simulation.timestep,
+        )
+        atoms.info |= {
+            f"md_{name}": value
+            for name, value in kept_options(vars(guard.options) | vars(field), GROUPS).items()
+        }
+        record(simulation, potential, trajectory, watcher(simulation, guard), progress)
+    atoms.set_velocities(simulation.motion.velocities)
     return as_ase_atoms(atoms)
 
 
-def _resumed_options(given: dict[str, Any], last: Atoms, file: str) -> dict[str, Any]:
+def record(
+    simulation: Simulation,
+    model: Potential,
+    trajectory: Trajectory | None,
+    watch: Observer,
+    progress: Callable[[DynamicsProgress], None] | None = None,
+) -> None:
+    """Run a simulation into a trajectory. `watch` sees each step first, and may end the run."""
+    motion = simulation.motion
+    used = {"dtype": simulation.compute.numpy_dtype, "electric_field": simulation.engine.electric_field}
+    kept = kept_options(vars(simulation.options) | used, GROUPS)
+    motion.atoms.info |= {f"md_{name}": value for name, value in kept.items()}
+    if trajectory is None:
+        simulation.run([watch], progress)
+        return
+    writers = recorders(simulation, model, trajectory)
+    with trajectory.open():
+        try:
+            simulation.run([watch, *writers], progress)
+        except SimulationError as error:
+            if isinstance(error, UncertaintyError):  # This frame is the one to look at, and to label.
+                for writer in writers:
+                    if writer.sees_last_step:
+                        writer.see(motion, simulation.thermo())
+            raise type(error)(f"{error} The frames up to then are in {trajectory.path}.") from error
+
+
+def _going_on_from(last: Atoms, given: Values, file: str) -> tuple[dict[str, Any], Origin]:
     """The given options, and those of the last frame that they leave out and do not contradict."""
-    kept = {name: last.info.get(f"md_{name}") for name in KEPT_OPTIONS}
-    settings = choose(DynamicsOptions, given)
-    if settings.repeat and not np.array_equal(
-        settings.repeat, 3 * [1] if kept["repeat"] is None else kept["repeat"]
-    ):
-        raise InputError(f"{file}: was begun with another repeat; give it as the start, with a new output")
-    if settings.temperature not in (None, kept["temperature"]):
-        kept["final_temperature"] = None
-    if settings.ensemble == "nve":
-        kept |= dict.fromkeys(("final_temperature", "pressure", "cell"))
-    return given | {name: value for name, value in kept.items() if given.get(name) is None}
+    stored = {key.removeprefix("md_"): value for key, value in last.info.items() if key.startswith("md_")}
+    stored.setdefault("repeat", (1, 1, 1))
+    stored["ensemble"] = ensemble_of(last)
+    new = choose(DynamicsOptions, given)
+    outdated = []
+    if new.temperature not in (None, stored.get("temperature")):
+        outdated += ["final_temperature", "present_temperature"]
+    if new.ensemble == "nve":
+        outdated += ["final_temperature", "pressure", "cell"]
+    if new.timestep not in (None, stored.get("timestep")):
+        outdated += ["sample_interval"]
+    stored = {name: value for name, value in stored.items() if name not in outdated}
+    options = resumed_options(given, stored, GROUPS, file)
+    step, steps = int(last.info["step"]), choose(DynamicsOptions, options, f"{file}: ").steps
+    logger.info("Resuming from step %d of %s, up to step %d.", step, file, max(step, steps))
+    return options, Origin(step, float(last.info["time_fs"]), stored.get("present_temperature"))
 
 
-def _refuse_another_model(last: Atoms, outputs: Outputs[np.ndarray], file: str) -> None:
+def _refuse_another_model(model: Potential, last: Atoms, compute: Compute, file: str) -> None:
     """The model that wrote the last frame gives the same energy and forces for it again."""
+    engine = make_engine(with_dielectric(model, last.info.get("md_dielectric_constant")), compute)
+    engine.electric_field = last.info.get("md_electric_field") if model.charges else None
+    outputs = engine(last, file)
     forces = last.arrays.get("forces", outputs.forces)
     scale = max(1.0, abs(forces).max() / 10)
     force_difference = abs(outputs.forces - forces).max()
@@ -172,82 +156,10 @@ def _refuse_another_model(last: Atoms, outputs: Outputs[np.ndarray], file: str) 
         raise InputError(f"{file}: was simulated with another model; {advice}")
 
 
-@dataclass(frozen=True)
-class _Recorder:
-    """What is written at which step."""
-
-    trajectory: Trajectory
-    logs: list[Observer]
-    guard: Guard
-    settings: DynamicsOptions
-    watcher: Watcher | None
-
-    def next_step(self, step: int) -> int:
-        intervals = self.settings.interval, *(each.interval for each in (*self.logs, self.watcher) if each)
-        return min(self.settings.steps, *(step + interval - step % interval for interval in intervals))
-
-    def record(self, motion: Motion, sample: Sample) -> None:
-        """The last step gets a frame and a row of energies, whatever the intervals."""
-        is_last = motion.step == self.settings.steps
-        has_frame = motion.step % self.settings.interval == 0 or is_last
-        if self.watcher and (has_frame or motion.step % self.watcher.interval == 0):
-            self.watcher.see(motion)
-        for observer in self.logs:
-            if motion.step % observer.interval == 0 or (is_last and observer.log == "energies"):
-                self.trajectory.append_row(observer.log, observer.measure(motion, sample))
-        if has_frame:
-            self.trajectory.append_frame(motion, sample)
-            when = f"at step {motion.step}, " if motion.step else "at the start, "
-            self.guard.check(motion.atoms, motion.outputs, when)
-
-
-def _run(
-    engine: Engine,
-    motion: Motion,
-    settings: DynamicsOptions,
-    recorder: _Recorder,
-    time: float,
-    report: Callable[[DynamicsProgress], None],
-) -> None:
-    first = Sample.of(motion, time)
-    began = monotonic()
-    steps_per_call = 1
-    while motion.step < settings.steps:
-        stop = min(motion.step + steps_per_call, recorder.next_step(motion.step))
-        try:
-            engine.advance(motion, stop - motion.step)
-        except InputError as error:
-            raise _blown_up(f"after step {motion.step}", str(error), recorder.trajectory) from error
-        done = motion.step - first.step
-        steps_per_second = done / (monotonic() - began + 1e-9)
-        sample = Sample.of(motion, time + done * settings.timestep)
-        cause = _too_fast(motion) if motion.step < stop else _too_hot(first, sample, motion, settings)
-        if cause:
-            raise _blown_up(f"at step {motion.step} ({sample.time_fs:g} fs)", cause, recorder.trajectory)
-        recorder.record(motion, sample)
-        speed = steps_per_second * settings.timestep * NS_PER_DAY
-        report(DynamicsProgress(motion.step / settings.steps, speed, sample))
-        steps_per_call = max(1, int(SECONDS_PER_CALL * steps_per_second))
-
-
-def _too_fast(motion: Motion) -> str:
-    speeds = np.linalg.norm(motion.kicked_velocities(), axis=1)
-    atom = int(np.nan_to_num(speeds, nan=np.inf).argmax())
-    return (
-        f"the {motion.atoms[atom].symbol} atom with index {atom} would move over {MAX_MOVE:g} Å in one step"
-    )
-
-
-def _too_hot(first: Sample, now: Sample, motion: Motion, settings: DynamicsOptions) -> str | None:
-    if settings.thermostat:
-        hottest = max(first.temperature_K, settings.temperature or 0, settings.final_temperature or 0)
-        limit = max(MAX_HEATING * hottest, MAX_TEMPERATURE)
-        return None if now.temperature_K < limit else f"the temperature is {now.temperature_K:.0f} K"
-    drift = (now.total_eV - first.total_eV) / len(motion.atoms)
-    return None if abs(drift) < MAX_DRIFT else f"the total energy has changed by {drift:.3g} eV/atom"
-
-
-def _blown_up(when: str, cause: str, trajectory: Trajectory) -> SimulationError:
-    kept = f" The frames up to then are in {trajectory.path}." if trajectory.path else ""
-    advice = "Try a shorter timestep, or train on frames like the last ones."
-    return SimulationError(f"the simulation blew up {when}: {cause}. {advice}{kept}")
+def _description(options: DynamicsOptions) -> str:
+    if not options.thermostat:
+        return "NVE"
+    text = f"{THERMOSTATS[str(options.ensemble)]} dynamics at {options.temperature:g} K"
+    if options.final_temperature is not None:
+        text += f" to {options.final_temperature:g} K"
+    return text if options.pressure is None else f"{text} and {options.pressure:g} GPa"

@@ -1,6 +1,5 @@
 """From a user's structure to the `Motion` that a simulation starts with."""
 
-import logging
 import math
 import warnings
 
@@ -14,9 +13,8 @@ from symmforce.data.electrons import CHARGE_KEYS, SPIN_KEYS, state_of
 from symmforce.errors import DataWarning, InputError
 from symmforce.limits import MAX_ATOMS
 from symmforce.model.strain import strain_modes
-from symmforce.options import Counts, DynamicsOptions
-
-logger = logging.getLogger(__name__)
+from symmforce.options.declaring import Counts
+from symmforce.options.dynamics import DynamicsOptions
 
 # The fields of the start that a simulation keeps. Others, such as labels, would go stale.
 KEPT_COLUMNS = (
@@ -33,6 +31,7 @@ KEPT_KEYS = *CHARGE_KEYS, *SPIN_KEYS  # in any case of letters
 
 # The barostat's rate is that for a bulk modulus of so many GPa, plus so many times the pressure.
 BAROSTAT_MODULUS, STIFFENING = 10.0, 4.0
+MIXING_INTERVAL = 10  # steps. The ensemble `mixed` so has a tenth of Langevin's friction.
 LEAST_DRIFT = 1e-8  # of the kinetic energy. With less in it, the centre of mass counts as at rest.
 
 
@@ -91,7 +90,7 @@ def repeated(atoms: Atoms, counts: Counts | None, location: str) -> Atoms:
     if copies * len(atoms) > MAX_ATOMS:
         raise InputError(f"{location}: {copies:,} copies are past the limit of {MAX_ATOMS:,} atoms")
     supercell, state = atoms.repeat(counts), state_of(atoms)
-    for key in supercell.info:
+    for key in [key for key in supercell.info if str(key).lower() in KEPT_KEYS]:
         total = copies * state.charge if key.lower() in CHARGE_KEYS else 1 + copies * (state.multiplicity - 1)
         supercell.info[key] = int(total) if float(total).is_integer() else total
     return supercell
@@ -105,8 +104,7 @@ def set_in_motion(
     The thermostat is at `settings.temperature` at this step.
     """
     free = free_directions(atoms)
-    refuse_contradictions(settings, atoms, location)
-    logger.info("%s, of %d atoms, in steps of %g fs.", _description(settings), len(atoms), settings.timestep)
+    assert settings.timestep
     masses = atoms.get_masses()[:, None]
     velocities = atoms.get_momenta() / masses * free
     # Copies with equal velocities would stay equal for ever.
@@ -114,9 +112,7 @@ def set_in_motion(
     draws = fresh and settings.temperature is not None and not keeps_velocities
     is_free = settings.free_center
     if is_free is None:
-        is_free = not settings.thermostat and not draws and _has_drift(masses, velocities)
-        if is_free and free.all():
-            logger.info("The centre of mass moves at the start, and goes on so. --no-free-center stops it.")
+        is_free = not settings.thermostat and not draws and has_drift(masses, velocities, LEAST_DRIFT)
     bath = _bath(settings, atoms, step)._replace(
         fixes_center=not is_free and bool(free.all()) and len(atoms) > 1
     )
@@ -124,7 +120,6 @@ def set_in_motion(
         atoms, velocities, engine(atoms, location), step, settings.timestep * units.fs, free / masses, bath
     )
     if draws:
-        logger.info("Drawing velocities at %g K.", settings.temperature)
         motion.velocities = _drawn_velocities(motion)
     motion.velocities = motion.without_drift(motion.velocities)
     return motion
@@ -151,22 +146,15 @@ def refuse_contradictions(settings: DynamicsOptions, atoms: Atoms, location: str
         raise InputError(f"{location}: has fixed atoms, which a barostat would move with the cell")
 
 
-def _description(settings: DynamicsOptions) -> str:
-    if not settings.thermostat:
-        return "NVE"
-    text = f"{'CSVR' if settings.ensemble == 'csvr' else 'Langevin'} dynamics at {settings.temperature:g} K"
-    if settings.final_temperature is not None:
-        text += f" to {settings.final_temperature:g} K"
-    return text if settings.pressure is None else f"{text} and {settings.pressure:g} GPa"
-
-
 def _bath(settings: DynamicsOptions, atoms: Atoms, step: int) -> Bath:
+    assert settings.timestep
     now = units.kB * (settings.temperature or 0)
     final = now if settings.final_temperature is None else units.kB * settings.final_temperature
     heating = (final - now) / (settings.steps - step) if settings.steps > step else 0.0
     bath = Bath(
         damping=math.exp(-settings.friction * settings.timestep) if settings.thermostat else 1.0,
-        rescales=settings.ensemble == "csvr",
+        rescales=settings.ensemble in ("csvr", "mixed"),
+        mixing_interval=MIXING_INTERVAL if settings.ensemble == "mixed" else 0,
         thermal_energy=now - heating * step,
         heating=heating,
         seed=settings.seed,
@@ -181,9 +169,10 @@ def _bath(settings: DynamicsOptions, atoms: Atoms, step: int) -> Bath:
     )
 
 
-def _has_drift(masses: np.ndarray, velocities: np.ndarray) -> bool:
+def has_drift(masses: np.ndarray, velocities: np.ndarray, least: float) -> bool:
+    """Whether the centre of mass has over this share of the kinetic energy."""
     of_center = np.square((masses * velocities).sum(0)).sum() / masses.sum()
-    return bool(of_center > LEAST_DRIFT * (masses * velocities**2).sum())
+    return bool(of_center > least * (masses * velocities**2).sum())
 
 
 def _drawn_velocities(motion: Motion) -> np.ndarray:

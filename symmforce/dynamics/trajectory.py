@@ -4,8 +4,8 @@ import logging
 import mmap
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
@@ -17,78 +17,84 @@ from symmforce.backends.integrator import Motion
 from symmforce.data.formats import read_structures
 from symmforce.data.formats.writing import append_structure, check_extxyz_name
 from symmforce.data.frame import is_from_md
-from symmforce.dynamics.logs import LOGS, Log, Row, Sample, log_path
+from symmforce.dynamics.logs import LOGS, SERIES, Log, Row, Series, is_log_of, log_path, read_log
+from symmforce.dynamics.thermo import Thermo
 from symmforce.errors import InputError
-from symmforce.files import FilePath, check_output, locked, refuse_inputs
+from symmforce.files import FilePath, writing
+from symmforce.inference.screening import is_screened
+from symmforce.model.definition import Model
 from symmforce.model.outputs import Outputs
 
 logger = logging.getLogger(__name__)
 
+# In the frames from the one at which a run was found to have left the data: the last time that is trusted.
+LOST_KEY = "outside_data_after_fs"
+
 
 class Trajectory:
-    """The frames in extxyz, and beside them the logs. Without a path, nothing is written."""
+    """The frames in extxyz, and beside them the logs."""
 
-    def __init__(self, path: FilePath | None, inputs: Iterable[object]) -> None:
-        self.path = None if path is None else Path(path)
-        self._logs = {name: Log(log_path(self.path, name)) for name in LOGS} if self.path else {}
-        self._files = [self.path, *(log.path for log in self._logs.values())] if self.path else []
+    def __init__(self, path: FilePath, resume: bool) -> None:
+        check_extxyz_name(path, compressed=False)
+        self.path = Path(path)
         self._intact_bytes = 0  # up to the end of the last whole frame
-        if self.path:
-            check_extxyz_name(self.path, compressed=False)
-            refuse_inputs(self._files, inputs)
+        # run.xyz and run.extxyz must not share their logs, so the later of the two keeps its ending in them.
+        twin = self.path.with_suffix(".extxyz" if self.path.suffix.lower() == ".xyz" else ".xyz")
+        is_later = twin.exists() and not (resume and self.path.exists())
+        self._name_logs(keeps_ending=is_later or log_path(self.path, "energies", True).exists())
 
-    def locked(self) -> AbstractContextManager[None]:
-        return locked(*self._files[:2])
+    def _name_logs(self, keeps_ending: bool) -> None:
+        self._logs = {name: Log(log_path(self.path, name, keeps_ending)) for name in LOGS}
+        self._series = {name: Series(log_path(self.path, name, keeps_ending)) for name in SERIES}
 
-    def prepare(self, start: Atoms, resume: bool, overwrite: bool) -> Atoms | None:
-        """Refuse files that must not be written, and return the frame to go on from, if any."""
-        if resume and not self.path:
-            raise InputError("resume needs the output of the run to go on with")
-        resuming = resume and self._files[0].is_file()
-        for file in self._files:
-            check_output(file, overwrite or resuming)
-        if not resuming or not self.path or not self.path.stat().st_size:
-            return None
-        if _died_in_first_frame(self.path, self._logs["energies"].path):
+    @property
+    def files(self) -> list[Path]:
+        return [self.path, *(log.path for log in self._beside())]
+
+    def _beside(self) -> list[Log | Series]:
+        return [*self._logs.values(), *self._series.values()]
+
+    def last_frame(self, start: Atoms) -> Atoms | None:
+        """The frame to go on from, if the run has got so far. What was written after it will be cut off."""
+        energies = self._logs["energies"].path
+        if not self.path.stat().st_size or _died_in_first_frame(self.path, energies):
             return None
         last, self._intact_bytes = _last_frame(self.path, start)
-        for log in self._logs.values():
+        if _is_of_another_run(energies, last):
+            self._name_logs(keeps_ending=True)
+        for log in self._beside():
             log.keep_up_to(last.info["step"])
         return last
 
     @contextmanager
     def open(self) -> Iterator[None]:
         """Whatever ends the block, no part of a frame or a row is left in the files."""
-        try:
+        with writing(self.path):
             self._cut_off_partial_writes()
             try:
                 yield
             except KeyboardInterrupt:
-                if self.path:
-                    logger.warning("Stopped. --resume goes on from the last frame of %s.", self.path)
+                logger.warning("Stopped. --resume goes on from the last frame of %s.", self.path)
                 raise
             finally:
                 self._cut_off_partial_writes()
-        except OSError as error:
-            raise InputError(f"{self.path}: cannot write there: {error.strerror}") from error
 
     def _cut_off_partial_writes(self) -> None:
-        if self.path:
-            with self.path.open("ab") as stream:
-                stream.truncate(self._intact_bytes)
-        for log in self._logs.values():
+        with self.path.open("ab") as stream:
+            stream.truncate(self._intact_bytes)
+        for log in self._beside():
             log.cut_off_the_rest()
 
     def append_row(self, log: str, row: Row) -> None:
-        if self.path:
-            self._logs[log].append(row)
+        self._logs[log].append(row)
 
-    def append_frame(self, motion: Motion, sample: Sample) -> None:
-        if not self.path:
-            return
-        atoms = with_results(motion.atoms, motion.outputs)
+    def append_samples(self, series: str, rows: np.ndarray) -> None:
+        self._series[series].append(rows)
+
+    def append_frame(self, model: Model, motion: Motion, thermo: Thermo) -> None:
+        atoms = with_results(motion.atoms, motion.outputs, model)
         atoms.set_velocities(motion.velocities)
-        atoms.info |= {"step": sample.step, "time_fs": sample.time_fs}
+        atoms.info |= {"step": thermo.step, "time_fs": thermo.time_fs}
         if "md_final_temperature" in atoms.info:
             atoms.info["md_present_temperature"] = motion.thermal_energy / units.kB
         with self.path.open("a", encoding="utf-8", newline="\n") as frames:
@@ -96,7 +102,18 @@ class Trajectory:
         self._intact_bytes = self.path.stat().st_size
 
 
-def with_results(source: Atoms, outputs: Outputs[np.ndarray]) -> Atoms:
+def _is_of_another_run(log: Path, last: Atoms) -> bool:
+    with suppress(InputError):  # `Log.keep_up_to` names what is wrong with it.
+        return not is_log_of(read_log(log), np.array([last.info["time_fs"]]), np.array([last.info["energy"]]))
+    return False
+
+
+def ensemble_of(frame: Atoms) -> str | None:
+    """That of the run which wrote the frame. Up to format version 3, frames leave out Langevin's."""
+    return frame.info.get("md_ensemble", "langevin" if "md_temperature" in frame.info else None)
+
+
+def with_results(source: Atoms, outputs: Outputs[np.ndarray], model: Model) -> Atoms:
     """A copy with the model's results, under names that `is_from_md` knows for no labels."""
     atoms = source.copy()
     atoms.arrays["forces"] = outputs.forces
@@ -104,7 +121,8 @@ def with_results(source: Atoms, outputs: Outputs[np.ndarray]) -> Atoms:
         atoms.arrays["symmforce_uncertainty"] = outputs.uncertainty
     if outputs.charges is not None and outputs.dipoles is not None:
         atoms.arrays["symmforce_charges"] = outputs.charges
-        atoms.info["symmforce_dipole"] = outputs.dipoles.sum(0)
+        name = "symmforce_screened_dipole" if is_screened(model, atoms) else "symmforce_dipole"
+        atoms.info[name] = outputs.dipoles.sum(0)
     atoms.info |= dict.fromkeys(("energy", "symmforce_energy"), outputs.energy)
     if atoms.cell.volume:
         atoms.info["stress"] = outputs.strain_gradients.sum(0) / atoms.cell.volume

@@ -15,6 +15,7 @@ from symmforce.compute import Compute
 from symmforce.data.batch import Batch, Neighborhoods, in_chunks
 from symmforce.data.frame import Frame
 from symmforce.data.geometry import span
+from symmforce.inference.screening import is_screened
 from symmforce.model.definition import Model
 from symmforce.model.outputs import Outputs
 from symmforce.threads import torch_threads
@@ -74,8 +75,9 @@ def evaluate_frames(
     )
 
 
-def ase_results(outputs: Outputs[np.ndarray], atoms: Atoms) -> dict[str, Any]:
+def ase_results(outputs: Outputs[np.ndarray], atoms: Atoms, model: Model) -> dict[str, Any]:
     """One structure's outputs under the names of an ASE calculator. Stresses need a cell with a volume."""
+    prefix = "screened_" if is_screened(model, atoms) else ""
     energy = outputs.energy
     results = {
         "energy": energy,
@@ -86,9 +88,9 @@ def ase_results(outputs: Outputs[np.ndarray], atoms: Atoms) -> dict[str, Any]:
     if outputs.uncertainty is not None:
         results["uncertainty"] = outputs.uncertainty
     if outputs.charges is not None and outputs.dipoles is not None:
-        results |= {"charges": outputs.charges, "dipole": outputs.dipoles.sum(0)}
+        results |= {"charges": outputs.charges, f"{prefix}dipole": outputs.dipoles.sum(0)}
     if outputs.born_charges is not None:
-        results["born_effective_charges"] = outputs.born_charges
+        results[f"{prefix}born_effective_charges"] = outputs.born_charges
     if (volume := span(atoms.cell.array.tolist())) > 0:
         results["stress"] = outputs.strain_gradients.sum(0) / volume
         if len(outputs.strain_gradients) == len(atoms):

@@ -1,45 +1,158 @@
-"""Telling the user when a simulation has left what the model knows, and why."""
+"""Telling when a structure or a simulation has left what the model knows, and why."""
 
+import math
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from ase import Atoms
 
 from symmforce.data.batch import element_indices
 from symmforce.data.neighbors import find_neighbors
-from symmforce.errors import InputError, UncertaintyError, UncertaintyWarning
+from symmforce.errors import UncertaintyError, UncertaintyWarning
+from symmforce.labels import FORCES
 from symmforce.model.definition import Model
 from symmforce.model.outputs import Outputs
-from symmforce.options import GuardOptions, choose
+from symmforce.model.uncertainty import DEFICIT_SLOPE
+from symmforce.options.dynamics import GuardOptions
+
+if TYPE_CHECKING:
+    from symmforce.potential import Potential
+
+# An atom is outside the data at so many times the largest uncertainty in a sample of the training structures
+# or, for a model that has not noted that, at so many times its force RMSE.
+OVER_SAMPLE, OVER_ERROR = 3.0, 12.0
+CHECK_INTERVAL = 10  # steps of dynamics
+UNGUARDED = 1e9  # eV/Å, a `max_uncertainty` that no atom reaches
+FAST_ATOM = 5.0  # eV. An atom with more kinetic energy is a projectile, which leaves any data on purpose.
+REMEDY = (
+    "Label frames like this one and train on them (`symmforce select` picks them), or let `learn` do that"
+)
+
+
+class Alarm(NamedTuple):
+    """Dynamics is lost once one atom's uncertainty has been above `limit` in eV/Å at `checks` in a row."""
+
+    limit: float
+    checks: int
+
+
+def largest_uncertainty(outputs: Outputs[np.ndarray]) -> float:
+    """eV/Å. It is 0 for a model that has no uncertainty, and infinite if the model has overflowed."""
+    if outputs.uncertainty is None:
+        return 0.0
+    return float(np.nan_to_num(outputs.uncertainty, nan=math.inf).max(initial=0))
+
+
+def force_scale(model: Model) -> float:
+    """The RMS force component of the training data, in eV/Å."""
+    return float(model.required_uncertainty().slope) / DEFICIT_SLOPE
+
+
+def limit_of_data(model: "Potential") -> float | None:
+    """The uncertainty in eV/Å above which an atom lies outside the data, if the model can tell."""
+    if model.uncertainty is None:
+        return None
+    if "largest_uncertainty" in model.metadata:
+        return OVER_SAMPLE * model.metadata["largest_uncertainty"]
+    return OVER_ERROR * _force_error(model) or None
+
+
+def alarms_for(model: "Potential") -> list[Alarm]:
+    """Sound dynamics leaves the data too, but briefly. So a small excess must last longer than a large one.
+
+    At the first limit, the force on an atom is as uncertain as it is large.
+    """
+    if (limit := limit_of_data(model)) is None:
+        return []
+    scale = force_scale(model)
+    lasting = max(limit, 15 * _force_error(model), 0.25 * scale)
+    return [Alarm(max(math.sqrt(3) * scale, 3 * limit), checks=4), Alarm(lasting, checks=50)]
+
+
+def _force_error(model: "Potential") -> float:
+    tables = model.metadata.get("errors", {}).values()
+    return (
+        max((table["forces"]["rmse"] for table in tables if "forces" in table), default=0)
+        / FORCES.error_scale
+    )
+
+
+def has_projectile(atoms: Atoms) -> bool:
+    return bool((np.square(atoms.get_momenta()).sum(1) / (2 * atoms.get_masses()) > FAST_ATOM).any())
 
 
 class Guard:
-    """It warns once, or raises, when an atom's uncertainty is above the limit in `GuardOptions`."""
+    """It holds the atoms to the user's `max_uncertainty` or, without one, to the model's own limits."""
 
-    def __init__(self, model: Model, options: Mapping[str, Any]) -> None:
-        self.model = model
-        self.options = choose(GuardOptions, options)
+    def __init__(self, model: "Potential", options: GuardOptions) -> None:
+        self.model, self.options = model, options
+        self.is_automatic = options.max_uncertainty is None
+        self.limit = limit_of_data(model) if self.is_automatic else options.max_uncertainty
+        self.alarms: Sequence[Alarm] = alarms_for(model) if self.is_automatic else []
+        self.interval = CHECK_INTERVAL
         self.has_warned = False
-        if self.options.max_uncertainty is not None:
+        self._streaks = np.zeros((0, 0), int)  # (alarms, atoms) the checks in a row above each limit
+        if not self.is_automatic or options.on_uncertain == "raise":
             model.required_uncertainty()
-        elif self.options.on_uncertain == "raise":
-            raise InputError("on_uncertain needs a max_uncertainty to hold the atoms to")
+
+    def is_outside(self, outputs: Outputs[np.ndarray]) -> bool:
+        if self.limit is None or outputs.uncertainty is None:
+            return False
+        return not outputs.uncertainty.max(initial=0) <= self.limit
 
     def check(self, atoms: Atoms, outputs: Outputs[np.ndarray], when: str = "") -> None:
-        """`when` starts the message, as in "at step 5, "."""
-        limit, uncertainty = self.options.max_uncertainty, outputs.uncertainty
-        if limit is None or self.has_warned or uncertainty is None or (uncertainty <= limit).all():
+        """Warn once of a structure that is past the limit, or raise if the options say so.
+
+        `when` starts the message, as in "at step 5, ".
+        """
+        if self.has_warned or not self.is_outside(outputs):
             return
-        index = int(uncertainty.argmax())
-        size = f"an uncertainty of {uncertainty[index]:.3g} eV/Å, above the limit of {limit:g}"
+        self.report(when + self.describe(atoms, outputs), "warn")
+
+    def follow(self, atoms: Atoms, outputs: Outputs[np.ndarray]) -> str | None:
+        """Take a frame of dynamics every `interval` steps. If the run is lost, the result says how."""
+        if not self.alarms or outputs.uncertainty is None:
+            return None
+        limits, checks = np.transpose(self.alarms)[..., None]
+        is_above = ~(outputs.uncertainty <= limits)
+        self._streaks = is_above * (1 + (self._streaks if self._streaks.shape == is_above.shape else 0))
+        if not len(lost := np.argwhere(self._streaks >= checks)):
+            return None
+        alarm, atom = self.alarms[lost[0, 0]], int(lost[0, 1])
+        self.forget_streaks()
+        left = f"the run has been outside the model's data for {self.interval * alarm.checks} steps"
+        return f"{left}: {self.describe(atoms, outputs, atom, alarm.limit)} {REMEDY}."
+
+    def report_lost(self, message: str) -> None:
+        """Raise, unless the options say to warn. The run is then no longer followed."""
+        self.report(message, "raise")
+        self.alarms = []
+
+    @property
+    def doubtful_steps(self) -> int:
+        """For how many steps some atom has now been past a limit of `follow`."""
+        return self.interval * int(self._streaks.max(initial=0))
+
+    def forget_streaks(self) -> None:
+        self._streaks = np.zeros((0, 0), int)
+
+    def describe(
+        self, atoms: Atoms, outputs: Outputs[np.ndarray], index: int | None = None, limit: float | None = None
+    ) -> str:
+        """Why an atom is uncertain. By default it is the most uncertain one, against the usual limit."""
+        assert outputs.uncertainty is not None
+        index, limit = int(outputs.uncertainty.argmax()) if index is None else index, limit or self.limit
+        size = f"an uncertainty of {outputs.uncertainty[index]:.3g} eV/Å, above the limit of {limit:.3g}"
         cause = likeliest_cause(self.model, atoms, index)
-        message = f"{when}the {atoms[index].symbol} atom with index {index} has {size}: {cause}"
-        if self.options.on_uncertain == "raise":
+        return f"the {atoms[index].symbol} atom with index {index} has {size}: {cause}."
+
+    def report(self, message: str, default_action: Literal["warn", "raise"]) -> None:
+        if (self.options.on_uncertain or default_action) == "raise":
             raise UncertaintyError(message)
         self.has_warned = True
-        warnings.warn(message, UncertaintyWarning, stacklevel=2)
+        warnings.warn(message, UncertaintyWarning, stacklevel=3)
 
 
 def likeliest_cause(model: Model, atoms: Atoms, index: int) -> str:
@@ -60,6 +173,6 @@ def likeliest_cause(model: Model, atoms: Atoms, index: int) -> str:
     if not most and len(others):
         return f"in the training data no {symbol} atom has neighbours"
     if not fewest <= len(others) <= most:
-        usual = f"in the training data {symbol} has {fewest:.0f} to {most:.0f}"
+        usual = f"in the training data {symbol} has {fewest:.0f}" + f" to {most:.0f}" * (most > fewest)
         return f"it has {len(others)} neighbours within {cutoff:g} Å, and {usual}"
     return f"its neighbours are arranged unlike those of any {symbol} atom in the training data"

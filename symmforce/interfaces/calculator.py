@@ -16,15 +16,22 @@ from symmforce.data.electrons import declared_state
 from symmforce.errors import InputError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import ase_results
-from symmforce.inference.guard import Guard
+from symmforce.inference.guard import Guard, has_projectile
 from symmforce.inference.hessian import hessian
+from symmforce.inference.screening import refuse_screened, with_dielectric
+from symmforce.model.outputs import Outputs
+from symmforce.options.declaring import choose
+from symmforce.options.dynamics import DielectricOptions, GuardOptions
 from symmforce.potential import Potential, as_potential
 
-CHARGE_PROPERTIES = "charges", "dipole", "born_effective_charges"
+POLAR_PROPERTIES = "dipole", "born_effective_charges"
+SCREENED_PROPERTIES = tuple(f"screened_{name}" for name in POLAR_PROPERTIES)
+CHARGE_PROPERTIES = "charges", *POLAR_PROPERTIES, *SCREENED_PROPERTIES
+UNLISTED = "uncertainty", *SCREENED_PROPERTIES
 
 
 class Results(dict):
-    """A calculator's results, in which `uncertainty` can be looked up but is not listed.
+    """A calculator's results, in which the `UNLISTED` ones can be looked up but are not among the keys.
 
     ASE refuses results that list a name it does not know, as in `SinglePointCalculator(atoms,
     **calc.results)`.
@@ -32,7 +39,7 @@ class Results(dict):
 
     def __init__(self, results: Mapping[str, Any]) -> None:
         super().__init__(results)
-        self._unlisted = {"uncertainty": self.pop("uncertainty")} if "uncertainty" in results else {}
+        self._unlisted = {name: self.pop(name) for name in UNLISTED if name in results}
 
     def __missing__(self, name: str) -> Any:
         return self._unlisted[name]
@@ -54,9 +61,11 @@ class Results(dict):
 class SymmForceCalculator(Calculator):
     """Energies, forces, stresses and uncertainties from a model or its file, with the weights as they are.
 
-    `device`, `dtype`, `threads`, `backend` and `neighbor_list` are those of `symmforce train`. If an atom's
-    uncertainty is above `max_uncertainty` in eV/Å, `on_uncertain` says whether to "warn" once or to "raise".
-    Stresses need a cell with a volume.
+    `device`, `dtype`, `threads`, `backend` and `neighbor_list` are those of `symmforce train`. Stresses
+    need a cell with a volume.
+
+    It warns once of a structure outside the model's data, and raises in dynamics that stays there.
+    `max_uncertainty` in eV/Å replaces its limits, and `on_uncertain` says whether to "warn" or to "raise".
 
     A model with charges also gives `charges`, `dipole` and `born_effective_charges`. It reads the total
     charge and the multiplicity from `atoms.info`, and feels an `electric_field` in V/Å, which `set` changes.
@@ -75,16 +84,23 @@ class SymmForceCalculator(Calculator):
         backend: str = "auto",
         neighbor_list: str = "vesin",
         max_uncertainty: float | None = None,
-        on_uncertain: str = "warn",
+        on_uncertain: str | None = None,
         electric_field: ArrayLike | None = None,
+        dielectric_constant: float | None = None,
     ) -> None:
         super().__init__()
         self._compute = Compute.choose(
             device=device, dtype=dtype, threads=threads, backend=backend, neighbor_list=neighbor_list
         )
-        self.model = as_potential(model)
+        dielectric = choose(DielectricOptions, {"dielectric_constant": dielectric_constant})
+        self.model = with_dielectric(as_potential(model), dielectric.dielectric_constant)
         self._frozen = deepcopy(self.model)
-        self._guard = Guard(self._frozen, {"max_uncertainty": max_uncertainty, "on_uncertain": on_uncertain})
+        self._guard = Guard(
+            self._frozen,
+            choose(GuardOptions, {"max_uncertainty": max_uncertainty, "on_uncertain": on_uncertain}),
+        )
+        self._calls = 0
+        self._momenta: np.ndarray | None = None  # at the guard's last check
         self.engine = make_engine(self.model, self._compute)
         self._copy: Atoms | None = None
         self._declared: dict[str, float] = {}  # the charge and the spin of that copy
@@ -133,12 +149,32 @@ class SymmForceCalculator(Calculator):
             self.atoms = self._copy_of(atoms, only_moved=system_changes == ["positions"])
         if self.atoms is None:
             raise InputError("the calculator has no atoms yet")
-        wants_born = "born_effective_charges" in properties
+        if not set(properties).isdisjoint(POLAR_PROPERTIES):
+            refuse_screened(self._frozen, self.atoms, "the dipole or a Born charge")
+        if self.engine.electric_field is not None:
+            refuse_screened(self._frozen, self.atoms, "the response to an electric field")
+        wants_born = any(name.endswith("born_effective_charges") for name in properties)
         outputs = self.engine(self.atoms, stresses="stresses" in properties, born=wants_born)
-        self._guard.check(self.atoms, outputs)
-        self.results = Results(ase_results(outputs, self.atoms))
+        self._guard_against_new_atoms(atoms or self.atoms, outputs)
+        self.results = Results(ase_results(outputs, self.atoms, self._frozen))
         if "stress" not in self.results and {"stress", "stresses"} & set(properties):
             raise PropertyNotImplementedError("stress needs a cell with a volume")
+
+    def _guard_against_new_atoms(self, atoms: Atoms, outputs: Outputs[np.ndarray]) -> None:
+        """Atoms whose momenta change are in dynamics, which may leave the data briefly but not for long."""
+        guard, momenta = self._guard, atoms.arrays.get("momenta")
+        self._calls += 1
+        if momenta is None or not guard.is_automatic:
+            guard.check(atoms, outputs)
+        elif self._calls % guard.interval == 1:
+            before, self._momenta = self._momenta, momenta.copy()
+            if not guard.doubtful_steps and has_projectile(atoms):
+                guard.alarms = []
+            elif before is None or before.shape != momenta.shape or np.array_equal(before, momenta):
+                guard.forget_streaks()
+                guard.check(atoms, outputs)
+            elif lost := guard.follow(atoms, outputs):
+                guard.report_lost(lost)
 
     def _copy_of(self, atoms: Atoms, only_moved: bool) -> Atoms:
         """A copy to compare the next atoms with. It is reused, since a new one costs five atoms' forces."""

@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 from ase.data import chemical_symbols
 
+from symmforce import storage
 from symmforce.backends.cpu.batches import FusedModel
 from symmforce.backends.cpu.passes import SiteInputs
 from symmforce.compute import Compute
 from symmforce.data.batch import unknown_elements
 from symmforce.errors import InputError
-from symmforce.potential import Potential, load
+from symmforce.potential import Potential, restore_potential
 from symmforce.threads import torch_threads
 
 ATOM_VIRIAL = 4  # the bit of `data.vflag` that is set on steps with a per-atom stress
@@ -34,7 +35,8 @@ def pair_style(model: bytes, settings: dict[str, Any]) -> "PairStyle":
     with _ending_the_job_on_error(), torch_threads(1), tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "the exported model"
         file.write_bytes(model)
-        return PairStyle(load(file), Compute.choose(**settings, device="cpu"))
+        potential = restore_potential(*storage.read(file, "model"), file.name)
+        return PairStyle(potential, Compute.choose(**settings, device="cpu"))
 
 
 # An exported file calls the function by this name, which every release must keep.

@@ -2,17 +2,20 @@
 
 import os
 import pickle
-from pathlib import Path
 from typing import Any
 
 from ase.data import atomic_masses
 
+from symmforce import storage
 from symmforce.backends.weights import is_fused
 from symmforce.errors import InputError
-from symmforce.files import FilePath, claimed, refuse_inputs, replacing
+from symmforce.files import FilePath, replacing
 from symmforce.interfaces.lammps import pair_style
-from symmforce.options import ExportOptions, choose, refuse_unknown
+from symmforce.options.compute import ExportOptions
+from symmforce.options.declaring import choose, refuse_unknown
 from symmforce.potential import load
+from symmforce.runs.outputs import claim
+from symmforce.storage.models import describe
 
 
 def export(model: FilePath, output: FilePath, overwrite: bool = False, **options: Any) -> str:
@@ -28,9 +31,9 @@ def export(model: FilePath, output: FilePath, overwrite: bool = False, **options
         )
     if not is_fused(loaded):
         raise InputError(f"{model}: has a stage that LAMMPS cannot run")
-    refuse_inputs([output], [model])
-    with claimed(output, overwrite), replacing(output) as temporary:
-        temporary.write_bytes(pickle.dumps(_Call(Path(model).read_bytes(), vars(settings)), protocol=4))
+    with claim([output], [model], overwrite), replacing(output) as temporary:
+        contents = storage.serialize("model", loaded.state_dict(), describe(loaded))
+        temporary.write_bytes(pickle.dumps(_Call(contents, vars(settings)), protocol=4))
     lines = ["units metal", "newton on", "# ... read_data, with the atom types in this order, then:"]
     for kind, (symbol, number) in enumerate(zip(loaded.elements, loaded.numbers, strict=True), 1):
         lines.append(f"mass {kind} {atomic_masses[number]:g}  # {symbol}")

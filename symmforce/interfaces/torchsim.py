@@ -12,7 +12,8 @@ from symmforce.compute import Compute
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.strain import as_matrix
-from symmforce.options import ComputeOptions, refuse_unknown
+from symmforce.options.compute import ComputeOptions
+from symmforce.options.declaring import refuse_unknown
 from symmforce.potential import Potential, as_potential
 
 

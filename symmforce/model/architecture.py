@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from symmforce.model.harmonics import gaunt_coefficients
-from symmforce.options import ModelOptions
+from symmforce.options.training import ModelOptions
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,11 @@ class ChargeHead(nn.Module):
             self.given_dielectric > 0, self.given_dielectric.sqrt(), self.log_screening[0, 0].exp()
         )
 
+    @property
+    def knows_dielectric(self) -> bool:
+        """Whether ε∞ was given, or labels of periodic frames have moved it from its start at 1."""
+        return bool(self.given_dielectric > 0 or self.log_screening.any())
+
     def forward(self, hidden: Tensor, element: Tensor, mixing: ElementMixing) -> Tensor:
         """(atoms, READOUTS), from the local stage's last hidden layer."""
         weights = per_element(mixing.own(), self.readout.transpose(0, 1))[element]

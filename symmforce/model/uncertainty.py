@@ -11,6 +11,7 @@ from symmforce.data.batch import Batch
 HEADS = 32  # members of the committee
 MAX_SPAN = 2_000_000  # numbers in `Uncertainty.span`. Beyond that, only the leading directions of C are kept.
 DEFICIT_ONSET = 0.98  # An atom has a deficit below this share of the lowest neighbour count in the data.
+DEFICIT_SLOPE = 6.0  # times the RMS force. It puts a crystal's surface above the hottest of its liquid.
 TINY = 1e-100  # It keeps the ratios finite for an atom with no neighbours.
 
 
@@ -53,6 +54,13 @@ class Uncertainty(nn.Module):
         for index in element.unique().tolist():
             heads[element == index] = features[element == index] @ self.probe[index]
         return heads
+
+    @torch.no_grad()
+    def set_factor(self, factor: Tensor | float) -> None:
+        """Give each element's uncertainty this size, in eV/Å for each unit of novelty."""
+        factor = torch.as_tensor(factor).to(self.factor).clamp(min=1e-12)
+        self.probe.mul_((factor / self.factor)[:, None, None])
+        self.factor.copy_(factor)
 
     def formula(self) -> "UncertaintyFormula":
         return UncertaintyFormula(self.sparsest.cpu().numpy().astype(float) + TINY, float(self.slope))

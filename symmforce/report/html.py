@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from symmforce.files import FilePath, replacing
+from symmforce.results import Result
 
 MAX_ROWS = 200  # of a table
 DPI = 120
@@ -61,6 +62,12 @@ def table(header: Iterable[str], rows: Sequence[Iterable[str]]) -> str:
     lines += ["".join(tag("td", cell) for cell in row) for row in rows[:MAX_ROWS]]
     rest = tag("p", f"And {len(rows) - MAX_ROWS} more.") if len(rows) > MAX_ROWS else ""
     return "<div><table>" + "".join(f"<tr>{line}</tr>\n" for line in lines) + "</table></div>" + rest
+
+
+def findings(result: Result) -> str:
+    """A workflow's notes, and its table."""
+    header, *rows = result.table()
+    return "".join(tag("strong", note) + "<br>" for note in result.notes) + table(header, rows)
 
 
 def image(figure: Figure, description: str) -> str:

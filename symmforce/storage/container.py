@@ -19,12 +19,16 @@ from symmforce.storage.migrations import FORMAT_VERSION, Contents, migrate
 KEY = "symmforce"  # of the description in the safetensors metadata
 
 
-def write(path: FilePath, kind: str, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
+def serialize(kind: str, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> bytes:
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     header = {**description, "kind": kind, "format_version": FORMAT_VERSION, "written_by": __version__}
     header["crc32"] = _checksum(tensors, header)
+    return save(tensors, {KEY: json.dumps(header)})
+
+
+def write(path: FilePath, kind: str, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
     with replacing(path) as temporary:
-        temporary.write_bytes(save(tensors, {KEY: json.dumps(header)}))
+        temporary.write_bytes(serialize(kind, tensors, description))
 
 
 def read(path: FilePath, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:

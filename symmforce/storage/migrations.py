@@ -55,7 +55,18 @@ def _version_2_to_3(contents: Contents) -> None:
         training["outcome"] = "unimproved" if is_unimproved else "improved"
 
 
-MIGRATIONS: list[Callable[[Contents], None]] = [_version_1_to_2, _version_2_to_3]
+def _version_3_to_4(contents: Contents) -> None:
+    """Version 4 fits the free energy, holds out blocks, and keeps no coordinates in a model.
+
+    The structures of an older model's sample are left for `load`, which needs the model to summarise them.
+    """
+    if options := contents.model.get("options"):
+        options |= {"free_energy": False, "valid_blocks": False}
+    if "sample" in contents.model:
+        contents.model["sample_structures"] = contents.model.pop("sample")
+
+
+MIGRATIONS: list[Callable[[Contents], None]] = [_version_1_to_2, _version_2_to_3, _version_3_to_4]
 FORMAT_VERSION = len(MIGRATIONS) + 1
 
 

@@ -12,7 +12,8 @@ from symmforce.errors import InputError
 from symmforce.model.architecture import Architecture, choose_architecture
 from symmforce.model.definition import Model, checked_shapes
 from symmforce.model.uncertainty import Uncertainty
-from symmforce.options import ModelOptions, choose
+from symmforce.options.declaring import choose
+from symmforce.options.training import ModelOptions
 
 UNITS = {"energy": "eV", "length": "Angstrom"}
 

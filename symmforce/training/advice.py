@@ -12,6 +12,7 @@ LARGER_PRESET = {"g1": "balanced", "fast": "balanced", "balanced": "deep", "accu
 # The deviation of the electronegativities in a structure, from which it counts as polar. That of water is
 # 0.58, those of oxides and salts are higher, and those of organic molecules and most alloys are lower.
 POLAR = 0.5
+SMALL_MOLECULE = 40  # atoms, which lie within reach of each other with no round of messages
 
 
 def advice(model: Potential) -> str | None:
@@ -44,13 +45,10 @@ def advice(model: Potential) -> str | None:
 def _need_for_charges(model: Potential) -> str | None:
     if model.sizes.charges:
         return None
-    if len(model.metadata.get("states", [])) > 1:
-        return "the frames differ in their total charge or spin, which this model cannot see"
-    reach = model.cutoff * (1 + model.sizes.messages)
     is_polar = [
-        electropositivities(np.array(stored["numbers"])).std() > POLAR
-        and (any(stored["pbc"]) or np.linalg.norm(np.ptp(stored["positions"], axis=0)) > 2 * reach)
-        for stored in model.metadata.get("sample", [])
+        electropositivities(np.array(outline["numbers"])).std() > POLAR
+        and (outline["periodic"] or len(outline["numbers"]) > SMALL_MOLECULE * (1 + model.sizes.messages))
+        for outline in model.metadata.get("sample", [])
     ]
     if sum(is_polar) > len(is_polar) / 2:
         return "the frames are polar or ionic, and such atoms feel each other beyond the cutoff"

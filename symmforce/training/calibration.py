@@ -14,11 +14,11 @@ from symmforce.compute import Compute
 from symmforce.data.batch import Neighborhoods, batches_of
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.outputs import Outputs
-from symmforce.model.uncertainty import HEADS, Uncertainty, smooth_neighbor_count
+from symmforce.model.uncertainty import DEFICIT_SLOPE, HEADS, Uncertainty, smooth_neighbor_count
 from symmforce.potential import Potential
 from symmforce.training.dataset import Dataset
 from symmforce.training.examples import Example, ExampleSet
-from symmforce.training.rehearsal import Sample
+from symmforce.training.rehearsal import StoredStructure
 
 # The matrices C.
 MAX_ATOMS = 200_000  # Of a larger set, only every so many frames are used.
@@ -29,7 +29,6 @@ FINE_TUNING_RIDGE = 1e-3  # It is larger, because the features of the parent's d
 
 # The size of the uncertainty.
 PRIOR_ATOMS = 10  # the weight of all elements' factor in each one's own
-DEFICIT_SLOPE = 6.0  # times the RMS force. It puts a crystal's surface above the hottest of its liquid.
 SYMMETRIC_FORCE = 1e-4  # eV/Å. A smaller force vanishes by symmetry, and says nothing of a model's errors.
 # Such data says nothing of atoms off their sites. So atoms that are rattled by this many Å along each axis
 # are taken to have an error of this many eV/Å, which is about the whole force on them in a usual solid.
@@ -71,8 +70,7 @@ def calibrate(model: Potential, dataset: Dataset, compute: Compute) -> None:
         if correction is None and not is_inherited.any():
             correction = _correction_for_ideal_crystals(model, sample, compute)
         if correction is not None:
-            uncertainty.factor.mul_(correction)
-            uncertainty.probe.mul_(correction[:, None, None])
+            uncertainty.set_factor(uncertainty.factor * correction)
     uncertainty.slope.fill_(DEFICIT_SLOPE * statistics.force_scale)
     dataset.training.processes.copy_from_main(
         list(uncertainty.buffers())
@@ -98,7 +96,7 @@ def _set_ranges(uncertainty: Uncertainty, dataset: Dataset, cutoff: float) -> No
 
 
 def _second_moments(
-    model: Potential, examples: ExampleSet, rehearsed: Sample, used: Tensor, compute: Compute
+    model: Potential, examples: ExampleSet, rehearsed: list[StoredStructure], used: Tensor, compute: Compute
 ) -> Tensor:
     """(elements, used, used) C, of the examples and of the structures that a fine-tuning has rehearsed."""
     elements = len(model.numbers)

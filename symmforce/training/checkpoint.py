@@ -10,7 +10,7 @@ from symmforce.errors import InputError
 from symmforce.files import FilePath
 from symmforce.potential import Potential, restore_potential
 from symmforce.training.history import Record
-from symmforce.training.rehearsal import Sample
+from symmforce.training.rehearsal import StoredStructure
 
 
 class LossLimits(NamedTuple):
@@ -35,7 +35,7 @@ class Snapshot:
 class Checkpoint:
     model: Potential  # Its metadata has the run's options.
     digest: str  # of the data
-    rehearsed: Sample  # `Dataset.rehearsed`
+    rehearsed: list[StoredStructure]  # `Dataset.rehearsed`
     snapshot: Snapshot
     finished: bool = False
 

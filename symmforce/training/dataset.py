@@ -12,7 +12,7 @@ from ase.stress import voigt_6_to_full_3x3_stress
 from symmforce.backends import get_backend
 from symmforce.data.batch import Neighborhoods
 from symmforce.data.checks.bad_frames import bad_frames_warning, find_bad_frames
-from symmforce.data.checks.unused import has_labels_of_charges, unseen_state_warnings, unused_labels
+from symmforce.data.checks.unused import has_labels_of_charges, refuse_mixed_states, unused_labels
 from symmforce.data.cutoff import choose_cutoff
 from symmforce.data.electrons import check_electrostatics, state_of
 from symmforce.data.frame import Frame, is_from_md
@@ -21,16 +21,17 @@ from symmforce.errors import DataWarning, InputError
 from symmforce.labels import BORN_CHARGES, STRESS, labels_for
 from symmforce.model.architecture import Architecture, choose_architecture, widen_architecture
 from symmforce.model.definition import checked_shapes
+from symmforce.threads import torch_threads
 from symmforce.training.charges import without_undefined_dipoles
 from symmforce.training.examples import ExampleSet
 from symmforce.training.plan import Plan
-from symmforce.training.rehearsal import Sample, structures_to_rehearse
+from symmforce.training.rehearsal import StoredStructure, structures_to_rehearse
+from symmforce.training.split import Split, split
 from symmforce.training.statistics import Statistics
 
 logger = logging.getLogger(__name__)
 
 HEAD_START_ATOMS = 1000  # So many are read before the model's sizes are guessed from their elements.
-MIN_TRAINING_FRAMES = 2  # of each element, which are never held out
 # A set's frames and its edges each stay in memory up to so many bytes, in all processes together.
 FRAME_ROOM, EDGE_ROOM = 1e8, 3e8
 
@@ -43,18 +44,19 @@ class Dataset:
     numbers: list[int]  # the atomic numbers of the model that the neighbour lists were made for,
     sizes: Architecture  # and its sizes
     digest: str  # `fingerprint`
-    rehearsed: Sample  # structures with the elements that a fine-tuning's frames lack
+    rehearsed: list[StoredStructure]  # structures with the elements that a fine-tuning's frames lack
+    folds: Sequence[Split] = ()  # to cross-validate on, if the validation set tells too little
 
     def shard_alone(self) -> "Dataset":
         return replace(self, training=self.training.shard_alone(), validation=self.validation.shard_alone())
 
 
-def load_dataset(plan: Plan) -> Dataset:
+def load_dataset(data: Source, valid: Source, plan: Plan) -> Dataset:
     """Every process reads all frames, and keeps only its shard."""
     processes = plan.processes
-    training = processes.run_on_each(lambda: _read(plan.training, plan, _HeadStart(plan)))
-    validation = processes.run_on_each(lambda: _read(plan.validation, plan) if plan.validation else [])
-    digest = fingerprint(training, validation, with_states=plan.model.charges)
+    training = processes.run_on_each(lambda: _read(data, plan, _HeadStart(plan)))
+    validation = processes.run_on_each(lambda: _read(valid, plan) if valid else [])
+    digest = fingerprint(training, validation, with_states=plan.has_charges)
     if len(set(processes.gather(digest))) > 1:
         raise InputError("the processes have read different data; every node needs the same files")
     if plan.resumed and digest != plan.resumed.digest:
@@ -63,9 +65,22 @@ def load_dataset(plan: Plan) -> Dataset:
             f"{checkpoint}: was trained on other data; give the same, or start anew with --overwrite"
         )
     training, validation = processes.run_on_each(lambda: _screen(training, validation, plan))
+    return dataset_of(training, validation, plan, digest)
+
+
+def dataset_of(training: list[Frame], validation: list[Frame], plan: Plan, digest: str = "") -> Dataset:
+    """Without validation frames, some of the training frames are held out."""
     numbers, sizes = _elements_and_sizes(training, plan)
-    if not validation:
-        training, validation = split(training, plan.fit.valid_fraction, plan.fit.seed, sizes.cutoff)
+    frames, folds = (
+        (Split(training, validation), []) if validation else split(training, plan.fit, sizes.cutoff)
+    )
+    examples, held_out = (examples_of(part, numbers, sizes, plan) for part in frames)
+    statistics = Statistics.of(examples, len(numbers))
+    return Dataset(examples, held_out, statistics, numbers, sizes, digest, _rehearsed(examples, plan), folds)
+
+
+def examples_of(frames: Sequence[Frame], numbers: list[int], sizes: Architecture, plan: Plan) -> ExampleSet:
+    """The frames with their neighbour lists, for a model of these atomic numbers and sizes."""
 
     def search(frame: Frame) -> Neighborhoods:
         if sizes.charges:
@@ -73,10 +88,7 @@ def load_dataset(plan: Plan) -> Dataset:
         found = Neighborhoods.around(frame.atoms, numbers, sizes.cutoff, plan.compute, frame.location)
         return replace(found, wants_born_charges=BORN_CHARGES.name in frame.keys)
 
-    examples = ExampleSet.distribute(training, search, processes, EDGE_ROOM / processes.count)
-    held_out = ExampleSet.distribute(validation, search, processes, EDGE_ROOM / processes.count)
-    statistics = Statistics.of(examples, len(numbers))
-    return Dataset(examples, held_out, statistics, numbers, sizes, digest, _rehearsed(examples, plan))
+    return ExampleSet.distribute(frames, search, plan.processes, EDGE_ROOM / plan.processes.count)
 
 
 class _HeadStart:
@@ -96,21 +108,28 @@ class _HeadStart:
             earlier = plan.resumed.model if plan.resumed else plan.parent
             numbers = sorted(set(self._numbers))
             sizes = earlier.sizes if earlier else choose_architecture(plan.model, len(numbers), cutoff=1.0)
-            sizes = replace(sizes, charges=plan.model.charges)
+            sizes = replace(sizes, charges=plan.has_charges)
             checked_shapes(sizes, numbers, "the options")
             get_backend(compute.backend, compute.device).prepare(sizes, compute)
 
 
-def _rehearsed(examples: ExampleSet, plan: Plan) -> Sample:
+def _rehearsed(examples: ExampleSet, plan: Plan) -> list[StoredStructure]:
     if plan.resumed:
         return plan.resumed.rehearsed
-    return structures_to_rehearse(plan.parent, examples) if plan.parent else []
+    if not plan.parent:
+        return []
+    with torch_threads(plan.compute.torch_threads):
+        structures = structures_to_rehearse(plan.parent, examples, plan.compute)
+    return plan.processes.gather(structures)[0]  # Unlike machines would make up different ones.
 
 
 def _read(source: Source, plan: Plan, watch: Callable[[Frame], None] = lambda frame: None) -> list[Frame]:
     """The frames that have a label with any weight in the loss."""
-    labels = labels_for(plan.model.charges)
-    frames = load_frames(source, plan.reading, FRAME_ROOM / plan.processes.count, watch, plan.model.charges)
+    labels = labels_for(plan.has_charges)
+    room = FRAME_ROOM / plan.processes.count
+    frames = load_frames(
+        source, plan.reading, room, watch, plan.has_charges, refuses_wrong_units=not plan.resumed
+    )
     frames = without_undefined_dipoles(frames)
     for line in describe_keys(frames):
         logger.info("%s", line)
@@ -133,15 +152,13 @@ def _read(source: Source, plan: Plan, watch: Callable[[Frame], None] = lambda fr
 def _screen(training: list[Frame], validation: list[Frame], plan: Plan) -> tuple[list[Frame], list[Frame]]:
     """Warn of what cannot be learned, leave the bad frames out, and hold out those marked for testing."""
     frames = training + validation
-    bad = find_bad_frames(frames)
-    messages = [] if plan.model.charges else [*unseen_state_warnings(frames)]
-    if bad:
-        messages.append(bad_frames_warning(frames, bad, plan.fit.keep_bad_frames))
-    for message in messages:
-        warnings.warn(message, DataWarning, stacklevel=2)
+    if plan.model.charges is None:
+        refuse_mixed_states(frames)
+    if bad := find_bad_frames(frames):
+        warnings.warn(bad_frames_warning(frames, bad, plan.fit.keep_bad_frames), DataWarning, stacklevel=2)
     if unused := unused_labels(frames, plan.fit):
         logger.info("Labels that the fit does not use: %s.", ", ".join(unused))
-    if not plan.model.charges and has_labels_of_charges(frames):
+    if not plan.has_charges and has_labels_of_charges(frames):
         logger.info("With --charges, dipoles and Born charges are fitted too.")
     if not plan.fit.keep_bad_frames:
         left_out = {frames[index] for index in bad}
@@ -165,37 +182,12 @@ def _elements_and_sizes(frames: list[Frame], plan: Plan) -> tuple[list[int], Arc
     if earlier := plan.resumed.model if plan.resumed else plan.parent:
         numbers = sorted({*numbers, *earlier.numbers})
         sizes = widen_architecture(earlier.sizes, len(earlier.numbers), len(numbers))
-        sizes = replace(sizes, charges=plan.model.charges)
+        sizes = replace(sizes, charges=plan.has_charges)
     else:
         cutoff = plan.model.cutoff or choose_cutoff(frames, plan.model.preset)
         sizes = choose_architecture(plan.model, len(numbers), cutoff)
     checked_shapes(sizes, numbers, "the options")
     return numbers, sizes
-
-
-def split(frames: list[Frame], fraction: float, seed: int, cutoff: float) -> tuple[list[Frame], list[Frame]]:
-    """The frames for training and those for validation. Isolated atoms are never held out."""
-    remaining = np.bincount([number for frame in frames for number in frame.composition])
-    held_out: set[int] = set()
-    for index in np.random.default_rng(seed).permutation(len(frames)):
-        if len(held_out) >= round(fraction * len(frames)):
-            break
-        numbers = list(frames[index].composition)
-        if (remaining[numbers] > MIN_TRAINING_FRAMES).all() and not _is_isolated(frames[index], cutoff):
-            remaining[numbers] -= 1
-            held_out.add(int(index))
-    training = [frame for index, frame in enumerate(frames) if index not in held_out]
-    return training, [frames[index] for index in sorted(held_out)]
-
-
-def _is_isolated(frame: Frame, cutoff: float) -> bool:
-    """Whether a frame is one atom that sees no image of itself."""
-    atoms = frame.atoms
-    if len(atoms) > 1:
-        return False
-    return not atoms.pbc.any() or bool(
-        (atoms.cell.minkowski_reduce()[0].lengths()[atoms.pbc] >= cutoff).all()
-    )
 
 
 def fingerprint(*sets: Sequence[Frame], with_states: bool = False) -> str:

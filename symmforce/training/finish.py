@@ -1,6 +1,7 @@
 """From a fit that has ended to the model and the files that the user gets."""
 
 import numpy as np
+from ase import Atoms
 
 from symmforce.data.electrons import State
 from symmforce.inference.evaluator import Evaluator
@@ -9,6 +10,7 @@ from symmforce.potential import Potential
 from symmforce.training.calibration import calibrate
 from symmforce.training.charges import fix_sign
 from symmforce.training.conventions import convention_warnings
+from symmforce.training.cross_validation import CrossValidation
 from symmforce.training.dataset import Dataset
 from symmforce.training.examples import ExampleSet
 from symmforce.training.history import learning_curve
@@ -21,20 +23,19 @@ from symmforce.training.repulsion import raise_walls
 MAX_EVALUATED_ATOMS = 300_000  # of a set, whose outputs are all held at once for the checks and the report
 
 
-def finish(loop: Loop, dataset: Dataset) -> list[str]:
-    """Make the loop's model the best one, and complete it. The result is the warnings about the labels."""
-    model, compute = loop.model, loop.plan.compute
+def label_warnings(loop: Loop, dataset: Dataset) -> list[str]:
+    """From the latest weights, since wrong validation labels make an untrained model look best."""
+    with np.errstate(all="ignore"):  # They may have diverged.
+        sets = _evaluated_sets(dataset, Evaluator(loop.model, loop.plan.compute))
+        return convention_warnings([pair for evaluated in sets.values() for pair in evaluated])
+
+
+def finish(loop: Loop, dataset: Dataset, crossed: CrossValidation | None = None) -> None:
+    """Make the loop's model the best one, and complete it."""
+    model, compute, lineage = loop.model, loop.plan.compute, loop.plan.lineage
     model.uncertainty = loop.parent_uncertainty  # An earlier call that was interrupted may have replaced it.
-
-    # The latest weights check the labels, since wrong validation labels make an untrained model look best.
-    latest = Evaluator(model, compute)
-    with np.errstate(all="ignore"):  # An interruption may have caught the weights diverging.
-        sets = _evaluated_sets(dataset, latest)
-        messages = convention_warnings([pair for evaluated in sets.values() for pair in evaluated])
-    del sets
-
     outcome = loop.restore_best_model(dataset)
-    if model.charges and not loop.plan.parent_has_charges:
+    if model.charges and not (lineage and lineage.parent_has_charges):
         fix_sign(model, dataset.training, compute)
     refit_offsets(model, dataset.training, compute)
     if model.sizes.zbl:
@@ -48,6 +49,12 @@ def finish(loop: Loop, dataset: Dataset) -> list[str]:
         )
         for name, examples in _named_sets(dataset).items()
     }
+    if crossed:
+        errors["valid"] = crossed.expected_errors(errors["train"])
+        model.required_uncertainty().set_factor(crossed.expected_factor(errors["train"]))
+    model.keep_sample(
+        draw_sample(dataset.training) + [Atoms(**stored) for stored in dataset.rehearsed], compute
+    )
     model.metadata = model.metadata | {
         "errors": errors,
         "training": {
@@ -55,12 +62,11 @@ def finish(loop: Loop, dataset: Dataset) -> list[str]:
             "seconds": loop.seconds,
             "fraction_done": loop.fraction_done,
             "outcome": outcome,
+            "folds": crossed.folds if crossed else 0,
         },
         "states": _states(dataset, loop.plan),
-        "sample": draw_sample(dataset.training) + dataset.rehearsed,
         "history": learning_curve(loop.snapshot.history),
     }
-    return messages
 
 
 def write_results(model: Potential, dataset: Dataset, plan: Plan) -> None:
@@ -78,7 +84,7 @@ def write_results(model: Potential, dataset: Dataset, plan: Plan) -> None:
 def _states(dataset: Dataset, plan: Plan) -> list[list[float]]:
     """Each total charge and multiplicity that the model, or its parent, has been trained on."""
     states = set(dataset.training.map(lambda example: example.neighborhoods.state.rounded()))
-    states.update(State(*state) for state in plan.parent_states)
+    states.update(State(*state) for state in (plan.lineage.parent_states if plan.lineage else ()))
     return [list(state) for state in sorted(states) if np.isfinite(state).all()]
 
 

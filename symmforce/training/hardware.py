@@ -14,7 +14,7 @@ from symmforce.compute import Compute
 from symmforce.data.batch import Neighborhoods
 from symmforce.data.frame import Frame
 from symmforce.model.architecture import Architecture
-from symmforce.options import FitOptions
+from symmforce.options.training import FitOptions
 from symmforce.training.dataset import Dataset
 from symmforce.training.examples import ExampleSet
 from symmforce.training.loop import trainer_for
@@ -50,7 +50,7 @@ def settled(plan: Plan, dataset: Dataset) -> Plan:
 
 def training_error(plan: Plan, sizes: Architecture, numbers: Sequence[int]) -> float:
     """The largest relative error of the plan's back end, in a gradient and in the optimiser's steps."""
-    plan = replace(plan, fit=FitOptions(), processes=SINGLE_PROCESS, is_fine_tuning=False)
+    plan = replace(plan, fit=FitOptions(), processes=SINGLE_PROCESS, lineage=None)
     plain = replace(plan.compute.on_cpu(), backend="reference")
     dataset = _tiny_dataset(sizes, numbers, plain)
     model, generator = random_start(dataset, plain, seed=0), torch.Generator().manual_seed(0)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from symmforce.files import replacing
 from symmforce.labels import LABELS, labels_to_show
-from symmforce.options import with_fields
+from symmforce.options.declaring import with_fields
 
 CURVE_ROWS = 100  # of the history, that a model keeps as its learning curve
 

@@ -54,7 +54,9 @@ CHECKPOINT_SHARE = 0.02  # at most, of the time, that is spent on writing them
 class Loop:
     """It drives a `Trainer` to the end of its schedule. `snapshot` is complete at every moment."""
 
-    def __init__(self, model: Potential, dataset: Dataset, plan: Plan) -> None:
+    def __init__(
+        self, model: Potential, dataset: Dataset, plan: Plan, validations: int = VALIDATIONS
+    ) -> None:
         self.model = model
         self.plan = plan
         self.parent_uncertainty = model.uncertainty  # of the model that is being fine-tuned, if any
@@ -65,6 +67,7 @@ class Loop:
         self.seconds = 0.0
         self.learning_rate = 0.0
         self._dataset = dataset
+        self._validations = validations
         self._validation = _validation_set(dataset)
         self._checkpoint_due = 0.0
         if plan.resumed:
@@ -158,9 +161,10 @@ class Loop:
         else:
             kept = lowest
             self.model.load_state_dict(self.snapshot.best)
-            logger.info(
-                "The validation loss was lowest at epoch %.0f, so an earlier model is kept.", kept.epoch
-            )
+            if self.plan.files:
+                logger.info(
+                    "The validation loss was lowest at epoch %.0f, so an earlier model is kept.", kept.epoch
+                )
         if kept.valid_loss < IMPROVEMENT * first.valid_loss:
             return "improved"
         if self.rollbacks or last.valid_loss > FAILED_FIT * max(first.valid_loss, NEGLIGIBLE_LOSS):
@@ -192,7 +196,7 @@ class Loop:
     def _steps_to_next_validation(self) -> int:
         per_epoch = self.trainer.steps_per_epoch
         steps = per_epoch * (self.plan.fit.epochs or math.inf)
-        wanted = max(min(steps / VALIDATIONS, USUAL_VALIDATION_STEPS), self.step // VALIDATIONS)
+        wanted = max(min(steps / self._validations, USUAL_VALIDATION_STEPS), self.step // self._validations)
         return min(per_epoch * math.ceil(wanted / per_epoch), MAX_VALIDATION_STEPS)
 
     def _first_snapshot(self) -> Snapshot:

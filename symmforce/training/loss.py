@@ -11,7 +11,7 @@ import numpy as np
 
 from symmforce.labels import ENERGY, LABELS, Label
 from symmforce.model.outputs import Outputs
-from symmforce.options import FitOptions
+from symmforce.options.training import FitOptions
 from symmforce.training.examples import Example
 from symmforce.training.statistics import Statistics
 

@@ -3,29 +3,19 @@
 import logging
 import zlib
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
-from ase import Atoms
-
 from symmforce.compute import Compute
-from symmforce.data.reading import Source, listed
 from symmforce.errors import InputError
-from symmforce.files import FilePath
-from symmforce.options import (
-    TRAINING_GROUPS,
-    DataOptions,
-    FitOptions,
-    ModelOptions,
-    OutputOptions,
-    choose,
-    read_config,
-    refuse_unknown,
-)
+from symmforce.options.declaring import choose, without_none
+from symmforce.options.reading import DataOptions
+from symmforce.options.training import TRAINING_GROUPS, FitOptions, ModelOptions, OutputOptions
 from symmforce.potential import Potential, as_potential
+from symmforce.runs.resuming import resumed_options
 from symmforce.training.checkpoint import Checkpoint
-from symmforce.training.processes import Processes
+from symmforce.training.processes import SINGLE_PROCESS, Processes
 from symmforce.training.run_files import RunFiles
 
 logger = logging.getLogger(__name__)
@@ -36,23 +26,54 @@ DEFAULT_SCHEDULE = {"epochs": 1000, "time": 240.0}
 
 
 @dataclass(frozen=True)
-class Plan:
-    training: list[FilePath | Atoms]
-    validation: list[FilePath | Atoms]
-    reading: DataOptions
-    model: ModelOptions
-    fit: FitOptions
-    compute: Compute
-    processes: Processes
-    files: RunFiles | None  # Only the main process has them.
-    has_report: bool  # Every process helps with it.
-    resumed: Checkpoint | None
-    parent: Potential | None  # the model to fine-tune, unless the run is resumed
-    is_open_ended: bool  # It has no budget, and an output for the models that it finishes on the way.
-    is_fine_tuning: bool
+class Lineage:
+    """What a fine-tuning keeps of its parent, so that it can go on without it."""
+
     parent_digest: int | None  # It is unknown for a checkpoint of format version 2 or older.
     parent_states: list[list[float]]  # the charges and multiplicities that the parent was trained on
     parent_has_charges: bool  # Their sign is then settled.
+
+    @classmethod
+    def of(cls, parent: Potential) -> "Lineage":
+        return cls(_digest(parent), parent.metadata.get("states", []), bool(parent.charges))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a fit is to do. The fields after `lineage` belong to a run of `train`."""
+
+    model: ModelOptions
+    fit: FitOptions
+    compute: Compute
+    parent: Potential | None = None  # the model to go on from, unless the run is resumed
+    lineage: Lineage | None = None  # of a fine-tuning, which is held to its parent's weights
+    reading: DataOptions = field(default_factory=DataOptions)
+    processes: Processes = SINGLE_PROCESS
+    files: RunFiles | None = None  # Only the main process has them.
+    has_report: bool = False  # Every process helps with it.
+    resumed: Checkpoint | None = None
+    is_open_ended: bool = False  # It has no budget, and an output for the models that it finishes on the way.
+
+    def __post_init__(self) -> None:
+        if self.fit.dimer_prior and not self.model.zbl:
+            raise InputError("dimer_prior trains the hand-over to the ZBL repulsion, so it needs zbl")
+        if not self.has_charges:
+            self.reading.refuse_keys_of_charges()
+            if self.fit.dielectric_constant:
+                raise InputError("dielectric_constant is for a model with charges, which --charges gives")
+
+    @classmethod
+    def of(cls, **options: Any) -> "Plan":
+        """For a fit from a random start, in one process and with no file."""
+        return cls(choose(ModelOptions, options), choose(FitOptions, options), Compute.choose(**options))
+
+    @property
+    def is_fine_tuning(self) -> bool:
+        return self.lineage is not None
+
+    @property
+    def has_charges(self) -> bool:
+        return bool(self.model.charges)
 
     def options(self) -> dict[str, Any]:
         """All options but the hardware, as a model's metadata keeps them."""
@@ -60,88 +81,67 @@ class Plan:
         options["dtype"] = self.compute.numpy_dtype
         if self.is_open_ended:
             options["open_ended"] = True
-        if self.is_fine_tuning:
-            options |= {"fine_tuning": True, "parent_digest": self.parent_digest}
-            options |= {"parent_states": self.parent_states, "parent_has_charges": self.parent_has_charges}
+        if self.lineage:
+            options |= {"fine_tuning": True} | asdict(self.lineage)
         return options
 
 
 def make_plan(
-    data: Source,
-    valid: Source | None,
-    output: FilePath | None,
-    config: FilePath | None,
-    init: Potential | FilePath | None,
-    resume: bool,
-    overwrite: bool,
-    options: dict[str, Any],
-    locks: ExitStack,
+    given: dict[str, Any], processes: Processes, resume: bool, overwrite: bool, inputs: list, locks: ExitStack
 ) -> Plan:
-    """Whatever can be refused without reading the data is refused here.
+    """From the options by name, with `output` and `init` among them.
 
-    Arguments win over the config file. The outputs stay locked until `locks` is closed.
+    Whatever can be refused without reading the data is refused here. The outputs stay locked until `locks`
+    is closed.
     """
-    refuse_unknown(options, TRAINING_GROUPS)
-    processes = Processes.join()
-    given = processes.run_on_main(lambda: read_config(config) if config else {})
-    given |= _without_none(options | {"valid": valid, "output": output, "init": init})
-    training, validation = listed(data), listed(given.get("valid", []))
-
     files = RunFiles(given["output"], choose(OutputOptions, given).report) if given.get("output") else None
     if resume and not files:
         raise InputError("resume needs the output of the run to go on with")
-    inputs = [*training, *validation, config, given.get("init")]
-    resumed = None
-    if files:
-        resumed = processes.run_on_main(partial(files.prepare, inputs, resume, overwrite, locks))
+    resumed = (
+        processes.run_on_main(partial(files.prepare, inputs, resume, overwrite, locks)) if files else None
+    )
     parent = processes.run_on_each(partial(as_potential, given["init"])) if "init" in given else None
+    lineage = None
     if files and resumed:
         _check_parent(parent, resumed, files)
         given = _options_to_resume(given, resumed, files)
+        if given.get("fine_tuning"):
+            lineage = Lineage(
+                given.get("parent_digest"),
+                given.get("parent_states", []),
+                given.get("parent_has_charges", False),
+            )
     elif parent:
-        given = _options_to_fine_tune(given, parent)
+        given = {"learning_rate": FINE_TUNING_LEARNING_RATE} | options_of_parent(given, parent)
+        lineage = Lineage.of(parent)
     if resume and not resumed:
         logger.info("There is no checkpoint yet, so the run starts from the beginning.")
     if not given.keys() & DEFAULT_SCHEDULE:
-        given |= DEFAULT_SCHEDULE | {"open_ended": files is not None}
-
-    plan = Plan(
-        training=training,
-        validation=validation,
-        reading=choose(DataOptions, given),
+        given = given | DEFAULT_SCHEDULE | {"open_ended": files is not None}
+    return Plan(
         model=choose(ModelOptions, given),
         fit=choose(FitOptions, given),
         compute=processes.run_on_each(partial(processes.choose_compute, given)),
+        parent=None if resumed else parent,
+        lineage=lineage,
+        reading=choose(DataOptions, given),
         processes=processes,
         files=files if processes.is_main else None,
         has_report=bool(files and files.report),
         resumed=resumed,
-        parent=None if resumed else parent,
         is_open_ended=given.get("open_ended", False),
-        is_fine_tuning=given.get("fine_tuning", False),
-        parent_digest=given.get("parent_digest"),
-        parent_states=given.get("parent_states", []),
-        parent_has_charges=given.get("parent_has_charges", False),
     )
-    if plan.fit.dimer_prior and not plan.model.zbl:
-        raise InputError("dimer_prior trains the hand-over to the ZBL repulsion, so it needs zbl")
-    if not plan.model.charges:
-        plan.reading.refuse_keys_of_charges()
-        if plan.fit.dielectric_constant:
-            raise InputError("dielectric_constant is for a model with charges, which --charges gives")
-    return plan
 
 
-def _options_to_fine_tune(given: dict[str, Any], parent: Potential) -> dict[str, Any]:
+def options_of_parent(given: dict[str, Any], parent: Potential) -> dict[str, Any]:
+    """The given options with the sizes of a model to go on from, which they must not contradict."""
     fixed = asdict(parent.sizes) | {"preset": parent.metadata.get("options", {}).get("preset", "balanced")}
     if not parent.charges:  # This stage alone may be added.
         del fixed["charges"]
     for name in sorted(fixed.keys() & given.keys()):
         if given[name] != fixed[name]:
             raise InputError(f"the model to go on from has {name} = {fixed[name]!r}, which cannot be changed")
-    origin = {"fine_tuning": True, "parent_digest": _digest(parent)}
-    origin |= {"parent_states": parent.metadata.get("states", []), "parent_has_charges": bool(parent.charges)}
-    return {"learning_rate": FINE_TUNING_LEARNING_RATE} | given | fixed | origin
+    return given | fixed
 
 
 def _digest(model: Potential) -> int:
@@ -165,16 +165,8 @@ def _options_to_resume(given: dict[str, Any], resumed: Checkpoint, files: RunFil
     stored = dict(resumed.model.metadata["options"])
     if given.keys() & DEFAULT_SCHEDULE:
         stored |= dict.fromkeys([*DEFAULT_SCHEDULE, "open_ended"])
-    may_change = {*DEFAULT_SCHEDULE, *(entry.name for entry in fields(DataOptions))}
-    for name in sorted(stored.keys() & given.keys() - may_change):
-        if given[name] != stored[name]:
-            was = f"the default {name}" if stored[name] is None else f"{name} = {stored[name]!r}"
-            raise InputError(
-                f"{files.checkpoint}: was trained with {was}, and cannot go on with {given[name]!r}"
-            )
+    if given.get("charges") is False and stored.get("charges") is None:
+        stored["charges"] = False  # That is what the default has meant for this run.
+    options = resumed_options(given, stored, TRAINING_GROUPS, files.checkpoint)
     logger.info("Resuming from step %d of %s.", resumed.snapshot.history[-1].step, files.checkpoint)
-    return _without_none(stored) | given
-
-
-def _without_none(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+    return without_none(stored) | options

@@ -1,7 +1,7 @@
 """Keeping a fine-tuning from forgetting the elements that its frames lack.
 
-Every model keeps a small sample of its training structures, without their labels. A fine-tuning takes those
-that hold a lacking element, has its starting model label rattled copies of them, and trains on these too.
+Every model keeps the outlines of some training structures. A fine-tuning makes up structures for those that
+hold a lacking element, has its starting model label rattled copies of them, and trains on these too.
 """
 
 import warnings
@@ -23,20 +23,20 @@ from symmforce.errors import DataWarning
 from symmforce.inference.evaluator import Evaluator
 from symmforce.potential import Potential
 from symmforce.training.examples import Example, ExampleSet
+from symmforce.training.inversion import made_up_structures
 
 SAMPLE_ATOMS = 4000  # in a model's sample, shared out among its elements
 MIN_SAMPLE_FRAMES = 3  # of each element, even if they hold more atoms than its share
-MAX_FRAME_ATOMS = 2000  # Larger frames stay out of the sample.
 
 POOL_ATOMS = 20_000  # in all rattled copies together
 RATTLE = 0.02  # Å
 MIN_BATCH_ATOMS = 128  # of copies. The noise of fewer would itself make the model forget.
 WEIGHT = 3.0  # of all copies in a batch, over that of its new frames
 
-Sample = list[dict[str, Any]]  # For each structure it has the arguments of `Atoms`, as JSON can hold them.
+StoredStructure = dict[str, Any]  # the arguments of `Atoms`, as JSON can hold them
 
 
-def draw_sample(examples: ExampleSet) -> Sample:
+def draw_sample(examples: ExampleSet) -> list[Atoms]:
     """Structures at random, until each element is in its share of them."""
     contents = examples.map(lambda example: (np.unique(example.frame.atoms.numbers), example.size))
     share = SAMPLE_ATOMS / len(np.unique(np.concatenate([numbers for numbers, _ in contents])))
@@ -45,23 +45,26 @@ def draw_sample(examples: ExampleSet) -> Sample:
     for index in np.random.default_rng(0).permutation(len(contents)).tolist():
         numbers, size = contents[index]
         is_wanted = (atoms[numbers] < share) | (frames[numbers] < MIN_SAMPLE_FRAMES)
-        if is_wanted.any() and 1 < size <= MAX_FRAME_ATOMS:
+        if is_wanted.any() and size > 1:
             chosen.add(index)
             atoms[numbers] += size / len(numbers)
             frames[numbers] += 1
     ids = examples.map(lambda example: example.id)
     chosen_ids = {ids[index] for index in chosen}
-    stored = examples.map(lambda example: _stored(example.frame.atoms) if example.id in chosen_ids else None)
-    return list(filter(None, stored))
+    sample = examples.map(lambda example: example.frame.atoms if example.id in chosen_ids else None)
+    return list(filter(None, sample))
 
 
-def structures_to_rehearse(parent: Potential, examples: ExampleSet) -> Sample:
+def structures_to_rehearse(
+    parent: Potential, examples: ExampleSet, compute: Compute
+) -> list[StoredStructure]:
     """Structures that the parent knows, and that hold an element which the new frames lack."""
     lacking = set(parent.numbers).difference(*examples.map(lambda example: set(example.frame.atoms.numbers)))
     if not lacking:
         return []
     if "sample" in parent.metadata:
-        return [stored for stored in parent.metadata["sample"] if lacking & set(stored["numbers"])]
+        outlines = [outline for outline in parent.metadata["sample"] if lacking & set(outline["numbers"])]
+        return [_stored(atoms) for atoms in made_up_structures(parent, outlines, compute)]
     symbols = ", ".join(chemical_symbols[number] for number in sorted(lacking))
     warnings.warn(
         f"the new frames lack {symbols}, and the model to fine-tune keeps no sample of its own data, "
@@ -75,7 +78,9 @@ def structures_to_rehearse(parent: Potential, examples: ExampleSet) -> Sample:
 class Rehearsal:
     """The rattled copies, labelled by the model as it is now."""
 
-    def __init__(self, structures: Sample, model: Potential, compute: Compute, weight: float) -> None:
+    def __init__(
+        self, structures: list[StoredStructure], model: Potential, compute: Compute, weight: float
+    ) -> None:
         rng = np.random.default_rng(0)
         copies = []
         for _ in range(POOL_ATOMS // sum(len(stored["numbers"]) for stored in structures) + 1):
@@ -110,7 +115,7 @@ def _example(atoms: Atoms, neighborhoods: Neighborhoods, energy: np.ndarray, for
     return Example.of(-1, Frame(atoms, {"energy": energy, "forces": forces}), neighborhoods)
 
 
-def _stored(atoms: Atoms) -> dict[str, Any]:
+def _stored(atoms: Atoms) -> StoredStructure:
     return {
         "numbers": atoms.numbers.tolist(),
         "positions": atoms.positions.round(3).tolist(),
@@ -120,15 +125,15 @@ def _stored(atoms: Atoms) -> dict[str, Any]:
     }
 
 
-def _substituted(sample: Sample, parent: Potential, lacking: Sequence[int]) -> Sample:
+def _substituted(sample: list[Atoms], parent: Potential, lacking: Sequence[int]) -> list[StoredStructure]:
     """A stand-in for a parent's sample: the new structures, with lacking elements in place of some atoms.
 
     Each is scaled by a random part of the change in its mean covalent radius.
     """
     rng = np.random.default_rng(0)
     structures = []
-    for stored in sample * 4:
-        atoms = Atoms(**stored)
+    for original in sample * 4:
+        atoms = original.copy()
         before = covalent_radii[atoms.numbers].mean()
         is_replaced = (rng.random(len(atoms)) < rng.random()) | ~np.isin(atoms.numbers, parent.numbers)
         is_replaced[rng.integers(len(atoms))] = True

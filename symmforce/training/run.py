@@ -8,20 +8,23 @@ from typing import Any
 
 import torch
 
-from symmforce.data.reading import Source
+from symmforce.data.reading import Source, listed
 from symmforce.errors import DataWarning
 from symmforce.files import FilePath
+from symmforce.options.declaring import refuse_unknown, without_none
+from symmforce.options.training import TRAINING_GROUPS, read_config
 from symmforce.potential import Potential
 from symmforce.storage.outcome import shortcomings
 from symmforce.threads import torch_threads
+from symmforce.training.cross_validation import cross_validate
 from symmforce.training.dataset import Dataset, load_dataset
-from symmforce.training.finish import finish, write_results
+from symmforce.training.finish import finish, label_warnings, write_results
 from symmforce.training.hardware import settled
 from symmforce.training.history import TrainingProgress
 from symmforce.training.loop import Loop
 from symmforce.training.plan import Plan, make_plan
-from symmforce.training.start import new_model
-from symmforce.training.transfer import model_from_parent
+from symmforce.training.processes import Processes
+from symmforce.training.transfer import starting_model
 
 logger = logging.getLogger(__name__)
 
@@ -46,13 +49,18 @@ def train(
     Under `torchrun`, every process makes the same call and gets the same model; rank 0 alone writes and
     reports progress.
     """
-    with ExitStack() as stack:
-        plan = make_plan(data, valid, output, config, init, resume, overwrite, options, locks=stack)
-        return follow_plan(plan, progress)
+    refuse_unknown(options, TRAINING_GROUPS)
+    processes = Processes.join()
+    given = processes.run_on_main(lambda: read_config(config) if config else {})
+    given |= without_none(options | {"valid": valid, "output": output, "init": init})
+    training, validation = listed(data), listed(given.get("valid", []))
+    inputs = [*training, *validation, config, given.get("init")]
+    with ExitStack() as locks:
+        plan = make_plan(given, processes, resume, overwrite, inputs, locks)
+        return _run(plan, load_dataset(training, validation, plan), progress)
 
 
-def follow_plan(plan: Plan, progress: Callable[[TrainingProgress], None] | None = None) -> Potential:
-    dataset = load_dataset(plan)
+def _run(plan: Plan, dataset: Dataset, progress: Callable[[TrainingProgress], None] | None) -> Potential:
     plan = settled(plan, dataset)
     with torch_threads(plan.compute.torch_threads), torch.enable_grad():
         model = _start(plan, dataset)
@@ -60,7 +68,8 @@ def follow_plan(plan: Plan, progress: Callable[[TrainingProgress], None] | None 
         try:
             while True:
                 loop.fit(progress if plan.processes.is_main else None)
-                messages = finish(loop, dataset)
+                messages = label_warnings(loop, dataset)
+                finish(loop, dataset, cross_validate(loop, dataset))
                 write_results(model, dataset, plan)
                 if not _goes_on(loop):
                     break
@@ -81,12 +90,8 @@ def _start(plan: Plan, dataset: Dataset) -> Potential:
     compute = plan.compute
     if plan.resumed:
         model = plan.resumed.model.to(compute.device, compute.dtype)
-    elif plan.parent:
-        model = model_from_parent(plan.parent, dataset, compute, plan.fit.seed)
     else:
-        model = new_model(dataset, compute, plan.fit.seed)
-    if model.charges and plan.fit.dielectric_constant:
-        model.charges.given_dielectric.fill_(plan.fit.dielectric_constant)
+        model = starting_model(dataset, plan)
     model.metadata = {"options": plan.options()}
     logger.info(
         "Training on %d frames, and validating on %d.", dataset.training.size, dataset.validation.size

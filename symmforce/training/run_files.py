@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from symmforce.errors import InputError
-from symmforce.files import FilePath, check_output, locked, refuse_inputs
+from symmforce.files import FilePath
 from symmforce.potential import Potential
+from symmforce.runs.outputs import claim
 from symmforce.training.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from symmforce.training.history import write_history
 
@@ -27,25 +28,16 @@ class RunFiles:
         self, inputs: Iterable[object], resume: bool, overwrite: bool, locks: ExitStack
     ) -> Checkpoint | None:
         """Lock the outputs, refuse any that must not be written, and return the checkpoint to resume."""
-        records = [self.history, *filter(None, [self.report])]
-        outputs = self.model, self.checkpoint, *records
-        for path in outputs:
-            check_output(path, overwrite=True)
-        refuse_inputs(outputs, inputs)
-        locks.enter_context(locked(self.model, self.checkpoint))
-        resume = resume and self.checkpoint.exists()
-        self._replaces_a_run = resume or overwrite
-        if resume:
-            return read_checkpoint(self.checkpoint)
-        check_output(self.model, overwrite)
-        if overwrite or not self.checkpoint.exists():
-            for path in records:
-                check_output(path, overwrite)
-        elif not read_checkpoint(self.checkpoint).finished:
-            raise InputError(
-                f"{self.checkpoint}: is an unfinished run; go on with --resume, or give --overwrite"
-            )
-        return None
+        outputs = self.model, self.checkpoint, self.history, self.report
+        if self.checkpoint.is_file() and not (self.model.exists() or resume or overwrite):
+            if not read_checkpoint(self.checkpoint).finished:
+                raise InputError(
+                    f"{self.checkpoint}: is an unfinished run; go on with --resume, or give --overwrite"
+                )
+            overwrite = True  # The user has taken the model away, and these are only its leftovers.
+        is_resumed = locks.enter_context(claim(outputs, inputs, overwrite, resume, [self.checkpoint]))
+        self._replaces_a_run = is_resumed or overwrite
+        return read_checkpoint(self.checkpoint) if is_resumed else None
 
     def save_model(self, model: Potential) -> None:
         model.save(self.model)

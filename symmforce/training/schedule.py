@@ -8,7 +8,7 @@ import numpy as np
 from ase.symbols import symbols2numbers
 
 from symmforce.labels import FORCES
-from symmforce.options import FitOptions
+from symmforce.options.training import FitOptions
 from symmforce.training.history import Record
 from symmforce.training.statistics import Statistics
 

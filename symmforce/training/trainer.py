@@ -55,9 +55,7 @@ class Trainer:
         self._mean_size = dataset.statistics.mean_size
         self._bound = get_backend(compute.backend, compute.device).bind(model, compute.threads)
         self._optimizer = Optimizer(model, compute, plan.is_fine_tuning, parameters)
-        usual_size = round(plan.processes.count * BATCH_ATOMS / self._mean_size)
-        batch_size = plan.fit.batch_size or max(1, min(usual_size, self.examples.size // MIN_STEPS_PER_EPOCH))
-        self.steps_per_epoch = min(self.examples.rounds, math.ceil(self.examples.size / batch_size))
+        self.steps_per_epoch = steps_per_epoch(dataset, plan)
 
     @property
     def gradient(self) -> Tensor:
@@ -138,6 +136,13 @@ class Trainer:
             each.structure for each in drawn.demands
         ]
         return drawn, Batch.join(structures, self._plan.compute.device) if structures else None
+
+
+def steps_per_epoch(dataset: Dataset, plan: Plan) -> int:
+    examples = dataset.training
+    usual_size = round(plan.processes.count * BATCH_ATOMS / dataset.statistics.mean_size)
+    batch_size = plan.fit.batch_size or max(1, min(usual_size, examples.size // MIN_STEPS_PER_EPOCH))
+    return min(examples.rounds, math.ceil(examples.size / batch_size))
 
 
 @lru_cache(1)

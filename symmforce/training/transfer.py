@@ -11,7 +11,19 @@ from symmforce.potential import Potential
 from symmforce.training.charges import GENTLE_START
 from symmforce.training.dataset import Dataset
 from symmforce.training.offsets import MIN_LONE_RANGE, refit_offsets, set_isolated_atoms
-from symmforce.training.start import OUTERMOST, random_start, standardize
+from symmforce.training.plan import Plan
+from symmforce.training.start import OUTERMOST, new_model, random_start, standardize
+
+
+def starting_model(dataset: Dataset, plan: Plan) -> Potential:
+    """The model that a fit begins with, unless it is resumed."""
+    if plan.parent:
+        model = model_from_parent(plan.parent, dataset, plan.compute, plan.fit.seed)
+    else:
+        model = new_model(dataset, plan.compute, plan.fit.seed)
+    if model.charges and plan.fit.dielectric_constant:
+        model.charges.given_dielectric.fill_(plan.fit.dielectric_constant)
+    return model
 
 
 @torch.no_grad()

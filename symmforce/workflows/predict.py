@@ -6,13 +6,24 @@ from symmforce.compute import Compute
 from symmforce.data.formats import read_structures
 from symmforce.data.formats.writing import check_extxyz_name, write_structures
 from symmforce.data.reading import load_frames
-from symmforce.files import FilePath, claimed
+from symmforce.files import FilePath
 from symmforce.inference.evaluator import ase_results, evaluate_frames
-from symmforce.options import DataOptions, choose
+from symmforce.inference.screening import with_dielectric
+from symmforce.options.declaring import choose
+from symmforce.options.dynamics import DielectricOptions
+from symmforce.options.reading import DataOptions
 from symmforce.potential import load
+from symmforce.runs.outputs import claim
 
-FRAME_RESULTS = "energy", "stress", "dipole"
-ATOM_RESULTS = "forces", "energies", "uncertainty", "charges", "born_effective_charges"
+FRAME_RESULTS = "energy", "stress", "dipole", "screened_dipole"
+ATOM_RESULTS = (
+    "forces",
+    "energies",
+    "uncertainty",
+    "charges",
+    "born_effective_charges",
+    "screened_born_effective_charges",
+)
 
 
 def predict(
@@ -20,8 +31,8 @@ def predict(
 ) -> int:
     """Write the file's frames with the results in eV and Å, and return how many there are."""
     check_extxyz_name(output)
-    with claimed(output, overwrite):
-        potential = load(model)
+    with claim([output], [model], overwrite):
+        potential = with_dielectric(load(model), choose(DielectricOptions, options).dielectric_constant)
         compute = Compute.choose(**options)
         reading = choose(DataOptions, options)
         frames = load_frames(data, reading)
@@ -29,7 +40,7 @@ def predict(
         potential.check_states((frame.location, frame.atoms) for frame in frames)
         evaluated = evaluate_frames(potential, compute, frames, lambda _: True)
         for frame, atoms, outputs in zip(frames, originals, evaluated, strict=True):
-            results = ase_results(outputs, frame.atoms)
+            results = ase_results(outputs, frame.atoms, potential)
             atoms.info |= {f"symmforce_{name}": results[name] for name in FRAME_RESULTS if name in results}
             atoms.arrays |= {f"symmforce_{name}": results[name] for name in ATOM_RESULTS if name in results}
         write_structures(output, originals)

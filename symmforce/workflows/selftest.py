@@ -3,7 +3,6 @@
 import os
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
@@ -19,10 +18,10 @@ from symmforce.backends.check import TOLERANCES, engine_error, random_model, tin
 from symmforce.backends.choice import COMPILE_SECONDS, LEAST_ATOMS_PER_THREAD, START_SECONDS, described
 from symmforce.compute import Compute
 from symmforce.model.architecture import Architecture, choose_architecture
-from symmforce.options import ModelOptions
+from symmforce.options.training import ModelOptions
 from symmforce.threads import torch_threads
 from symmforce.training.hardware import training_error
-from symmforce.training.plan import make_plan
+from symmforce.training.plan import Plan
 
 NUMBERS, CUTOFF = (8, 14), 5.0
 MODELS = {"local": ModelOptions(), "messages and charges": ModelOptions(messages=1, charges=True)}
@@ -126,7 +125,7 @@ def _engine_error(compute: Compute, sizes: Architecture) -> float:
 
 
 def _training_error(compute: Compute, sizes: Architecture) -> float:
-    plan = make_plan([], None, None, None, None, False, False, {"device": "cpu"}, ExitStack())
+    plan = Plan.of(device="cpu")
     return training_error(replace(plan, compute=compute), sizes, NUMBERS)
 
 

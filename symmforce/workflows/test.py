@@ -1,5 +1,6 @@
 """Measuring a model's errors on labelled frames."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +8,14 @@ from symmforce.compute import Compute
 from symmforce.data.frame import Frame
 from symmforce.data.reading import Source, listed, load_frames
 from symmforce.errors import InputError
-from symmforce.files import FilePath, claimed, refuse_inputs
+from symmforce.files import FilePath
 from symmforce.inference.evaluator import evaluate_frames
 from symmforce.inference.metrics import ErrorTable, errors
 from symmforce.labels import BORN_CHARGES, labels_for
-from symmforce.options import DataOptions, choose
+from symmforce.options.declaring import choose
+from symmforce.options.reading import DataOptions
 from symmforce.potential import load
+from symmforce.runs.outputs import claim
 
 
 def score(
@@ -23,12 +26,12 @@ def score(
     compute = Compute.choose(**options)
     sources = listed(data)
     reading = choose(DataOptions, options)
+    if options.get("free_energy") is None:  # The model is tested on the energy that it was fitted to.
+        reading = replace(reading, free_energy=potential.metadata.get("options", {}).get("free_energy", True))
     if not potential.charges:
         reading.refuse_keys_of_charges()
-    if report:
-        refuse_inputs([report], [model, *sources])
-    with claimed(report, overwrite):
-        frames = load_frames(sources, reading, charges=potential.sizes.charges)
+    with claim([report], [model, *sources], overwrite):
+        frames = load_frames(sources, reading, charges=potential.sizes.charges, refuses_wrong_units=True)
         if not any(frame.labels for frame in frames):
             raise InputError(
                 f"{frames[0].file}: has no {' or '.join(labels_for(potential.sizes.charges))} to test against"

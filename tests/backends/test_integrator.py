@@ -47,7 +47,7 @@ RESCALING = LANGEVIN._replace(fixes_center=True, rescales=True, heating=0.01)
     [
         (LANGEVIN._replace(seed=2**63 - 1), 2**32 - 2, None, False),
         (LANGEVIN._replace(fixes_center=True), 0, "axes", False),
-        (RESCALING, 5, "full", False),
+        (RESCALING._replace(mixing_interval=2), 5, "full", False),
         (RESCALING, 0, "isotropic", True),
     ],
 )

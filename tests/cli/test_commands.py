@@ -13,7 +13,9 @@ from ase.units import Bohr
 from helpers import ROOT, alloy, alloy_frames, command_line
 
 import symmforce
-from symmforce.options import TRAINING_GROUPS, DynamicsOptions, ExportOptions, GuardOptions
+from symmforce.options.compute import ExportOptions
+from symmforce.options.dynamics import DynamicsOptions, GuardOptions
+from symmforce.options.training import TRAINING_GROUPS
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from symmforce import DataWarning
 from symmforce.data.checks.bad_frames import find_bad_frames
 from symmforce.data.checks.summary import summarize
 from symmforce.data.reading import load_frames
-from symmforce.options import DataOptions
+from symmforce.options.reading import DataOptions
 
 KCAL = units.mol / units.kcal
 
@@ -116,12 +116,15 @@ def test_training_names_the_labels_that_it_does_not_use(caplog):
         ("charge", [1, 1.0, 1 + 1e-6], None),
     ],
 )
-def test_mixed_charges_and_spins_are_warned_of(key, values, message):
+def test_mixed_charges_and_spins_are_refused_unless_the_user_has_decided(key, values, message):
     frames = alloy_frames(3)
     for atoms, value in zip(frames, values, strict=True):
         atoms.info |= {} if value is None else {key: value}
-    with pytest.warns(DataWarning, match=message) if message else warnings.catch_warnings(action="error"):
-        symmforce.train(frames, epochs=30, **TINY)
+    if message:
+        with pytest.raises(symmforce.InputError, match=f"{message}.*--charges"):
+            symmforce.train(frames, epochs=30, **TINY)
+    with warnings.catch_warnings(action="error"):
+        symmforce.train(frames, epochs=30, charges=False if message else None, **TINY)
 
 
 def test_frames_marked_for_testing_are_held_out():

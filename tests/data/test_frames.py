@@ -13,7 +13,7 @@ from data.reading_helpers import alloy_frames, as_text, assert_same_frames, dime
 import symmforce
 from symmforce import InputError
 from symmforce.data.reading import describe_keys, load_frames
-from symmforce.options import DataOptions
+from symmforce.options.reading import DataOptions
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -27,7 +27,7 @@ def test_joined_files_may_change_keys_and_columns(tmp_path):
     assert frames[2].location == f"{path}, frame 3"
     assert describe_keys(frames) == [
         f"{path}: energy from energy (1) and REF_energy (1), forces from frc (1), no stress",
-        "frames: energy from energy (1), no forces, no stress, free_energy not used",
+        "frames: energy from energy (1), no forces, no stress",
     ]
 
 

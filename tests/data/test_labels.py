@@ -5,7 +5,7 @@ from data.reading_helpers import LATTICE, VOLUME, assert_refused, dimer, saved
 
 from symmforce import DataWarning
 from symmforce.data.reading import load_frames
-from symmforce.options import DataOptions
+from symmforce.options.reading import DataOptions
 
 pytestmark = pytest.mark.filterwarnings("error")
 

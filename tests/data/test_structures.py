@@ -49,7 +49,7 @@ def test_vasprun_with_fixed_atoms_and_smearing(tmp_path):
         {varray("forces", "1 0 0", "-1 0 0")}{varray("stress", "10 0 0", "0 10 0", "0 0 10")}{energy}
         </calculation></modeling>"""
     (frame,) = load_frames(saved(tmp_path, text, "vasprun.xml"))
-    assert frame.energy == pytest.approx(-7.0)
+    assert frame.energy == pytest.approx(-7.1)
     assert frame.forces[:, 0].tolist() == [1, -1]
     np.testing.assert_allclose(frame.labels["stress"], [-GPa] * 3 + [0] * 3)
     assert frame.atoms.arrays["move_mask"].tolist() == [False, True]

@@ -9,6 +9,8 @@ from typer.main import get_command
 
 import symmforce
 from symmforce.cli import app
+from symmforce.data.reading import load_frames
+from symmforce.options.reading import DataOptions
 
 pytestmark = pytest.mark.filterwarnings("error::symmforce.DataWarning")
 
@@ -156,17 +158,18 @@ def test_zero_forces_in_a_perfect_crystal_are_labels(tmp_path):
     assert not symmforce.read(path)[0].get_forces().any()
 
 
-def test_only_a_free_energy_that_differs_unevenly_is_pointed_out(tmp_path):
-    def written(gaps):
-        frames = symmforce.read(alloy_frames())
-        for atoms, gap in zip(frames, gaps, strict=True):
-            atoms.calc.results["free_energy"] = atoms.get_potential_energy() - gap
-        ase.io.write(tmp_path / "metal.xyz", frames)
-        return tmp_path / "metal.xyz"
-
-    symmforce.read(written([0.1, 0.1, 0.1]))
-    with pytest.warns(symmforce.DataWarning, match="--energy-key free_energy"):
-        symmforce.read(written([0.1, 0.2, 0.05]))
+def test_a_fit_takes_the_free_energy_from_files_and_from_frames_that_were_read(tmp_path):
+    frames, gaps = symmforce.read(alloy_frames()), np.array([0.1, 0.2, 0.05])
+    energies = np.array([atoms.get_potential_energy() for atoms in frames])
+    for atoms, gap in zip(frames, gaps, strict=True):
+        atoms.calc.results["free_energy"] = atoms.get_potential_energy() - gap
+    ase.io.write(path := tmp_path / "metal.xyz", frames)
+    assert [atoms.get_potential_energy() for atoms in symmforce.read(path)] == pytest.approx(energies)
+    for source in (path, symmforce.read(path)):
+        assert [frame.energy for frame in load_frames(source)] == pytest.approx(energies - gaps)
+    assert [frame.energy for frame in load_frames(path, DataOptions(free_energy=False))] == pytest.approx(
+        energies
+    )
 
 
 @pytest.mark.parametrize("command", ["train", "test", "predict", "inspect", "select", "md"])

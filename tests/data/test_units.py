@@ -8,8 +8,9 @@ from data.reading_helpers import alloy_frames, assert_same_frames
 
 import symmforce
 from symmforce import DataWarning, InputError
+from symmforce.data.reading import load_frames
 from symmforce.data.units import conversion
-from symmforce.options import DataOptions
+from symmforce.options.reading import DataOptions
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -42,10 +43,10 @@ def test_an_unknown_unit_lists_the_known_ones():
         conversion(DataOptions(energy_unit="Bohr"))
 
 
-def in_units(energy=1, length=1, stress=None):
+def in_units(energy=1, length=1, stress=None, count=3):
     """The alloy frames in other units, with a virial unless the stress has a unit of its own."""
     frames = []
-    for original in alloy_frames():
+    for original in alloy_frames(count):
         atoms = original.copy()
         atoms.set_cell(atoms.cell / length, scale_atoms=True)
         atoms.info["energy"] = original.get_potential_energy() / energy
@@ -110,3 +111,12 @@ def test_small_or_large_displacements_raise_no_alarm(displacement):
         atoms.calc = EMT()
         atoms.get_forces()
     assert len(symmforce.read(frames)) == 4
+
+
+@pytest.mark.parametrize(("factor", "unit"), [(HARTREE, "Hartree"), (KCAL, "kcal/mol")])
+def test_a_plainly_wrong_unit_stops_a_fit_until_it_is_named(factor, unit):
+    frames = in_units(factor, count=12)
+    with pytest.raises(InputError, match=f"{unit}.*--energy-unit"):
+        symmforce.train(frames, epochs=1)
+    named = load_frames(frames, DataOptions(energy_unit=unit), refuses_wrong_units=True)
+    assert named[0].energy == pytest.approx(alloy_frames()[0].get_potential_energy())

@@ -32,7 +32,7 @@ def log(name="energies"):
     return np.genfromtxt(f"run.{name}.csv", delimiter=",", names=True)
 
 
-@pytest.mark.parametrize("ensemble", ["langevin", "csvr"])
+@pytest.mark.parametrize("ensemble", ["langevin", "csvr", "mixed"])
 def test_the_centre_of_mass_stays_at_rest_unless_asked(run, ensemble):
     start = alloy()
     start.set_velocities(np.random.default_rng(0).normal(0.02, 0.02, (8, 3)))
@@ -54,14 +54,16 @@ def test_rescaling_gives_the_canonical_kinetic_energy_and_turns_no_velocity(run,
     assert log()["temperature_K"].mean() == pytest.approx(500, rel=0.035)
 
 
-@pytest.mark.parametrize("ensemble", ["langevin", "csvr"])
-def test_an_ideal_gas_has_the_gamma_distribution_of_volumes(run, ensemble):
-    gas, pressure = Atoms(alloy(), cell=[30, 30, 30]), 0.001
-    options = {"temperature": 300, "pressure": pressure, "barostat_time": 0.02, "friction": 0.05}
-    run(gas, model=IDEAL_GAS, steps=150_000, interval=10**6, log_interval=50, ensemble=ensemble, **options)
+@pytest.mark.parametrize(("ensemble", "free_center", "mean"), [("langevin", True, 5), ("csvr", False, 4)])
+def test_an_ideal_gas_has_the_gamma_distribution_of_volumes(run, ensemble, free_center, mean):
+    """Four atoms have ⟨V⟩ = 5 kT/P, or 4 with their centre at rest. The error of the mean is 0.03."""
+    gas, pressure = Atoms(alloy()[:4], cell=[30, 30, 30]), 0.001
+    options = {"temperature": 300, "pressure": pressure, "barostat_time": 0.05, "friction": 0.05}
+    options |= {"ensemble": ensemble, "free_center": free_center, "sample_interval": 0}
+    run(gas, model=IDEAL_GAS, steps=1_000_000, interval=10**6, log_interval=100, **options)
     volumes = log()["volume_A3"] * pressure * units.GPa / (units.kB * 300)
-    assert volumes.mean() == pytest.approx(8, rel=0.04)
-    assert volumes.var() == pytest.approx(8, rel=0.2)
+    assert volumes.mean() == pytest.approx(mean, abs=0.11)
+    assert volumes.var() == pytest.approx(mean, rel=0.15)
 
 
 @pytest.mark.parametrize("cell", ["isotropic", "axes", "full"])

@@ -67,9 +67,8 @@ def test_nve_follows_ases_velocity_verlet(run, trained, engine, constraints):
 
 
 def test_the_thermostat_gives_the_canonical_mean_and_spread(run):
-    samples = []
-    run(output=None, steps=30_000, interval=15, temperature=500, friction=0.03, progress=samples.append)
-    kelvin = np.array([sample.latest.temperature_K for sample in samples[20:]])
+    run(steps=30_000, interval=10**6, log_interval=15, temperature=500, friction=0.03)
+    kelvin = log()["temperature_K"][20:]
     assert kelvin.mean() == pytest.approx(500, rel=0.03)
     assert kelvin.std() == pytest.approx(500 * np.sqrt(2 / 21), rel=0.08)
 
@@ -140,7 +139,6 @@ def test_no_file_of_the_users_is_touched(run, tmp_path):
         "never saw": {"start": Atoms("Fe"), "overwrite": True},
         "impossible values": {"start": Atoms("Cu", masses=[0]), "overwrite": True},
         "for others, use the calculator": {"start": Atoms("Cu2", constraint=FixBondLength(0, 1))},
-        "needs a max_uncertainty": {"on_uncertain": "raise", "overwrite": True},
         "did you mean timestep": {"time_step": 1},
     }.items():
         with pytest.raises(InputError, match=message):

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from symmforce import SymmForceCalculator
 from symmforce.model.architecture import PRESETS, choose_architecture
-from symmforce.options import ModelOptions
+from symmforce.options.training import ModelOptions
 
 
 @pytest.fixture(params=["local", "messages"])

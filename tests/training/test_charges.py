@@ -10,7 +10,7 @@ from ase import Atoms, units
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.optimize import BFGS
 from ase.vibrations import Infrared
-from helpers import TINY, command_line
+from helpers import CHARGED_SIZES, TINY, alloy, command_line, random_model
 from scipy.spatial.transform import Rotation
 
 import symmforce
@@ -222,3 +222,18 @@ def test_options_of_charges_need_charges():
     for option in ({"dipole_key": "dipole"}, {"dielectric_constant": 2}):
         with pytest.raises(InputError, match="charges"):
             symmforce.train(pairs(4, labels=("energy", "dipole")), epochs=1, **TINY, **option)
+
+
+def test_born_charges_of_bulk_matter_need_the_dielectric_constant():
+    model, crystal = random_model(CHARGED_SIZES), alloy()
+    model.charges.log_screening.data.zero_()
+    (screened,), (true,) = model.predict(crystal), model.predict(crystal, dielectric_constant=4)
+    assert screened.keys().isdisjoint({"born_effective_charges", "dipole"})
+    np.testing.assert_allclose(
+        true["born_effective_charges"], 2 * screened["screened_born_effective_charges"]
+    )
+    with pytest.raises(symmforce.InputError, match="--dielectric-constant"):
+        symmforce.SymmForceCalculator(model).get_born_effective_charges(crystal)
+    with pytest.raises(symmforce.InputError, match="--dielectric-constant"):
+        symmforce.md(model, crystal, steps=1, electric_field=(0, 0, 0.1))
+    assert "born_effective_charges" in model.predict(Atoms(crystal, pbc=False))[0]

@@ -1,7 +1,6 @@
 """Fused training on the GPU or, without one, in Triton's interpreter."""
 
 from collections import Counter
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -17,7 +16,7 @@ import symmforce
 from symmforce.training import gpu_trainer, optimizer
 from symmforce.training.dataset import load_dataset
 from symmforce.training.gpu_trainer import GpuTrainer
-from symmforce.training.plan import make_plan
+from symmforce.training.plan import Plan
 from symmforce.training.start import new_model
 from symmforce.training.trainer import Trainer
 
@@ -42,10 +41,8 @@ def trainer_for(kind, frames, **options):
         if kind is GpuTrainer
         else {"backend": "reference", "device": "cpu"}
     )
-    plan = make_plan(
-        frames, None, None, None, None, False, False, fixed | hardware | SMALL | options, ExitStack()
-    )
-    dataset = load_dataset(plan)
+    plan = Plan.of(**fixed | hardware | SMALL | options)
+    dataset = load_dataset(frames, [], plan)
     on_host = plan.compute.choose(device="cpu", dtype="float64", backend="reference")
     model, generator = new_model(dataset, on_host, 0), torch.Generator().manual_seed(0)
     for parameter in model.parameters():

@@ -4,7 +4,7 @@ import torch
 from helpers import alloy, examples_of, labelled
 
 from symmforce.model.outputs import Outputs
-from symmforce.options import FitOptions
+from symmforce.options.training import FitOptions
 from symmforce.training.loss import Loss, loss_and_gradient
 from symmforce.training.schedule import Schedule
 from symmforce.training.soap import Soap

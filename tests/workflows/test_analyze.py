@@ -13,8 +13,11 @@ from scipy.signal import lfilter
 
 import symmforce
 from symmforce import InputError
-from symmforce.workflows.analysis import spectra
-from symmforce.workflows.analysis.series import green_kubo, mean_of, settling_index
+from symmforce.workflows.analyze import spectra
+from symmforce.workflows.analyze.diffusion import Displacements, in_infinite_cell
+from symmforce.workflows.analyze.results import Estimate
+from symmforce.workflows.analyze.series import green_kubo, mean_of, settling_index
+from symmforce.workflows.analyze.structure import BIN, _end_of_first_shell
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +55,7 @@ def test_a_random_walk_gives_its_diffusion_and_a_lattice_its_shells(options):
     lithium, gold = found["diffusion"]["Li"], found["diffusion"]["Au"]
     assert lithium["note"] is None and 0.005 < lithium["error"] < 0.04
     assert lithium["value"] == pytest.approx(0.5, abs=3 * lithium["error"])
-    assert "bound" in gold["note"] and abs(gold["value"]) < 1e-3
+    assert "bound" in gold["note"] and 0 <= gold["value"] < 1e-3
     assert found["coordination"]["Au-Au"]["value"] == pytest.approx(12, abs=0.01)
     r, g = (np.array(found["rdf"]["Au-Au"][name]) for name in ("r", "value"))
     assert 31 / 12**3 * (4 * np.pi * r**2 * g)[r < 5].sum() * (r[1] - r[0]) == pytest.approx(12, rel=0.005)
@@ -73,15 +76,15 @@ def test_memory_does_not_grow_with_the_frames():
 def test_error_bars_have_the_size_of_the_scatter():
     means = [mean_of(decaying(4000, 1, 20, seed)[:, 0]) for seed in range(100)]
     assert np.std([mean.value / mean.error for mean in means]) == pytest.approx(1, abs=0.2)
-    integrals = [green_kubo(decaying(20_000, 3, 10, seed), 2.0, "")[0] for seed in range(100)]
+    integrals = [green_kubo(decaying(20_000, 3, 10, seed), 2.0, "") for seed in range(100)]
     assert np.mean([each.value for each in integrals]) == pytest.approx(20, rel=0.05)
     assert np.sqrt(np.mean([((each.value - 20) / each.error) ** 2 for each in integrals])) < 1.6
 
 
 def test_series_that_are_too_short_or_too_sparse_say_so():
     assert "too short" in mean_of(decaying(100, 1, 200)[:, 0]).note
-    assert "too short" in green_kubo(decaying(400, 3, 200), 1.0, "sparse")[0].note
-    assert green_kubo(np.random.default_rng(0).normal(size=(5000, 3)), 1.0, "sparse")[0].note == "sparse"
+    assert "too short" in green_kubo(decaying(400, 3, 200), 1.0, "sparse").note
+    assert green_kubo(np.random.default_rng(0).normal(size=(5000, 3)), 1.0, "sparse").note == "sparse"
 
 
 def test_the_start_is_cut_where_it_has_settled_and_a_drift_is_noticed():
@@ -94,18 +97,18 @@ def test_the_start_is_cut_where_it_has_settled_and_a_drift_is_noticed():
 def test_transport_comes_in_its_units():
     """At 300 K in 1,000 Å³, for series that decay in 50 fs. The expected values are worked out in SI."""
     series, thermal = decaying(100_000, 9, 10).T, 1.380649e-23 * 300
-    stresses = dict(zip(spectra.STRESS_COLUMNS, [*np.sqrt(2) * series[:3], *series[3:6]], strict=True))
+    stresses = np.transpose([*np.sqrt(2) * series[:3], *series[3:6]])
     expected = 1e-27 / thermal * 1e18 * 50e-15 * 1e3
-    assert spectra.viscosity(stresses, 5, 300, 1000)["value"] == pytest.approx(expected, rel=0.1)
+    assert spectra.viscosity(stresses, 5, 300, 1000).value == pytest.approx(expected, rel=0.1)
 
     log = {}
     for axis, heat, flow in zip("xyz", series[:3], series[3:6], strict=True):
         log |= {f"heat_{axis}": heat + 7 * flow, f"flow_Li_{axis}": flow, f"flow_F_{axis}": -0.4 * flow}
         log[f"current_{axis}"] = heat
     integral = (1.602177e-19 * 1e5) ** 2 * 50e-15
-    found = spectra.thermal_conductivity(log, 5, 300, 1000)["value"]
+    found = spectra.thermal_conductivity(log, 5, 300, 1000).value
     assert found == pytest.approx(integral / (1e-27 * thermal * 300), rel=0.1)
-    absorption = spectra.infrared(log, 5, 300, 1000)["curves"]["all"]["value"][:3].mean()
+    absorption = spectra.infrared(log, 5, 300, 1000).curves["all"].value[:3].mean()
     assert absorption == pytest.approx(
         integral / (8.854188e-12 * 2.997925e8 * 1e-27 * thermal) / 100, rel=0.15
     )
@@ -121,7 +124,7 @@ def test_an_oscillator_peaks_at_its_wavenumber():
     assert np.average(spectrum["wavenumbers"], weights=spectrum["curves"]["H"]["value"]) == pytest.approx(
         1667.8, abs=2
     )
-    assert found["density"]["value"] is None
+    assert found["density"]["value"] is found["diffusion"]["H"]["value"] is None
 
 
 def test_the_command_on_a_run_of_md(trained, monkeypatch, capsys, tmp_path):
@@ -132,6 +135,7 @@ def test_the_command_on_a_run_of_md(trained, monkeypatch, capsys, tmp_path):
         "interval": 5,
         "log_interval": 2,
         "heat_interval": 2,
+        "ensemble": "langevin",
     }
     symmforce.md(trained, alloy(), "<i>.xyz", steps=1503, **options)
     with (tmp_path / "<i>.xyz").open("a") as file:
@@ -180,3 +184,37 @@ def test_a_log_that_a_spreadsheet_has_saved_gives_the_same(tmp_path):
     text = "\ufeffnote, potential_eV, time_fs, volume_A3,\r\nfirst,−1,0,,\r\n,,,,\r\n \r\n,-2,1,,\r\n,-6,2,,"
     (tmp_path / "run.energies.csv").write_bytes(text.encode())
     assert symmforce.analyze("run.xyz", skip=0)["potential_energy"]["value"] == -3
+
+
+def test_diffusion_is_fitted_after_the_jumps_back_have_died_out():
+    """A walk of 0.1 Å²/ps, and beside it a bounded motion of 2 ps that doubles the early slope."""
+    rng, start = np.random.default_rng(0), bulk("Li", a=3.5, cubic=True).repeat(4)
+    walk = rng.normal(0, np.sqrt(2 * 0.1 * 0.4), (500, 128, 3)).cumsum(0)
+    bounded = np.sqrt(0.5) * decaying(500, 128 * 3, 5).reshape(walk.shape)
+    ase.io.write("run.xyz", [Atoms(start, positions=start.positions + moves) for moves in walk + bounded])
+    found = symmforce.analyze("run.xyz", frame_time=400, skip=0)["diffusion"]["Li"]
+    assert found["window"][0] > 8 and found["value"] == pytest.approx(0.1, rel=0.12)
+
+
+def test_the_error_of_diffusion_is_its_scatter_between_runs():
+    start, scores = bulk("Li", a=3.5, cubic=True).repeat(2), []
+    for seed in range(30):
+        displacements = Displacements(start, 120, 1.0, may_be_wrapped=False)
+        for index, moves in enumerate(np.random.default_rng(seed).normal(0, 1, (120, 16, 3)).cumsum(0)):
+            displacements.add(index, Atoms(start, positions=start.positions + moves))
+        found = displacements.results()[1]["Li"]
+        scores.append((found.value - 0.5 * 15 / 16) / found.error)
+    assert 0.6 < np.sqrt(np.mean(np.square(scores))) < 1.4
+
+
+def test_the_correction_for_the_cells_size_is_yeh_and_hummers():
+    """Their TIP3P water at 298 K, with 0.308 mPa·s, gains 1.01·10⁻⁵ cm²/s in a cube of 20 Å."""
+    corrected = in_infinite_cell(Estimate(0.5, 0.01), Estimate(0.308, 0.01), 298, 20.0**3)
+    assert corrected.value - 0.5 == pytest.approx(0.1005, rel=0.005)
+
+
+@pytest.mark.parametrize("width", [0.2, 0.3, 0.4])
+def test_a_split_peak_is_one_shell_at_any_temperature(width):
+    r = BIN * np.arange(320)
+    peaks = sum(np.exp(-((r - center) ** 2) / (2 * width**2)) for center in (4.3, 4.95, 8)) / width
+    assert 5.8 < BIN * _end_of_first_shell(peaks) < 7

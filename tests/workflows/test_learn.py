@@ -22,10 +22,10 @@ from helpers import TINY, alloy, alloy_frames, command_line, labelled
 
 import symmforce
 from symmforce import DataWarning, InputError, SimulationError
-from symmforce.workflows.learning import student
-from symmforce.workflows.learning.library import Library
-from symmforce.workflows.learning.structures import WreckTest
-from symmforce.workflows.learning.teacher import Teacher
+from symmforce.teachers.store import Calling, LabelStore
+from symmforce.teachers.teacher import Teacher
+from symmforce.workflows.learn import student
+from symmforce.workflows.learn.structures import Plausibility
 
 MD = TINY | {"temperature": 900, "timestep": 4, "steps": 600, "interval": 20}
 TEACHER = """
@@ -73,6 +73,10 @@ def test_dynamics_end_on_evidence_with_a_model_that_is_as_good_as_it_says():
     np.testing.assert_allclose(labels[-1].get_forces(), labelled(labels[-1]).get_forces(), atol=1e-5)
     frames = ase.io.read("m.md-2.xyz", ":")
     assert [frame.info["step"] for frame in frames] == list(range(0, 601, 20))
+    saved = symmforce.load("m.safetensors")
+    np.testing.assert_allclose(saved.predict(frames[-1])[0]["forces"], frames[-1].get_forces(), atol=1e-4)
+    assert force_error(saved, labels[-1:]) == pytest.approx(labels[-1].info["learn_rmse"], abs=1e-5)
+    assert saved.metadata["errors"]["valid"]["frames"] == 4
     assert (error := force_error(symmforce.load("m.safetensors"), frames)) < 0.06
     uncertainty = np.sqrt(np.mean([results["uncertainty"] ** 2 for results in model.predict(frames)]) / 3)
     assert 0.25 < uncertainty / error < 4
@@ -98,6 +102,8 @@ def test_a_hop_gets_the_teachers_barrier_from_few_labels(monkeypatch):
     assert record["stopped"] == "converged" and record["labels"] < 30
     barrier = points[1].get_potential_energy() - points[0].get_potential_energy()
     assert record["barrier"] == pytest.approx(barrier, abs=0.015)
+    energies = [results["energy"] for results in model.predict(path)]
+    assert record["barrier"] == pytest.approx(max(energies) - energies[0], abs=1e-4)
     np.testing.assert_allclose(path[2].positions, points[1].positions, atol=0.1)
 
 
@@ -175,7 +181,9 @@ def test_after_a_kill_no_finished_call_is_repeated():
 
 
 def ask(moods, executor=None, is_apart=False, timeout=None, teacher="teacher.py:Moody"):
-    library = Library(Path("labels.xyz"), Path("calls"), Teacher(teacher), executor, is_apart, timeout)
+    library = LabelStore(
+        Path("labels.xyz"), Path("calls"), Teacher(teacher), Calling(executor, is_apart, timeout)
+    )
     return library.ask([Atoms(alloy(), info={"mood": mood}) for mood in moods], lambda label: None)
 
 
@@ -193,7 +201,7 @@ def test_a_call_that_fails_costs_its_frame_alone():
 
 def test_threads_share_no_calculator():
     with ThreadPoolExecutor(4) as pool:
-        library = Library(Path("labels.xyz"), Path("calls"), Teacher(EMT()), pool, False, None)
+        library = LabelStore(Path("labels.xyz"), Path("calls"), Teacher(EMT()), Calling(pool))
         labels = library.ask([alloy(seed) for seed in range(12)], lambda label: None)
     assert len(labels) == 12
     for label in labels:
@@ -216,12 +224,12 @@ def test_a_teacher_that_never_answers_ends_the_run():
         symmforce.learn(alloy(), Broken, **MD)
 
 
-def test_wrecks_are_known():
+def test_unphysical_structures_are_known():
     crystal = bulk("Cu", cubic=True)
     crushed, blown = crystal.copy(), Atoms(crystal, cell=2 * crystal.cell)
     crushed.positions[0] = crystal.positions[1] + 0.7
     lost = Atoms(crystal, positions=np.nan * crystal.positions)
-    assert list(map(WreckTest([crystal]), (alloy(), crushed, blown, lost))) == [False, True, True, True]
+    assert list(map(Plausibility([crystal]), (alloy(), crushed, blown, lost))) == [False, True, True, True]
 
 
 def test_bad_arguments_are_refused_before_any_call():
@@ -239,3 +247,74 @@ def test_bad_arguments_are_refused_before_any_call():
         with pytest.raises(InputError, match=message):
             symmforce.learn(alloy(), output="m.safetensors", **{"calculator": EMT} | options)
     assert not list(Path().glob("m.*"))
+
+
+class Counting(EMT):
+    """It spoils the calls whose numbers are in `wrong` or `failing`, and adds `shift` eV/atom to all."""
+
+    def __init__(self, wrong=(), failing=(), shift=0.0):
+        super().__init__()
+        self.wrong, self.failing, self.shift, self.calls = wrong, failing, shift, []
+
+    def calculate(self, atoms, *arguments):
+        self.calls.append(atoms.info["learn_reason"])
+        if len(self.calls) in self.failing:
+            raise RuntimeError("no SCF")
+        super().calculate(atoms, *arguments)
+        shift = self.shift + 3 * (len(self.calls) in self.wrong)
+        self.results["free_energy"] = self.results["energy"] = self.results["energy"] + shift * len(atoms)
+
+
+@pytest.mark.parametrize("wrong", [2, 8], ids=["a seed", "a later label"])
+def test_a_label_that_does_not_hold_up_is_set_aside(wrong):
+    with pytest.warns(DataWarning, match=f"{wrong:04}/set-aside.xyz: this label is set aside"):
+        model = symmforce.learn(alloy(), Counting([wrong]), "m.safetensors", tolerance=0.08, **MD)
+    assert (model.metadata["learning"]["stopped"], model.metadata["learning"]["set_aside"]) == (
+        "converged",
+        1,
+    )
+    frames = ase.io.read("m.md.xyz", ":")
+    assert (
+        max(abs(atoms.get_potential_energy() - EMT().get_potential_energy(atoms)) for atoms in frames)
+        < 8 * 0.03
+    )
+
+
+def test_a_failed_call_of_the_final_test_is_replaced_without_another_fit():
+    plain = Counting()
+    expected = symmforce.learn(alloy(), plain, tolerance=0.08, **MD).metadata["learning"]
+    with pytest.warns(DataWarning, match="no SCF"):
+        found = symmforce.learn(alloy(), Counting(failing=[len(plain.calls)]), tolerance=0.08, **MD).metadata[
+            "learning"
+        ]
+    assert (found["trained_on"], found["labels"], found["failures"]) == (
+        expected["trained_on"],
+        expected["labels"],
+        1,
+    )
+
+
+def test_a_run_goes_on_only_with_its_own_calculator_and_sizes():
+    options = MD | {"tolerance": 1e-5}
+    with pytest.warns(DataWarning, match="max_labels"):
+        symmforce.learn(alloy(), Counting(), "m.safetensors", max_labels=3, **options)
+    kept = {
+        name: Path(name).read_bytes() for name in ("m.labels.xyz", "m.calls/options.json", "m.safetensors")
+    }
+    with pytest.raises(InputError, match="was begun with another calculator"):
+        symmforce.learn(alloy(), Counting(shift=0.9), "m.safetensors", resume=True, max_labels=5)
+    with pytest.raises(InputError, match="was begun with hidden = 8"):
+        symmforce.learn(alloy(), teacher := Counting(), "m.safetensors", resume=True, max_labels=5, hidden=5)
+    assert not teacher.calls and kept == {name: Path(name).read_bytes() for name in kept}
+    with pytest.warns(DataWarning, match="max_labels = 4"):
+        symmforce.learn(alloy(), teacher, "m.safetensors", resume=True, max_labels=4)
+    assert len(teacher.calls) == 1
+
+
+def test_a_wrong_energy_fails_a_test_whose_forces_are_right(trained):
+    model = symmforce.learn(
+        alloy(rattle=0.03), Counting(shift=0.5), init=trained, tolerance=0.15, temperature=300, steps=200
+    )
+    assert model.predict(alloy())[0]["energy"] == pytest.approx(
+        labelled(alloy()).get_potential_energy() + 4, abs=0.2
+    )

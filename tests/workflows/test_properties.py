@@ -18,9 +18,9 @@ from symmforce import InputError, SymmForceCalculator
 from symmforce.compute import Compute
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.coulomb import COULOMB
-from symmforce.workflows.crystal.defects import _slabs
-from symmforce.workflows.crystal.phonons import Phonons
-from symmforce.workflows.crystal.symmetry import Symmetry
+from symmforce.workflows.properties.defects import _slabs
+from symmforce.workflows.properties.phonons import Phonons
+from symmforce.workflows.properties.symmetry import Symmetry
 
 SMALL = {"supercell": 10, "threads": 1}
 
@@ -167,7 +167,7 @@ def test_slabs_of_any_symmetry_keep_the_composition(atoms, planes):
 def test_charges_split_lo_from_to_as_the_born_charges_demand():
     model, salt = random_model(CHARGED_SIZES), bulk("CuAu", "rocksalt", a=6.4)
     evaluator = Evaluator(model, Compute.choose(device="cpu", dtype="float64"))
-    at_gamma = np.array(Phonons(evaluator, salt, np.array([2, 2, 2])).results()["special_points"]["G"])
+    at_gamma = np.array(Phonons(evaluator, salt, np.array([2, 2, 2])).results().special_points["G"])
     squares = np.sort(np.sign(at_gamma) * (2e12 * np.pi * at_gamma / units.second) ** 2)
     optical = squares[abs(at_gamma) > 0.01]
     born = model.predict(salt)[0]["born_effective_charges"][0, 0, 0] / model.charges.screening().item()
@@ -177,7 +177,7 @@ def test_charges_split_lo_from_to_as_the_born_charges_demand():
 
 def test_an_unstable_crystal_says_so_and_other_things_are_refused(trained, monkeypatch):
     monkeypatch.setattr(
-        "symmforce.workflows.crystal.run.elastic_constants", lambda *_: np.diag([9] * 5 + [-1])
+        "symmforce.workflows.properties.run.elastic_constants", lambda *_: np.diag([9] * 5 + [-1])
     )
     found = symmforce.properties(trained, bulk("Cu", a=3.7), supercell=6)
     assert (found["shear_modulus"], found["thermal_expansion"]) == (None, None)
@@ -189,6 +189,21 @@ def test_an_unstable_crystal_says_so_and_other_things_are_refused(trained, monke
         (Atoms(ordered(), info={"charge": 1}), "declares a charge"),
         (bulk("Fe"), "never saw"),
         (large, "past the limit of 100"),
+        (ordered().repeat(8), "2,048 atoms are past the limit"),
+        (Atoms(fcc111("Cu", (1, 1, 4), vacuum=6), pbc=True), "has vacuum"),
     ):
         with pytest.raises(InputError, match=message):
             symmforce.properties(trained, atoms)
+    with pytest.raises(InputError, match="lower --supercell"):
+        symmforce.properties(trained, ordered(), supercell=100)
+
+
+def test_a_narrow_supercell_is_widened_and_an_isotope_keeps_its_mass(trained):
+    natural, heavy = bulk("Cu", a=3.7), Atoms(bulk("Cu", a=3.7), masses=[4 * 63.546])
+    wide, narrow = (
+        symmforce.properties(trained, atoms, supercell=width) for atoms, width in ((natural, 12), (heavy, 3))
+    )
+    assert narrow.vacancy_energy == pytest.approx(wide.vacancy_energy, abs=0.02)
+    assert (narrow.density / wide.density, narrow.phonons.highest / wide.phonons.highest) == pytest.approx(
+        (4, 0.5), rel=0.01
+    )

@@ -47,7 +47,7 @@ class EngineCharges:
         self._born_charges: np.ndarray | None = None
         self._electrostatics: Electrostatics | None = None
 
-    def before(self, kind_of_pass: int, has_barostat: bool) -> None:
+    def before(self, kind_of_pass: int, needs_stress: bool) -> None:
         """Write the cotangents that the pass pulls back."""
         # The loop has moved the atoms and the cell in place, so what was cached of them is stale.
         sharing = Sharing(replace(self._structures), self._readouts.astype(float))
@@ -60,7 +60,7 @@ class EngineCharges:
         self._electrostatics = Electrostatics(self._head, sharing, self._meshes)
         self._readouts_bar[:] = self._electrostatics.readouts_bar
         self.buffers.forces[:] = self._electrostatics.forces
-        if has_barostat:
+        if needs_stress:
             self.buffers.strain_gradient[:] = self._electrostatics.strain_gradients.sum(0)
         if self.has_born_pass:
             self._born_charges = self._born.from_moments(self.buffers.moments)

@@ -105,7 +105,7 @@ class CpuEngine(Engine):
         positions = atoms.arrays["positions"] = _for_kernel(atoms.positions)
         cell = atoms.cell.array = _for_kernel(atoms.cell.array)
         uncertainty = np.zeros(len(positions) if len(self._formula.sparsest) else 0)
-        progress, has_barostat = integration.progress, len(integration.bath.modes) > 0
+        progress = integration.progress
         if self._charges:
             if not self._charges.has_room_for(atoms):
                 self._setup = None  # Its calls point to the charges' arrays.
@@ -116,7 +116,7 @@ class CpuEngine(Engine):
                 arguments = totals, shared, positions, cell, integration, self._formula, uncertainty
                 closest = self._call_loop(setup, *arguments)
                 while self._charges and progress[NEXT_PASS] and closest >= MIN_DISTANCE**2:
-                    self._charges.before(shared.calls[progress[NEXT_PASS], KIND], has_barostat)
+                    self._charges.before(shared.calls[progress[NEXT_PASS], KIND], integration.needs_stress())
                     closest = self._call_loop(setup, *arguments)
                 if not progress[AWAITS_FORCES] or progress[NEXT_PASS]:
                     break

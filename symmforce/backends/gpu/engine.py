@@ -79,6 +79,16 @@ class GpuEngine(Engine):
         return outputs
 
     def advance(self, motion: Motion, steps: int) -> None:
+        """The host writes the tape, so the steps run from one of its samples to the next."""
+        last, interval = motion.step + steps, motion.tape.interval
+        while motion.step < last:
+            stop = min(last, motion.step + interval - motion.step % interval) if interval else last
+            self._advance(motion, stop - motion.step)
+            if motion.step < stop:
+                return
+            motion.record()
+
+    def _advance(self, motion: Motion, steps: int) -> None:
         atoms = motion.atoms
         self._prepare(atoms, f"step {motion.step}")
         if not len(atoms):

@@ -35,7 +35,7 @@ class GpuIntegrator:
         center_share = bath.fixes_center / motion.masses.sum()
         thermostat = bath.damping, bath.rescales, bath.thermal_energy, bath.heating
         barostat = bath.pressure, bath.compliance if len(bath.modes) else 0, modes
-        counts = status.long().new_tensor([bath.seed, motion.step])
+        counts = status.long().new_tensor([bath.seed, motion.step, bath.mixing_interval])
         self._settings = Settings._make(
             [*upload([motion.timestep, center_share, *thermostat, *barostat], device), counts]
         )

@@ -3,8 +3,9 @@
 Each test asks that many frames be far from anything usual, so that a few extreme ones raise no alarm.
 """
 
-from collections.abc import Collection, Iterator
-from itertools import pairwise, product
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
@@ -12,41 +13,48 @@ from ase.data import covalent_radii
 from ase.geometry import complete_cell, minkowski_reduce
 from ase.units import Hartree
 
+from symmforce.data.checks.stiffness import bond_stiffness
 from symmforce.data.frame import Frame
-from symmforce.data.units import conversion
-from symmforce.options import DataOptions
 
 _SAMPLED_LABELS = 100  # frames whose labels are looked at
 _SAMPLED_FRAMES = 8  # frames whose bonds are measured
 _SAMPLED_ATOMS = 16
 _NOBLE_GASES = [2, 10, 18, 36, 54, 86]  # far apart and soft, in any unit
-_SOFT_METALS = [3, 11, 19, 20, 37, 38, 55, 56, 80]  # lithium has a fifth of the usual stiffness
+_DEFAULT_UNITS = {"length": "Angstrom", "energy": "eV", "stress": "eV/A^3"}
+# Real matter has a `bond_stiffness` of 20 to 130. Ry makes it 14 times less, and kcal/mol 23 times more.
+_TOO_SOFT, _TOO_STIFF = 10.0, 420.0
+_MANY_ATOMS = 30  # The stiffness of fewer is too rough to stop a fit.
+_COMPRESSED = 0.9  # of the covalent lengths. Shorter bonds may really be stiff, and under a great stress.
 
 
-def unit_warnings(frames: list[Frame], options: DataOptions, declared: Collection[str] = ()) -> Iterator[str]:
-    """A message for each unit that looks wrong. Naming eV or Å outright vouches for it.
+class UnitDoubt(NamedTuple):
+    """A unit that looks wrong. If the evidence `is_plain`, the numbers must not be fitted as they are."""
 
-    `declared` holds the quantities whose units the file gives itself.
-    """
-    units = conversion(options)
+    quantity: str
+    finding: str
+    is_plain: bool
 
-    def is_in_doubt(quantity: str) -> bool:
-        is_vouched_for = getattr(options, f"{quantity}_unit") is not None and getattr(units, quantity) == 1
-        return quantity not in declared and not is_vouched_for
+    @property
+    def message(self) -> str:
+        advice = f"name the file's unit with --{self.quantity}-unit, even if it is"
+        return f"{self.finding}; {advice} {_DEFAULT_UNITS[self.quantity]}"
 
-    bonded = [frame for frame in frames if len(frame.atoms) > 1 or frame.atoms.pbc.any()]
-    sample = [
-        frame for frame in _evenly_spaced(bonded) if not np.isin(frame.atoms.numbers, _NOBLE_GASES).any()
-    ]
-    bonds = [_nearest_bonds(frame.atoms) for frame in sample]
-    if is_in_doubt("length") and (problem := _length_problem(bonds)):
-        yield f"{problem}; name the file's unit with --length-unit"
-    if is_in_doubt("energy") and "forces" not in declared:
-        problem = _large_energy_problem(bonded) or _small_energy_problem(bonded, sample, bonds)
-        if problem:
-            yield f"{problem}; name the file's unit with --energy-unit"
-    if is_in_doubt("stress") and (problem := _stress_problem(frames)):
-        yield f"{problem}; name the file's unit with --stress-unit"
+
+def unit_doubts(frames: list[Frame]) -> Iterator[UnitDoubt]:
+    """The doubts about the frames of one file. Only units that were assumed are in doubt."""
+    assumed = {quantity for frame in frames for quantity in frame.assumed_units}
+    if not assumed:
+        return
+    bonded = [frame for frame in frames if frame.size > 1 or frame.atoms.pbc.any()]
+    reactive = [frame for frame in bonded if frame.composition.keys().isdisjoint(_NOBLE_GASES)]
+    bonds = [float(np.median(_nearest_bonds(frame.atoms))) for frame in _evenly_spaced(reactive)]
+    is_compressed = bool(bonds) and float(np.median(bonds)) < _COMPRESSED
+    if "length" in assumed and (doubt := _length_doubt(bonds)):
+        yield doubt
+    if "energy" in assumed and (doubt := _energy_doubt(bonded, reactive, is_compressed)):
+        yield doubt
+    if "stress" in assumed and (doubt := _stress_doubt(frames, is_compressed)):
+        yield doubt
 
 
 def _evenly_spaced(frames: list[Frame], count: int = _SAMPLED_FRAMES) -> list[Frame]:
@@ -83,16 +91,16 @@ def _closest(
     return indices, vectors[indices]
 
 
-def _length_problem(bonds: list[np.ndarray]) -> str | None:
+def _length_doubt(bonds: list[float]) -> UnitDoubt | None:
     """Real bonds have 0.8 to 1.25 times the covalent length. Bohr stretches them by 1.89."""
     if not bonds:
         return None
-    low, typical, high = np.percentile([np.median(ratios) for ratios in bonds], [25, 50, 75])
-    finding = f"nearest neighbours are {typical:.2g} times as far apart as bonded atoms"
-    if 1.4 < low < 2.6:
-        return f"{finding}, so lengths look like Bohr"
+    low, typical, high = np.percentile(bonds, [25, 50, 75])
+    finding = f"nearest neighbours are {typical:.2g} times as far apart as bonded atoms, so lengths look like"
+    if 1.4 < low < 2.6:  # A dimer's curve has such lengths too, but over a wider range.
+        return UnitDoubt("length", f"{finding} Bohr", is_plain=high < 1.2 * low)
     if high < 0.66:
-        return f"{finding}, so lengths look like {'nm' if typical < 0.3 else 'Angstrom read as Bohr'}"
+        return UnitDoubt("length", f"{finding} {'nm' if typical < 0.3 else 'Angstrom read as Bohr'}", True)
     return None
 
 
@@ -108,44 +116,33 @@ def _all_electron_ratio(frames: list[Frame]) -> float:
     return float(np.median(ratios)) if ratios else 0.0
 
 
-def _large_energy_problem(frames: list[Frame]) -> str | None:
-    forces = _force_sizes(frames)
-    if forces and (large := np.percentile(forces, 75)) > 5:  # liquid molybdenum has 2.6 eV/Å
-        return f"forces of {large:.3g} eV/Å are common, which looks like kcal/mol, kJ/mol or meV"
-    if _all_electron_ratio(frames) > 2 * Hartree:
-        return "energies lie below even all-electron totals in eV, which looks like kcal/mol or kJ/mol"
+def _energy_doubt(frames: list[Frame], reactive: list[Frame], is_compressed: bool) -> UnitDoubt | None:
+    forces, all_electron_ratio = _force_sizes(frames), _all_electron_ratio(frames)
+    stiffness = bond_stiffness(_evenly_spaced([frame for frame in reactive if frame.weight_of("forces")]))
+    is_large_set = sum(frame.size for frame in reactive) >= _MANY_ATOMS
+    large_units = "which looks like kcal/mol, kJ/mol or meV"
+    if all_electron_ratio > 2 * Hartree:
+        return UnitDoubt("energy", f"energies lie below even all-electron totals in eV, {large_units}", True)
+    if stiffness and stiffness > _TOO_STIFF:
+        finding = f"the forces are far too strong for the strain on the bonds, {large_units}"
+        return UnitDoubt(
+            "energy", finding, is_large_set and (not is_compressed or stiffness > 2 * _TOO_STIFF)
+        )
+    if forces and (large := np.percentile(forces, 75)) > 5:  # Liquid molybdenum has 2.6 eV/Å.
+        return UnitDoubt("energy", f"forces of {large:.3g} eV/Å are common, {large_units}", False)
+    if stiffness and stiffness < _TOO_SOFT:
+        finding = "the forces are far too weak for the strain on the bonds, which looks like Hartree or Ry"
+        return UnitDoubt("energy", finding, is_large_set)
+    if 0.93 < all_electron_ratio < 1.15 and not (forces and np.percentile(forces, 90) > 0.25):
+        # A pseudopotential's total in eV may have that size by chance, but is rarely without strong forces.
+        return UnitDoubt("energy", "energies look like all-electron totals in Hartree", stiffness is None)
     return None
 
 
-def _small_energy_problem(frames: list[Frame], sample: list[Frame], bonds: list[np.ndarray]) -> str | None:
-    forces = _force_sizes(frames)
-    if forces and np.percentile(forces, 90) > 0.25:
-        return None
-    if 0.93 < _all_electron_ratio(frames) < 1.15:
-        return "energies look like all-electron totals in Hartree"
-    # Small forces alone may belong to nearly relaxed structures. Small forces on strained bonds do not:
-    # force / strain is 10 to 100 eV/Å in solids and molecules, and 27 to 51 times less in atomic units.
-    stiffnesses = []
-    for (first, first_bonds), (second, second_bonds) in pairwise(zip(sample, bonds, strict=True)):
-        sizes = _force_sizes([first, second])
-        if len(sizes) == 2 and _is_same_system(first.atoms, second.atoms):
-            strain = np.std(first_bonds - second_bonds)
-            if strain > 0.003 and max(sizes) > 0.001:
-                softness = 5 if np.isin(first.atoms.numbers, _SOFT_METALS).any() else 1
-                stiffnesses.append(softness * max(sizes) / strain)
-    if stiffnesses and np.median(stiffnesses) < 4:
-        return f"forces of {np.median(forces):.2g} eV/Å on strained bonds look like Hartree or Ry"
-    return None
-
-
-def _is_same_system(first: Atoms, second: Atoms) -> bool:
-    same_shape = np.allclose(first.cell.lengths(), second.cell.lengths(), rtol=0.1)
-    return same_shape and np.array_equal(first.numbers, second.numbers)
-
-
-def _stress_problem(frames: list[Frame]) -> str | None:
+def _stress_doubt(frames: list[Frame], is_compressed: bool) -> UnitDoubt | None:
     sample = _evenly_spaced([frame for frame in frames if "stress" in frame.labels], _SAMPLED_LABELS)
-    sizes = [np.abs(frame.labels["stress"]).max() for frame in sample]
-    if sizes and np.median(sizes) > 0.5:  # 80 GPa
-        return f"stresses are typically {np.median(sizes):.3g} eV/Å³, which looks like GPa or kbar"
+    size = float(np.median([np.abs(frame.labels["stress"]).max() for frame in sample] or [0]))
+    if size > 0.5:  # 80 GPa
+        finding = f"stresses are typically {size:.3g} eV/Å³, which looks like GPa or kbar"
+        return UnitDoubt("stress", finding, is_plain=not is_compressed)
     return None

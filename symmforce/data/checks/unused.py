@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from symmforce.data.electrons import declared_state, state_of
 from symmforce.data.frame import Frame
 from symmforce.data.keys import meaning_of
+from symmforce.errors import InputError
 from symmforce.labels import LABELS, label_of
-from symmforce.options import FitOptions
+from symmforce.options.training import FitOptions
 
 # Keys of results that other models are trained on. Inputs such as `initial_charges` are no labels.
 _OTHER_LABELS = re.compile(
@@ -36,20 +37,18 @@ def has_labels_of_charges(frames: Sequence[Frame]) -> bool:
     return any(label_of(meaning.form).needs_charges for meaning in map(meaning_of, keys) if meaning)
 
 
-def unseen_state_warnings(frames: Sequence[Frame]) -> Iterator[str]:
-    """For a model without charges: a message if the frames mix total charges, and one if they mix spins."""
+def refuse_mixed_states(frames: Sequence[Frame]) -> None:
+    """A model without charges gives one energy to a geometry, so it would fit their differences as noise."""
     charges = Counter(state_of(frame.atoms).rounded().charge for frame in frames)
-    if len(charges) > 1:
-        yield _mixture("total charges", charges)
-    spins = Counter(declared_state(frame.atoms).get("multiplicity") for frame in frames)
-    del spins[None]
-    if len(spins) > 1:
-        yield _mixture("spins", spins)
-
-
-def _mixture(what: str, counts: Counter) -> str:
-    listed = ", ".join(f"{value:g} in {count}" for value, count in counts.most_common(5))
-    return (
-        f"the frames have different {what} ({listed} frames), which the model cannot see: "
-        "it gives one energy to a geometry, and fits the differences as noise; --charges lets it see them"
+    spins = Counter(
+        state_of(frame.atoms).rounded().multiplicity
+        for frame in frames
+        if "multiplicity" in declared_state(frame.atoms)
     )
+    for what, counts in (("total charges", charges), ("spins", spins)):
+        if len(counts) > 1:
+            listed = ", ".join(f"{value:g} in {count}" for value, count in counts.most_common(5))
+            raise InputError(
+                f"{frames[0].file}: the frames have different {what} ({listed} frames), which only a model "
+                "with --charges can see; if the geometry alone tells them apart, --no-charges fits them too"
+            )

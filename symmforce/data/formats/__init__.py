@@ -27,11 +27,12 @@ from symmforce.data.formats.outputs.steps import Steps
 from symmforce.data.formats.outputs.vasprun import read_vasprun
 from symmforce.data.formats.recognition import format_of
 from symmforce.data.formats.runner import read_runner
+from symmforce.data.formats.xdatcar import read_xdatcar
 from symmforce.data.frame import location_of
 from symmforce.data.geometry import check_structure
 from symmforce.errors import InputError
 from symmforce.files import FilePath
-from symmforce.options import ReadOptions
+from symmforce.options.reading import ReadOptions
 
 _NO_OPTIONS = ReadOptions()
 
@@ -52,6 +53,7 @@ _FRAME_READERS: dict[str, Callable[[str, ReadOptions], Iterable[Atoms]]] = {
     "runnerdata": read_runner,
     "mtp": read_mtp,
     "lammps-dump-text": read_lammps_dump,
+    "vasp-xdatcar": read_xdatcar,
     DEEPMD: read_deepmd,
 }
 # These formats hold numbers in whatever units their writer chose. Every other one has fixed units.
@@ -96,20 +98,32 @@ def read_structures(path: FilePath, options: ReadOptions = _NO_OPTIONS) -> list[
     return [atoms for contents in files for atoms in contents.structures]
 
 
-def _read_file(path: str, file_format: str, options: ReadOptions, convert: Convert) -> Contents:
-    steps = Steps()
-    structures: Iterable[Atoms]
+def steps_in(folder: str) -> list[Steps]:
+    """What each output of a DFT code in a folder holds."""
+    return [_OUTPUTS[kind](path) for path, kind in data_in(folder, _OUTPUTS).items() if kind in _OUTPUTS]
+
+
+def stream_structures(path: str, file_format: str, options: ReadOptions) -> Iterable[Atoms]:
+    """The frames of a file, read one at a time where its format allows that."""
     if file_format in _STEP_READERS:
-        steps = _STEP_READERS[file_format](path)
-        structures = steps.frames
-    elif file_format in _FRAME_READERS:
-        structures = _FRAME_READERS[file_format](path, options)
-    else:
-        structures = read_with_ase(path, file_format)
+        return _STEP_READERS[file_format](path).frames
+    if file_format in _FRAME_READERS:
+        return _FRAME_READERS[file_format](path, options)
+    return read_with_ase(path, file_format)
+
+
+def has_fixed_units(file_format: str) -> bool:
+    return file_format not in _OPEN_UNITS
+
+
+def _read_file(path: str, file_format: str, options: ReadOptions, convert: Convert) -> Contents:
+    has_steps = file_format in _STEP_READERS
+    steps = _STEP_READERS[file_format](path) if has_steps else Steps()
+    structures = steps.frames if has_steps else stream_structures(path, file_format, options)
     converted = []
     for index, atoms in enumerate(structures):
         if index == 0:
             refuse_other_vectors(path, atoms)
         check_structure(atoms, location_of(path, index))
-        converted.append(convert(atoms, path, index, file_format not in _OPEN_UNITS))
+        converted.append(convert(atoms, path, index, has_fixed_units(file_format)))
     return Contents(path, converted, steps.left_out, steps.remarks, steps.is_cut_off)

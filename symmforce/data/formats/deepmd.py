@@ -10,7 +10,7 @@ from ase import Atoms
 from symmforce.data.formats.species import parse_species, set_species, species_of_types
 from symmforce.data.formats.text import numbered_lines, open_text, parse_real
 from symmforce.errors import InputError
-from symmforce.options import ReadOptions
+from symmforce.options.reading import ReadOptions
 
 
 def is_deepmd_system(folder: Path) -> bool:

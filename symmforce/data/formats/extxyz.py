@@ -22,15 +22,18 @@ from symmforce.data.formats.extxyz_columns import (
 )
 from symmforce.data.formats.extxyz_comment import parse_comment_line
 from symmforce.data.formats.species import NUMBERS, set_species
-from symmforce.data.formats.text import NumberedLine, excerpt, numbered_lines, open_text, parse_reals
+from symmforce.data.formats.text import (
+    CutOffError,
+    NumberedLine,
+    excerpt,
+    numbered_lines,
+    open_text,
+    parse_reals,
+)
 from symmforce.errors import InputError
 from symmforce.limits import MAX_ATOMS
 
 _LINES_AT_ONCE = 8192  # bounds the text held in memory, however large a frame is or claims to be
-
-
-class CutOffError(InputError):
-    """The file ends inside a frame."""
 
 
 def read_extxyz(path: str) -> Iterator[Atoms]:

@@ -8,7 +8,7 @@ from ase import Atoms
 from symmforce.data.formats.species import set_species, species_of_types
 from symmforce.data.formats.text import excerpt, numbered_lines, open_text, parse_real
 from symmforce.errors import InputError
-from symmforce.options import ReadOptions
+from symmforce.options.reading import ReadOptions
 
 # The first version of MLIP wrote Stress for what is now PlusStress. Either is the virial, in eV.
 _KEYWORDS = {name: name for name in ("size", "supercell", "atomdata", "energy")}

@@ -25,6 +25,7 @@ _SIGNATURES = {
     "vasp-ml-ab": r"^[ \t]*The[ \t]+number[ \t]+of[ \t]+configurations\s",
     "mtp": r"^[ \t]*BEGIN_CFG",
     "lammps-dump-text": r"^ITEM: TIMESTEP",
+    "vasp-xdatcar": r"^[ \t]*Direct[ \t]+configuration=",
 }
 # ASE would take some of these for another format, because of their names.
 _NOT_READ = {

@@ -16,7 +16,7 @@ from symmforce.data.formats.species import parse_species, set_species
 from symmforce.data.formats.text import excerpt, numbered_lines, open_text, parse_real
 from symmforce.errors import InputError
 from symmforce.limits import MAX_ATOMS
-from symmforce.options import ReadOptions
+from symmforce.options.reading import ReadOptions
 
 # What follows `atom x y z element`, unless the `begin` line names the columns as RuNNer 2 does.
 _CLASSIC_COLUMNS = {"charge": 1, "atom_energy": 1, "forces": 3}

@@ -15,6 +15,7 @@ _ISOTOPES = {"D": 2.01410178, "T": 3.01604928}  # masses in u
 _SYMBOLS = [*chemical_symbols, *_ISOTOPES]
 NUMBERS = np.array([*range(len(chemical_symbols)), *[1] * len(_ISOTOPES)])
 _MASSES = np.array([*atomic_masses, *_ISOTOPES.values()])
+_MASS_TOLERANCE = 0.06  # u
 _SPECIES = {symbol.lower(): index for index, symbol in enumerate(_SYMBOLS) if index > 0}
 
 
@@ -58,3 +59,24 @@ def species_of_types(types: np.ndarray, elements: str | Sequence[str] | None, lo
     if types.max(initial=0) >= len(species):
         raise InputError(f"{location}: has {types.max() + 1} types, but --elements names {len(species)}")
     return species[types]
+
+
+def species_of_masses(masses: np.ndarray, location: str) -> np.ndarray:
+    """The species with these masses in u. A mass that is not plainly one element's is refused."""
+    distinct, kind = np.unique(masses, return_inverse=True)
+    gaps = abs(distinct[:, None] - _MASSES)
+    gaps[:, 0] = np.inf
+    nearest, second = np.sort(gaps)[:, :2].T
+    if len(unclear := distinct[(nearest > _MASS_TOLERANCE) | (second < 2 * nearest)]):
+        raise InputError(
+            f"{location}: names no elements, and the mass {unclear[0]:g} is not that of one element; "
+            "give them in the order of the types, as in --elements Si,O"
+        )
+    return gaps.argmin(1)[kind]
+
+
+def set_masses(atoms: Atoms, masses: np.ndarray) -> None:
+    """Keep a file's masses, unless they are only the elements' own, rounded."""
+    atoms.arrays.pop("masses", None)
+    if not np.allclose(masses, atoms.get_masses(), rtol=5e-4, atol=0):
+        atoms.arrays["masses"] = np.array(masses, float)

@@ -18,6 +18,10 @@ NumberedLine = tuple[int, str]  # counted from 1
 _PYTHON_SPELLING = str.maketrans("dD−", "ee-")
 
 
+class CutOffError(InputError):
+    """The file ends inside a frame."""
+
+
 @contextmanager
 def open_text(path: str) -> Iterator[TextIOWrapper]:
     """Open a plain or compressed file. Any failure to read it becomes an InputError."""

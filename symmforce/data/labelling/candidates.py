@@ -15,7 +15,7 @@ from symmforce.data.keys import Certainty, meaning_of
 from symmforce.data.units import Conversion
 from symmforce.errors import InputError
 from symmforce.labels import ENERGY, STRESS, Label, all_forms, label_of
-from symmforce.options import DataOptions
+from symmforce.options.reading import DataOptions
 
 NO_KEY = "none"  # As the value of --stress-key and its like, this leaves the label out.
 

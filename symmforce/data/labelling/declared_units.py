@@ -10,7 +10,7 @@ from symmforce.data.formats.text import excerpt
 from symmforce.data.keys import Certainty, meaning_of
 from symmforce.data.labelling.candidates import as_numbers
 from symmforce.data.units import Conversion, conversion, find_unit
-from symmforce.options import ReadOptions
+from symmforce.options.reading import ReadOptions
 
 _DECLARATION = re.compile(r"(?:(.+?)[-_ ]?)?units?|units?[-_ ](.+)", re.IGNORECASE)
 _LENGTHS = {"length", "lengths", "distance", "pos", "position", "positions", "coords", "coordinates"}

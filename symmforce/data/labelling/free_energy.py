@@ -1,51 +1,34 @@
-"""Whether the energy that is fitted matches the forces, which are the derivative of the free energy."""
+"""The free energy of a calculation with smearing, whose gradient the forces are."""
 
-from collections.abc import Iterator
-
-import numpy as np
+from dataclasses import replace
 
 from symmforce.data.frame import Frame
 from symmforce.data.keys import meaning_of
 from symmforce.data.labelling.candidates import as_numbers
-from symmforce.data.units import Conversion
 
-_MATTERS = 1e-3  # eV/atom, about the error of a good fit
+MAX_SMEARING = 1.0  # eV/atom. A larger gap between the two energies is another zero, and no smearing.
 
 
-class Smearing:
-    """Collects the difference between the two energies in the frames that have both, and forces."""
+def smearing_of(frame: Frame) -> tuple[str, float] | None:
+    """The key of the free energy that a frame has beside its energy, and by how many eV that is higher.
 
-    def __init__(self) -> None:
-        self.frames: list[Frame] = []
-        self.differences: list[float] = []  # eV/atom
-        self.key = ""
+    The free energy of a molecule without forces is that of its thermochemistry, so it does not count.
+    """
+    if frame.energy is None or (frame.forces is None and not frame.atoms.pbc.any()):
+        return None
+    for key, value in frame.atoms.info.items():
+        meaning = meaning_of(str(key))
+        number = as_numbers(value) if meaning and meaning.is_free_energy else None
+        if number is not None and number.size == 1:
+            gap = number.item() * frame.units.factor(key, "energy") - frame.energy
+            return (key, gap) if 0 < abs(gap) < MAX_SMEARING * len(frame.atoms) else None
+    return None
 
-    def add(self, frame: Frame, units: Conversion) -> None:
-        if frame.energy is None or frame.forces is None:
-            return
-        for key, value in frame.atoms.info.items():
-            meaning = meaning_of(str(key))
-            number = as_numbers(value) if meaning and meaning.is_free_energy else None
-            if number is not None and number.size == 1 and np.isfinite(number).all():
-                free_energy = number.item() * units.factor(key, "energy")
-                self.frames.append(frame)
-                self.differences.append((free_energy - frame.energy) / len(frame.atoms))
-                self.key = key
-                return
 
-    def warnings(self) -> Iterator[str]:
-        if not self.frames:
-            return
-        # A fit absorbs a constant for each element, so only what remains of the difference matters.
-        highest = max(frame.atoms.numbers.max() for frame in self.frames)
-        counts = np.array([np.bincount(frame.atoms.numbers, minlength=highest + 1) for frame in self.frames])
-        shares = counts / counts.sum(axis=1, keepdims=True)
-        constants = np.linalg.lstsq(shares, self.differences, rcond=None)[0]
-        spread = np.sqrt(np.mean(np.square(self.differences - shares @ constants)))
-        if spread > _MATTERS:
-            files = list(dict.fromkeys(frame.file for frame in self.frames))
-            where = files[0] if len(files) == 1 else f"{files[0]} and {len(files) - 1} more"
-            yield (
-                f"{where}: the gap between the energy and the free energy varies by {1000 * spread:.1f} "
-                f"meV/atom, and the forces belong to the free energy; fit that with --energy-key {self.key}"
-            )
+def with_free_energy(frame: Frame, smearing: tuple[str, float] | None) -> Frame:
+    """The frame with its free energy as its label, given its `smearing_of`."""
+    if smearing is None or frame.energy is None:
+        return frame
+    key, gap = smearing
+    labels = frame.labels | {"energy": frame.labels["energy"] + gap}
+    return replace(frame, labels=labels, keys=frame.keys | {"energy": key})

@@ -22,15 +22,15 @@ from symmforce.data.labelling.candidates import (
     key_flag,
     named_keys,
 )
-from symmforce.data.labelling.declared_units import scale_lengths, take_declarations
-from symmforce.data.labelling.free_energy import Smearing
+from symmforce.data.labelling.declared_units import Declarations, scale_lengths, take_declarations
+from symmforce.data.labelling.free_energy import smearing_of, with_free_energy
 from symmforce.data.labelling.placeholders import drop_zero_placeholders
 from symmforce.data.labelling.unit_advice import doubts_about
 from symmforce.data.labelling.weights import find_weights
 from symmforce.data.units import Conversion, conversion
 from symmforce.errors import InputError
 from symmforce.labels import BORN_CHARGES, LABELS, Label, label_of
-from symmforce.options import DataOptions
+from symmforce.options.reading import DataOptions
 
 _ATOMIC_NUMBERS = frozenset(range(1, len(chemical_symbols)))
 _ASE_NAMES = {BORN_CHARGES.name: "born_effective_charges"}
@@ -45,6 +45,8 @@ class StoredLabels(SinglePointCalculator):
     def __init__(self, frame: Frame, options: DataOptions) -> None:
         results = {_ASE_NAMES.get(name, name): value for name, value in frame.labels.items()}
         super().__init__(frame.atoms, **(results | {"energy": frame.energy}))
+        self.smearing = smearing_of(frame) if options.fits_free_energy else None
+        self.assumed_units = frame.assumed_units
         self.file = frame.file
         self.index = frame.index
         self.keys = frame.keys
@@ -75,9 +77,7 @@ class Labeller:
         self.cp2k_files: dict[str, None] = {}
         self.placeholders: Counter[tuple[str, str]] = Counter()  # frames, by file and labels
         self.doubts: dict[str, None] = {}
-        self.smearing = Smearing()
-        self.new_frames: list[Frame] = []  # those whose units are yet to be checked
-        self.declared: dict[str, set[str]] = {}  # the quantities whose units each file declares
+        self.new_frames: list[Frame] = []  # those that `read` has not warned of already
 
     def from_memory(self, original: Atoms, index: int) -> Frame:
         """The frame of a user's Atoms, which are left as they are."""
@@ -108,12 +108,17 @@ class Labeller:
             self.doubts[f"{file}: {doubt}"] = None
         forms = {label: candidate.form for label, candidate in findings.chosen.items()}
         frame = _frame(atoms, findings, forms, file, index, units)
-        if "energy" not in self.named:
-            self.smearing.add(frame, units)
+        if self.options.fits_free_energy:
+            frame = with_free_energy(frame, smearing_of(frame))
         if not has_fixed_units:
-            self.new_frames.append(frame)
-            self.declared.setdefault(file, set()).update(declared.factors)
+            frame = replace(frame, assumed_units=self._assumed_units(declared))
+        self.new_frames.append(frame)
         return frame
+
+    def _assumed_units(self, declared: Declarations) -> tuple[str, ...]:
+        """The quantities whose units neither the frame nor an option gives."""
+        known = {"energy" if quantity == "forces" else quantity for quantity in declared.factors}
+        return tuple(quantity for quantity in self.options.unnamed_units() if quantity not in known)
 
     def _restore(self, atoms: Atoms, stored: StoredLabels, location: str) -> Frame:
         """A frame from `read`, with whatever labels and weights the user has set since."""
@@ -142,7 +147,12 @@ class Labeller:
         others = [label for label in self.labels if label not in settled]
         findings.add(find_labels(atoms, field_names(atoms), others, self.named, units, location))
         frame = _frame(atoms, findings, stored.forms(), stored.file, stored.index, units)
-        return replace(frame, keys={label: stored.keys.get(label, key) for label, key in frame.keys.items()})
+        frame = replace(
+            frame,
+            keys={label: stored.keys.get(label, key) for label, key in frame.keys.items()},
+            assumed_units=tuple(set(stored.assumed_units).intersection(self.options.unnamed_units())),
+        )
+        return with_free_energy(frame, stored.smearing) if self.options.fits_free_energy else frame
 
     def check_named_keys(self, files: list[str]) -> None:
         """Refuse a key that an option names and no frame has."""
@@ -158,7 +168,6 @@ class Labeller:
     def warnings(self) -> Iterator[str]:
         """Messages about fields that look like a label but gave none, and about labels that are in doubt."""
         yield from self.doubts
-        yield from self.smearing.warnings()
         for (file, labels), count in self.placeholders.items():
             yield (
                 f"{file}: {labels} of exactly 0 in {count} of its frames, whose bonds do not balance, "

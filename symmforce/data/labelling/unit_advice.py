@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from symmforce.data.labelling.candidates import Findings
 from symmforce.data.labelling.declared_units import Declarations
 from symmforce.data.units import Conversion, conversion
-from symmforce.options import ReadOptions
+from symmforce.options.reading import ReadOptions
 
 
 def doubts_about(

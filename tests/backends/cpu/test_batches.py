@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from symmforce.backends.cpu.batches import FusedModel
 from symmforce.backends.cpu.compiler import kernel
 from symmforce.model.architecture import PRESETS, Architecture, choose_architecture
-from symmforce.options import ModelOptions
+from symmforce.options.training import ModelOptions
 
 
 def results_and_gradients(model, batch, backend):

@@ -24,7 +24,7 @@ from symmforce.backends.cpu.engine import CpuEngine
 from symmforce.backends.verlet import SKIN
 from symmforce.compute import Compute
 from symmforce.model.architecture import PRESETS, choose_architecture
-from symmforce.options import ModelOptions
+from symmforce.options.training import ModelOptions
 
 
 def engine_of(model, dtype="float64", threads=1):

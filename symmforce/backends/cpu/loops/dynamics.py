@@ -14,6 +14,7 @@ from symmforce.backends.cpu.loops.integrator import (
     drift,
     kick,
     moves_are_small,
+    record,
 )
 from symmforce.backends.cpu.loops.intrinsics import atomic_load, atomic_store, yield_core
 from symmforce.backends.cpu.loops.tiles import (
@@ -91,6 +92,7 @@ def run(
                 of_charges = shared.charges.strain_gradient[component]
                 motion.strain_gradient[component] = totals.strain_gradients[0, component] + of_charges
             kick(motion, totals.forces)
+            record(motion, cell)
             progress[AWAITS_FORCES] = 0
         if progress[STEP] >= motion.last_step or not moves_are_small(motion, totals.forces):
             break

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from symmforce.backends.cpu.loops.compiling import subroutine
-from symmforce.backends.integrator import FIRST_CELL_NORMAL, MAX_MOVE, Bath, Motion, splitmix
+from symmforce.backends.integrator import FIRST_CELL_NORMAL, MAX_MOVE, Bath, Motion, Tape, splitmix
 from symmforce.model.strain import VOIGT_INDEX
 
 # The entries of `Integration.progress`.
@@ -30,6 +30,7 @@ class Integration(NamedTuple):
     last_step: int
     timestep: float
     bath: Bath
+    tape: Tape
     noise: np.ndarray  # (atoms, 3) room for what the thermostat adds to the velocities
     matrices: np.ndarray  # (3, 3, 3) room for the barostat
 
@@ -49,19 +50,36 @@ class Integration(NamedTuple):
             bath=Bath(
                 fixes_center=bool(bath.fixes_center),
                 rescales=bool(bath.rescales),
+                mixing_interval=int(bath.mixing_interval),
                 modes=np.array(bath.modes, float, order="C"),
                 seed=bath.seed,
                 **numbers,
             ),
+            tape=motion.tape,
             noise=np.zeros(motion.velocities.shape),
             matrices=np.zeros((3, 3, 3)),
         )
+
+    def needs_stress(self) -> bool:
+        """Whether the barostat or the tape reads that of the present step."""
+        interval = self.tape.interval
+        return len(self.bath.modes) > 0 or (interval > 0 and self.progress[STEP] % interval == 0)
 
     @classmethod
     def at_rest(cls) -> "Integration":
         nothing, progress = np.zeros((0, 3)), np.zeros(3, np.int64)
         return cls(
-            nothing, nothing, nothing, np.zeros(6), progress, 0, 0.0, Bath(), nothing, np.zeros((3, 3, 3))
+            nothing,
+            nothing,
+            nothing,
+            np.zeros(6),
+            progress,
+            0,
+            0.0,
+            Bath(),
+            Tape.blank(),
+            nothing,
+            np.zeros((3, 3, 3)),
         )
 
 
@@ -98,7 +116,8 @@ def drift(motion: Integration, positions: np.ndarray, cell: np.ndarray) -> None:
     strain, deformation = motion.matrices[0], motion.matrices[1]
     if len(bath.modes):
         _write_strain(strain, motion, abs(_determinant(cell)), thermal_energy)
-    kept, added = _rescaling(motion) if bath.rescales else (bath.damping, 1.0)
+    mixes = bath.mixing_interval > 0 and motion.progress[STEP] % bath.mixing_interval == 0
+    kept, added = _rescaling(motion) if bath.rescales and not mixes else (bath.damping, 1.0)
     for i in range(len(velocities)):
         for axis in range(3):
             after = kept * velocities[i, axis] + added * motion.noise[i, axis]
@@ -110,6 +129,25 @@ def drift(motion: Integration, positions: np.ndarray, cell: np.ndarray) -> None:
         _multiply(cell, deformation)
         _write_exponential(deformation, strain, -1.0, True)
         _multiply(velocities, deformation)
+
+
+@subroutine
+def record(motion: Integration, cell: np.ndarray) -> None:
+    """`Motion.record`."""
+    tape, step, velocities = motion.tape, motion.progress[STEP], motion.velocities
+    if tape.interval == 0 or step % tape.interval:
+        return
+    row, volume = tape.filled[0], abs(_determinant(cell)) or 1.0
+    tape.filled[0] += 1
+    tape.steps[row] = step
+    for a in range(3):
+        for b in range(a + 1):
+            total = motion.strain_gradient[VOIGT_INDEX[a, b]]
+            for i in range(len(velocities)):
+                total -= motion.masses[i, 0] * velocities[i, a] * velocities[i, b]
+            tape.stresses[row, VOIGT_INDEX[a, b]] = total / volume
+        for k in range(len(tape.atoms)):
+            tape.velocities[row, k, a] = velocities[tape.atoms[k], a]
 
 
 @subroutine
@@ -151,7 +189,7 @@ def _write_strain(strain: np.ndarray, motion: Integration, volume: float, therma
     bath, step, excess = motion.bath, motion.progress[STEP], motion.matrices[2]
     for a in range(3):
         for b in range(a + 1):
-            virial = (a == b) * thermal_energy / 2 - motion.strain_gradient[VOIGT_INDEX[a, b]]
+            virial = (a == b) * thermal_energy / 4 - motion.strain_gradient[VOIGT_INDEX[a, b]]
             for i in range(len(motion.velocities)):
                 virial += motion.masses[i, 0] * motion.velocities[i, a] * motion.velocities[i, b]
             excess[a, b] = excess[b, a] = virial / volume - bath.pressure * (a == b)

@@ -46,7 +46,7 @@ class Cp2k(Scanner):
         self.job.cell = self._cell_from_log()
         if structure is not None:
             self.job.numbers = structure.numbers.tolist()
-            self.job.cell = self.trajectory.cells.get(structure.info.get("i", -1), self.job.cell)
+            self.job.cell = structure.cell.array if structure.cell.any() else self.job.cell
             step.positions = structure.positions
         if step.forces is None:
             step.forces = self.trajectory.forces_at(self.hartrees)

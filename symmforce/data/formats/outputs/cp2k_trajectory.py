@@ -27,7 +27,6 @@ class Trajectory:
 
         self.structures = _by_energy(files("*-pos-*.xyz*"))
         self.forces = _by_energy(files("*-frc-*.xyz*"))
-        self.cells = {step: cell for path in files("-[0-9].cell") for step, cell in _cells(path).items()}
 
     def take_structure(self, energy: float) -> Atoms | None:
         """The frame with this energy. It is given once, although an optimiser may compute it again."""
@@ -36,6 +35,14 @@ class Trajectory:
     def forces_at(self, energy: float) -> np.ndarray | None:
         frame = self.forces.get(_key(energy))
         return None if frame is None else frame.positions * (Hartree / Bohr)
+
+
+def in_our_terms(atoms: Atoms) -> Atoms:
+    """The same object. If CP2K wrote its comment line, it gains `time_fs`."""
+    for step, time, energy in (("i", "time", "E"), ("Step", "Time", "Energy")):
+        if {step, energy} <= atoms.info.keys():
+            atoms.info |= {"time_fs": atoms.info[time]} if time in atoms.info else {}
+    return atoms
 
 
 def refuse_other_vectors(path: str, first: Atoms) -> None:
@@ -56,11 +63,26 @@ def _key(energy: float) -> str:
 
 
 def _by_energy(paths: list[str]) -> dict[str, Atoms]:
-    frames = (atoms for path in paths for atoms in read_extxyz(path))
-    return {_key(atoms.info["E"]): atoms for atoms in frames if isinstance(atoms.info.get("E"), float)}
+    """Each frame has the cell of its step, if that is in the file of cells that belongs to its own."""
+    found = {}
+    for path in paths:
+        cells = cells_beside(path)
+        for atoms in read_extxyz(path):
+            if (cell := cells.get(atoms.info.get("i", -1))) is not None:
+                atoms.cell = cell
+            if isinstance(energy := atoms.info.get("E", atoms.info.get("Energy")), float):
+                found[_key(energy)] = atoms
+    return found
 
 
-def _cells(path: str) -> dict[int, np.ndarray]:
+def cells_beside(positions: str) -> dict[int, np.ndarray]:
+    """Those of PROJECT-1.cell, for the file PROJECT-pos-1.xyz."""
+    name = re.fullmatch(r"(.*)-pos-(\d+)\.xyz.*", Path(positions).name)
+    path = name and Path(positions).with_name(f"{name[1]}-{name[2]}.cell")
+    return read_cells(str(path)) if path and path.is_file() else {}
+
+
+def read_cells(path: str) -> dict[int, np.ndarray]:
     """The cell of each step. A row holds the step, the time, the three vectors and the volume."""
     cells = {}
     with open_text(path) as stream:

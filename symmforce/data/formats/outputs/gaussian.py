@@ -7,8 +7,9 @@ import numpy as np
 from ase.units import Bohr, Debye, Hartree
 
 from symmforce.data.formats.outputs.scanner import Scanner, integers, on, reals, table
-from symmforce.data.formats.outputs.steps import EXCITED, GHOST_ATOMS, UNCONVERGED
+from symmforce.data.formats.outputs.steps import GHOST_ATOMS, UNCONVERGED
 
+EXCITED_GRADIENT = "whose energy and forces are an excited state's"
 OTHER_AXES = (
     "with forces in other axes than the positions (run Gaussian with NoSymm or Geom=PrintInputOrient)"
 )
@@ -57,7 +58,7 @@ class Gaussian(Scanner):
         step = self.step
         if step.forces is not None and self.excited_energy is not None:
             step.energy = self.excited_energy
-            step.remark = EXCITED
+            step.remark = EXCITED_GRADIENT
             self.has_scf_density = False
         if not self.has_scf_density:
             step.dipole = None

@@ -50,7 +50,7 @@ class Orca(Scanner):
     @on(r"DE\(CIS\) =|(?:[\w-]*EOM-CCSD|ADC\(2\)) RESULTS|ROCIS-EXCITATION SPECTRA")
     def _excited_states(self, line: str) -> None:
         """ORCA adds the first excitation to its final energy, even if only a spectrum was asked for."""
-        self.step.remark = EXCITED
+        self.step.fault = EXCITED
 
     @on("FINAL SINGLE POINT ENERGY")
     def _energy(self, line: str) -> None:

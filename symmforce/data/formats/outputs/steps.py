@@ -16,11 +16,11 @@ NO_POSITIONS = "without positions"
 NO_CELL = "without a cell"
 NO_ENERGY = "without an energy"
 GHOST_ATOMS = "with ghost atoms or point charges"
+EXCITED = "with excited states"
 UNEVEN = "with tables that differ in their number of atoms"
 
 # What the user should know of a step that is kept. Each follows a count too.
 CONSTRAINED = "without forces, since those on fixed atoms are set to zero"
-EXCITED = "whose energy may be an excited state's"
 
 
 @dataclass

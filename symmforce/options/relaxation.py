@@ -1,0 +1,29 @@
+"""The options of `relax` and `properties`."""
+
+from dataclasses import dataclass
+
+from symmforce.options.declaring import CellFreedom, option
+
+
+@dataclass(frozen=True)
+class RelaxOptions:
+    """A search for the nearest minimum."""
+
+    fmax: float = option(0.01, "In eV/Å: the largest force, and virial per atom in eV, to end at.", 1e-9, 1e3)
+    cell: CellFreedom | None = option(None, "What of the cell relaxes too. Default: full under --pressure.")
+    pressure: float | None = option(None, "In GPa.", -1e3, 1e4)
+    steps: int = option(500, "Force calls after which a frame is given up.", 0, 1e9)
+
+    @property
+    def freedom(self) -> CellFreedom | None:
+        """`cell`, or its default."""
+        return self.cell or (None if self.pressure is None else "full")
+
+
+@dataclass(frozen=True)
+class CrystalOptions:
+    """How a crystal's properties are found."""
+
+    symprec: float = option(0.01, "In Å: how far atoms may lie from their symmetric places.", 1e-8, 1)
+    supercell: float = option(14.0, "In Å: the least width of supercells and slabs.", 3, 100)
+    max_temperature: float = option(1000.0, "In K: of the heat capacity and the thermal expansion.", 300, 1e4)

@@ -1,0 +1,1 @@
+"""Labels from any ASE calculator. Nothing here imports torch, since each call may start a process."""

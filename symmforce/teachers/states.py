@@ -1,0 +1,97 @@
+"""The total charge and the spin that a calculator computes, which its label must be filed with.
+
+Calculators take them from their own arguments, from `atoms.info`, or from the sums of the initial charges and
+moments. So a structure is posed in the last two ways at once, and the first is checked against it.
+"""
+
+from collections.abc import Iterator, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.data.electrons import CHARGE_KEYS, SPIN_KEYS, State, declared_state
+from symmforce.errors import InputError
+
+ARGUMENTS = {
+    "charge": "charge",
+    "tot_charge": "charge",
+    "mult": "multiplicity",
+    "multiplicity": "multiplicity",
+}
+WHOLE = 0.02  # A sum of initial charges or moments this near a whole number states one.
+
+
+def own_state(calculator: Any) -> dict[str, float]:
+    """Those fields of `State` that the calculator's arguments set."""
+
+    def flattened(arguments: Mapping) -> Iterator[tuple[str, Any]]:
+        for name, value in arguments.items():
+            yield from flattened(value) if isinstance(value, Mapping) else [(str(name).lower(), value)]
+
+    arguments = getattr(calculator, "parameters", None)
+    pairs = flattened(arguments) if isinstance(arguments, Mapping) else ()
+    return {
+        ARGUMENTS[name]: float(value)
+        for name, value in pairs
+        if name in ARGUMENTS and isinstance(value, Real)
+    }
+
+
+def implied_state(atoms: Atoms) -> dict[str, float]:
+    """What the initial charges and moments add up to. A crystal's moments are only a guess to start from."""
+    implied = {}
+    charge, unpaired = atoms.get_initial_charges().sum(), abs(atoms.get_initial_magnetic_moments().sum())
+    if round(charge) and abs(charge - round(charge)) < WHOLE:
+        implied["charge"] = float(round(charge))
+    if round(unpaired) and abs(unpaired - round(unpaired)) < WHOLE and not atoms.pbc.any() and len(atoms) > 1:
+        implied["multiplicity"] = 1.0 + round(unpaired)
+    return implied
+
+
+def agreed_state(atoms: Atoms, own: Mapping[str, float], location: str) -> dict[str, float]:
+    """The state that the teacher's `own` arguments and the structure agree on, or a refusal."""
+    declared = declared_state(atoms)
+    for name, value in declared.items():
+        if not np.isfinite(value):
+            raise InputError(f"{location}: its {name} must be one finite number")
+        if own.get(name, value) != value:
+            advice = "make the two agree"
+            raise InputError(
+                f"{location}: has the {name} {value:g}, but the calculator is set to {own[name]:g}; {advice}"
+            )
+    state = implied_state(atoms) | dict(own) | declared
+    return {
+        name: value for name, value in state.items() if name in declared or value != getattr(State(), name)
+    }
+
+
+def in_state(atoms: Atoms, state: Mapping[str, float]) -> Atoms:
+    """A copy that declares this state and no other."""
+    copy = atoms.copy()
+    copy.info = {
+        key: value for key, value in atoms.info.items() if str(key).lower() not in CHARGE_KEYS + SPIN_KEYS
+    }
+    copy.info |= {name: int(value) if value == int(value) else value for name, value in state.items()}
+    return copy
+
+
+def posed(atoms: Atoms) -> Atoms:
+    """A copy that shows its declared state in every way that a calculator may read."""
+    copy, state = atoms.copy(), declared_state(atoms)
+    if "charge" in state:
+        charges = copy.get_initial_charges()
+        if excess := state["charge"] - charges.sum():
+            charges[copy.numbers.argmax()] += excess
+            copy.set_initial_charges(charges)
+        copy.info["total_charge"] = copy.info["charge"] = copy.info.get("charge", state["charge"])
+    if "multiplicity" in state:
+        moments = copy.get_initial_magnetic_moments()
+        if moments.ndim == 1 and abs(abs(moments.sum()) + 1 - state["multiplicity"]) > WHOLE:
+            moments[copy.numbers.argmax()] += state["multiplicity"] - 1 - moments.sum()
+            copy.set_initial_magnetic_moments(moments)
+        copy.info |= dict.fromkeys(
+            ("multiplicity", "spin", "spin_multiplicity"), round(state["multiplicity"])
+        )
+    return copy

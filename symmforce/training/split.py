@@ -1,0 +1,129 @@
+"""Which frames are held out, so that their errors are those of new data.
+
+Each frame gets a rank from 0 to 1, and any range of ranks is a fair set to hold out. The frames of a
+trajectory are near copies of their neighbours in time, so their ranks run along it, and a range is a block.
+Other frames are spread over the ranks by the size of their forces, so that a range has mild and wild ones.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from ase import Atoms
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import reverse_cuthill_mckee
+from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
+
+from symmforce.data.frame import Frame
+from symmforce.options.training import FitOptions
+
+MIN_TRAINING_FRAMES = 2  # of each element, which are never held out for validation
+FOLDS = 4
+ENOUGH_TESTS = 10  # With fewer independent frames or blocks held out, the fit is cross-validated.
+BLOCK_FRAMES = 200  # of a trajectory, that count as one independent test
+
+# Frames form a trajectory if the nearest one lies within so many Å for each atom, and within a share of the
+# distance to the eighth nearest. That share is 1/4 for smooth motion, and near 1 for unrelated frames.
+NEAR_COPY, NEAR_SHARE, NEIGHBORS = 0.25, 0.6, 8
+FOLLOWED_ATOMS, PROBED_FRAMES = 16, 40
+GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples fill the range from 0 to 1 most evenly.
+
+
+class Split(NamedTuple):
+    training: list[Frame]
+    validation: list[Frame]
+
+
+def split(frames: list[Frame], options: FitOptions, cutoff: float) -> tuple[Split, list[Split]]:
+    """The split of the fit, and the folds to cross-validate on if its validation frames tell too little."""
+    rng = np.random.default_rng(options.seed)
+    count = round(options.valid_fraction * len(frames))
+    if not options.valid_fraction:
+        return Split(frames, []), []
+    if not options.valid_blocks:
+        return _held_out(frames, rng.permutation(len(frames)), count, MIN_TRAINING_FRAMES, cutoff), []
+    ranks, is_in_trajectory = _ranks(frames, rng)
+    order = np.argsort(ranks)
+    main = _held_out(frames, order, count, MIN_TRAINING_FRAMES, cutoff)
+    # The blocks weigh in the error as their frames do, however many other frames there are.
+    share = is_in_trajectory.mean()
+    tests = count / (1 - share + share**2 * BLOCK_FRAMES)
+    if tests >= ENOUGH_TESTS:
+        return main, []
+    folds = [_held_out(frames, part, len(part), 1, cutoff) for part in np.array_split(order, FOLDS)]
+    return main, [fold for fold in folds if fold.validation]
+
+
+def _held_out(frames: list[Frame], order: np.ndarray, count: int, kept: int, cutoff: float) -> Split:
+    """Hold out the first `count` frames in `order`, but no isolated atom, and `kept` of each element."""
+    remaining = np.bincount([number for frame in frames for number in frame.composition])
+    held_out: set[int] = set()
+    for index in order.tolist():
+        if len(held_out) >= count:
+            break
+        numbers = list(frames[index].composition)
+        if (remaining[numbers] > kept).all() and not _is_isolated(frames[index], cutoff):
+            remaining[numbers] -= 1
+            held_out.add(index)
+    training = [frame for index, frame in enumerate(frames) if index not in held_out]
+    return Split(training, [frames[index] for index in sorted(held_out)])
+
+
+def _is_isolated(frame: Frame, cutoff: float) -> bool:
+    """Whether a frame is one atom that sees no image of itself."""
+    if frame.size > 1:
+        return False
+    atoms = frame.atoms
+    return not atoms.pbc.any() or bool(
+        (atoms.cell.minkowski_reduce()[0].lengths()[atoms.pbc] >= cutoff).all()
+    )
+
+
+def _ranks(frames: Sequence[Frame], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Each frame's rank, and whether it belongs to a trajectory."""
+    systems: dict[tuple, dict[int, np.ndarray]] = defaultdict(dict)
+    force_sizes = np.zeros(len(frames))
+    for index, frame in enumerate(frames):
+        atoms = frame.atoms
+        systems[atoms.numbers.tobytes(), atoms.pbc.tobytes()][index] = _place(atoms)
+        force_sizes[index] = np.mean(np.square(frame.labels.get("forces", 0)))
+    ranks = np.full(len(frames), np.nan)
+    for places in systems.values():
+        if (order := _order_in_time(np.array(list(places.values())))) is not None:
+            ranks[np.array(list(places))[order]] = np.arange(len(order)) / len(order) + rng.random()
+    is_in_trajectory = np.isfinite(ranks)
+    others = np.flatnonzero(~is_in_trajectory)
+    by_force = others[np.argsort(force_sizes[others], kind="stable")]
+    ranks[by_force] = GOLDEN_RATIO * np.arange(len(others)) + rng.random()
+    return ranks % 1, is_in_trajectory
+
+
+def _place(atoms: Atoms) -> np.ndarray:
+    """A point whose distance from another frame's is the RMS move of a few atoms, wrapped or not."""
+    positions = atoms.positions[:: max(1, len(atoms) // FOLLOWED_ATOMS)]
+    cell = atoms.cell.complete()
+    fractions, lengths = cell.scaled_positions(positions), cell.lengths()
+    circles = lengths / (2 * np.pi) * np.exp(2j * np.pi * fractions)
+    points = np.where(atoms.pbc, circles, lengths * fractions)
+    return np.concatenate([points.real, points.imag]).ravel() / len(positions) ** 0.5
+
+
+def _order_in_time(places: np.ndarray) -> np.ndarray | None:
+    """The order of the frames along their trajectories, even if shuffled, or None if they form none."""
+    count, size = places.shape
+    if count <= NEIGHBORS or size <= 2 * 6:  # A dimer's curve is a scan, whose every part is needed.
+        return None
+    probes = places[:: max(1, count // PROBED_FRAMES)]
+    # A frame that is there twice, or only strained, is no step along a trajectory.
+    distances = cdist(probes, places)
+    distances[distances < 1e-6] = np.inf
+    nearest, eighth = np.median(np.sort(distances)[:, [0, NEIGHBORS - 1]], 0)
+    if not nearest < min(NEAR_COPY, NEAR_SHARE * eighth):
+        return None
+    _, neighbors = KDTree(places).query(places, 4)
+    links = coo_array(
+        (np.ones(neighbors.size), (np.arange(count).repeat(4), neighbors.ravel())), (count, count)
+    )
+    return reverse_cuthill_mckee(links.tocsr())

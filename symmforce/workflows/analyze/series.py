@@ -1,0 +1,102 @@
+"""The statistics of time series: where they settle, their means, their spectra and their integrals."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy import fft, signal
+
+from symmforce.workflows.analyze.results import TOO_SHORT, Curve, Estimate, Transport
+
+BLOCKS = 8  # stretches of a run, whose scatter gives an error bar
+LEAST_SAMPLES = 10  # independent ones, for an error bar that means something
+# A series is too sparse if the top tenth of its spectrum has over this share of the mean power. For an
+# exponential decay, that is where neighbouring samples correlate by a half.
+ALIASED = 1 / 3
+
+
+def over_blocks(blocks: np.ndarray) -> tuple[Any, Any]:
+    """The mean along the first axis and its standard error, which is NaN for a single block."""
+    error = blocks.std(0, ddof=1) / math.sqrt(len(blocks)) if len(blocks) > 1 else np.nan * blocks[0]
+    return blocks.mean(0), error
+
+
+def settling_index(values: np.ndarray) -> tuple[int, bool]:
+    """Where to cut the start, and whether the rest has settled.
+
+    The cut gives the rest's mean its least variance as if its samples were independent (White's rule MSER),
+    and takes at most half. The rest has not settled if a still later cut would do far better.
+    """
+    if len(values) < 2 * LEAST_SAMPLES:
+        return len(values) // 4, True
+    backwards, counts = (values - values[len(values) // 2 :].mean())[::-1], np.arange(1, len(values) + 1)
+    variances = np.cumsum(backwards**2) / counts - (np.cumsum(backwards) / counts) ** 2
+    scores = (variances / counts)[::-1]
+    cut = int(scores[: len(values) // 2 + 1].argmin())
+    return cut, bool(scores[: 3 * len(values) // 4].min() >= 0.7 * scores[cut])
+
+
+def mean_of(values: np.ndarray) -> Estimate:
+    """The error allows for the correlation, which is summed up to its first zero."""
+    mean, count = float(values.mean()), len(values)
+    if count > 1 and np.ptp(values) <= 1e-12 * abs(mean):
+        return Estimate(mean, 0.0)
+    if count < 3:
+        return Estimate(mean, None, TOO_SHORT)
+    correlation = signal.correlate(values - mean, values - mean, method="fft")[count - 1 :]
+    correlation /= correlation[0]
+    samples = count / (2 * correlation[: np.argmax(correlation <= 0)].sum() - 1)
+    error = float(values.std(ddof=1)) / math.sqrt(samples)
+    return Estimate(mean, error, TOO_SHORT if samples < LEAST_SAMPLES else None)
+
+
+def power_spectrum(series: np.ndarray, spacing: float) -> np.ndarray:
+    """For series (samples, ...), the sum of their ∫₀^∞ ⟨x(0)·x(t)⟩·cos(ωt) dt at `fft.rfftfreq`."""
+    window = signal.get_window("hann", len(series))
+    columns = series.reshape(len(series), -1)
+    return (
+        np.square(abs(fft.rfft(window[:, None] * columns, axis=0))).sum(1) * spacing / (2 * window @ window)
+    )
+
+
+def is_aliased(power: np.ndarray) -> bool:
+    return bool(power[-max(1, len(power) // 10) :].mean() > ALIASED * power.mean())
+
+
+def green_kubo(series: np.ndarray, spacing: float, sparse: str) -> Transport:
+    """∫₀^∞ ⟨x(0)·x(t)⟩ dt for series (samples, components) alike.
+
+    It is half the spectrum at zero frequency. That is the mean over the lowest frequencies, whose number
+    doubles for as long as the next as many agree with it. The last doubling is then undone, since it already
+    holds a bias. `sparse` is the note for series that are sampled too seldom.
+    """
+    count, components = series.shape
+    if count < 64:
+        return Transport(note=TOO_SHORT)
+    series = series - series.mean(0)
+    if not series.any():
+        return Transport(note="its current does not fluctuate")
+    power = np.square(abs(fft.rfft(series, axis=0)[1:])).mean(1) * spacing / (2 * count)
+    if is_aliased(power):
+        return Transport(note=sparse)
+    used = 2
+    while 2 * used <= len(power):
+        low, following = power[:used].mean(), power[used : 2 * used].mean()
+        if abs(math.log(following / low)) > 2.5 * math.sqrt(2 / (used * components)):
+            break
+        used *= 2
+    used //= 2
+    value = float(power[:used].mean())
+    if used < 4:  # The spectrum has not levelled off.
+        return Transport(note=TOO_SHORT)
+
+    lags = min(count // used, count // BLOCKS)
+    blocks = series[: count // BLOCKS * BLOCKS].reshape(BLOCKS, -1, components)
+    length = blocks.shape[1]
+    sums = fft.irfft(np.square(abs(fft.rfft(blocks, 2 * length, axis=1))).mean(2))[:, : lags // 2 + 1]
+    correlations = sums / (length - np.arange(sums.shape[1]))
+    integrals = spacing * (correlations.cumsum(1) - (correlations + correlations[:, :1]) / 2)
+    shown = slice(None, None, integrals.shape[1] // 400 + 1)
+    times = spacing / 1000 * np.arange(integrals.shape[1])[shown]
+    running = Curve(*over_blocks(integrals[:, shown]), time=times)
+    return Transport(value, value / math.sqrt(used * components), None, running)

@@ -1,0 +1,139 @@
+"""The task `md`: one simulation for each start and each temperature."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+
+from ase import Atoms, units
+
+from symmforce.backends import electric_field_for
+from symmforce.backends.integrator import Motion
+from symmforce.dynamics.run import record
+from symmforce.dynamics.simulate import Observer, Origin, Simulation
+from symmforce.dynamics.start import refuse_contradictions, repeated
+from symmforce.dynamics.thermo import Thermo
+from symmforce.dynamics.trajectory import Trajectory
+from symmforce.errors import SimulationError
+from symmforce.options.dynamics import DynamicsOptions
+from symmforce.potential import Potential
+from symmforce.workflows.learn.sampling import Interruption, SamplingTask
+from symmforce.workflows.learn.task import Setting, TaskResult
+
+WATCH_INTERVAL, KEEP_INTERVAL = (
+    10,
+    100,
+)  # steps between looks at the uncertainty, and between states to go back to
+FIRST_LEG, LEGS = (
+    100,
+    6,
+)  # A leg is as long as all before it, from this many steps up to this part of the run.
+
+
+@dataclass
+class Run:
+    """One simulation, at its last trusted state."""
+
+    start: int  # the index of its start
+    options: DynamicsOptions
+    path: Path
+    atoms: Atoms
+    origin: Origin | None = None
+
+    @property
+    def step(self) -> int:
+        return self.origin.step if self.origin else 0
+
+
+class Dynamics(SamplingTask):
+    """It explores in legs and in memory.
+
+    A model that may be the last runs it again, whole and into its files.
+    """
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        pairs = list(product(range(len(setting.starts)), setting.dynamics))
+        self._runs = []
+        for number, (start, options) in enumerate(pairs, 1):
+            refuse_contradictions(options, setting.starts[start], "the start")
+            path = setting.file("md.xyz" if len(pairs) == 1 else f"md-{number}.xyz")
+            options = replace(options, seed=options.seed + number - 1)
+            self._runs.append(Run(start, options, path, self._first_atoms(start, options)))
+        self._records = False
+        self._recorded_with: Potential | None = None
+
+    def seeds(self) -> list[Atoms]:
+        return [repeated(atoms, self.setting.dynamics[0].repeat, "the start") for atoms in super().seeds()]
+
+    def start_over(self) -> None:
+        super().start_over()
+        self._records = True
+        for run in self._runs:
+            run.atoms, run.origin = self._first_atoms(run.start, run.options), None
+
+    def finish(self, labels: Sequence[Atoms]) -> TaskResult:
+        if self._recorded_with is not self.setting.student.model:
+            self.start_over()
+            self._begin_leg(labels)
+            self._run()
+        return TaskResult([run.path for run in self._runs if run.path.exists()], self.simulated_fs)
+
+    def _first_atoms(self, start: int, options: DynamicsOptions) -> Atoms:
+        return repeated(self.setting.starts[start].copy(), options.repeat, "the start")
+
+    def _vary(self) -> None:
+        super()._vary()
+        for run in self._runs:
+            run.options = replace(run.options, seed=int(self.setting.rng.integers(2**62)))
+
+    def _run(self) -> bool:
+        through = 0
+        for run in self._runs:
+            try:
+                with suppress(Interruption):
+                    self._run_leg(run)
+                    through += 1
+            except SimulationError as error:
+                self._cause = str(error)
+        if self._records:
+            self._records, self._recorded_with = False, self.setting.student.model
+        return through == len(self._runs)
+
+    def _run_leg(self, run: Run) -> None:
+        student, total = self.setting.student, run.options.steps
+        end = total if self._records else run.step + max(FIRST_LEG, min(run.step, total // LEGS))
+
+        def watch(motion: Motion, thermo: Thermo) -> None:
+            assert motion.outputs.uncertainty is not None
+            self._see(motion.atoms, motion.outputs.uncertainty, run.start)
+            if motion.step % KEEP_INTERVAL == 0 or motion.step == total:
+                run.atoms = motion.atoms.copy()
+                run.atoms.set_velocities(motion.velocities)
+                on_ramp = None if run.options.final_temperature is None else motion.thermal_energy / units.kB
+                run.origin = Origin(motion.step, thermo.time_fs, on_ramp)
+                self._show_progress()
+                if end <= motion.step < total:
+                    raise Interruption
+
+        simulation = Simulation(
+            student.model,
+            run.atoms.copy(),
+            run.options,
+            student.compute,
+            electric_field=electric_field_for(student.model, self.setting.field.electric_field),
+            origin=run.origin,
+            records=self._records,
+        )
+        trajectory = Trajectory(run.path, resume=False) if self._records else None
+        record(
+            simulation, student.model, trajectory, Observer.every(WATCH_INTERVAL, watch, sees_last_step=True)
+        )
+
+    def _show_progress(self) -> None:
+        self.fraction = sum(run.step for run in self._runs) / max(
+            1, sum(run.options.steps for run in self._runs)
+        )
+        self.simulated_fs = sum(run.origin.time_fs for run in self._runs if run.origin)
+        self.setting.show_progress()

@@ -1,0 +1,180 @@
+"""Seed, and then in turn attempt the task, label, test and fit, until a model passes its final test."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.errors import InputError, SimulationError
+from symmforce.inference.metrics import errors
+from symmforce.potential import Potential
+from symmforce.results import as_plain
+from symmforce.teachers.store import SET_ASIDE, LabelStore
+from symmforce.teachers.teacher import FAILURE
+from symmforce.workflows.learn.checks import set_aside_if_wrong, surprising
+from symmforce.workflows.learn.results import Ending, Record, Test
+from symmforce.workflows.learn.structures import label_of, shaken
+from symmforce.workflows.learn.task import SEED, TEST, Task, TaskResult
+
+GOOD_ENOUGH = 0.6  # After mere tests with errors under this share of the tolerance, the model is not fitted.
+LEEWAY = 3.0  # times the tolerance, for a frame of a final test that is picked as the most uncertain
+MAX_FAILURES = 10  # of the teacher in a row, or three if none of its calls has worked
+NO_STRESS = (
+    "the calculator gives no stress, so it cannot confirm a relaxed cell; leave out --cell and --pressure"
+)
+
+
+@dataclass(frozen=True)
+class LearningProgress:
+    """What `learn` passes to its `progress` function."""
+
+    fraction: float  # of the task
+    labels: int
+    error: float | None  # eV/Å, on the last label, of the model that had not seen it
+    tolerance: float
+    simulated_fs: float | None
+
+
+class Loop:
+    """With an `output`, the model is saved there after each fit."""
+
+    def __init__(
+        self,
+        task: Task,
+        store: LabelStore,
+        output: Path | None,
+        progress: Callable[[LearningProgress], None] | None,
+    ) -> None:
+        self._task, self._store, self._output, self._progress = task, store, output, progress
+        self._student, self._labels = task.setting.student, store.labels
+        self._failures_in_a_row = 0
+        self._asked: list[Atoms] = []
+
+    def run(self) -> Potential:
+        student, task, labels = self._student, self._task, self._labels
+        self._store.collect(self._test)
+        self._vet(labels[student.trained_on :])
+        if not student.has_model and not student.knows(task.setting.starts):
+            self._seed()
+        if not student.has_model or student.trained_on < len(labels):
+            self._fit()
+        while self._labels_left() > 0:
+            attempt = task.attempt(labels, self._labels_left())
+            if attempt.is_final_test and task.ends_with_long_fit and not student.had_long_fit:
+                self._fit(is_long=True)
+                task.start_over()
+                continue
+            found = self._ask(attempt.requests)
+            while attempt.is_final_test and (others := task.other_tests(len(attempt.requests) - len(found))):
+                found += self._ask(others)
+            worst = max((_share_of_limit(label, task.tolerance(labels)) for label in found), default=0)
+            if attempt.is_final_test and len(found) == len(attempt.requests) and worst < 1:
+                return self._finish("converged")
+            is_needed = attempt.is_final_test or any(label.info["learn_reason"] != TEST for label in found)
+            if found and self._labels_left() > 0 and (is_needed or worst > GOOD_ENOUGH):
+                self._fit()
+            elif found:
+                student.take(student.model, labels)
+        self._fit(is_long=True)
+        return self._finish("max_labels")
+
+    def show_progress(self) -> None:
+        if self._progress:
+            task, labels = self._task, self._labels
+            error = labels[-1].info.get("learn_error") if labels else None
+            self._progress(
+                LearningProgress(task.fraction, len(labels), error, task.tolerance(labels), task.simulated_fs)
+            )
+
+    def _labels_left(self) -> int:
+        return self._task.setting.learning.max_labels - len(self._labels)
+
+    def _seed(self) -> None:
+        """A resumed run asks only for the seeds that it lacks, and a start's elements must all be seen."""
+        seeds = [atoms for atoms in self._task.seeds() if not self._task.setting.is_unphysical(atoms)]
+        self._ask(seeds[len(self._labels) :][: max(0, self._labels_left())])
+        while lacking := [atoms for atoms in seeds if not self._student.knows([atoms], self._labels)]:
+            if self._labels_left() <= 0:
+                raise InputError("max_labels is too low for a label of each start")
+            self._ask(lacking[:1])
+
+    def _ask(self, requests: list[Atoms]) -> list[Atoms]:
+        """The labels that hold up.
+
+        A structure whose call has failed is shaken a little before another try.
+        """
+        for index, atoms in enumerate(requests):
+            if atoms in self._asked and not label_of(atoms, self._labels):
+                requests[index] = shaken(atoms, 0, False, self._task.setting.rng)
+        self._asked += requests
+        found = self._vet(self._store.ask(requests, self._test))
+        self._failures_in_a_row = 0 if found else self._failures_in_a_row + len(requests)
+        if self._failures_in_a_row >= (MAX_FAILURES if self._labels else 3):
+            cause = self._store.last_failure or "their labels did not hold up"
+            failed = f"the teacher's last {self._failures_in_a_row} calls failed: {cause}"
+            raise SimulationError(f"{failed}. Mend it, and go on with --resume.")
+        return found
+
+    def _test(self, label: Atoms) -> None:
+        if self._task.needs_stress and label.pbc.any() and "stress" not in label.info:
+            raise InputError(NO_STRESS)
+        if (outputs := self._student.test(label)) is not None:
+            label.info["learn_error"] = self._task.error(label, outputs)
+
+    def _vet(self, new: list[Atoms]) -> list[Atoms]:
+        """Those of the new labels that are no surprise, or that a second call bears out."""
+        sound = [label for label in self._labels if not any(label is each for each in new)]
+        doubted = surprising(new, self._labels, self._task.tolerance(sound))
+        wrong = [label for label in doubted if set_aside_if_wrong(label, self._store, self._task.setting.rng)]
+        return [label for label in new if not any(label is each for each in wrong)]
+
+    def _fit(self, is_long: bool = False) -> None:
+        self.show_progress()
+        self._student.fit(self._labels, self._task.energy_weight, is_long)
+        self._save(None, None)
+
+    def _finish(self, ending: Ending) -> Potential:
+        student = self._student
+        result = self._task.finish(self._labels)
+        if unseen := student.frames_of(self._labels[student.trained_on :]):
+            tested = errors(zip(unseen, student.predict([frame.atoms for frame in unseen]), strict=True))
+            student.model.metadata["errors"] = student.model.metadata.get("errors", {}) | {"valid": tested}
+        self._save(ending, result)
+        self.show_progress()
+        return student.model
+
+    def _save(self, ending: Ending | None, result: TaskResult | None) -> None:
+        student, labels = self._student, self._labels
+        tests = [
+            Test(
+                count,
+                label.info.get("learn_reason", SEED),
+                label.info["learn_error"],
+                count >= student.trained_on,
+            )
+            for count, label in enumerate(labels)
+            if "learn_error" in label.info
+        ]
+        record = Record(
+            ending,
+            len(labels),
+            self._store.count(FAILURE),
+            self._store.count(SET_ASIDE),
+            self._task.tolerance(labels),
+            tests,
+            student.trained_on,
+            student.started_with,
+            files=[str(file) for file in result.files if self._output] if result else None,
+            simulated_fs=result.simulated_fs if result else None,
+            barrier=result.barrier if result else None,
+        )
+        student.model.metadata["learning"] = as_plain(record)
+        if self._output:
+            student.model.save(self._output)
+
+
+def _share_of_limit(label: Atoms, tolerance: float) -> float:
+    limit = tolerance * (1 if label.info["learn_reason"] == TEST else LEEWAY)
+    return label.info.get("learn_error", np.inf) / limit

@@ -1,0 +1,33 @@
+"""What a learned model keeps of its run, as `metadata["learning"]`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from symmforce.results import optional
+
+Ending = Literal["converged", "max_labels"]
+
+
+@dataclass(frozen=True)
+class Test:
+    """The error on one label, of the model that had not seen it."""
+
+    labels: int  # before it
+    reason: str
+    error: float  # eV/Å
+    is_of_this_model: bool  # rather than of an earlier one
+
+
+@dataclass(frozen=True)
+class Record:
+    stopped: Ending | None  # None while the run goes on
+    labels: int
+    failures: int
+    set_aside: int
+    tolerance: float  # eV/Å
+    tests: list[Test]
+    trained_on: int  # labels
+    started_with: int  # frames at the last random start
+    files: list[str] | None = optional()
+    simulated_fs: float | None = optional()
+    barrier: float | None = optional()  # eV

@@ -1,0 +1,129 @@
+"""The model of a run: how it is tested on each new label, fitted, and recalibrated."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.data.frame import Frame
+from symmforce.data.reading import load_frames
+from symmforce.errors import DataWarning
+from symmforce.inference.evaluator import Evaluator
+from symmforce.model.outputs import Outputs
+from symmforce.potential import Potential
+from symmforce.training.fit import fit
+from symmforce.training.plan import FINE_TUNING_LEARNING_RATE, Plan
+from symmforce.training.trainer import BATCH_ATOMS, MIN_STEPS_PER_EPOCH
+
+ROUND_STEPS = 400  # of the optimiser after new labels, or if they are more,
+ROUND_EPOCHS = 60  # so many epochs,
+MOST_STEPS = 4000  # but no more steps than this.
+LONGER = 3  # A fit from a random start, and one before a final test, take this many times as long.
+# The features' scales and the radial functions' ranges are set from the data at a random start. So a fit
+# starts anew once there are this many times the frames.
+GROWTH = 3
+DIPOLE_WEIGHT = 2000.0  # With few labels, a looser fit of the dipoles leaves their derivatives wild.
+RECENT_TESTS = 6  # that the uncertainty is calibrated on
+
+
+class Student:
+    """`plan` may have the user's model to fine-tune as its parent, and `data` are the user's frames."""
+
+    def __init__(self, plan: Plan, data: list[Frame]) -> None:
+        self._plan, self.compute, self.data = plan, plan.compute, data
+        self._model: Potential | None = None
+        self.trained_on = self.started_with = 0  # labels at the last fit, and frames at the last random start
+        self.had_long_fit = False
+
+    @property
+    def has_charges(self) -> bool:
+        return self._plan.has_charges
+
+    @property
+    def has_model(self) -> bool:
+        return self._model is not None
+
+    @property
+    def model(self) -> Potential:
+        assert self._model is not None
+        return self._model
+
+    def knows(self, structures: Sequence[Atoms], labels: Sequence[Atoms] = ()) -> bool:
+        """Whether the parent, the data or the labels have all their elements."""
+        known = set(self._plan.parent.numbers if self._plan.parent else ())
+        known.update(*(frame.composition for frame in self.data), *(label.numbers for label in labels))
+        return all(known.issuperset(atoms.numbers) for atoms in structures)
+
+    def recall(self, model: Potential, labels: Sequence[Atoms]) -> None:
+        """Go on from the model that a run has saved."""
+        record = model.metadata.get("learning", {})
+        self.trained_on, self.started_with = record.get("trained_on", 0), record.get("started_with", 0)
+        self.take(model, labels)
+
+    def take(self, model: Potential, labels: Sequence[Atoms]) -> None:
+        """Make it the model, with its uncertainty at the size of the latest errors."""
+        self._model, unit = model, deepcopy(model)  # The uncertainty of that copy is the novelty alone.
+        unit.required_uncertainty().set_factor(1.0)
+        unit.required_uncertainty().slope.zero_()
+        self._unit_evaluator = Evaluator(unit, self.compute)
+        tests = [label.info for label in labels if label.info.get("learn_novelty")][-RECENT_TESTS:]
+        if ratios := [math.sqrt(3) * test["learn_rmse"] / test["learn_novelty"] for test in tests]:
+            uncertainty = model.required_uncertainty()
+            before = float(uncertainty.factor.mean())
+            uncertainty.set_factor(float(np.sqrt(np.mean(np.square(ratios)))))
+            if "largest_uncertainty" in model.metadata:
+                model.metadata["largest_uncertainty"] *= float(uncertainty.factor.mean()) / before
+        self.evaluator = Evaluator(model, self.compute)
+
+    def predict(self, structures: Sequence[Atoms]) -> list[Outputs[np.ndarray]]:
+        return list(self.evaluator(self.evaluator.prepare(atoms, "the structure") for atoms in structures))
+
+    def test(self, label: Atoms) -> Outputs[np.ndarray] | None:
+        """Note in a new label how the model does on it, and return the model's outputs."""
+        if not self.has_model or not set(label.numbers) <= set(self.model.numbers):
+            return None
+        (outputs,) = self._unit_evaluator([self._unit_evaluator.prepare(label, "the label")])
+        assert outputs.uncertainty is not None
+        label.info["learn_rmse"] = float(np.sqrt(np.mean((outputs.forces - label.arrays["forces"]) ** 2)))
+        label.info["learn_novelty"] = float(np.sqrt(np.mean(outputs.uncertainty**2)))
+        return outputs
+
+    def frames_of(self, labels: Sequence[Atoms]) -> list[Frame]:
+        if not labels:
+            return []
+        with warnings.catch_warnings(action="ignore", category=DataWarning):  # ASE's units are not in doubt.
+            return load_frames(labels, charges=self._plan.has_charges)
+
+    def fit(self, labels: Sequence[Atoms], energy_weight: float | None, is_long: bool = False) -> None:
+        """On the data and all labels. With neither, the parent is taken as it is."""
+        frames, plan = self.data + self.frames_of(labels), self._plan
+        self.had_long_fit, self.trained_on = is_long, len(labels)
+        if not frames and plan.parent:
+            self.take(deepcopy(plan.parent), labels)
+            return
+        is_anew = not plan.parent and (not self.has_model or len(frames) >= GROWTH * self.started_with)
+        if is_anew:
+            self.started_with = len(frames)
+        elif not plan.parent:
+            plan = replace(plan, parent=deepcopy(self.model))
+            assert plan.parent
+            plan.parent.uncertainty = None  # All that it knew is still among the frames.
+        atoms = sum(frame.size for frame in frames)
+        steps_per_epoch = min(len(frames), max(MIN_STEPS_PER_EPOCH, atoms / BATCH_ATOMS))
+        steps = min(max(ROUND_STEPS, ROUND_EPOCHS * steps_per_epoch), MOST_STEPS)
+        options: dict[str, Any] = {
+            "epochs": math.ceil(steps * (LONGER if is_anew or is_long else 1) / steps_per_epoch),
+            "learning_rate": FINE_TUNING_LEARNING_RATE if plan.parent else plan.fit.learning_rate,
+            "energy_weight": energy_weight,
+            "dipole_weight": DIPOLE_WEIGHT,
+            "valid_fraction": 0,  # Each label has been a test already.
+        }
+        model = fit(frames, replace(plan, fit=replace(plan.fit, **options)))
+        # With nothing held out, the learning curve and the fit's verdict are of the training frames alone.
+        del model.metadata["history"], model.metadata["training"]["outcome"]
+        self.take(model, labels)

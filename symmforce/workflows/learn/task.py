@@ -1,0 +1,93 @@
+"""What the loop needs of a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.model.outputs import Outputs
+from symmforce.options.dynamics import DynamicsOptions, FieldOptions
+from symmforce.options.learning import LearnOptions
+from symmforce.workflows.learn.structures import Plausibility
+from symmforce.workflows.learn.student import Student
+
+# Why a label was asked for, as its `learn_reason` says.
+SEED, UNCERTAIN, TEST = "seed", "uncertain", "test"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What every task is given."""
+
+    starts: list[Atoms]
+    student: Student
+    learning: LearnOptions
+    dynamics: list[DynamicsOptions]  # one for each temperature
+    field: FieldOptions
+    stem: Path  # A result's file is this with an ending.
+    rng: np.random.Generator
+    is_unphysical: Plausibility
+    show_progress: Callable[[], None]
+
+    def file(self, ending: str) -> Path:
+        return self.stem.with_name(f"{self.stem.name}.{ending}")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    requests: list[Atoms]
+    is_final_test: bool  # The task has run through, so learning ends if the model passes all requests.
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    files: list[Path]
+    simulated_fs: float | None = None
+    barrier: float | None = None  # eV
+
+
+class Task(ABC):
+    fraction = 0.0  # of the task that has run
+    simulated_fs: float | None = None
+    energy_weight: float | None = None  # in the loss
+    needs_stress = False
+    ends_with_long_fit = False
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+
+    @abstractmethod
+    def seeds(self) -> list[Atoms]:
+        """The first requests, for a model that knows nothing."""
+
+    @abstractmethod
+    def attempt(self, labels: Sequence[Atoms], labels_left: int) -> Attempt:
+        """Run with the student's model, as far as it is trusted."""
+
+    def start_over(self) -> None:  # noqa: B027
+        """The model may be the last one, so the next attempt must owe nothing to earlier ones."""
+
+    def other_tests(self, count: int) -> list[Atoms]:
+        """Stand-ins for frames of a final test whose calls have failed."""
+        return []
+
+    @abstractmethod
+    def error(self, label: Atoms, outputs: Outputs[np.ndarray]) -> float:
+        """eV/Å, what is held against the tolerance."""
+
+    @abstractmethod
+    def tolerance(self, labels: Sequence[Atoms]) -> float:
+        """eV/Å"""
+
+    @abstractmethod
+    def finish(self, labels: Sequence[Atoms]) -> TaskResult:
+        """Write the result, which must be that of the student's present model."""
+
+
+def latest_error(labels: Sequence[Atoms], default: float, reason: str = TEST) -> float:
+    """That of the last label which was asked for for this reason."""
+    alike = (label.info for label in reversed(labels) if label.info.get("learn_reason") == reason)
+    return next((info["learn_error"] for info in alike if "learn_error" in info), default)

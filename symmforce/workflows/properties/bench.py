@@ -1,0 +1,55 @@
+"""What every property needs: relaxations, and a record of which ones the model can vouch for."""
+
+from collections.abc import Sequence
+
+from ase import Atoms
+from numpy.typing import ArrayLike
+
+from symmforce.compute import Compute
+from symmforce.dynamics.relaxation import Minimum, minimize
+from symmforce.inference.evaluator import Evaluator
+from symmforce.inference.guard import largest_uncertainty, limit_of_data
+from symmforce.options.declaring import CellFreedom
+from symmforce.options.relaxation import RelaxOptions
+from symmforce.potential import Potential
+
+TIGHT, LOOSE = 1e-5, 2e-3  # eV/Å, the forces that are left where derivatives follow, and where energies do
+MAX_STEPS = 1000
+
+
+class Workbench:
+    """`uncertainties` holds the largest of each figure's structures in eV/Å, and `notes` what went wrong."""
+
+    def __init__(self, model: Potential, compute: Compute) -> None:
+        self.evaluator = Evaluator(model, compute)
+        self.uncertainties: dict[str, float] = {}
+        self.notes: list[str] = []
+        self.limit = limit_of_data(model)
+
+    def relax(
+        self,
+        figure: str,
+        structures: Sequence[Atoms],
+        cell: CellFreedom | None = None,
+        pressures: ArrayLike = 0.0,
+        fmax: float = TIGHT,
+    ) -> list[Minimum]:
+        name = figure.replace("_", " ")
+        located = [(f"a structure for the {name}", atoms) for atoms in structures]
+        minima = minimize(self.evaluator, located, RelaxOptions(fmax, cell, steps=MAX_STEPS), pressures)
+        if failures := sum(not minimum.converged for minimum in minima):
+            self.notes.append(f"For the {name}, {failures} of {len(minima)} relaxations did not converge.")
+        self.record(figure, minima)
+        return minima
+
+    def record(self, figure: str, minima: Sequence[Minimum]) -> None:
+        found = (largest_uncertainty(minimum.outputs) for minimum in minima)
+        self.uncertainties[figure] = max([self.uncertainties.get(figure, 0.0), *found])
+
+    def is_outside(self, uncertainty: float) -> bool | None:
+        """None for a model that has no uncertainty."""
+        return None if self.limit is None else not uncertainty <= self.limit
+
+    def verdict(self, minimum: Minimum) -> tuple[bool, bool | None]:
+        """Whether it has converged, and whether it lies outside the data."""
+        return minimum.converged, self.is_outside(largest_uncertainty(minimum.outputs))

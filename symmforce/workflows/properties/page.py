@@ -1,0 +1,85 @@
+"""The page of `properties`."""
+
+from collections.abc import Iterator
+
+from matplotlib.figure import Figure
+
+from symmforce.files import FilePath
+from symmforce.report.html import findings, heading, image, table, tag, write_page
+from symmforce.report.panels import panels
+from symmforce.workflows.properties.results import OUTSIDE, CrystalProperties, PhononSpectrum
+
+VOIGT = "xx", "yy", "zz", "yz", "xz", "xy"
+
+
+def write_crystal_page(path: FilePath, title: str, found: CrystalProperties) -> None:
+    write_page(path, title, _sections(found))
+
+
+def _sections(found: CrystalProperties) -> Iterator[str]:
+    yield tag(
+        "p", f"A figure that is {OUTSIDE} rests on structures unlike those that the model was trained on."
+    )
+    yield findings(found)
+    yield heading("Elastic constants", "In GPa and in the axes of the given cell, with the atoms relaxed.")
+    rows = [
+        [name, *(f"{value:z.1f}" for value in row)] for name, row in zip(VOIGT, found.elastic, strict=True)
+    ]
+    yield table(["", *VOIGT], rows)
+    splitting = "With" if found.phonons.lo_to_splitting else "The model has no charges, so without"
+    yield heading("Phonons", f"Imaginary frequencies are drawn below zero. {splitting} the LO–TO splitting.")
+    yield image(_phonons(found.phonons), "Phonon bands and density of states")
+    if found.equation_of_state or found.heat_capacity:
+        yield heading(
+            "Volume and temperature", "The heat capacity is harmonic, and the expansion quasi-harmonic."
+        )
+        yield image(_thermal(found), "Equation of state, heat capacity and thermal expansion")
+    yield heading(
+        "Vacancies", "Add the element's chemical potential to a removal energy for the vacancy's own."
+    )
+    rows = [
+        [
+            each.element,
+            str(each.multiplicity),
+            f"{each.removal_energy:.3f}",
+            OUTSIDE if each.outside_data else "",
+        ]
+        for each in found.vacancies
+    ]
+    yield table(["element", "sites in the primitive cell", "removal energy, eV", "warning"], rows)
+
+
+def _phonons(phonons: PhononSpectrum) -> Figure:
+    figure = Figure((10, 4))
+    bands, states = figure.add_axes((0.08, 0.13, 0.73, 0.83)), figure.add_axes((0.835, 0.13, 0.15, 0.83))
+    ticks: dict[float, list[str]] = {}
+    for segment in phonons.bands:
+        bands.plot(segment.distances, segment.frequencies, "C0", linewidth=1)
+        for name, index in ((segment.start, 0), (segment.end, -1)):
+            ticks.setdefault(round(segment.distances[index], 9), []).append(name.replace("G", "Γ"))
+    bands.set_xticks(list(ticks), ["|".join(dict.fromkeys(names)) for names in ticks.values()])
+    bands.grid(axis="x")
+    bands.axhline(0, color="0.3", linewidth=0.6)
+    bands.set(ylabel="THz", xlim=(0, max(ticks)))
+    density = phonons.density_of_states
+    states.fill_betweenx(density.frequencies, density.states, alpha=0.6)
+    states.set(ylim=bands.get_ylim(), yticks=[], xlim=(0, None), xlabel="states / (THz·atom)")
+    return figure
+
+
+def _thermal(found: CrystalProperties) -> Figure:
+    state, capacity, expansion = found.equation_of_state, found.heat_capacity, found.thermal_expansion
+    figure, boxes = panels(sum(map(bool, (state, capacity, expansion))))
+    if state:
+        axes = boxes.pop(0)
+        axes.plot(state.volumes, 1000 * state.fitted_energies)
+        axes.plot(state.volumes, 1000 * state.energies, "k.")
+        axes.set(title="equation of state", xlabel="Å³/atom", ylabel="meV/atom")
+    if capacity:
+        axes = boxes.pop(0)
+        axes.plot(capacity.temperatures, capacity.values)
+        axes.set(title="heat capacity", xlabel="K", ylabel="J/(K·mol of atoms)")
+    if expansion:
+        boxes[0].plot(expansion.temperatures, 1e6 * expansion.linear_coefficient)
+        boxes[0].set(title="linear expansion", xlabel="K", ylabel="10⁻⁶/K")
+    return figure

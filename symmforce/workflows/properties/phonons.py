@@ -1,0 +1,117 @@
+"""Phonons from the analytic Hessian, through phonopy, and the thermal properties that follow."""
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from ase import Atoms, units
+from ase.dft.kpoints import parse_path_string
+from numpy.polynomial import Polynomial
+from phonopy import Phonopy
+from phonopy.structure.atoms import PhonopyAtoms
+from scipy.optimize import minimize_scalar
+
+from symmforce.inference.evaluator import Evaluator
+from symmforce.inference.hessian import hessian
+from symmforce.model.coulomb import COULOMB
+from symmforce.workflows.properties.mechanics import EquationOfState
+from symmforce.workflows.properties.results import (
+    BandSegment,
+    DensityOfStates,
+    PhononSpectrum,
+    ThermalExpansion,
+)
+
+MESH_LENGTH = 60.0  # Å. The mesh of wave vectors is that of a supercell so wide.
+PATH_POINTS = 240
+IMAGINARY = -0.1  # THz. A frequency below this is no rounding error.
+TEMPERATURE_STEP = 10.0  # K
+JOULES_PER_MOLE = units.kJ / 1000 / units.mol  # in eV
+
+
+class Phonons:
+    """Of a primitive cell, from a supercell of so many copies along each vector."""
+
+    def __init__(self, evaluator: Evaluator, primitive: Atoms, counts: np.ndarray) -> None:
+        self._primitive = primitive
+        cell = PhonopyAtoms(
+            primitive.get_chemical_symbols(),
+            masses=primitive.get_masses(),
+            scaled_positions=primitive.get_scaled_positions(),
+            cell=primitive.cell.array,
+        )
+        self._phonopy = phonopy = Phonopy(cell, np.diag(counts), primitive_matrix=np.eye(3))
+        supercell = Atoms(
+            phonopy.supercell.numbers, phonopy.supercell.positions, cell=phonopy.supercell.cell, pbc=True
+        )
+        rows = hessian(evaluator.model, supercell, evaluator.compute, of_atoms=phonopy.primitive.p2s_map)
+        phonopy.force_constants = rows.reshape(len(primitive), 3, -1, 3).transpose(0, 2, 1, 3).copy()
+        if head := evaluator.model.charges:  # The supercell's sum leaves out the waves that split LO from TO.
+            (outputs,) = evaluator(
+                [replace(evaluator.prepare(primitive, "the crystal"), wants_born_charges=True)]
+            )
+            assert outputs.born_charges is not None
+            dielectric = head.screening().item() ** 2 * np.eye(3)
+            phonopy.nac_params = {"born": outputs.born_charges, "dielectric": dielectric, "factor": COULOMB}
+        self._mesh = phonopy.run_mesh(MESH_LENGTH)
+
+    @property
+    def is_stable(self) -> bool:
+        return bool(self._mesh.frequencies.min() > IMAGINARY)
+
+    def results(self) -> PhononSpectrum:
+        path = self._primitive.cell.bandpath(npoints=0)
+        pieces = [piece for names in parse_path_string(path.path) for piece in pairwise(names)]
+        steps = np.linspace(0, 1, max(PATH_POINTS // len(pieces), 8))[:, None]
+        points = [path.special_points[a] * (1 - steps) + path.special_points[b] * steps for a, b in pieces]
+        bands = self._phonopy.run_band_structure(points)
+        density: Any = self._phonopy.run_total_dos()
+        segments = [
+            BandSegment(distances, frequencies, *ends)
+            for ends, distances, frequencies in zip(pieces, bands.distances, bands.frequencies, strict=True)
+        ]
+        special_points: dict[str, np.ndarray] = {}
+        for segment in segments:
+            special_points.setdefault(segment.start, segment.frequencies[0])
+            special_points.setdefault(segment.end, segment.frequencies[-1])
+        everything = np.concatenate([self._mesh.frequencies, *bands.frequencies])
+        return PhononSpectrum(
+            stable=bool(everything.min() > IMAGINARY),
+            lowest=everything.min(),
+            highest=everything.max(),
+            lo_to_splitting=self._phonopy.nac_params is not None,
+            special_points=special_points,
+            bands=segments,
+            density_of_states=DensityOfStates(density.frequency_points, density.dos / len(self._primitive)),
+        )
+
+    def thermal(self, temperatures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The free energy in eV and the heat capacity at constant volume in J/(K·mol), each for one atom."""
+        found: Any = self._phonopy.run_thermal_properties(temperatures=temperatures, cutoff_frequency=0.01)
+        atoms = len(self._primitive)
+        return 1000 * JOULES_PER_MOLE * found.free_energy / atoms, found.heat_capacity / atoms
+
+
+def thermal_expansion(
+    state: EquationOfState, volumes: np.ndarray, free_energies: np.ndarray, temperatures: np.ndarray
+) -> ThermalExpansion:
+    """In the quasi-harmonic approximation, from the phonons' free energies (volumes, temperatures).
+
+    It ends at the temperature where the volume leaves those of the equation of state.
+    """
+    low, high = state.volumes.min(), state.volumes.max()
+    found = []
+    for column in free_energies.T:
+        vibrations = Polynomial.fit(volumes, column, 2)
+        volume = minimize_scalar(
+            lambda v, vibrations=vibrations: state.energy(v) + vibrations(v),
+            bounds=(low, high),
+            options={"xatol": 1e-9},
+        ).x
+        if not low * 1.0001 < volume < high / 1.0001:
+            break
+        found.append(volume)
+    reached = temperatures[: len(found)]
+    linear = np.gradient(np.log(found), reached) / 3 if len(found) > 1 else np.zeros(len(found))
+    return ThermalExpansion(reached, np.array(found), linear)

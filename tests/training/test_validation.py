@@ -1,0 +1,90 @@
+"""The stated error against that of independent frames, and what a model file gives away."""
+
+from copy import deepcopy
+
+import numpy as np
+import pytest
+from ase import units
+from ase.calculators.emt import EMT
+from ase.md.verlet import VelocityVerlet
+from helpers import ROOT, TINY, alloy, labelled
+
+import symmforce
+from symmforce.data.reading import load_frames
+from symmforce.interfaces.lammps_export import export
+from symmforce.options.training import FitOptions
+from symmforce.training.split import split
+
+
+def trajectory(count, steps_apart, seed):
+    atoms, frames = alloy(rattle=0.1), []
+    atoms.set_momenta(np.random.default_rng(seed).normal(0, 2.5, (8, 3)))
+    atoms.calc = EMT()
+    dynamics = VelocityVerlet(atoms, 2 * units.fs)
+    for _ in range(count):
+        dynamics.run(steps_apart)
+        frames.append(labelled(atoms))
+    return frames
+
+
+@pytest.fixture(scope="module")
+def close_frames():
+    return trajectory(160, 1, seed=0)
+
+
+def test_a_trajectory_is_held_out_in_blocks_even_if_it_is_shuffled_and_wrapped(close_frames):
+    order = np.random.default_rng(0).permutation(160)
+    shuffled = [close_frames[index].copy() for index in order]
+    for atoms in shuffled:
+        atoms.wrap()
+    main, folds = split(load_frames(shuffled), FitOptions(), 5.0)
+    assert (len(main.validation), len(folds)) == (8, 4)
+    for fold in (main, *folds):
+        times = np.sort(order[[frame.index for frame in fold.validation]])
+        assert np.count_nonzero(np.diff(times) > 1) <= 4
+
+
+def test_unrelated_frames_are_cross_validated_only_while_they_are_few():
+    frames = load_frames([alloy(seed) for seed in range(200)])
+    assert len(split(frames[:25], FitOptions(), 5.0)[1]) == 4
+    assert not split(frames, FitOptions(), 5.0)[1]
+
+
+@pytest.mark.parametrize("kind", ["close frames", "few frames"])
+def test_the_stated_error_and_the_uncertainty_are_those_of_new_frames(close_frames, kind):
+    if kind == "close frames":
+        frames, new = close_frames, trajectory(20, 15, seed=1)
+    else:
+        frames, new = (
+            [labelled(alloy(seed, rattle=0.02 + seed % 3 * 0.06)) for seed in seeds]
+            for seeds in (range(9), range(30, 60))
+        )
+    model = symmforce.train(frames, epochs=120, **TINY | {"hidden": 16})
+    results = model.predict(new)
+    error = np.sqrt(
+        np.mean(
+            [(each["forces"] - atoms.get_forces()) ** 2 for each, atoms in zip(results, new, strict=True)]
+        )
+    )
+    stated = model.metadata["errors"]["valid"]["forces"]["rmse"] / 1000
+    assert 1 / 1.5 < stated / error < 1.5
+    assert 0.5 < np.sqrt(np.mean([each["uncertainty"] ** 2 for each in results]) / 3) / error < 2
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_no_coordinate_and_no_folder_goes_into_a_model_or_an_export(tmp_path, trained, is_released):
+    model = symmforce.load(ROOT / "tests/stored/v3/deep.safetensors") if is_released else deepcopy(trained)
+    model.metadata["learning"] = {"files": [str(tmp_path / "run.xyz")]}
+    model.save(tmp_path / "model.safetensors")
+    export(tmp_path / "model.safetensors", tmp_path / "model.lammps")
+    for name in ("model.safetensors", "model.lammps"):
+        contents = (tmp_path / name).read_bytes()
+        assert b"positions" not in contents and tmp_path.name.encode() not in contents
+    saved = symmforce.load(tmp_path / "model.safetensors").metadata
+    assert saved["largest_uncertainty"] > 0
+    assert {key for outline in saved["sample"] for key in outline} == {
+        "periodic",
+        "info",
+        "numbers",
+        "volume",
+    }
