@@ -27,3 +27,5 @@ def relax(
         frames = relax(model, files, output, overwrite=overwrite, progress=progress, **options)
     converged = sum(atoms.info["converged"] for atoms in frames)
     say(f"Wrote {len(frames)} frames to {output}, of which {converged} converged")
+    if all(atoms.info["outside_data"] for atoms in frames):
+        raise typer.Exit(1)

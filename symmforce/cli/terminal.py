@@ -29,8 +29,7 @@ def say(text: str, stream: TextIO | None = None) -> None:
     text = "".join(
         letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text
     )
-    encoding = stream.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+    print(text, file=stream, flush=True)
 
 
 def say_json(value: Any) -> None:

@@ -41,8 +41,8 @@ def train(
             **options,
         )
     say_errors(model.metadata["errors"])
-    if folds := model.metadata["training"]["folds"]:
-        say(f"The valid rows come from a cross-validation in {folds} folds.")
+    if model.metadata["training"]["cross_validated"]:
+        say("The valid rows are cross-validated, since the held-out frames are too few or too alike.")
     if line := advice(model):
         say(line)
     say(f"Wrote {target}")

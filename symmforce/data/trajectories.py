@@ -11,6 +11,7 @@ from ase.cell import Cell
 
 from symmforce.data.formats import has_fixed_units, read_structures, stream_structures
 from symmforce.data.formats.outputs.cp2k_trajectory import (
+    cell_of,
     cells_beside,
     in_our_terms,
     read_cells,
@@ -98,17 +99,18 @@ class _Cells:
     """The cell of frames that have none: from the option `cell`, or from the file that CP2K writes beside."""
 
     def __init__(self, path: str, file_format: str, given: str | None) -> None:
-        self._by_step = (
-            read_cells(given) if given and given.endswith(".cell") else {} if given else cells_beside(path)
-        )
-        self._fixed = None if given is None or self._by_step else _cell_of(given)
+        self._by_step, self._fixed = cells_beside(path), None
+        if given and given.endswith(".cell"):
+            self._by_step = read_cells(given)
+        elif given:
+            self._by_step, self._fixed = {}, _given_cell(given)
         self._may_be_open = file_format != "extxyz" or _declares_periodicity(path)
 
     def complete(self, atoms: Atoms, location: str) -> None:
         if atoms.pbc.any():
             return
-        if (step := _step_of(atoms)) in self._by_step:
-            atoms.cell, atoms.pbc = self._by_step[step], True
+        if (cell := cell_of(atoms, self._by_step)) is not None:
+            atoms.cell, atoms.pbc = cell, True
         elif self._fixed is not None:
             atoms.cell, atoms.pbc = self._fixed, self._fixed.mask()
         elif not self._may_be_open:
@@ -121,7 +123,7 @@ def _declares_periodicity(path: str) -> bool:
         return bool(re.search(r"\b(pbc|properties)\s*=", stream.read(10_000), re.IGNORECASE))
 
 
-def _cell_of(given: str) -> Cell:
+def _given_cell(given: str) -> Cell:
     if given.lower() == "none":
         return Cell.new()
     if Path(given).exists():
@@ -130,12 +132,10 @@ def _cell_of(given: str) -> Cell:
             return Cell(structure.cell.array * structure.pbc[:, None])
     with suppress(ValueError, AssertionError):
         numbers = parse_reals(given)
-        if len(numbers) == 9 or min(numbers) > 0:
-            return Cell.new(
-                np.reshape(numbers, (3, 3))
-                if len(numbers) == 9
-                else numbers * (3 if len(numbers) == 1 else 1)
-            )
+        if len(numbers) == 9:
+            return Cell.new(np.reshape(numbers, (3, 3)))
+        if min(numbers) > 0:
+            return Cell.new(numbers * 3 if len(numbers) == 1 else numbers)
     raise InputError(
         f"cell must be a file with a periodic cell, none, or 1, 3, 6 or 9 numbers, not {given!r}"
     )

@@ -50,13 +50,13 @@ def md(
     raises a `SimulationError`.
     """
     refuse_unknown(options, (*GROUPS, ReadOptions))
+    location = "the structure" if isinstance(start, Atoms) else str(start)
+    _, structure = structures_of(start, choose(ReadOptions, options))[-1]
+    atoms = starting_atoms(detached(structure), location)
     trajectory = None if output is None else Trajectory(output, resume)
     files = trajectory.files if trajectory else []
     with claim(files, [model, start], overwrite, resume, files[:1]) as is_resumed:
         potential = as_potential(model)
-        location = "the structure" if isinstance(start, Atoms) else str(start)
-        _, structure = structures_of(start, choose(ReadOptions, options))[-1]
-        atoms = starting_atoms(detached(structure), location)
         origin, last = None, trajectory.last_frame(atoms) if trajectory and is_resumed else None
         if last:
             options, origin = _going_on_from(last, options, str(output))

@@ -20,7 +20,8 @@ from symmforce.potential import Potential, as_potential
 class SymmForceModel(ModelInterface):
     """It evaluates a state's systems as one batch. The options are the calculator's `device` and so on.
 
-    A state's `charge` and `spin` give each system's total charge and multiplicity. A spin of 0 gives none.
+    A state's `charge` or `total_charge` gives each system's total charge, and its `spin` or `total_spin` the
+    multiplicity. A spin of 0 gives none.
     """
 
     def __init__(self, model: Potential | FilePath, **options: Any) -> None:
@@ -59,7 +60,7 @@ def _systems_of(state: Any) -> list[Atoms]:
     cells = state.cell.mT.numpy(force=True)
     pbc = np.broadcast_to(torch.as_tensor(state.pbc).numpy(force=True), (len(cells), 3))
     systems = [Atoms(numbers[k], positions[k], cell=cells[k], pbc=pbc[k]) for k in range(len(cells))]
-    for name in ("charge", "spin"):
+    for name in ("charge", "total_charge", "spin", "total_spin"):
         if (values := getattr(state, name, None)) is not None:
             for atoms, value in zip(systems, values.ravel().tolist(), strict=True):
                 if value:

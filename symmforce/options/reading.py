@@ -29,6 +29,10 @@ class ReadOptions:
     stress_unit: str | None = option(None, "Unit of stresses: energy/length³ (default), GPa, kbar or bar.")
     elements: str | None = option(None, "Elements of numbered types, in order, as in Si,O.")
 
+    draw_occupancies: int | None = option(
+        None, "A seed with which to draw an ordered supercell of a CIF's partly occupied sites.", 0, 2**63 - 1
+    )
+
     def unnamed_units(self) -> list[str]:
         """The quantities for which no option names a unit."""
         return [name for name in ("energy", "length", "stress") if getattr(self, f"{name}_unit") is None]

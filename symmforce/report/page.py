@@ -36,7 +36,7 @@ def _sections(model: Potential, sets: Sets, compute: Compute) -> Iterator[str]:
         yield image(plots.errors_on_new_labels(learning), "Error against the number of labels")
     yield heading("Errors", "RMSE / MAE. Only frames that were not trained on show what to expect.")
     yield _by_group(sets, by_type=False)
-    if "train" in sets and model.metadata.get("training", {}).get("folds"):
+    if "train" in sets and model.metadata.get("training", {}).get("cross_validated"):
         expected = model.metadata["errors"]["valid"]
         figures = [
             f"{_errors(expected, name)} for {column}" for name, column in COLUMNS.items() if name in expected

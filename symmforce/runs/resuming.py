@@ -24,8 +24,10 @@ def resumed_options(given: Values, stored: Values, groups: Iterable[type], run: 
         now, before = checked_value(entry, given[entry.name]), stored.get(entry.name)
         before = entry.default if before is None else checked_value(entry, before, f"{run}: ")
         if now != before:
-            was = f"the default {entry.name}" if before is None else f"{entry.name} = {before!r}"
-            raise InputError(f"{run}: was begun with {was}, and cannot go on with {now!r}")
+            was = "the default" if before is None else f"{entry.name} = {before!r}"
+            raise InputError(
+                f"{run}: was begun with another {entry.name}: it has {was}, and cannot go on with {now!r}"
+            )
     return kept_options(stored, groups) | without_none(given)
 
 

@@ -41,9 +41,7 @@ def calibrate(model: Potential, dataset: Dataset, compute: Compute) -> None:
     """If the model has an uncertainty already, as after a fine-tuning, what that one knew stays known."""
     elements, statistics = len(model.numbers), dataset.statistics
     generator = torch.Generator().manual_seed(0)
-    live = model.mlp.live.cpu().nonzero()[:, 0]
-    most = min(MAX_FEATURES, int((MAX_ENTRIES / elements) ** 0.5))
-    used = live[torch.randperm(len(live), generator=generator)][:most]
+    used = used_features(model, generator)
     sample = dataset.training.thinned(MAX_ATOMS)
 
     uncertainty = Uncertainty(elements, model.sizes.features)
@@ -95,29 +93,39 @@ def _set_ranges(uncertainty: Uncertainty, dataset: Dataset, cutoff: float) -> No
     uncertainty.shortest.copy_(torch.from_numpy(dataset.statistics.shortest).clamp(max=cutoff))
 
 
+def used_features(model: Potential, generator: torch.Generator) -> Tensor:
+    """The indices of those that C is of."""
+    live = model.mlp.live.cpu().nonzero()[:, 0]
+    most = min(MAX_FEATURES, int((MAX_ENTRIES / len(model.numbers)) ** 0.5))
+    return live[torch.randperm(len(live), generator=generator)][:most]
+
+
+def feature_products(
+    model: Potential, structures: Iterable[Neighborhoods], used: Tensor, compute: Compute
+) -> np.ndarray:
+    """(elements, used, used) the sum of φ·φᵀ over each element's atoms."""
+    sums = torch.zeros(len(model.numbers), len(used), len(used), dtype=torch.float64)
+    parts = (part for structure in structures for part in structure.in_parts())
+    for batch in batches_of(parts, compute.device, size=50_000):
+        features = model.standard_features(batch, compute.backend).cpu()[:, used].double()
+        for element in batch.element.unique().tolist():
+            rows = features[batch.element.cpu() == element]
+            sums[element] += rows.T @ rows
+    return sums.numpy()
+
+
 def _second_moments(
     model: Potential, examples: ExampleSet, rehearsed: list[StoredStructure], used: Tensor, compute: Compute
 ) -> Tensor:
     """(elements, used, used) C, of the examples and of the structures that a fine-tuning has rehearsed."""
     elements = len(model.numbers)
-    others = [
-        Neighborhoods.around(Atoms(**stored), model.numbers, model.cutoff, compute, "the sample")
-        for stored in rehearsed
-    ]
-
-    def products(structures: Iterable[Neighborhoods]) -> np.ndarray:
-        sums = torch.zeros(elements, len(used), len(used), dtype=torch.float64)
-        parts = (part for structure in structures for part in structure.in_parts())
-        for batch in batches_of(parts, compute.device, size=50_000):
-            features = model.standard_features(batch, compute.backend).cpu()[:, used].double()
-            for element in batch.element.unique().tolist():
-                rows = features[batch.element.cpu() == element]
-                sums[element] += rows.T @ rows
-        return sums.numpy()
-
+    others = [model.neighborhoods(Atoms(**stored), compute, "the sample") for stored in rehearsed]
     counts = np.sum(examples.map(lambda example: example.composition(elements)), 0)
     counts += sum(np.bincount(structure.element, minlength=elements) for structure in others)
-    sums = examples.sum(lambda some: products(example.neighborhoods for example in some)) + products(others)
+    sums = examples.sum(
+        lambda some: feature_products(model, (each.neighborhoods for each in some), used, compute)
+    )
+    sums += feature_products(model, others, used, compute)
     return torch.from_numpy(sums / np.maximum(counts, 1)[:, None, None])
 
 

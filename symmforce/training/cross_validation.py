@@ -1,24 +1,26 @@
 """The error on new frames, for a set whose validation frames are too few or too alike to tell it.
 
-Each fold of the frames is held out of a short fit. Such a fit is rougher than the real one, on the frames
-that it has seen as on the others. So only what being unseen adds to its error carries over:
-
-    error² = the real fit's training error² + the folds' held-out error² - the folds' training error²
+A force error grows as the root of its atom's novelty φᵀ·C⁻¹·φ, with C the mean of φ·φᵀ over the training
+atoms. A few held-out frames give the factor well, even if they are unusually easy or hard, and a second fit
+with another fold held out gives it again. The novelty of new frames needs no fit: it is that of each group
+of training frames, with C from the other groups.
 """
 
 import logging
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from symmforce.compute import Compute
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.metrics import ErrorTable, error_sums, tabulate
 from symmforce.labels import FORCES, LABELS
 from symmforce.potential import Potential
-from symmforce.training.calibration import calibrate
+from symmforce.training.calibration import feature_products, used_features
 from symmforce.training.dataset import Dataset, examples_of
 from symmforce.training.examples import ExampleSet
 from symmforce.training.loop import Loop
@@ -32,77 +34,107 @@ from symmforce.training.transfer import starting_model
 logger = logging.getLogger(__name__)
 
 MIN_STEPS = 200  # A shorter fit has not had the time to learn its frames by heart.
-FOLD_SHARE = 1 / 8  # of the real fit's steps, that each fold gets,
-FOLD_STEPS = 100, 5000  # within this range
-FOLD_VALIDATIONS, FOLD_VALIDATION_ATOMS = 12, 2000
-MAX_ATOMS = 100_000  # of a fold. A larger one is a long trajectory, which loses little if it is thinned.
+SECOND_FIT_SHARE, SECOND_FIT_STEPS = 0.5, 10_000  # of the real fit's steps, and the most
+VALIDATIONS, VALIDATION_ATOMS = 15, 2000  # during the second fit
+MAX_ATOMS = 50_000  # A larger set is a long trajectory, which loses little if it is thinned.
+RIDGE = 1e-3  # of the features' median square
+
+
+class Moments(NamedTuple):
+    """Of the standardised features of some atoms, for each element."""
+
+    products: np.ndarray  # (elements, features, features) Σ φ·φᵀ
+    atoms: np.ndarray  # (elements,)
+
+    @classmethod
+    def of(cls, model: Potential, examples: ExampleSet, compute: Compute) -> "Moments":
+        elements, used = len(model.numbers), used_features(model, torch.Generator().manual_seed(0))
+        with torch.no_grad():
+            products = examples.sum(
+                lambda some: feature_products(model, (each.neighborhoods for each in some), used, compute)
+            )
+        return cls(products, sum(examples.map(lambda each: each.composition(elements)), np.zeros(elements)))
+
+    def novelty_of(self, others: "Moments") -> np.ndarray:
+        """(2,) the summed novelty of the other atoms and their number, for the elements that both have."""
+        total = np.zeros(2)
+        for element in np.flatnonzero(self.atoms * others.atoms):
+            mean = self.products[element] / self.atoms[element]
+            ridge = RIDGE * max(np.median(mean.diagonal()), 1e-6) * np.eye(len(mean))
+            total += np.linalg.solve(mean + ridge, others.products[element]).trace(), others.atoms[element]
+        return total
 
 
 @dataclass(frozen=True)
-class CrossValidation:
-    folds: int
-    seen: ErrorTable  # of the folds' fits, on their training frames
-    unseen: ErrorTable
-    factor: Tensor  # (elements,) the `Uncertainty.factor` that suits the held-out errors
+class Tested:
+    """A model on frames that were held out of its fit."""
 
-    def expected_errors(self, training: ErrorTable) -> ErrorTable:
-        """On new frames, of a model that has these errors on its training frames."""
-        table = {"frames": self.unseen["frames"]}
-        for name in filter(self.unseen.__contains__, LABELS):
-            row, scale = self.unseen[name], self._scale(name, training)
-            table[name] = row | {"rmse": scale * row["rmse"], "mae": scale * row["mae"]}
-        return table
+    sums: list[dict[str, np.ndarray]]  # each frame's `error_sums`
+    factor: float | None  # its force RMSE over the root of the mean novelty, if the frames have forces
 
-    def expected_factor(self, training: ErrorTable) -> Tensor:
-        return self.factor * self._scale(FORCES.name, training)
-
-    def _scale(self, name: str, training: ErrorTable) -> float:
-        if not all(name in table for table in (training, self.seen, self.unseen)):
-            return 1.0
-        own, seen, unseen = (table[name]["rmse"] for table in (training, self.seen, self.unseen))
-        return math.sqrt(own**2 + max(0, unseen**2 - seen**2)) / (unseen or 1)
+    @classmethod
+    def of(cls, model: Potential, seen: Moments, examples: ExampleSet, compute: Compute) -> "Tested":
+        examples = examples.thinned(MAX_ATOMS)
+        sums = examples.map_outputs(
+            Evaluator(model, compute), lambda each, outputs: error_sums(each.frame, outputs)
+        )
+        novelty, atoms = seen.novelty_of(Moments.of(model, examples, compute))
+        rmse = tabulate(sums).get(FORCES.name, {}).get("rmse")
+        return cls(sums, rmse / math.sqrt(novelty / atoms) if rmse and novelty else None)
 
 
-def cross_validate(loop: Loop, dataset: Dataset) -> CrossValidation | None:
-    """For a fit that has ended. The result is None if it needs none."""
+def second_fit(loop: Loop, dataset: Dataset) -> Tested | None:
+    """For a fit that has ended, and that needs a cross-validation."""
     plan = loop.plan
-    if not dataset.folds or loop.step < MIN_STEPS or (plan.is_fine_tuning and not plan.parent):
+    if not dataset.cross_split or loop.step < MIN_STEPS or (plan.is_fine_tuning and not plan.parent):
         return None
-    logger.info(
-        "Too few independent frames are held out, so %d short fits measure the error.", len(dataset.folds)
+    logger.info("The held-out frames are too few or too alike, so a second, shorter fit tests on others.")
+    fold = _dataset_of(dataset.cross_split.fold, dataset, plan)
+    model = starting_model(fold, plan)
+    epochs = math.ceil(min(SECOND_FIT_SHARE * loop.step, SECOND_FIT_STEPS) / steps_per_epoch(fold, plan))
+    short = replace(plan, fit=replace(plan.fit, epochs=epochs, time=None), files=None, resumed=None)
+    Loop(model, replace(fold, validation=fold.validation.thinned(VALIDATION_ATOMS)), short, VALIDATIONS).fit(
+        None
     )
-    steps = int(np.clip(FOLD_SHARE * loop.step, *FOLD_STEPS))
-    seen, unseen, factors = [], [], []
-    for frames in dataset.folds:
-        fold = _dataset_of(frames, dataset, plan)
-        model = _short_fit(fold, plan, steps)
-        seen += _error_sums(model, fold.training, plan)
-        unseen += _error_sums(model, fold.validation, plan)
-        factors.append(model.required_uncertainty().factor)
-    factor = torch.stack(factors).square().mean(0).sqrt()
-    return CrossValidation(len(dataset.folds), tabulate(seen), tabulate(unseen), factor)
+    refit_offsets(model, fold.training, plan.compute)
+    seen = Moments.of(model, fold.training.thinned(MAX_ATOMS), plan.compute)
+    return Tested.of(model, seen, fold.validation, plan.compute)
+
+
+def cross_validate(model: Potential, dataset: Dataset, second: Tested, compute: Compute) -> ErrorTable:
+    """The errors to expect of a finished model. Its uncertainty is scaled to match them."""
+    training = dataset.training.thinned(MAX_ATOMS)
+    seen = Moments.of(model, training, compute)
+    # The uncertainty has been calibrated on the validation frames or, without any, on the training frames.
+    own = Tested.of(model, seen, dataset.validation if dataset.validation.size else training, compute)
+    tests = [second, own] if dataset.validation.size else [second]
+    table = tabulate(sums for test in tests for sums in test.sums)
+    novelty, atoms = sum(_novelties_when_left_out(model, dataset, training, seen, compute), np.zeros(2))
+    if not (factors := [test.factor for test in tests if test.factor]) or not own.factor or not novelty:
+        return table
+    factor = math.prod(factors) ** (1 / len(factors))
+    uncertainty = model.required_uncertainty()
+    uncertainty.set_factor(uncertainty.factor * factor / own.factor)
+    scale = factor * math.sqrt(novelty / atoms) / table[FORCES.name]["rmse"]
+    for name in filter(table.__contains__, LABELS):
+        table[name] |= {kind: scale * table[name][kind] for kind in ("rmse", "mae")}
+    return table
+
+
+def _novelties_when_left_out(
+    model: Potential, dataset: Dataset, training: ExampleSet, seen: Moments, compute: Compute
+) -> Iterator[np.ndarray]:
+    assert dataset.cross_split
+    groups = dataset.cross_split.groups
+    for group in np.unique(groups):
+        left_out = Moments.of(model, training.with_ids(set(np.flatnonzero(groups == group))), compute)
+        yield Moments(seen.products - left_out.products, seen.atoms - left_out.atoms).novelty_of(left_out)
 
 
 def _dataset_of(frames: Split, dataset: Dataset, plan: Plan) -> Dataset:
-    stride = math.ceil(dataset.statistics.atoms / MAX_ATOMS)
+    stride = math.ceil(dataset.statistics.atoms / (4 * MAX_ATOMS))
     training, validation = (
         examples_of(part[::stride], dataset.numbers, dataset.sizes, plan) for part in frames
     )
     statistics = Statistics.of(training, len(dataset.numbers))
     return replace(dataset, training=training, validation=validation, statistics=statistics)
-
-
-def _short_fit(fold: Dataset, plan: Plan, steps: int) -> Potential:
-    model = starting_model(fold, plan)
-    epochs = math.ceil(steps / steps_per_epoch(fold, plan))
-    short = replace(plan, fit=replace(plan.fit, epochs=epochs, time=None), files=None, resumed=None)
-    watched = replace(fold, validation=fold.validation.thinned(FOLD_VALIDATION_ATOMS))
-    Loop(model, watched, short, FOLD_VALIDATIONS).fit(progress=None)
-    refit_offsets(model, fold.training, plan.compute)
-    calibrate(model, fold, plan.compute)
-    return model
-
-
-def _error_sums(model: Potential, examples: ExampleSet, plan: Plan) -> list[dict[str, np.ndarray]]:
-    evaluator = Evaluator(model, plan.compute)
-    return examples.map_outputs(evaluator, lambda example, outputs: error_sums(example.frame, outputs))

@@ -26,7 +26,7 @@ from symmforce.training.charges import without_undefined_dipoles
 from symmforce.training.examples import ExampleSet
 from symmforce.training.plan import Plan
 from symmforce.training.rehearsal import StoredStructure, structures_to_rehearse
-from symmforce.training.split import Split, split
+from symmforce.training.split import CrossSplit, Split, split
 from symmforce.training.statistics import Statistics
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Dataset:
     sizes: Architecture  # and its sizes
     digest: str  # `fingerprint`
     rehearsed: list[StoredStructure]  # structures with the elements that a fine-tuning's frames lack
-    folds: Sequence[Split] = ()  # to cross-validate on, if the validation set tells too little
+    cross_split: CrossSplit | None = None  # if the validation set tells too little
 
     def shard_alone(self) -> "Dataset":
         return replace(self, training=self.training.shard_alone(), validation=self.validation.shard_alone())
@@ -71,12 +71,14 @@ def load_dataset(data: Source, valid: Source, plan: Plan) -> Dataset:
 def dataset_of(training: list[Frame], validation: list[Frame], plan: Plan, digest: str = "") -> Dataset:
     """Without validation frames, some of the training frames are held out."""
     numbers, sizes = _elements_and_sizes(training, plan)
-    frames, folds = (
-        (Split(training, validation), []) if validation else split(training, plan.fit, sizes.cutoff)
+    frames, cross_split = (
+        (Split(training, validation), None) if validation else split(training, plan.fit, sizes.cutoff)
     )
     examples, held_out = (examples_of(part, numbers, sizes, plan) for part in frames)
     statistics = Statistics.of(examples, len(numbers))
-    return Dataset(examples, held_out, statistics, numbers, sizes, digest, _rehearsed(examples, plan), folds)
+    return Dataset(
+        examples, held_out, statistics, numbers, sizes, digest, _rehearsed(examples, plan), cross_split
+    )
 
 
 def examples_of(frames: Sequence[Frame], numbers: list[int], sizes: Architecture, plan: Plan) -> ExampleSet:

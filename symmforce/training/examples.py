@@ -1,7 +1,8 @@
 """Labelled frames with their neighbour lists, and the set that spreads them over the processes."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -99,7 +100,10 @@ class ExampleSet:
 
     def every(self, stride: int) -> "ExampleSet":
         """A smaller set, of every so many examples."""
-        kept = [example for example in self.shard if example.id % stride == 0]
+        return self.with_ids(range(0, sys.maxsize, stride))
+
+    def with_ids(self, ids: Container[int]) -> "ExampleSet":
+        kept = [example for example in self.shard if example.id in ids]
         return replace(self, shard=kept, size=sum(self.processes.gather(len(kept))))
 
     def thinned(self, atoms: int) -> "ExampleSet":

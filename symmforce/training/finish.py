@@ -10,7 +10,7 @@ from symmforce.potential import Potential
 from symmforce.training.calibration import calibrate
 from symmforce.training.charges import fix_sign
 from symmforce.training.conventions import convention_warnings
-from symmforce.training.cross_validation import CrossValidation
+from symmforce.training.cross_validation import Tested, cross_validate
 from symmforce.training.dataset import Dataset
 from symmforce.training.examples import ExampleSet
 from symmforce.training.history import learning_curve
@@ -30,8 +30,8 @@ def label_warnings(loop: Loop, dataset: Dataset) -> list[str]:
         return convention_warnings([pair for evaluated in sets.values() for pair in evaluated])
 
 
-def finish(loop: Loop, dataset: Dataset, crossed: CrossValidation | None = None) -> None:
-    """Make the loop's model the best one, and complete it."""
+def finish(loop: Loop, dataset: Dataset, second: Tested | None = None) -> None:
+    """Make the loop's model the best one, and complete it. `second` is its `second_fit`, if any."""
     model, compute, lineage = loop.model, loop.plan.compute, loop.plan.lineage
     model.uncertainty = loop.parent_uncertainty  # An earlier call that was interrupted may have replaced it.
     outcome = loop.restore_best_model(dataset)
@@ -49,9 +49,8 @@ def finish(loop: Loop, dataset: Dataset, crossed: CrossValidation | None = None)
         )
         for name, examples in _named_sets(dataset).items()
     }
-    if crossed:
-        errors["valid"] = crossed.expected_errors(errors["train"])
-        model.required_uncertainty().set_factor(crossed.expected_factor(errors["train"]))
+    if second:
+        errors["valid"] = cross_validate(model, dataset, second, compute)
     model.keep_sample(
         draw_sample(dataset.training) + [Atoms(**stored) for stored in dataset.rehearsed], compute
     )
@@ -62,7 +61,7 @@ def finish(loop: Loop, dataset: Dataset, crossed: CrossValidation | None = None)
             "seconds": loop.seconds,
             "fraction_done": loop.fraction_done,
             "outcome": outcome,
-            "folds": crossed.folds if crossed else 0,
+            "cross_validated": second is not None,
         },
         "states": _states(dataset, loop.plan),
         "history": learning_curve(loop.snapshot.history),

@@ -16,7 +16,7 @@ from symmforce.options.training import TRAINING_GROUPS, read_config
 from symmforce.potential import Potential
 from symmforce.storage.outcome import shortcomings
 from symmforce.threads import torch_threads
-from symmforce.training.cross_validation import cross_validate
+from symmforce.training.cross_validation import second_fit
 from symmforce.training.dataset import Dataset, load_dataset
 from symmforce.training.finish import finish, label_warnings, write_results
 from symmforce.training.hardware import settled
@@ -69,7 +69,7 @@ def _run(plan: Plan, dataset: Dataset, progress: Callable[[TrainingProgress], No
             while True:
                 loop.fit(progress if plan.processes.is_main else None)
                 messages = label_warnings(loop, dataset)
-                finish(loop, dataset, cross_validate(loop, dataset))
+                finish(loop, dataset, second_fit(loop, dataset))
                 write_results(model, dataset, plan)
                 if not _goes_on(loop):
                     break

@@ -20,7 +20,8 @@ from symmforce.data.frame import Frame
 from symmforce.options.training import FitOptions
 
 MIN_TRAINING_FRAMES = 2  # of each element, which are never held out for validation
-FOLDS = 4
+FOLD_SHARE = 0.3  # of the frames, that the second fit of a cross-validation is tested on
+GROUPS, BLOCKS = 12, 3  # that are left out in turn: of unrelated frames, and of each trajectory
 ENOUGH_TESTS = 10  # With fewer independent frames or blocks held out, the fit is cross-validated.
 BLOCK_FRAMES = 200  # of a trajectory, that count as one independent test
 
@@ -36,24 +37,36 @@ class Split(NamedTuple):
     validation: list[Frame]
 
 
-def split(frames: list[Frame], options: FitOptions, cutoff: float) -> tuple[Split, list[Split]]:
-    """The split of the fit, and the folds to cross-validate on if its validation frames tell too little."""
+class CrossSplit(NamedTuple):
+    """What a cross-validation holds out."""
+
+    fold: Split
+    groups: (
+        np.ndarray
+    )  # (training frames,) for each frame of the real fit, the group that it is left out with
+
+
+def split(frames: list[Frame], options: FitOptions, cutoff: float) -> tuple[Split, CrossSplit | None]:
+    """The split of the fit and, if its validation frames tell too little, that of a cross-validation."""
     rng = np.random.default_rng(options.seed)
     count = round(options.valid_fraction * len(frames))
     if not options.valid_fraction:
-        return Split(frames, []), []
+        return Split(frames, []), None
     if not options.valid_blocks:
-        return _held_out(frames, rng.permutation(len(frames)), count, MIN_TRAINING_FRAMES, cutoff), []
+        return _held_out(frames, rng.permutation(len(frames)), count, MIN_TRAINING_FRAMES, cutoff), None
     ranks, is_in_trajectory = _ranks(frames, rng)
     order = np.argsort(ranks)
     main = _held_out(frames, order, count, MIN_TRAINING_FRAMES, cutoff)
     # The blocks weigh in the error as their frames do, however many other frames there are.
     share = is_in_trajectory.mean()
-    tests = count / (1 - share + share**2 * BLOCK_FRAMES)
-    if tests >= ENOUGH_TESTS:
-        return main, []
-    folds = [_held_out(frames, part, len(part), 1, cutoff) for part in np.array_split(order, FOLDS)]
-    return main, [fold for fold in folds if fold.validation]
+    if count / (1 - share + share**2 * BLOCK_FRAMES) >= ENOUGH_TESTS:
+        return main, None
+    fold = _held_out(frames, np.roll(order, -len(order) // 3), round(FOLD_SHARE * len(frames)), 1, cutoff)
+    groups = np.where(is_in_trajectory, BLOCKS * ranks, GROUPS * ranks).astype(int)
+    held_out = set(main.validation)
+    return main, CrossSplit(
+        fold, groups[[frame not in held_out for frame in frames]]
+    ) if fold.validation else None
 
 
 def _held_out(frames: list[Frame], order: np.ndarray, count: int, kept: int, cutoff: float) -> Split:

@@ -106,7 +106,7 @@ def _frames(structures: list[tuple[str, Atoms]], minima: dict[int, Minimum], gua
 
 
 def _report(minima: list[tuple[str, Minimum]], guard: Guard, settings: RelaxOptions) -> None:
-    """Warn of the frames that failed. If all lie outside the data there is no result, so that is an error."""
+    """Warn of the frames that failed."""
     if failed := [f"{location} (at {each.residual:.2g})" for location, each in minima if not each.converged]:
         count = f"{len(failed)} of {len(minima)} frames did not converge to {settings.fmax:g} eV/Å"
         message = f"{count} in {settings.steps} steps, and have converged=F: {_listed(failed)}"
@@ -118,7 +118,7 @@ def _report(minima: list[tuple[str, Minimum]], guard: Guard, settings: RelaxOpti
     if guard.is_automatic:
         count = f"{len(outside)} of {len(minima)} frames end outside the model's data, and have converged=F"
         cause = f"{count}: {_listed([location for location, _ in outside])}. {cause} {REMEDY}."
-    guard.report(cause, "raise" if guard.is_automatic and len(outside) == len(minima) else "warn")
+    guard.report(cause, "warn")
 
 
 def _listed(names: list[str]) -> str:

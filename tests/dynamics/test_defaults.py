@@ -11,7 +11,7 @@ from ase import Atoms, units
 from ase.build import fcc111
 from ase.md.verlet import VelocityVerlet
 from ase.vibrations import VibrationsData
-from helpers import CHARGED_SIZES, alloy, random_model
+from helpers import CHARGED_SIZES, alloy, command_line, random_model
 
 import symmforce
 from symmforce import InputError, SymmForceCalculator, UncertaintyError, UncertaintyWarning
@@ -108,7 +108,7 @@ def slab():
 
 
 def test_a_run_outside_the_data_stops_and_gives_no_figure(trained):
-    with pytest.raises(UncertaintyError, match=r"outside the model's data .* `symmforce select`.* run\.xyz"):
+    with pytest.raises(UncertaintyError, match=r"outside the model's data .*`symmforce select`.* run\.xyz"):
         symmforce.md(trained, slab(), "run.xyz", steps=2000, temperature=300)
     assert ase.io.read("run.xyz").info["step"] == log()["step"][-1] < 600
     with pytest.raises(InputError, match="left its model's data"):
@@ -133,7 +133,7 @@ def test_the_calculator_stops_lost_dynamics_and_leaves_sound_runs_and_collisions
         run(struck, 700, 0.1)
 
 
-def test_a_minimum_outside_the_data_has_not_converged(trained):
+def test_a_minimum_outside_the_data_has_not_converged(trained, monkeypatch, capsys):
     with pytest.warns(UncertaintyWarning, match="1 of 2 frames end outside"):
         inside, outside = symmforce.relax(trained, [alloy(), slab()])
     assert (inside.info["converged"], outside.info["converged"], outside.info["outside_data"]) == (
@@ -141,8 +141,9 @@ def test_a_minimum_outside_the_data_has_not_converged(trained):
         False,
         True,
     )
-    with pytest.raises(UncertaintyError):
-        symmforce.relax(trained, slab())
+    trained.save("model.safetensors")
+    ase.io.write("slab.xyz", slab())
+    command_line(["relax", "model.safetensors", "slab.xyz", "-o", "out.xyz"], monkeypatch, capsys, status=1)
 
 
 def test_a_relaxation_that_is_stopped_keeps_its_finished_frames(trained):

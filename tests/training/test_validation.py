@@ -37,16 +37,16 @@ def test_a_trajectory_is_held_out_in_blocks_even_if_it_is_shuffled_and_wrapped(c
     shuffled = [close_frames[index].copy() for index in order]
     for atoms in shuffled:
         atoms.wrap()
-    main, folds = split(load_frames(shuffled), FitOptions(), 5.0)
-    assert (len(main.validation), len(folds)) == (8, 4)
-    for fold in (main, *folds):
+    main, crossed = split(load_frames(shuffled), FitOptions(), 5.0)
+    assert (len(main.validation), len(crossed.fold.validation)) == (8, 48)
+    for fold in (main, crossed.fold):
         times = np.sort(order[[frame.index for frame in fold.validation]])
         assert np.count_nonzero(np.diff(times) > 1) <= 4
 
 
 def test_unrelated_frames_are_cross_validated_only_while_they_are_few():
     frames = load_frames([alloy(seed) for seed in range(200)])
-    assert len(split(frames[:25], FitOptions(), 5.0)[1]) == 4
+    assert split(frames[:25], FitOptions(), 5.0)[1]
     assert not split(frames, FitOptions(), 5.0)[1]
 
 
@@ -55,11 +55,9 @@ def test_the_stated_error_and_the_uncertainty_are_those_of_new_frames(close_fram
     if kind == "close frames":
         frames, new = close_frames, trajectory(20, 15, seed=1)
     else:
-        frames, new = (
-            [labelled(alloy(seed, rattle=0.02 + seed % 3 * 0.06)) for seed in seeds]
-            for seeds in (range(9), range(30, 60))
-        )
-    model = symmforce.train(frames, epochs=120, **TINY | {"hidden": 16})
+        ethanol = symmforce.read(ROOT / "data/ethanol.xyz")
+        frames, new = ethanol[::14], ethanol[1::2]
+    model = symmforce.train(frames, epochs=120, **TINY)
     results = model.predict(new)
     error = np.sqrt(
         np.mean(

@@ -303,7 +303,7 @@ def test_a_run_goes_on_only_with_its_own_calculator_and_sizes():
     }
     with pytest.raises(InputError, match="was begun with another calculator"):
         symmforce.learn(alloy(), Counting(shift=0.9), "m.safetensors", resume=True, max_labels=5)
-    with pytest.raises(InputError, match="was begun with hidden = 8"):
+    with pytest.raises(InputError, match="it has hidden = 8"):
         symmforce.learn(alloy(), teacher := Counting(), "m.safetensors", resume=True, max_labels=5, hidden=5)
     assert not teacher.calls and kept == {name: Path(name).read_bytes() for name in kept}
     with pytest.warns(DataWarning, match="max_labels = 4"):

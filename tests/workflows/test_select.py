@@ -6,7 +6,7 @@ from helpers import alloy, labelled
 
 import symmforce
 from symmforce import InputError
-from symmforce.workflows.select import farthest_first
+from symmforce.inference.selection import farthest_first
 
 
 def test_it_picks_the_uncertain_frames_and_passes_over_their_near_copies(trained):

@@ -1,6 +1,8 @@
 """Launching the same kernels on the same memory many times, at the cost of one launch."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -31,10 +33,25 @@ class Replay:
     def _capture(self) -> torch.cuda.CUDAGraph:
         """By hand, since `torch.cuda.graph` would also wait for the device and empty its memory pool."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(torch.cuda.Stream()):  # The default stream cannot be captured.
+        with (
+            _without_collector(),
+            torch.cuda.stream(torch.cuda.Stream()),
+        ):  # The default stream cannot be captured.
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 self._work()
             finally:
                 graph.capture_end()
         return graph
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """Python's collector may free a tensor or an older graph at any time, which a capture does not allow."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

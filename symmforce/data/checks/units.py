@@ -21,8 +21,9 @@ _SAMPLED_FRAMES = 8  # frames whose bonds are measured
 _SAMPLED_ATOMS = 16
 _NOBLE_GASES = [2, 10, 18, 36, 54, 86]  # far apart and soft, in any unit
 _DEFAULT_UNITS = {"length": "Angstrom", "energy": "eV", "stress": "eV/A^3"}
-# Real matter has a `bond_stiffness` of 20 to 130. Ry makes it 14 times less, and kcal/mol 23 times more.
-_TOO_SOFT, _TOO_STIFF = 10.0, 420.0
+# Real matter has a `bond_stiffness` of 20 to 130. A stretched metal may have 6. Hartree makes it 27 times
+# less, and kcal/mol 23 times more.
+_TOO_SOFT, _TOO_STIFF = 4.5, 420.0
 _MANY_ATOMS = 30  # The stiffness of fewer is too rough to stop a fit.
 _COMPRESSED = 0.9  # of the covalent lengths. Shorter bonds may really be stiff, and under a great stress.
 

@@ -27,6 +27,12 @@ from symmforce.data.formats.outputs.steps import Steps
 from symmforce.data.formats.outputs.vasprun import read_vasprun
 from symmforce.data.formats.recognition import format_of
 from symmforce.data.formats.runner import read_runner
+from symmforce.data.formats.structures.cif import read_cif
+from symmforce.data.formats.structures.gaussian_input import read_gaussian_input
+from symmforce.data.formats.structures.lammps_data import read_lammps_data
+from symmforce.data.formats.structures.pdb import read_pdb
+from symmforce.data.formats.structures.poscar import read_poscar
+from symmforce.data.formats.structures.sdf import read_sdf
 from symmforce.data.formats.xdatcar import read_xdatcar
 from symmforce.data.frame import location_of
 from symmforce.data.geometry import check_structure
@@ -48,13 +54,19 @@ _OUTPUTS: dict[str, Callable[[str], Steps]] = {
 }
 _STEP_READERS = _OUTPUTS | {"vasp-ml-ab": MlAb.read}
 _FRAME_READERS: dict[str, Callable[[str, ReadOptions], Iterable[Atoms]]] = {
-    "extxyz": lambda path, _: read_extxyz(path),
+    "extxyz": lambda path, options: read_extxyz(path, options.elements),
     "npz": lambda path, _: read_npz(path),
     "runnerdata": read_runner,
     "mtp": read_mtp,
     "lammps-dump-text": read_lammps_dump,
     "vasp-xdatcar": read_xdatcar,
     DEEPMD: read_deepmd,
+    "cif": read_cif,
+    "vasp": read_poscar,
+    "proteindatabank": lambda path, _: read_pdb(path),
+    "sdf": lambda path, _: read_sdf(path),
+    "lammps-data": read_lammps_data,
+    "gaussian-in": lambda path, _: read_gaussian_input(path),
 }
 # These formats hold numbers in whatever units their writer chose. Every other one has fixed units.
 _OPEN_UNITS = {"extxyz", "runnerdata", "npz", "traj", "db", "json"}

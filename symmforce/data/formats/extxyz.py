@@ -21,7 +21,7 @@ from symmforce.data.formats.extxyz_columns import (
     parse_word_by_word,
 )
 from symmforce.data.formats.extxyz_comment import parse_comment_line
-from symmforce.data.formats.species import NUMBERS, set_species
+from symmforce.data.formats.species import NUMBERS, set_species, species_of_numbers
 from symmforce.data.formats.text import (
     CutOffError,
     NumberedLine,
@@ -36,7 +36,7 @@ from symmforce.limits import MAX_ATOMS
 _LINES_AT_ONCE = 8192  # bounds the text held in memory, however large a frame is or claims to be
 
 
-def read_extxyz(path: str) -> Iterator[Atoms]:
+def read_extxyz(path: str, elements: str | None = None) -> Iterator[Atoms]:
     """Every frame, with each field under its own key in `info` or `arrays`."""
     last, count = None, 0  # A frame is held back, since its cell may follow it.
     with open_text(path) as stream:
@@ -60,12 +60,14 @@ def read_extxyz(path: str) -> Iterator[Atoms]:
             if last is not None:
                 yield last
             count += 1
-            last = _read_frame(lines, int(float(text)), path, count)
+            last = _read_frame(lines, int(float(text)), path, count, elements)
     if last is not None:
         yield last
 
 
-def _read_frame(lines: Iterator[NumberedLine], count: int, path: str, frame: int) -> Atoms:
+def _read_frame(
+    lines: Iterator[NumberedLine], count: int, path: str, frame: int, elements: str | None
+) -> Atoms:
     number, comment = next(lines, (0, ""))
     if not comment.endswith("\n") and count:
         raise _cut_off(path, frame, 0, count)
@@ -95,6 +97,11 @@ def _read_frame(lines: Iterator[NumberedLine], count: int, path: str, frame: int
         arrays[column.name] = table[:, 0] if column.width == 1 else table
 
     species = arrays.pop("species", None)
+    if species is not None and (species < 0).any():
+        location, is_of_lammps = f"{path}, frame {frame}", "Timestep:" in comment
+        if (species > 0).any():
+            raise InputError(f"{location}: mixes numbers with the symbols of elements")
+        species = species_of_numbers(-species, elements, is_of_lammps, location)
     if (
         species is not None
         and "numbers" in arrays

@@ -51,6 +51,11 @@ def _parse_integer(word: str) -> int:
     return int(word.partition(".")[0])
 
 
+def _parse_symbol(word: str) -> int:
+    """A species or, for a number in its place, that number negated."""
+    return -int(word) if re.fullmatch(r"[1-9]\d{0,2}", word) else parse_species(word)
+
+
 def _parse_atomic_number(word: str) -> int:
     number = _parse_integer(word)
     if not 0 < number < len(chemical_symbols):
@@ -87,7 +92,7 @@ def _column(name: str, kind: str, count: str) -> Column:
         raise ValueError(f"Properties has {excerpt(f'{name}:{kind}:{count}')}, not name:R|I|S|L:width")
     width = int(count)
     if (kind, width) == ("S", 1) and name.lower() in _SYMBOL_NAMES:
-        return Column("species", 1, int, parse_species)
+        return Column("species", 1, int, _parse_symbol)
     if (kind, width) == ("I", 1) and name.lower() in _NUMBER_NAMES:
         return Column("numbers", 1, int, _parse_atomic_number)
     if kind in "RI" and width == 3 and name.lower() in _POSITION_NAMES:

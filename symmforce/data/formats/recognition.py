@@ -10,6 +10,8 @@ from symmforce.data.formats.text import open_text
 from symmforce.errors import InputError
 
 _HEAD = 100_000  # characters; a batch script may print much before the program starts
+_STRUCTURE_HEAD = 5000
+_VECTOR = r"([ \t]*+[\d.eE+-]++){3}[ \t]*+([!#].*)?\n"
 _ATOM_COUNT = r"\s*\d+[ \t]*\n"
 
 # The formats that have readers of our own, under ASE's names where it has any.
@@ -26,6 +28,22 @@ _SIGNATURES = {
     "mtp": r"^[ \t]*BEGIN_CFG",
     "lammps-dump-text": r"^ITEM: TIMESTEP",
     "vasp-xdatcar": r"^[ \t]*Direct[ \t]+configuration=",
+}
+# Files of structures, which a folder of outputs may hold too. Their names need not tell their format.
+_STRUCTURE_SIGNATURES = {
+    "lammps-data": r"(?s)^[ \t]*\d+[ \t]+atoms\b.*\b(xlo xhi|avec)\b",
+    "sdf": r"\A(.*\n){3}.*V[23]000[ \t]*$",
+    "cif": r"(?si)^data_.*^\s*_(cell_length_a|atom_site)",
+    "proteindatabank": r"^(ATOM  |HETATM).{24}[ \d-]{4}\.\d",
+    "vasp": rf"\A.*\n[ \t]*-?[\d.]+.*\n{3 * _VECTOR}(.*\n){{1,3}}[ \t]*(?i:dir|cart)",
+}
+_STRUCTURE_SUFFIXES = {
+    ".cif": "cif",
+    ".mol": "sdf",
+    ".sd": "sdf",
+    ".sdf": "sdf",
+    ".gjf": "gaussian-in",
+    ".com": "gaussian-in",
 }
 # ASE would take some of these for another format, because of their names.
 _NOT_READ = {
@@ -64,6 +82,11 @@ def format_of(path: str) -> str:
     for description, pattern in _NOT_READ.items():
         if re.search(pattern, head, re.MULTILINE):
             raise InputError(f"{path}: is {description}; SymmForce does not read this format")
+    if by_suffix := _STRUCTURE_SUFFIXES.get(Path(get_compression(path)[0]).suffix.lower()):
+        return by_suffix
+    for name, pattern in _STRUCTURE_SIGNATURES.items():
+        if re.search(pattern, head[:_STRUCTURE_HEAD], re.MULTILINE):
+            return name
     with suppress(UnknownFileTypeError, OSError, EOFError):
         # ASE takes a relative name that starts with "mysql" or "postgres" for a server.
         guess = filetype(str(Path(path).absolute()))

@@ -28,10 +28,14 @@ def parse_species(symbol: str) -> int:
 
 
 def element_of_label(label: str) -> int:
-    """The atomic number that a label such as `Fe1`, `Fe_pv`, `H.75` or `Ow` starts with."""
+    return int(NUMBERS[species_of_label(label)])
+
+
+def species_of_label(label: str) -> int:
+    """The species that a label such as `Fe1`, `Fe_pv`, `H.75`, `O2-` or `Ow` starts with."""
     for start in re.findall(r"^[A-Za-z]{2}", label) + re.findall(r"^[A-Za-z]", label):
         if start.lower() in _SPECIES:
-            return int(NUMBERS[_SPECIES[start.lower()]])
+            return _SPECIES[start.lower()]
     raise ValueError(f"{excerpt(label)} does not start with the symbol of an element")
 
 
@@ -80,3 +84,14 @@ def set_masses(atoms: Atoms, masses: np.ndarray) -> None:
     atoms.arrays.pop("masses", None)
     if not np.allclose(masses, atoms.get_masses(), rtol=5e-4, atol=0):
         atoms.arrays["masses"] = np.array(masses, float)
+
+
+def species_of_numbers(
+    numbers: np.ndarray, elements: str | None, are_types: bool, location: str
+) -> np.ndarray:
+    """Where symbols should stand, numbers are atomic numbers, unless they may count types from 1."""
+    if elements or are_types or len(np.unique(numbers)) == numbers.max():
+        return species_of_types(numbers - 1, elements, location)
+    if numbers.max() >= len(chemical_symbols):
+        raise InputError(f"{location}: {numbers.max()} is not the atomic number of an element")
+    return numbers

@@ -36,6 +36,12 @@ def open_text(path: str) -> Iterator[TextIOWrapper]:
         raise InputError(f"{path}: cannot read it: {cause}") from error
 
 
+def read_text(path: str) -> str:
+    """The whole of a small file."""
+    with open_text(path) as stream:
+        return "".join(line for _, line in numbered_lines(stream, path))
+
+
 def numbered_lines(stream: TextIOWrapper, path: str) -> Iterator[NumberedLine]:
     """The stream's lines, never holding more of one than the limit allows."""
     for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_LENGTH + 1), ""), 1):

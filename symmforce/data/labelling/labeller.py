@@ -10,6 +10,7 @@ from ase.data import chemical_symbols
 from ase.units import Hartree
 
 from symmforce.data.formats.ase_io import check_results_are_current, detached
+from symmforce.data.formats.outputs.cp2k_trajectory import COMMENT_KEYS
 from symmforce.data.frame import IN_MEMORY, Frame, location_of
 from symmforce.data.geometry import check_structure
 from symmforce.data.keys import meaning_of
@@ -178,7 +179,7 @@ class Labeller:
             yield f"{file}: no {label} in {count} of its frames; their {key} was not taken for it ({advice})"
         for file in self.cp2k_files:
             yield (
-                f"{file}: CP2K's E was converted from Hartree (--energy-unit overrides that); "
+                f"{file}: CP2K's energy was converted from Hartree (--energy-unit overrides that); "
                 "frames without a Lattice count as molecules; name the run's log to get its cell and forces"
             )
 
@@ -191,8 +192,9 @@ def _sought(options: DataOptions, charges: bool) -> list[Label]:
 
 
 def _is_cp2k(keys: list[str]) -> bool:
-    """Whether the only label is the E of CP2K's own comment line, `i = 1, time = 0.5, E = -17.1`."""
-    return "i" in keys and [key for key in keys if meaning_of(key)] == ["E"]
+    """Whether the only label is that of CP2K's own comment line, in its xyz or its extxyz."""
+    labels = [key for key in keys if meaning_of(key)]
+    return any(step in keys and labels == [energy] for step, _, energy in COMMENT_KEYS)
 
 
 def _check_elements(atoms: Atoms, location: str) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms, units
@@ -18,8 +19,9 @@ LONGEST_LAG = 0.4  # of the run
 GROUPS = 16  # of an element's atoms, whose scatter gives an error bar
 WINDOW = 3  # The slope is fitted from some lag up to about this many times as much,
 SHORTEST_LAG = 0.5  # which is at least so many ps, after the atoms' free flight.
-LINEAR = 0.85, 1.15  # the slopes of log(displacement²) against log(lag) that count as diffusion
-BALLISTIC = 1.5  # At a steeper slope the atoms still fly freely.
+# Slopes of log(displacement²) against log(lag): the least of atoms that are not bound, the range of a random
+# walk, and the least of free flight.
+RISING, LINEAR, BALLISTIC = 0.85, (0.95, 1.15), 1.5
 # Mean squared displacements in Å². Below the first an atom only rattles. An atom of a liquid has left its
 # neighbours at the second. In a solid atoms often jump back, and so need the several jumps of the third.
 BOUND, LEFT_ITS_CAGE, SEVERAL_JUMPS = 1.0, 1.5, 9.0
@@ -166,32 +168,51 @@ class _Curves:
         return errors
 
 
-def _diffusion(curve: _Curves, least: float, dimensions: int, duration: float) -> Diffusion:
-    """Å²/ps, from the first window after several jumps or else the last, if that begins past `least` Å²."""
+class _Fit(NamedTuple):
+    """A straight line through one window of lags."""
+
+    value: float  # Å²/ps
+    error: float
+    window: tuple[float, float]
+    reached: float  # Å², at the first lag
+    exponent: float  # the slope of log(displacement²) against log(lag)
+
+
+def _fit(curve: _Curves, start: int, dimensions: int, duration: float) -> _Fit:
     lags, mean = curve.lags, curve.mean
-    starts = np.flatnonzero((lags >= SHORTEST_LAG) & (WINDOW * lags <= 1.001 * lags.max(initial=0)))
-    if not len(starts):
-        return Diffusion(note=TOO_SHORT)
-    for start in starts:
-        window = slice(start, lags.searchsorted(1.001 * WINDOW * lags[start]))
-        exponent = np.polyfit(np.log(lags[window]), np.log(mean[window].clip(1e-30)), 1)[0]
-        if mean[start] >= SEVERAL_JUMPS and LINEAR[0] < exponent < LINEAR[1]:
-            break
+    window = slice(start, lags.searchsorted(1.001 * WINDOW * lags[start]))
     first, last = lags[window][[0, -1]].tolist()
     weights = np.zeros(len(lags))
     weights[window] = np.linalg.pinv(np.vander(lags[window], 2))[0] / (2 * dimensions)
-    value, error = float(weights @ mean), float(curve.error(weights[None])[0])
-    if mean[-1] < 2 * BOUND and exponent < LINEAR[0]:
+    value = float(weights @ mean)
+    # Independent random walkers scatter this much, which few atoms or stretches may fail to show.
+    of_walkers = abs(value) * math.sqrt(2 * (first + last) / (dimensions * curve.atoms * duration))
+    error = max(float(curve.error(weights[None])[0]), of_walkers)
+    exponent = np.polyfit(np.log(lags[window]), np.log(mean[window].clip(1e-30)), 1)[0]
+    return _Fit(value, error, (first, last), mean[start], exponent)
+
+
+def _diffusion(curve: _Curves, least: float, dimensions: int, duration: float) -> Diffusion:
+    """From the first window after several jumps or else the last, if that begins past `least` Å²."""
+    lags = curve.lags
+    starts = np.flatnonzero((lags >= SHORTEST_LAG) & (WINDOW * lags <= 1.001 * lags.max(initial=0)))
+    if not (fits := [_fit(curve, start, dimensions, duration) for start in starts.tolist()]):
+        return Diffusion(note=TOO_SHORT)
+    late = next((fit for fit in fits if fit.reached >= SEVERAL_JUMPS and fit.exponent < LINEAR[1]), fits[-1])
+    if curve.mean[-1] < 2 * BOUND and late.exponent < RISING:
         note = f"the atoms are bound, or {TOO_SHORT}; the value is an upper limit"
-        return Diffusion(max(value, 0) + 2 * error, error, note, (first, last))
-    if exponent > BALLISTIC:
+        return Diffusion(max(late.value, 0) + 2 * late.error, late.error, note, late.window)
+    if late.exponent > BALLISTIC:
         return Diffusion(note=f"{TOO_SHORT}: the atoms still fly freely")
-    if mean[start] < least:
-        needed = first * least / mean[start] * WINDOW / LONGEST_LAG
+    if late.reached < least:
+        needed = late.window[0] * least / late.reached * WINDOW / LONGEST_LAG
         return Diffusion(note=f"{TOO_SHORT}: the atoms need at least {needed:.2g} ps to move far enough")
-    # Independent random walkers scatter so much, which few atoms or stretches may fail to show.
-    of_walkers = value * math.sqrt(2 * (first + last) / (dimensions * curve.atoms * duration))
-    return Diffusion(value, max(error, of_walkers), None, (first, last))
+    # Atoms that never jump back give the same slope sooner, where it is more precise.
+    for fit in fits[: fits.index(late)]:
+        is_linear = fit.reached >= LEFT_ITS_CAGE and LINEAR[0] < fit.exponent < LINEAR[1]
+        if is_linear and abs(fit.value - late.value) < 2 * late.error:
+            return Diffusion(fit.value, fit.error, None, fit.window)
+    return Diffusion(late.value, late.error, None, late.window)
 
 
 def in_infinite_cell(diffusion: Estimate, viscosity: Estimate, temperature: float, volume: float) -> Estimate:

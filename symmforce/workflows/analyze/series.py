@@ -81,8 +81,9 @@ def green_kubo(series: np.ndarray, spacing: float, sparse: str) -> Transport:
         return Transport(note=sparse)
     used = 2
     while 2 * used <= len(power):
-        low, following = power[:used].mean(), power[used : 2 * used].mean()
-        if abs(math.log(following / low)) > 2.5 * math.sqrt(2 / (used * components)):
+        # A real slope goes on beyond the next band, and chance does not.
+        bands = np.array([power[used : 2 * used].mean(), power[used : 4 * used].mean()])
+        if (abs(np.log(bands / power[:used].mean())) > 2.5 * math.sqrt(2 / (used * components))).all():
             break
         used *= 2
     used //= 2

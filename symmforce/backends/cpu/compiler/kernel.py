@@ -152,7 +152,10 @@ def _fingerprint() -> str:
 
 
 def _target(cpu: Machine) -> Any:
-    target = binding.Target.from_triple(binding.get_process_triple())
+    triple = binding.get_process_triple()
+    if "windows" in triple:  # LLVM's loader aborts on the vector constants of Windows's own format, COFF.
+        triple += "-elf"
+    target = binding.Target.from_triple(triple)
     return target.create_target_machine(
         cpu.name, cpu.features, opt=2, reloc="pic", codemodel="small", jit=True
     )

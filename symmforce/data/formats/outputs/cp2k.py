@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+from ase.cell import Cell
 from ase.geometry import cellpar_to_cell
 from ase.units import Bohr, Hartree
 
@@ -46,7 +47,8 @@ class Cp2k(Scanner):
         self.job.cell = self._cell_from_log()
         if structure is not None:
             self.job.numbers = structure.numbers.tolist()
-            self.job.cell = structure.cell.array if structure.cell.any() else self.job.cell
+            if structure.cell.any() and self._agrees_with_log(structure.cell):
+                self.job.cell = structure.cell.array
             step.positions = structure.positions
         if step.forces is None:
             step.forces = self.trajectory.forces_at(self.hartrees)
@@ -65,6 +67,14 @@ class Cp2k(Scanner):
         if self.lengths is None:
             return None if self.ensemble.startswith(("NP", "MSST")) else self.first_cell
         return self.first_cell * (self.lengths / np.linalg.norm(self.first_cell, axis=1))[:, None]
+
+    def _agrees_with_log(self, cell: Cell) -> bool:
+        """A file of cells has no energies to be found by, so it may be another run's."""
+        if self.job.cell is not None:
+            return bool(abs(cell.array - self.job.cell).max() < 2 * _PRINTED_CELL_ERROR)
+        return self.lengths is None or bool(
+            abs(cell.lengths() - self.lengths).max() < 2 * _PRINTED_CELL_ERROR
+        )
 
     def _fault(self) -> str | None:
         if self.has_ghost_atoms:

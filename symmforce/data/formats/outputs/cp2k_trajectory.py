@@ -12,7 +12,13 @@ from symmforce.data.formats.extxyz import read_extxyz
 from symmforce.data.formats.text import numbered_lines, open_text, parse_reals
 from symmforce.errors import InputError
 
+COMMENT_KEYS = (
+    ("i", "time", "E"),
+    ("Step", "Time", "Energy"),
+)  # the step, fs and Hartree, in xyz and in extxyz
 _SMALLEST_MOLECULE = 0.4  # Å along the longest axis; forces in atomic units spread less than this
+
+Cells = dict[int, list[tuple[float, np.ndarray]]]  # for each step, the time in fs and the cell of each row
 
 
 class Trajectory:
@@ -39,7 +45,7 @@ class Trajectory:
 
 def in_our_terms(atoms: Atoms) -> Atoms:
     """The same object. If CP2K wrote its comment line, it gains `time_fs`."""
-    for step, time, energy in (("i", "time", "E"), ("Step", "Time", "Energy")):
+    for step, time, energy in COMMENT_KEYS:
         if {step, energy} <= atoms.info.keys():
             atoms.info |= {"time_fs": atoms.info[time]} if time in atoms.info else {}
     return atoms
@@ -68,29 +74,37 @@ def _by_energy(paths: list[str]) -> dict[str, Atoms]:
     for path in paths:
         cells = cells_beside(path)
         for atoms in read_extxyz(path):
-            if (cell := cells.get(atoms.info.get("i", -1))) is not None:
+            if (cell := cell_of(atoms, cells)) is not None:
                 atoms.cell = cell
             if isinstance(energy := atoms.info.get("E", atoms.info.get("Energy")), float):
                 found[_key(energy)] = atoms
     return found
 
 
-def cells_beside(positions: str) -> dict[int, np.ndarray]:
+def cell_of(frame: Atoms, cells: Cells) -> np.ndarray | None:
+    """The one of the frame's step and time, unless runs have written several."""
+    time = frame.info.get("time")
+    rows = cells.get(frame.info.get("i", -1), [])
+    found = [cell for at, cell in rows if not isinstance(time, float) or abs(at - time) < 0.01]
+    return found[0] if found and np.ptp(found, axis=0).max() < 1e-6 else None
+
+
+def cells_beside(positions: str) -> Cells:
     """Those of PROJECT-1.cell, for the file PROJECT-pos-1.xyz."""
     name = re.fullmatch(r"(.*)-pos-(\d+)\.xyz.*", Path(positions).name)
     path = name and Path(positions).with_name(f"{name[1]}-{name[2]}.cell")
     return read_cells(str(path)) if path and path.is_file() else {}
 
 
-def read_cells(path: str) -> dict[int, np.ndarray]:
-    """The cell of each step. A row holds the step, the time, the three vectors and the volume."""
-    cells = {}
+def read_cells(path: str) -> Cells:
+    """A row holds the step, the time, the three vectors and the volume."""
+    cells: Cells = {}
     with open_text(path) as stream:
         for number, line in numbered_lines(stream, path):
             if line.strip() and not line.startswith("#") and line.endswith("\n"):
                 try:
-                    step, _, *vectors, _ = parse_reals(line)
-                    cells[int(step)] = np.reshape(vectors, (3, 3))
+                    step, time, *vectors, _ = parse_reals(line)
+                    cells.setdefault(int(step), []).append((time, np.reshape(vectors, (3, 3))))
                 except ValueError:
                     raise InputError(f"{path}, line {number}: expected twelve numbers") from None
     return cells
