@@ -83,7 +83,9 @@ def green_kubo(series: np.ndarray, spacing: float, sparse: str) -> Transport:
     while 2 * used <= len(power):
         # A real slope goes on beyond the next band, and chance does not.
         bands = np.array([power[used : 2 * used].mean(), power[used : 4 * used].mean()])
-        if (abs(np.log(bands / power[:used].mean())) > 2.5 * math.sqrt(2 / (used * components))).all():
+        falls = np.log(power[:used].mean() / bands) / math.sqrt(2 / (used * components))  # in error bars
+        # A mean of few frequencies is often low by chance, and to stop among them leaves no value at all.
+        if (falls > 3.2).all() if used < 16 else (abs(falls) > 2.5).all():
             break
         used *= 2
     used //= 2
