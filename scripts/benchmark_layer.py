@@ -21,7 +21,7 @@ import torch
 from ase.build import bulk
 from torch import Tensor
 
-from symmforce.backends import get_backend
+from symmforce.backends.select import get_backend
 from symmforce.data.neighbors import find_neighbors
 from symmforce.model.density import Edges
 from symmforce.model.envelopes import smooth_cutoff

@@ -26,8 +26,8 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 from triton.backends.compiler import GPUTarget
 
-from symmforce.backends import make_engine
 from symmforce.backends.integrator import Bath, Motion
+from symmforce.backends.select import make_engine
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.architecture import PRESETS
 from symmforce.model.uncertainty import Uncertainty
@@ -102,7 +102,7 @@ def compile_case(case: str, logs: dict[str, str]) -> dict[str, str]:
     with (
         patch.object(triton.JITFunction, "run", compile_only),
         np.errstate(all="ignore"),
-        patch("symmforce.backends.find_backend", lambda name, _: name),
+        patch("symmforce.backends.select.find_backend", lambda name, _: name),
     ):
         launch_all(preset, int(elements), dtype)
     return names

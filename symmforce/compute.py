@@ -23,9 +23,7 @@ class Compute:
     backend: str
     threads: int
     neighbor_list: str
-    is_auto: bool = (
-        False  # The user has not named this GPU, so `backends.choice.settle` may take the CPU instead.
-    )
+    is_auto: bool = False  # The user has not named this GPU, so `choose_hardware` may take the CPU instead.
 
     @classmethod
     def choose(cls, **values: Any) -> "Compute":

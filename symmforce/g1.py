@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from symmforce.backends import get_backend
+from symmforce.backends.select import get_backend
 from symmforce.errors import InputError
 from symmforce.model.density import Edges
 

@@ -13,8 +13,8 @@ from ase import Atoms
 from torch import Tensor
 
 from symmforce import storage
-from symmforce.backends import get_backend
 from symmforce.backends.reference import AutogradModel
+from symmforce.backends.select import get_backend
 from symmforce.compute import Compute
 from symmforce.data.batch import Batch
 from symmforce.data.outline import outline_of
@@ -49,6 +49,17 @@ class Potential(Model):
         super().__init__(sizes, numbers)
         self.metadata: dict[str, Any] = {}
 
+    def batch(self, structures: Sequence[Atoms]) -> Batch:
+        """The input of `forward` and `site_energies`, on the model's device and in its precision."""
+        if isinstance(structures, Atoms) or not structures:
+            raise InputError("a batch needs a list of structures, as in model.batch([atoms])")
+        compute = Compute.choose(device=self.offsets.device, dtype=self.isolated.dtype)
+        parts = [
+            self.neighborhoods(atoms, compute, f"structure {number}")
+            for number, atoms in enumerate(structures, 1)
+        ]
+        return Batch.join(parts, compute.device)
+
     def forward(self, batch: Batch, backend: str = "auto") -> Outputs[Tensor]:
         """Energies, forces and strain gradients. With gradients enabled, a loss on them trains the model."""
         if batch.vectors.requires_grad:  # Only autograd gives the outputs' derivatives in the vectors.
@@ -62,10 +73,6 @@ class Potential(Model):
     def site_energies(self, batch: Batch, backend: str = "auto") -> Tensor:
         """(atoms,) eV in float64, differentiable to any order in the batch's vectors and in the weights."""
         return self.run_stages(batch, self._density(backend))
-
-    def features(self, batch: Batch, backend: str = "auto") -> Tensor:
-        """(atoms, features) the invariants of the local stage, before they are standardised."""
-        return self.local_stage(self._density(backend)).raw_features(batch)
 
     def standard_features(self, batch: Batch, backend: str = "auto") -> Tensor:
         return self.local_stage(self._density(backend)).standard_features(batch)

@@ -29,6 +29,14 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture(params=["numba", "triton"])
+def fused_backend(request):
+    """For a comparison with the reference, which would always pass for the reference itself."""
+    if request.param == "triton":
+        pytest.importorskip("triton", reason="triton exists for Linux only")
+    return request.param, "cuda" if torch.cuda.is_available() and request.param == "triton" else "cpu"
+
+
 @pytest.fixture
 def device(backend):
     """The GPU, where there is one and the back end runs on it."""

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from symmforce.backends import autograd
 from symmforce.cli import main
 from symmforce.compute import Compute
-from symmforce.data.batch import Batch, Neighborhoods
+from symmforce.data.batch import Neighborhoods
 from symmforce.data.reading import load_frames
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.architecture import Architecture
@@ -140,14 +140,6 @@ def command_line(words, monkeypatch, capsys, status=0):
     printed = capsys.readouterr()
     assert ended.value.code == status, printed.err
     return printed
-
-
-def batch_of(model, structures, device="cpu"):
-    compute = Compute.choose(device=device, dtype=model.isolated.dtype)
-    parts = [
-        Neighborhoods.around(atoms, model.numbers, model.cutoff, compute, "test") for atoms in structures
-    ]
-    return Batch.join(parts, compute.device)
 
 
 def examples_of(source, numbers, cutoff=5.0):

@@ -3,16 +3,17 @@
 import json
 import subprocess
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
-from helpers import ROOT, alloy, random_model
+from helpers import ODD_SIZES, ROOT, alloy, random_model
 from safetensors import safe_open
 
-from symmforce import SymmForceCalculator, storage
+from symmforce import SymmForceCalculator, digests, storage
 from symmforce.model.architecture import Architecture
 from symmforce.model.definition import Model
 from symmforce.storage import FORMAT_VERSION, migrations
@@ -39,6 +40,44 @@ def test_a_new_stage_gets_forces_stress_and_a_hessian_on_every_back_end(backend,
     hessian, forces = atoms.calc.get_hessian(atoms), atoms.get_forces()
     atoms.positions[1, 2] += 1e-6
     np.testing.assert_allclose(hessian[5], (forces - atoms.get_forces()).ravel() / 1e-6, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda stages: [*stages, stages[-2]],
+        lambda stages: stages[:-2] + stages[-1:],
+        lambda stages: [stages[0], stages[2], stages[1], *stages[3:]],
+    ],
+    ids=["twice", "missing", "swapped"],
+)
+def test_the_kernels_obey_a_changed_list_of_stages(change, monkeypatch):
+    model, stages = random_model(replace(ODD_SIZES, messages=2, l_message=1)), Model.stages
+    atoms = alloy(repeat=(1, 1, 1))
+    before = SymmForceCalculator(model, "cpu", "float64", backend="reference").get_potential_energy(atoms)
+    monkeypatch.setattr(Model, "stages", lambda *arguments: change(stages(*arguments)))
+    expected, found = (
+        SymmForceCalculator(model, "cpu", "float64", backend=backend).get_potential_energy(atoms)
+        for backend in ("reference", "numba")
+    )
+    assert abs(expected - before) > 1e-3
+    assert found == pytest.approx(expected, abs=1e-9)
+
+
+def test_a_digest_follows_every_import(tmp_path, monkeypatch):
+    sources = {
+        "a": "from symmforce.fake import (\n    b,\n)\n",
+        "b": "from symmforce.fake.c import X\n",
+        "c": "X = 1",
+    }
+    for name, source in sources.items():
+        (tmp_path / name).write_text(source)
+        monkeypatch.setitem(sys.modules, f"symmforce.fake.{name}", SimpleNamespace(__file__=tmp_path / name))
+    before = digests.source_digest("symmforce.fake.a")
+    (tmp_path / "c").write_text("X = 2")
+    digests.source_digest.cache_clear()
+    digests._source_of.cache_clear()
+    assert digests.source_digest("symmforce.fake.a") != before
 
 
 NEW_LABEL = """

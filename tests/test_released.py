@@ -2,32 +2,21 @@
 
 import json
 import re
-import runpy
 import shutil
+from dataclasses import replace
 
 import ase.io
 import numpy as np
 import pytest
-from helpers import ROOT, command_line
+from helpers import CHARGED_SIZES, ROOT, alloy, command_line, random_model
 
 import symmforce
 from symmforce import SymmForceCalculator
+from symmforce.model.architecture import CONSTANTS
 from symmforce.storage import FORMAT_VERSION
 from symmforce.training.checkpoint import read_checkpoint
 
 STORED = ROOT / "tests" / "stored"
-
-
-def test_a_program_for_the_release_gives_the_results_that_it_gave_then(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(STORED / "program.py"))
-    found, expected = (
-        json.loads((folder / "program.json").read_text()) for folder in (tmp_path, STORED / "v2")
-    )
-    assert found.keys() == expected.keys()
-    for name, value in expected.items():
-        tolerance = 1e-6 if name == "g1" else 1e-8  # The layer draws its start in float32.
-        np.testing.assert_allclose(found[name], value, rtol=tolerance, atol=tolerance, err_msg=name)
 
 
 def test_every_released_flag_remains(monkeypatch, capsys):
@@ -50,6 +39,34 @@ def test_the_stored_files_of_every_format_version_open_and_resume(version, tmp_p
     stopped = checkpoint.snapshot.history[-1]
     assert resumed.metadata["training"]["epochs"] == expected["epochs"] > stopped.epoch
     assert resumed.metadata["history"]["valid_loss"][-1] < stopped.valid_loss
+
+
+@pytest.mark.parametrize("backend", ["reference", "numba"])
+@pytest.mark.parametrize("name", ["deep", "charges"])
+def test_stored_models_with_messages_and_with_charges_give_what_they_gave(name, backend):
+    folder = STORED / "v3"
+    atoms = symmforce.read(folder / "frames.xyz")[0]
+    calculator = SymmForceCalculator(folder / f"{name}.safetensors", "cpu", "float64", backend=backend)
+    calculator.calculate(atoms)
+    for key, value in json.loads((folder / "stages.json").read_text())[name].items():
+        np.testing.assert_allclose(np.ravel(calculator.results[key]), value, atol=1e-7, err_msg=key)
+
+
+@pytest.mark.parametrize("constant", CONSTANTS)
+def test_a_file_keeps_its_own_constants_on_every_back_end(constant, tmp_path):
+    sizes = replace(CHARGED_SIZES, messages=1, l_message=1)
+    model = random_model(replace(sizes, **{constant: 0.8 * getattr(sizes, constant)}))
+    model.save(tmp_path / "model.safetensors")
+    atoms = alloy(repeat=(1, 1, 1))
+    expected, found, usual = (
+        SymmForceCalculator(each, "cpu", "float64", backend=backend).get_forces(atoms)
+        for each, backend in (
+            (model, "reference"),
+            (tmp_path / "model.safetensors", "numba"),
+            (random_model(sizes), "reference"),
+        )
+    )
+    assert abs(found - expected).max() < 1e-5 < 1e-3 < abs(usual - expected).max()
 
 
 def test_a_stored_trajectory_goes_on(tmp_path):

@@ -5,7 +5,6 @@ A result is a row of four for each atom: the potential, and its gradient.
 
 import triton
 import triton.language as tl
-
 from symmforce.triton_kernels.steps import load_triple
 
 
@@ -138,7 +137,7 @@ def along(
     step: tl.tensor,
     ORDER: tl.constexpr,
 ) -> tl.tuple:
-    """The index so many steps past an atom's corner along an axis, and the spline's weight and slope."""
+    """The index `step` points past an atom's corner along an axis, and the spline's weight and slope."""
     point, count = tl.load(points + 3 * atom + AXIS, atom < atoms, 0), tl.load(shape + AXIS)
     fraction = (point - tl.floor(point)).to(splines.dtype.element_ty)
     weight = 0 * fraction + tl.load(splines + (ORDER - 1) * ORDER + step, step < ORDER, 0)

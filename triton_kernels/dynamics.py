@@ -2,7 +2,7 @@
 
 The kick sums over the atoms all that the next step's thermostat and barostat need. The bath is one program,
 which turns those sums into factors for the drift. No step reads anything from the host, and once one has
-HALTED the rest change nothing, so many can be queued or replayed before the host looks at `status`.
+HALTED the rest change nothing, so several can be queued or replayed before the host looks at `status`.
 
 Everything is float64. A tile is (atoms, 4) with its last column masked, so neighbouring threads read
 neighbouring words. A 3×3 matrix is a (4, 4) tile likewise.
@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from symmforce.triton_kernels.status import HALTED, MOVES, STALE, TOO_FAST
 from torch import Tensor
 
 from symmforce.backends import integrator
-from symmforce.triton_kernels.status import HALTED, MOVES, STALE, TOO_FAST
 
 INCREMENT = tl.constexpr(integrator.SPLITMIX_INCREMENT)
 FIRST_FACTOR = tl.constexpr(integrator.SPLITMIX_FIRST_FACTOR)

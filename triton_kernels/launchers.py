@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 import triton
-from torch import Tensor
-
-from symmforce.model.density import Edges
-from symmforce.model.envelopes import EXPONENT_FLOOR
 from symmforce.triton_kernels.density import density_kernel
 from symmforce.triton_kernels.factors import harmonic_factors
 from symmforce.triton_kernels.layout import BLOCK, WARPS
 from symmforce.triton_kernels.pullback import pullback_kernel
+from torch import Tensor
+
+from symmforce.model.density import Edges
+from symmforce.model.envelopes import EXPONENT_FLOOR
 
 INTERPRETED = not isinstance(density_kernel, triton.JITFunction)
 # The pullback works on at most this many atoms at a time, enough to fill a large GPU.
@@ -35,7 +35,7 @@ ELEMENTS = 4096 if INTERPRETED else 512  # in a program of an elementwise kernel
 
 
 def register_limit(registers: int = 255) -> dict[str, int]:
-    """The option of a launch that lets it take so many. Only NVIDIA's compiler knows it.
+    """The option of a launch that lets it take that many registers. Only NVIDIA's compiler knows it.
 
     Left to itself, that spills a few registers of some kernels to reach a rounder number.
     """

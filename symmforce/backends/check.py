@@ -18,7 +18,7 @@ from symmforce.model.strain import strain_modes
 from symmforce.model.uncertainty import Uncertainty
 
 TOLERANCES = {torch.float32: 2e-3, torch.float64: 1e-6}  # of an error, over the largest value of its kind
-STEPS = 4  # With so many, a step runs on its own, is captured in a graph and is replayed.
+STEPS = 4  # In this many, a step runs on its own, is captured in a graph and is replayed.
 
 
 def tiny_structure(numbers: Sequence[int], cutoff: float, copies: int = 1) -> Atoms:

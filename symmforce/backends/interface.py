@@ -111,11 +111,14 @@ class Backend(ABC):
 
     @abstractmethod
     def bind(self, model: Model, threads: int | None = None) -> BoundModel:
-        """For training and for batches. The model stays on its device and in its precision."""
+        """Make a model ready for training and for batches.
+
+        The model stays on its device and in its precision.
+        """
 
     @abstractmethod
     def engine(self, model: Model, compute: Compute) -> Engine:
-        """For the calculator and for dynamics."""
+        """An engine for the calculator and for dynamics."""
 
 
 def _on_host(tensor: Tensor) -> np.ndarray:

@@ -8,21 +8,20 @@ from scipy import fft
 
 from symmforce.errors import InputError
 from symmforce.limits import MAX_MESH_POINTS
-from symmforce.model.coulomb import SMEARING
 
-# The splines' order, and the mesh's spacing in Å, for each precision.
-RESOLUTIONS = {"float32": (8, 0.6 * SMEARING), "float64": (12, 0.3 * SMEARING)}
+# The splines' order, and the mesh's spacing in widths of the smearing, for each precision.
+RESOLUTIONS = {"float32": (8, 0.6), "float64": (12, 0.3)}
 
 
-def fewest_points(box: np.ndarray, precision: str) -> np.ndarray:
+def fewest_points(box: np.ndarray, precision: str, smearing: float) -> np.ndarray:
     """(3,) that a mesh needs along each of the box's vectors."""
     order, spacing = RESOLUTIONS[precision]
-    return np.maximum(np.ceil(np.linalg.norm(box, axis=1) / spacing), order)
+    return np.maximum(np.ceil(np.linalg.norm(box, axis=1) / (spacing * smearing)), order)
 
 
-def mesh_shape(box: np.ndarray, precision: str) -> np.ndarray:
-    """(3,) at least those, in numbers that an FFT takes quickly."""
-    if (fewest := fewest_points(box, precision)).prod() > MAX_MESH_POINTS:
+def mesh_shape(box: np.ndarray, precision: str, smearing: float) -> np.ndarray:
+    """(3,) at least the `fewest_points`, in numbers that an FFT takes quickly."""
+    if (fewest := fewest_points(box, precision, smearing)).prod() > MAX_MESH_POINTS:
         sides = " × ".join(f"{side:.0f}" for side in np.linalg.norm(box, axis=1))
         raise InputError(
             f"the charges need a mesh over {sides} Å, which is past the limit of {MAX_MESH_POINTS:,} "

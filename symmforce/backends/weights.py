@@ -13,10 +13,7 @@ from symmforce.model.local import LocalStage
 from symmforce.model.lone_atoms import LoneAtomStage
 from symmforce.model.messages import MessageStage
 from symmforce.model.repulsion import Repulsion
-
-# In these stages a site's energy depends on its own edges alone. The GPU fuses only them as a whole.
-LOCAL_STAGES = LocalStage, Repulsion, LoneAtomStage
-FUSED_STAGES = *LOCAL_STAGES, MessageStage, ChargeStage
+from symmforce.model.stage import Stage
 
 # The columns of `Constants.repulsion`. ZBL has four terms, each with an amplitude and a decay.
 AMPLITUDES, DECAYS, REACH, ONSET, WALL, REPULSION_COLUMNS = 0, 4, 8, 9, 10, 11
@@ -49,16 +46,36 @@ class Constants(NamedTuple, Generic[Array]):
 
 
 def is_fused(model: Model) -> bool:
-    """Whether the CPU's kernels cover all of a model's stages. If not, only its density runs on them."""
-    return all(isinstance(stage, FUSED_STAGES) for stage in model.stages())
+    """Whether a model's stages are exactly those that the kernels compute, and in their order.
+
+    If not, its stages run under autograd, and only its density on kernels.
+    """
+    expected: list[tuple[type, object]] = [(LocalStage, model.mlp)]
+    expected += [(ChargeStage, model.charges)] if model.charges else []
+    expected += [(MessageStage, weights) for weights in model.rounds]
+    expected += [(Repulsion, model.repulsion)] if model.sizes.zbl else []
+    expected += [(LoneAtomStage, None)] if model.lone_range.any() else []
+    return [(type(stage), _weights_of(stage)) for stage in model.stages()] == expected
 
 
 def is_local(model: Model) -> bool:
-    return all(isinstance(stage, LOCAL_STAGES) for stage in model.stages())
+    """Whether a site's energy depends on its own edges alone. The GPU fuses only such a model as a whole."""
+    return not model.sizes.messages and not model.charges and is_fused(model)
+
+
+def _weights_of(stage: Stage) -> object:
+    match stage:
+        case LocalStage(mlp=weights):
+            return weights
+        case ChargeStage(head=head):
+            return head
+        case MessageStage(weights=round_weights):
+            return round_weights
+    return stage if isinstance(stage, Repulsion) else None
 
 
 def pack_weights(model: Model) -> Weights[Tensor]:
-    """Of a local model."""
+    """The weights of a local model as kernels read them. The packing kernels are tested against this."""
     own = model.mixing.own()
     matrices = model.matrices
     if model.sizes.element_rank > 1:

@@ -21,19 +21,16 @@ EDGES_PER_ATOM = 10  # An atom's features take about as much memory as this many
 
 @dataclass(frozen=True)
 class Neighborhoods:
-    """One structure with its edges, packed once and kept on the host. Edges are sorted by centre.
-
-    A local model reads only the edges, so the fields after `vectors` may be left out for it.
-    """
+    """One structure with its edges, packed once and kept on the host. Edges are sorted by centre."""
 
     element: np.ndarray  # (atoms,) index into the model's elements
     counts: np.ndarray  # (atoms,) the number of each atom's edges
     neighbor: np.ndarray  # (edges,) int32, the atom at the far end
     pair: np.ndarray  # (edges,) int32, the centre's element · elements + the neighbour's
     vectors: np.ndarray  # (edges, 3) Å
-    positions: np.ndarray | None = None  # (atoms, 3) Å, in float64
-    cell: np.ndarray | None = None  # (3, 3) Å, in float64, with a vector in each row
-    pbc: np.ndarray | None = None  # (3,) whether each cell vector is periodic
+    positions: np.ndarray  # (atoms, 3) Å, in float64
+    cell: np.ndarray  # (3, 3) Å, in float64, with a vector in each row
+    pbc: np.ndarray  # (3,) whether each cell vector is periodic
     state: State = NEUTRAL_SINGLET
     field: np.ndarray | None = None  # (3,) V/Å, the electric field that is applied to it
     wants_born_charges: bool = False  # They take another pass, so they are computed only on request.
@@ -41,11 +38,11 @@ class Neighborhoods:
 
     @classmethod
     def around(
-        cls, atoms: Atoms, numbers: Sequence[int], cutoff: float, compute: Compute, place: str
+        cls, atoms: Atoms, numbers: Sequence[int], cutoff: float, compute: Compute, location: str
     ) -> "Neighborhoods":
-        """For a model of the atomic `numbers`. `place` is what a refusal calls the structure."""
-        element = element_indices(atoms, numbers, place)
-        center, neighbor, vectors = find_neighbors(atoms, cutoff, compute.neighbor_list, place)
+        """For a model of the atomic `numbers`. `location` is what a refusal calls the structure."""
+        element = element_indices(atoms, numbers, location)
+        center, neighbor, vectors = find_neighbors(atoms, cutoff, compute.neighbor_list, location)
         return cls(
             element=element,
             counts=np.bincount(center, minlength=len(element)),
@@ -74,6 +71,8 @@ class Neighborhoods:
             pair=(element * elements + element[partner]).astype(np.int32),
             vectors=(positions[partner] - positions).astype(compute.numpy_dtype),
             positions=positions,
+            cell=np.zeros((3, 3)),
+            pbc=np.zeros(3, bool),
             pieces=len(pair),
         )
 
@@ -100,11 +99,11 @@ class Neighborhoods:
             neighbor=self.neighbor[edges],
             pair=self.pair[edges],
             vectors=self.vectors[edges],
-            positions=None if self.positions is None else self.positions[kept],
+            positions=self.positions[kept],
         )
 
     def surroundings(self, kept: np.ndarray, hops: int) -> tuple["Neighborhoods", np.ndarray]:
-        """The atoms within so many edges of the `kept` ones, and a mask of the kept ones among them.
+        """The atoms within `hops` edges of the `kept` ones, and a mask of the kept ones among them.
 
         Edges that lead out of these end at the first atom, so only the kept atoms' messages are right.
         """
@@ -116,7 +115,7 @@ class Neighborhoods:
         return replace(part, neighbor=new_index[part.neighbor]), kept[near]
 
     def in_parts(self, atoms: int = 5000) -> Iterator["Neighborhoods"]:
-        """`of_atoms` for so many at a time, which bounds the memory of a large structure's features."""
+        """Parts of up to `atoms` atoms each, which bound the memory of a large structure's features."""
         part = np.arange(len(self.element)) // atoms
         return (self.of_atoms(part == k) for k in range(part.max(initial=0) + 1))
 
@@ -132,10 +131,10 @@ class Batch:
     neighbor: Tensor  # (edges,) int32
     pair: Tensor  # (edges,) int32
     vectors: Tensor  # (edges, 3) Å
-    positions: Tensor | None = None  # (atoms, 3) Å, in float64
-    cells: Tensor | None = None  # (frames, 3, 3) Å, in float64
-    pbc: Tensor | None = None  # (frames, 3)
-    states: Tensor | None = None  # (frames, 2) the total charge in e and the unpaired electrons, in float64
+    positions: Tensor  # (atoms, 3) Å, in float64
+    cells: Tensor  # (frames, 3, 3) Å, in float64
+    pbc: Tensor  # (frames, 3)
+    states: Tensor  # (frames, 2) the total charge in e and the unpaired electrons, in float64
     fields: Tensor | None = None  # (frames, 3) V/Å, in float64; None if no field is applied
     wants_born_charges: bool = False
 
@@ -152,17 +151,15 @@ class Batch:
             "neighbor": np.concatenate(neighbors),
             "pair": np.concatenate([part.pair for part in parts]),
             "vectors": np.concatenate([part.vectors for part in parts]),
-            "cells": np.array([np.zeros((3, 3)) if part.cell is None else part.cell for part in frames]),
-            "pbc": np.array([np.zeros(3, bool) if part.pbc is None else part.pbc for part in frames]),
+            "positions": np.concatenate([part.positions for part in parts]),
+            "cells": np.array([part.cell for part in frames]),
+            "pbc": np.array([part.pbc for part in frames]),
             "states": np.array([(part.state.charge, part.state.multiplicity - 1) for part in frames], float),
         }
         if any(part.field is not None for part in parts):
             arrays["fields"] = np.array(
                 [np.zeros(3) if part.field is None else part.field for part in frames]
             )
-        positions = [part.positions for part in parts if part.positions is not None]
-        if len(positions) == len(parts):
-            arrays["positions"] = np.concatenate(positions)
         tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
         return cls(len(frames), **tensors, wants_born_charges=any(part.wants_born_charges for part in parts))
 
@@ -194,6 +191,10 @@ class Batch:
     def sum_by_frame(self, values: Tensor) -> Tensor:
         """(atoms, ...) -> (frames, ...)"""
         return values.new_zeros(self.frames, *values.shape[1:]).index_add(0, self.frame, values)
+
+    def by_atom(self, values: Tensor) -> Tensor:
+        """(frames, ...) -> (atoms, ...)"""
+        return values[self.frame]
 
     def mean_share(self, values: Tensor) -> Tensor:
         """(frames, ...) -> (atoms, ...), each frame's value in equal parts."""

@@ -51,14 +51,14 @@ def _sample(frames: Sequence[Frame]) -> Counter[Frame]:
 
 
 def _radius_holding(wanted: int, sample: Counter[Frame]) -> float:
-    """The radius that holds so many atoms around the median atom, kept between SHORTEST and LONGEST."""
+    """The radius that holds `wanted` atoms around the median atom, kept between SHORTEST and LONGEST."""
     quantiles = np.linspace(0.01, 0.99, 50)  # These give a small and a large frame the same say.
     radii = [np.quantile(_radii(wanted, frame), quantiles).repeat(shares) for frame, shares in sample.items()]
     return round(float(np.clip(np.median(np.concatenate(radii)), SHORTEST, LONGEST)), 1)
 
 
 def _radii(wanted: int, frame: Frame) -> np.ndarray:
-    """For each atom of a frame, the radius that holds so many others."""
+    """For each atom of a frame, the radius that holds `wanted` others."""
     atoms = frame.atoms
     center, _, vectors = find_neighbors(atoms, LONGEST, location=frame.location)
     distance = np.linalg.norm(vectors, axis=1)

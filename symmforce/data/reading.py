@@ -48,17 +48,17 @@ def read(source: Source, **data_options: Any) -> list[Atoms]:
 def load_frames(
     source: Source,
     options: DataOptions = _NO_OPTIONS,
-    room: float = math.inf,
+    max_bytes: float = math.inf,
     watch: Callable[[Frame], None] = lambda frame: None,
     charges: bool = False,
     refuses_wrong_units: bool = False,
 ) -> list[Frame]:
     """The frames of files and Atoms, in order. The Atoms are left as they are.
 
-    Once the frames take `room` bytes, the rest keep their atoms and labels on disk. `watch` sees each
+    Once the frames take `max_bytes` bytes, the rest keep their atoms and labels on disk. `watch` sees each
     frame as soon as it is read. With `charges`, dipoles and Born charges are labels too.
     """
-    labeller, spool = Labeller(options, charges), Spool(("atoms", "labels"), room)
+    labeller, spool = Labeller(options, charges), Spool(("atoms", "labels"), max_bytes)
 
     def spooled(frame: Frame) -> Frame:
         watch(frame)

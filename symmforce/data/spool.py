@@ -26,22 +26,22 @@ class Spoolable:
 
 
 class Spool:
-    """It lets objects keep the named fields until they fill `room` bytes, and takes those of the rest.
+    """It lets objects keep the named fields until they fill `max_bytes` bytes, and takes those of the rest.
 
     Its file has no name and ends with the process, so nothing can be left behind or go stale.
     """
 
-    def __init__(self, fields: tuple[str, ...], room: float) -> None:
+    def __init__(self, fields: tuple[str, ...], max_bytes: float) -> None:
         self.fields = fields
-        self._room = room
+        self._bytes_left = max_bytes
         self._file: BinaryIO | None = None
         self._end = 0
         self._latest: tuple[int, dict[str, Any]] = -1, {}
 
     def add(self, item: Spoolable, size: int) -> None:
         """`size` is about the bytes that the item's fields take."""
-        self._room -= size
-        if self._room >= 0:
+        self._bytes_left -= size
+        if self._bytes_left >= 0:
             return
         content = pickle.dumps(
             {name: item.__dict__.pop(name) for name in self.fields}, pickle.HIGHEST_PROTOCOL

@@ -6,7 +6,7 @@ from typing import Any
 
 from ase import Atoms
 
-from symmforce.backends import electric_field_for, make_engine
+from symmforce.backends.select import make_engine
 from symmforce.compute import Compute
 from symmforce.data.formats.ase_io import detached
 from symmforce.data.reading import structures_of
@@ -17,7 +17,7 @@ from symmforce.dynamics.trajectory import Trajectory, ensemble_of
 from symmforce.errors import InputError, SimulationError, UncertaintyError
 from symmforce.files import FilePath
 from symmforce.inference.guard import Guard
-from symmforce.inference.screening import refuse_screened, with_dielectric
+from symmforce.inference.screening import electric_field_for, refuse_screened, with_dielectric
 from symmforce.options.compute import ComputeOptions
 from symmforce.options.declaring import choose, refuse_unknown
 from symmforce.options.dynamics import DynamicsOptions, FieldOptions, GuardOptions

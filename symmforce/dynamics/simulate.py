@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from ase import Atoms
 
-from symmforce.backends import make_engine
-from symmforce.backends.choice import Work, settle
 from symmforce.backends.integrator import MAX_MOVE, Motion
+from symmforce.backends.select import Work, choose_hardware, make_engine
 from symmforce.compute import Compute
 from symmforce.dynamics.defaults import with_defaults
 from symmforce.dynamics.start import refuse_contradictions, set_in_motion
@@ -81,7 +80,9 @@ class Simulation:
         refuse_contradictions(options, atoms, location)
         self._origin = origin or Origin(0, 0.0)
         step = self._origin.step
-        self.compute = settle(compute, model.sizes, model.numbers, Work(len(atoms), options.steps - step))
+        self.compute = choose_hardware(
+            compute, model.sizes, model.numbers, Work(len(atoms), options.steps - step)
+        )
         self.engine = make_engine(model, self.compute)
         self.engine.electric_field = electric_field
         self.engine(atoms, location)  # It refuses what the model cannot take.
@@ -98,7 +99,7 @@ class Simulation:
         return self.options.timestep
 
     def time_at(self, step: Any) -> Any:
-        """In fs, for one step or for an array of them."""
+        """The time in fs, for one step or for an array of them."""
         return self._origin.time_fs + (step - self._origin.step) * self.timestep
 
     def thermo(self) -> Thermo:

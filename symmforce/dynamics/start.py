@@ -29,7 +29,8 @@ KEPT_COLUMNS = (
 )
 KEPT_KEYS = *CHARGE_KEYS, *SPIN_KEYS  # in any case of letters
 
-# The barostat's rate is that for a bulk modulus of so many GPa, plus so many times the pressure.
+# The barostat's rate is that for a bulk modulus in GPa of the first number, plus the second times the
+# pressure.
 BAROSTAT_MODULUS, STIFFENING = 10.0, 4.0
 MIXING_INTERVAL = 10  # steps. The ensemble `mixed` so has a tenth of Langevin's friction.
 LEAST_DRIFT = 1e-8  # of the kinetic energy. With less in it, the centre of mass counts as at rest.

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from ase import Atoms
 
-from symmforce.backends import get_backend, make_engine
-from symmforce.backends.choice import Work, settle
+from symmforce.backends.select import Work, choose_hardware, get_backend, make_engine
 from symmforce.compute import Compute
 from symmforce.data.batch import Batch, Neighborhoods, in_chunks
 from symmforce.data.frame import Frame
@@ -29,7 +28,7 @@ class Evaluator:
 
     def __init__(self, model: Model, compute: Compute) -> None:
         # The host finds the neighbours, which leaves a GPU too little to gain. So `auto` takes the CPU here.
-        self.compute = compute = settle(compute, model.sizes, model.numbers, Work())
+        self.compute = compute = choose_hardware(compute, model.sizes, model.numbers, Work())
         self.model = model.frozen(compute)
         self._backend = get_backend(compute.backend, compute.device)
         self._bound = self._backend.bind(self.model, compute.threads)
@@ -64,7 +63,7 @@ def evaluate_frames(
 ) -> Iterator[Outputs[np.ndarray]]:
     """On a GPU in batches, and on a CPU with the engine, which needs less memory for a large frame."""
     largest, total = max(frame.size for frame in frames), sum(frame.size for frame in frames)
-    compute = settle(compute, model.sizes, model.numbers, Work(largest, total / max(1, largest)))
+    compute = choose_hardware(compute, model.sizes, model.numbers, Work(largest, total / max(1, largest)))
     if compute.device.type == "cpu" or largest > BATCHED_ATOMS:
         engine = make_engine(model, compute)
         return (engine(frame.atoms, frame.location, born=wants_born(frame)) for frame in frames)

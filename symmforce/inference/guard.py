@@ -20,8 +20,8 @@ from symmforce.options.dynamics import GuardOptions
 if TYPE_CHECKING:
     from symmforce.potential import Potential
 
-# An atom is outside the data at so many times the largest uncertainty in a sample of the training structures
-# or, for a model that has not noted that, at so many times its force RMSE.
+# An atom is outside the data at OVER_SAMPLE times the largest uncertainty in a sample of the training
+# structures or, for a model that has not noted that, at OVER_ERROR times its force RMSE.
 OVER_SAMPLE, OVER_ERROR = 3.0, 12.0
 CHECK_INTERVAL = 10  # steps of dynamics
 UNGUARDED = 1e9  # eV/Å, a `max_uncertainty` that no atom reaches

@@ -15,8 +15,8 @@ from ase import Atoms
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from symmforce.backends import get_backend
-from symmforce.backends.weights import LOCAL_STAGES, is_local
+from symmforce.backends.select import get_backend
+from symmforce.backends.weights import is_fused, is_local
 from symmforce.compute import Compute
 from symmforce.data.batch import Batch
 from symmforce.errors import InputError
@@ -31,7 +31,7 @@ class HeatCurrent:
     """Energies count from the elements' offsets, since any constant for each element carries no heat."""
 
     def __init__(self, model: Model, compute: Compute) -> None:
-        if not all(isinstance(stage, (*LOCAL_STAGES, MessageStage)) for stage in model.stages()):
+        if model.charges or not is_fused(model):
             raise InputError(
                 "the heat current is not exact for a model with charges, whose energy reaches every atom; "
                 "train one without --charges"

@@ -8,7 +8,7 @@ import torch
 from ase import Atoms
 from torch import Tensor
 
-from symmforce.backends import get_backend
+from symmforce.backends.select import get_backend
 from symmforce.backends.weights import is_local
 from symmforce.compute import Compute
 from symmforce.data.batch import Batch
@@ -70,7 +70,6 @@ def _edge_by_edge(model: Model, batch: Batch, density: Density) -> Tensor:
 
 def _atom_by_atom(model: Model, batch: Batch, density: Density, rows: list[int]) -> Tensor:
     """For any model, with one pass for each coordinate of the atoms in `rows`."""
-    assert batch.positions is not None
     moves = torch.zeros_like(batch.positions, requires_grad=True)
     vectors = batch.vectors + moves[batch.neighbor] - moves[batch.center]
     energy = model.run_stages(

@@ -1,15 +1,28 @@
-"""The factor √ε∞ on the dipoles and Born charges of bulk matter, which energies and forces do not show."""
+"""What acts on charges from outside: an electric field, and the factor √ε∞ by which bulk matter screens."""
 
 from copy import deepcopy
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 from ase import Atoms
 
 from symmforce.data.geometry import filled_directions
 from symmforce.errors import InputError
 from symmforce.model.definition import Model
+from symmforce.options.declaring import choose
+from symmforce.options.dynamics import FieldOptions
 
 AnyModel = TypeVar("AnyModel", bound=Model)
+
+
+def electric_field_for(model: Model, given: Any) -> np.ndarray | None:
+    """A user's field in V/Å, checked, as `Engine.electric_field` takes it."""
+    field = choose(FieldOptions, {"electric_field": given}).electric_field
+    if field is None or not any(field):
+        return None
+    if not model.charges:
+        raise InputError("an electric field needs a model with charges; train one with --charges")
+    return np.array(field)
 
 
 def with_dielectric(model: AnyModel, dielectric_constant: float | None) -> AnyModel:

@@ -10,7 +10,7 @@ from ase import Atoms
 from ase.calculators.calculator import Calculator, PropertyNotImplementedError, all_changes
 from numpy.typing import ArrayLike
 
-from symmforce.backends import electric_field_for, make_engine
+from symmforce.backends.select import make_engine
 from symmforce.compute import Compute
 from symmforce.data.electrons import declared_state
 from symmforce.errors import InputError
@@ -18,7 +18,7 @@ from symmforce.files import FilePath
 from symmforce.inference.evaluator import ase_results
 from symmforce.inference.guard import Guard, has_projectile
 from symmforce.inference.hessian import hessian
-from symmforce.inference.screening import refuse_screened, with_dielectric
+from symmforce.inference.screening import electric_field_for, refuse_screened, with_dielectric
 from symmforce.model.outputs import Outputs
 from symmforce.options.declaring import choose
 from symmforce.options.dynamics import DielectricOptions, GuardOptions

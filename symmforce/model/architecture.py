@@ -7,10 +7,13 @@ import numpy as np
 from symmforce.model.harmonics import gaunt_coefficients
 from symmforce.options.training import ModelOptions
 
+# These fields are no options. A file stores them, so that it means the same if their defaults ever change.
+CONSTANTS = "smearing", "max_message_norm", "readout_scale"
+
 
 @dataclass(frozen=True)
 class Architecture:
-    """`ModelOptions` describes each field."""
+    """`ModelOptions` describes each field but the `CONSTANTS`."""
 
     cutoff: float
     radial: int
@@ -26,6 +29,11 @@ class Architecture:
     messages: int = 0
     l_message: int = 0
     charges: bool = False
+    smearing: float = 1.35  # Å, of a charge. At shorter distances the networks make up the difference.
+    # Without this bound, a round of messages raises the power with which the energy grows outside the data
+    # from 4 to 20, and one close contact can end a simulation.
+    max_message_norm: float = 2.0
+    readout_scale: float = 0.3  # on the hidden layer, so that the charges move more slowly than the energies
 
     @property
     def message_degrees(self) -> list[int]:

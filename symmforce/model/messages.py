@@ -15,14 +15,10 @@ from symmforce.model.mlp import AtomicMLP
 from symmforce.model.radial import RadialFunctions
 from symmforce.model.stage import Sites
 
-# The bound on a message's norm. Without one, a round raises the power with which the energy grows outside the
-# data from 4 to 20, and one close contact can end a simulation.
-LOUDEST = 2.0
 
-
-def limited(parts: Tensor) -> Tensor:
-    """(atoms, orders, K) smoothly held below the norm `LOUDEST` over the orders, which rotations keep."""
-    return parts * (1 + parts.square().sum(1, keepdim=True) / LOUDEST**2).rsqrt()
+def limited(parts: Tensor, max_norm: float) -> Tensor:
+    """(atoms, orders, K) smoothly held below `max_norm` over the orders, a norm which rotations keep."""
+    return parts * (1 + parts.square().sum(1, keepdim=True) / max_norm**2).rsqrt()
 
 
 def message_density(
@@ -98,10 +94,10 @@ class MessageStage:
         sent = own_product(sites.hidden, self.weights.send, coefficients)
         context, gates = sent.tensor_split([sizes.hidden], 1)
         scalar, *gates_by_degree = (1 + gates[:, None]).split(sizes.radial, 2)
-        rows = [limited(scalar)]
+        rows = [limited(scalar, sizes.max_message_norm)]
         for index, degree in enumerate(sizes.message_degrees[1:]):
             orders = sites.density[:, degree**2 : (degree + 1) ** 2]
             mixed = own_product(orders, self.weights.send_angular[:, index], coefficients[:, None])
-            rows.append(limited(gates_by_degree[index] * mixed))
+            rows.append(limited(gates_by_degree[index] * mixed, sizes.max_message_norm))
         u, v = torch.cat(rows, 1).tensor_split([(sizes.l_message + 1) ** 2], 1)
         return u, v, context

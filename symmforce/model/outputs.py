@@ -9,7 +9,7 @@ from torch import Tensor
 
 from symmforce.data.batch import Batch
 from symmforce.model.density import Array
-from symmforce.model.polarization import born_charges, dipoles, periodic_fields
+from symmforce.model.polarization import born_charges, periodic_fields
 from symmforce.model.stage import Sites
 
 VOIGT_ROWS = [0, 1, 2, 1, 0, 0]  # xx yy zz yz xz xy
@@ -83,12 +83,14 @@ def differentiate(run_stages: Callable[[Batch], Sites], batch: Batch) -> Outputs
 
 
 def _with_polarization(outputs: Outputs, batch: Batch, sites: Sites, create_graph: bool) -> Outputs[Tensor]:
-    if sites.charges is None:
+    if (sharing := sites.sharing) is None or (screening := sites.screening) is None:
         return outputs
-    outputs = replace(outputs, charges=sites.charges.values, dipoles=dipoles(batch, sites.charges))
+    outputs = replace(outputs, charges=sharing.charges, dipoles=sharing.dipoles(screening))
     fields = periodic_fields(batch)
     if fields is not None or batch.wants_born_charges:
-        outputs = replace(outputs, born_charges=(born := born_charges(batch, sites.charges, create_graph)))
+        outputs = replace(
+            outputs, born_charges=(born := born_charges(batch, sharing, screening, create_graph))
+        )
     if fields is not None:
         outputs = replace(outputs, forces=outputs.forces + (fields[:, None] @ born)[:, 0].to(outputs.forces))
     return outputs

@@ -6,17 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from symmforce.data.batch import Batch
-
-
-@dataclass(frozen=True)
-class Charges:
-    """What `ChargeStage` has found for each atom, in float64."""
-
-    values: Tensor  # (atoms,) e
-    readouts: Tensor  # (atoms, READOUTS)
-    share: Tensor  # (atoms,) of its structure's softness
-    shift: Tensor  # (atoms,) e, what it has taken up so that the total is right
-    screening: Tensor  # (atoms,) √ε∞ in a crystal, and 1 elsewhere
+from symmforce.model.sharing import Sharing
 
 
 @dataclass(frozen=True)
@@ -28,7 +18,8 @@ class Sites:
     # What the latest network has found, which a round of messages sends on.
     density: Tensor | None = None  # (atoms, lm, K)
     hidden: Tensor | None = None  # (atoms, hidden) the last hidden layer
-    charges: Charges | None = None
+    sharing: Sharing | None = None  # the charges, in float64
+    screening: Tensor | None = None  # (atoms,) √ε∞ in a crystal, and 1 elsewhere
 
     def plus(self, energies: Tensor) -> "Sites":
         return replace(self, energies=self.energies + energies)

@@ -54,7 +54,7 @@ class DataOptions(ReadOptions):
         return getattr(self, f"{form}_key")
 
     def refuse_keys_of_charges(self) -> None:
-        """For a model without charges."""
+        """A model without charges cannot fit the labels that need them, so their keys are refused."""
         for name, label in LABELS.items():
             if label.needs_charges and (self.key_of(name) or "none").lower() != "none":
                 raise InputError(f"{name}_key is for a model with charges, which --charges gives")

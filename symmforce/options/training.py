@@ -84,7 +84,7 @@ class FitOptions:
     )
 
     def weight_of(self, name: str, mean_size: float = math.inf) -> float:
-        """A label's weight, in a set whose frames have so many atoms on average."""
+        """A label's weight, in a set whose frames have the given mean number of atoms."""
         label, given = LABELS[name], getattr(self, f"{name}_weight")
         share = min(max(mean_size / label.full_weight_atoms, LEAST_WEIGHT_SHARE), 1)
         return share * label.weight if given is None else given

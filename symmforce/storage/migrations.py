@@ -56,10 +56,11 @@ def _version_2_to_3(contents: Contents) -> None:
 
 
 def _version_3_to_4(contents: Contents) -> None:
-    """Version 4 fits the free energy, holds out blocks, and keeps no coordinates in a model.
+    """Version 4 fits the free energy, holds out blocks, stores the constants, and keeps no coordinates.
 
     The structures of an older model's sample are left for `load`, which needs the model to summarise them.
     """
+    contents.model["architecture"] |= {"smearing": 1.35, "max_message_norm": 2.0, "readout_scale": 0.3}
     if options := contents.model.get("options"):
         options |= {"free_energy": False, "valid_blocks": False}
     if "sample" in contents.model:

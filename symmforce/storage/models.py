@@ -1,7 +1,7 @@
 """From a model to what its file holds, and back."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +9,7 @@ from ase.data import atomic_numbers
 from torch import Tensor
 
 from symmforce.errors import InputError
-from symmforce.model.architecture import Architecture, choose_architecture
+from symmforce.model.architecture import CONSTANTS, Architecture, choose_architecture
 from symmforce.model.definition import Model, checked_shapes
 from symmforce.model.uncertainty import Uncertainty
 from symmforce.options.declaring import choose
@@ -33,6 +33,7 @@ def restore(
         stored = {entry.name: description["architecture"][entry.name] for entry in fields(Architecture)}
         numbers = [atomic_numbers[symbol] for symbol in description["elements"]]
         sizes = choose_architecture(choose(ModelOptions, stored, f"{file}: is damaged: "), len(numbers), 5.0)
+        sizes = replace(sizes, **{name: stored[name] for name in CONSTANTS if 0.01 <= stored[name] <= 100})
     except (KeyError, TypeError) as error:
         raise InputError(f"{file}: is damaged: its description lacks or garbles {error}") from error
     if asdict(sizes) != stored or not numbers or len(set(numbers)) < len(numbers):

@@ -102,9 +102,9 @@ class BatchedSoap:
         kernels.descend_kernel[grid](self._parameters, self._arrays, *shared, **FUSION)
 
 
-def _move(soap: Soap, name: str, room: Tensor) -> None:
+def _move(soap: Soap, name: str, storage: Tensor) -> None:
     if (tensor := getattr(soap, name)) is not None:
-        setattr(soap, name, room.view(tensor.shape).copy_(tensor))
+        setattr(soap, name, storage.view(tensor.shape).copy_(tensor))
 
 
 def _tiles(products: Sequence[tuple[Tensor, Tensor | None, Tensor]], device: torch.device) -> Tensor:

@@ -21,7 +21,7 @@ from symmforce.training.examples import Example, ExampleSet
 from symmforce.training.rehearsal import StoredStructure
 
 # The matrices C.
-MAX_ATOMS = 200_000  # Of a larger set, only every so many frames are used.
+MAX_ATOMS = 200_000  # A larger set is thinned evenly.
 MAX_FEATURES = 2048  # A larger model uses a random part of its features,
 MAX_ENTRIES = 3e7  # and so does one whose matrices would hold more numbers than this.
 RIDGE = 1e-4  # of the features' mean square. From 10⁻³ to 10⁻⁶, the ranking of atoms hardly changes.

@@ -14,13 +14,13 @@ from symmforce.data.neighbors import find_neighbors
 from symmforce.errors import DataWarning
 from symmforce.inference.evaluator import Evaluator
 from symmforce.labels import DIPOLE
-from symmforce.model.charges import RAW, RESPONSE
 from symmforce.model.definition import Model
 from symmforce.model.outputs import Outputs
+from symmforce.model.sharing import RAW, RESPONSE
 from symmforce.training.examples import Example, ExampleSet
 
 # With no charges the energy has no slope in them, so they start from the electronegativities,
-START_CHARGE = 0.3  # at so many e for each of Pauling's units,
+START_CHARGE = 0.3  # with this charge in e for each of Pauling's units,
 START_NOISE = 0.3  # and with random weights of this size, for the sake of a single element.
 GENTLE_START = 0.1  # times both, beside a parent that has learned to do without charges
 SIGN_ATOMS = 20_000  # that decide the sign

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from ase.stress import voigt_6_to_full_3x3_stress
 
-from symmforce.backends import get_backend
+from symmforce.backends.select import get_backend
 from symmforce.data.batch import Neighborhoods
 from symmforce.data.checks.bad_frames import bad_frames_warning, find_bad_frames
 from symmforce.data.checks.unused import has_labels_of_charges, refuse_mixed_states, unused_labels
@@ -31,9 +31,9 @@ from symmforce.training.statistics import Statistics
 
 logger = logging.getLogger(__name__)
 
-HEAD_START_ATOMS = 1000  # So many are read before the model's sizes are guessed from their elements.
-# A set's frames and its edges each stay in memory up to so many bytes, in all processes together.
-FRAME_ROOM, EDGE_ROOM = 1e8, 3e8
+HEAD_START_ATOMS = 1000  # The model's sizes are guessed from the elements of these first atoms.
+# A set's frames and its edges each stay in memory up to these sizes, in all processes together.
+FRAME_BYTES, EDGE_BYTES = 1e8, 3e8
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def examples_of(frames: Sequence[Frame], numbers: list[int], sizes: Architecture
         found = Neighborhoods.around(frame.atoms, numbers, sizes.cutoff, plan.compute, frame.location)
         return replace(found, wants_born_charges=BORN_CHARGES.name in frame.keys)
 
-    return ExampleSet.distribute(frames, search, plan.processes, EDGE_ROOM / plan.processes.count)
+    return ExampleSet.distribute(frames, search, plan.processes, EDGE_BYTES / plan.processes.count)
 
 
 class _HeadStart:
@@ -128,9 +128,9 @@ def _rehearsed(examples: ExampleSet, plan: Plan) -> list[StoredStructure]:
 def _read(source: Source, plan: Plan, watch: Callable[[Frame], None] = lambda frame: None) -> list[Frame]:
     """The frames that have a label with any weight in the loss."""
     labels = labels_for(plan.has_charges)
-    room = FRAME_ROOM / plan.processes.count
+    max_bytes = FRAME_BYTES / plan.processes.count
     frames = load_frames(
-        source, plan.reading, room, watch, plan.has_charges, refuses_wrong_units=not plan.resumed
+        source, plan.reading, max_bytes, watch, plan.has_charges, refuses_wrong_units=not plan.resumed
     )
     frames = without_undefined_dipoles(frames)
     for line in describe_keys(frames):

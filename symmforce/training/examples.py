@@ -62,12 +62,12 @@ class ExampleSet:
         frames: Sequence[Frame],
         search: Callable[[Frame], Neighborhoods],
         processes: Processes = SINGLE_PROCESS,
-        room: float = math.inf,
+        max_bytes: float = math.inf,
     ) -> "ExampleSet":
         """Sort the frames by their number of edges, and deal them out in rounds of one to each process.
 
         A batch is a choice of rounds, so the processes have about the same work in every batch. Once
-        a shard's edges take `room` bytes, the rest of them stay on disk.
+        a shard's edges take `max_bytes` bytes, the rest of them stay on disk.
         """
         ids = list(range(len(frames)))
         if processes.count > 1:
@@ -80,7 +80,7 @@ class ExampleSet:
             # Every second round runs backwards, so that the totals match too.
             owner = np.where(round_number % 2, processes.count - 1 - turn, turn)
             ids = np.compress(owner == processes.rank, ids).tolist()
-        spool, shard = Spool(("neighborhoods", "targets"), room), []
+        spool, shard = Spool(("neighborhoods", "targets"), max_bytes), []
         for id in ids:
             shard.append(example := Example.of(id, frames[id], search(frames[id])))
             spool.add(example, EXAMPLE_BYTES + EDGE_BYTES * len(example.neighborhoods.pair))
@@ -99,7 +99,7 @@ class ExampleSet:
         return [self.shard[index] for index in rounds if index < len(self.shard)], count
 
     def every(self, stride: int) -> "ExampleSet":
-        """A smaller set, of every so many examples."""
+        """A smaller set, which keeps one example in each `stride`."""
         return self.with_ids(range(0, sys.maxsize, stride))
 
     def with_ids(self, ids: Container[int]) -> "ExampleSet":
@@ -107,7 +107,7 @@ class ExampleSet:
         return replace(self, shard=kept, size=sum(self.processes.gather(len(kept))))
 
     def thinned(self, atoms: int) -> "ExampleSet":
-        """Every so many examples, with at most about so many atoms in all."""
+        """Evenly spaced examples, with at most about `atoms` atoms in all."""
         total = sum(self.processes.gather(sum(example.size for example in self.shard)))
         return self.every(math.ceil(total / atoms)) if total > atoms else self
 

@@ -47,7 +47,7 @@ class GpuTrainer(Trainer):
         super().__init__(model, dataset, plan, parameters)
         self._gradient_scale = 1.0  # `root_kernel` applies it.
         self._residents: dict[int, _Placed] = {}  # by the identity of their examples
-        resident = self._settle(dataset.training.shard)
+        resident = self._upload(dataset.training.shard)
         self._resident_edges = len(resident.pair)
         self._device = GpuGradient(model, plan.compute, parameters, self._optimizer.gradient, resident)
         self._record = parameters.new_zeros(3, dtype=torch.float64)
@@ -73,12 +73,12 @@ class GpuTrainer(Trainer):
         self._record.zero_()
         return (total / steps, highest) if steps else None
 
-    def _settle(self, examples: Sequence[Example]) -> EdgeList:
+    def _upload(self, examples: Sequence[Example]) -> EdgeList:
         device = self._plan.compute.device
-        room, edges = _room_for_edges(device), 0
+        capacity, edges = _edge_capacity(device), 0
         for example in examples:
             structure = example.neighborhoods
-            if edges + len(structure.pair) > room:
+            if edges + len(structure.pair) > capacity:
                 break
             self._residents[id(example)] = _Placed.at(edges, structure)
             edges += len(structure.pair)
@@ -139,7 +139,7 @@ class GpuTrainer(Trainer):
         )
 
 
-def _room_for_edges(device: torch.device) -> float:
+def _edge_capacity(device: torch.device) -> float:
     if device.type != "cuda":
         return math.inf
     return RESIDENT_SHARE * torch.cuda.get_device_properties(device).total_memory / EDGE_BYTES

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from symmforce.backends.check import largest_error, tiny_structure
-from symmforce.backends.choice import SECONDS_PER_ATOM, Check, Work, settle
+from symmforce.backends.gpu_checks import Check
+from symmforce.backends.select import SECONDS_PER_ATOM, Work, choose_hardware
 from symmforce.compute import Compute
 from symmforce.data.batch import Neighborhoods
 from symmforce.data.frame import Frame
@@ -24,10 +25,10 @@ from symmforce.training.start import random_start
 from symmforce.training.statistics import Statistics
 from symmforce.training.trainer import BATCH_ATOMS, Trainer
 
-CALLS_PER_STEP = 3  # A step of training takes about as long as so many force calls on its atoms.
+CALLS_PER_STEP = 3  # A step of training takes about as long as CALLS_PER_STEP force calls on its atoms.
 
 
-def settled(plan: Plan, dataset: Dataset) -> Plan:
+def with_hardware(plan: Plan, dataset: Dataset) -> Plan:
     """The plan with its hardware chosen. All processes take a GPU, or none does."""
     compute, fit, sizes, processes = plan.compute, plan.fit, dataset.sizes, plan.processes
     batch = fit.batch_size * dataset.statistics.mean_size / processes.count if fit.batch_size else BATCH_ATOMS
@@ -38,10 +39,12 @@ def settled(plan: Plan, dataset: Dataset) -> Plan:
         (fit.time or math.inf) * compute.threads / (SECONDS_PER_ATOM * atoms),
     )
     check = Check(
-        "training", lambda chosen: training_error(replace(plan, compute=chosen), sizes, dataset.numbers)
+        "training",
+        "symmforce.training.gpu_trainer",
+        lambda chosen: training_error(replace(plan, compute=chosen), sizes, dataset.numbers),
     )
     compute = processes.run_on_each(
-        lambda: settle(compute, sizes, dataset.numbers, Work(atoms, steps), check)
+        lambda: choose_hardware(compute, sizes, dataset.numbers, Work(atoms, steps), check)
     )
     if len(set(processes.gather(compute.device.type))) > 1:
         compute = compute.on_cpu()

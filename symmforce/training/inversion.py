@@ -17,9 +17,9 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import shortest_path
 from torch import Tensor
 
-from symmforce.backends import make_engine
 from symmforce.backends.integrator import Bath, Motion
 from symmforce.backends.interface import Engine
+from symmforce.backends.select import make_engine
 from symmforce.compute import Compute
 from symmforce.data.batch import Batch
 from symmforce.data.outline import Outline

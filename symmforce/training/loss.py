@@ -30,7 +30,7 @@ class Term(NamedTuple):
     starts: np.ndarray  # (frames,) their first atoms
 
     def share(self, frames: int, fraction_done: float) -> float:
-        """The further factor on its weights, in a batch of so many labelled frames on all processes."""
+        """The further factor on its weights, given the labelled frames of a batch on all processes."""
         return (FIRST_ENERGY_WEIGHT + fraction_done if self.label is ENERGY else 1.0) / frames
 
     def errors(self, outputs: Outputs[np.ndarray]) -> np.ndarray:

@@ -101,7 +101,7 @@ class Rehearsal:
         self._weight = weight
 
     def draw(self, rng: np.random.Generator, batch_atoms: float) -> list[Example]:
-        """Examples of about as many atoms as the batch has, weighted as if they had exactly so many."""
+        """Examples of about as many atoms as the batch has, weighted as if they had exactly as many."""
         count = max(1, round(max(batch_atoms, MIN_BATCH_ATOMS) * len(self._examples) / len(self._forces)))
         examples = [self._examples[index] for index in rng.integers(len(self._examples), size=count)]
         weight = WEIGHT * self._weight * batch_atoms / sum(example.size for example in examples)

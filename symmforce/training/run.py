@@ -19,7 +19,7 @@ from symmforce.threads import torch_threads
 from symmforce.training.cross_validation import second_fit
 from symmforce.training.dataset import Dataset, load_dataset
 from symmforce.training.finish import finish, label_warnings, write_results
-from symmforce.training.hardware import settled
+from symmforce.training.hardware import with_hardware
 from symmforce.training.history import TrainingProgress
 from symmforce.training.loop import Loop
 from symmforce.training.plan import Plan, make_plan
@@ -61,7 +61,7 @@ def train(
 
 
 def _run(plan: Plan, dataset: Dataset, progress: Callable[[TrainingProgress], None] | None) -> Potential:
-    plan = settled(plan, dataset)
+    plan = with_hardware(plan, dataset)
     with torch_threads(plan.compute.torch_threads), torch.enable_grad():
         model = _start(plan, dataset)
         loop = Loop(model, dataset, plan)

@@ -40,7 +40,7 @@ class Soap:
     """The optimiser of a stack of matrices, each with bases of its own.
 
     It changes `weights` in place, by what `gradient` holds at each step and by an L2 penalty. That pulls
-    towards 0 or, if `is_anchored`, towards the weights as they are now. With `row_bases`, only so many
+    towards 0 or, if `is_anchored`, towards the weights as they are now. With `row_bases`, only that number of
     matrices have a basis for their rows, and the others only one for their columns.
     """
 

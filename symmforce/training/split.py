@@ -25,8 +25,8 @@ GROUPS, BLOCKS = 12, 3  # that are left out in turn: of unrelated frames, and of
 ENOUGH_TESTS = 10  # With fewer independent frames or blocks held out, the fit is cross-validated.
 BLOCK_FRAMES = 200  # of a trajectory, that count as one independent test
 
-# Frames form a trajectory if the nearest one lies within so many Å for each atom, and within a share of the
-# distance to the eighth nearest. That share is 1/4 for smooth motion, and near 1 for unrelated frames.
+# Frames form a trajectory if the nearest one lies within NEAR_COPY Å for each atom, and within NEAR_SHARE of
+# the distance to the eighth nearest. That share is 1/4 for smooth motion, and near 1 for unrelated frames.
 NEAR_COPY, NEAR_SHARE, NEIGHBORS = 0.25, 0.6, 8
 FOLLOWED_ATOMS, PROBED_FRAMES = 16, 40
 GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples fill the range from 0 to 1 most evenly.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from symmforce.backends import get_backend
+from symmforce.backends.select import get_backend
 from symmforce.compute import Compute
 from symmforce.data.batch import Batch, batches_of
 from symmforce.model.architecture import Architecture

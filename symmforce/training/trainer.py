@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from symmforce.backends import get_backend
+from symmforce.backends.select import get_backend
 from symmforce.data.batch import Batch
 from symmforce.potential import Potential
 from symmforce.training.dataset import Dataset

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from symmforce import __version__
-from symmforce.backends import get_backend
 from symmforce.backends.check import TOLERANCES, engine_error, random_model, tiny_structure
-from symmforce.backends.choice import COMPILE_SECONDS, LEAST_ATOMS_PER_THREAD, START_SECONDS, described
+from symmforce.backends.gpu_checks import described
+from symmforce.backends.select import COMPILE_SECONDS, LEAST_ATOMS_PER_THREAD, START_SECONDS, get_backend
 from symmforce.compute import Compute
 from symmforce.model.architecture import Architecture, choose_architecture
 from symmforce.options.training import ModelOptions

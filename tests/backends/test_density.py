@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
 
 from symmforce import InputError
-from symmforce.backends import get_backend
 from symmforce.backends.cpu import density as launchers
 from symmforce.backends.cpu.compiler import kernel
+from symmforce.backends.select import get_backend
 from symmforce.compute import Compute
 from symmforce.model.density import Edges
 from symmforce.threads import torch_threads

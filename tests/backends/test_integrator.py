@@ -8,8 +8,8 @@ import pytest
 from ase import units
 from helpers import MESH_ERROR, alloy, random_model
 
-from symmforce.backends import make_engine
 from symmforce.backends.integrator import Bath, Motion, random_normals, splitmix, take_step
+from symmforce.backends.select import make_engine
 from symmforce.compute import Compute
 from symmforce.model.architecture import Architecture
 from symmforce.model.strain import strain_modes
@@ -51,7 +51,8 @@ RESCALING = LANGEVIN._replace(fixes_center=True, rescales=True, heating=0.01)
         (RESCALING, 0, "isotropic", True),
     ],
 )
-def test_every_engine_takes_the_steps_of_the_definition(backend, device, bath, first_step, freedom, charges):
+def test_every_engine_takes_the_steps_of_the_definition(fused_backend, bath, first_step, freedom, charges):
+    backend, device = fused_backend
     model = random_model(replace(RADIAL_ONLY, charges=charges), (29,))
     engine = make_engine(model, Compute.choose(device=device, dtype="float64", backend=backend))
     reference = make_engine(model, Compute.choose(device="cpu", dtype="float64", backend="reference"))

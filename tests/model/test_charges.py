@@ -7,12 +7,12 @@ import pytest
 import torch
 from ase import Atoms
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
-from helpers import CHARGED_SIZES, MESH_ERROR, alloy, batch_of, random_model
+from helpers import CHARGED_SIZES, MESH_ERROR, alloy, random_model
 from scipy.spatial.transform import Rotation
 
 import symmforce
 from symmforce import InputError, SymmForceCalculator
-from symmforce.backends import get_backend
+from symmforce.backends.select import get_backend
 
 BOUNDARIES = {"crystal": True, "slab": (True, False, True), "molecule": False}
 FIELD = np.array([0.2, -0.3, 0.1])
@@ -51,7 +51,8 @@ def test_forces_and_stress_match_finite_differences(boundary, calculator):
 
 
 @every_boundary
-def test_every_back_end_gives_the_same_in_a_field(boundary, backend, device):
+def test_every_back_end_gives_the_same_in_a_field(boundary, fused_backend):
+    backend, device = fused_backend
     model = random_model(replace(CHARGED_SIZES, l_max=1, l_product=1, messages=1, l_message=1))
     found, expected = (
         SymmForceCalculator(model, *where, electric_field=FIELD)
@@ -65,7 +66,7 @@ def test_every_back_end_gives_the_same_in_a_field(boundary, backend, device):
 
 def test_the_fused_gradient_of_a_loss_on_every_output_matches_the_reference():
     model = random_model(replace(CHARGED_SIZES, messages=1, l_message=1))
-    batch = replace(batch_of(model, [*map(ion, BOUNDARIES), Atoms("H")]), wants_born_charges=True)
+    batch = replace(model.batch([*map(ion, BOUNDARIES), Atoms("H")]), wants_born_charges=True)
     gradients = []
     for name in ("reference", "numba"):
         outputs = get_backend(name, batch.vectors.device).bind(model)(batch)

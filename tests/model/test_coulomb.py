@@ -7,25 +7,28 @@ import pytest
 import torch
 from ase import Atoms
 from ase.build import bulk
-from helpers import CHARGED_SIZES, alloy, batch_of, random_model
+from helpers import CHARGED_SIZES, alloy, random_model
 from scipy.special import erf, erfc
 
 from symmforce import InputError, SymmForceCalculator
 from symmforce.backends.cpu.coulomb import CoulombSum, Meshes, Structures
 from symmforce.data.neighbors import find_neighbors
-from symmforce.model.coulomb import COULOMB, SMEARING, coulomb_potentials
+from symmforce.model.coulomb import COULOMB, coulomb_potentials
 
+SMEARING = 1.2  # Å
 WIDTH = math.sqrt(2) * SMEARING
 MODEL = random_model(CHARGED_SIZES)
 
 
 def plain_potentials(atoms, charges):
-    return coulomb_potentials(batch_of(MODEL, [atoms]), torch.tensor(charges, dtype=torch.float64)).numpy()
+    return coulomb_potentials(
+        MODEL.batch([atoms]), torch.tensor(charges, dtype=torch.float64), SMEARING
+    ).numpy()
 
 
 def fast_sum(atoms, charges, dtype="float64"):
-    structures = Structures.of(batch_of(MODEL, [atoms]))
-    return CoulombSum(structures, np.array(charges, float), Meshes(np.dtype(dtype), threads=1))
+    structures = Structures.of(MODEL.batch([atoms]))
+    return CoulombSum(structures, np.array(charges, float), Meshes(SMEARING, np.dtype(dtype), threads=1))
 
 
 @pytest.fixture(params=["plain", "mesh"])
@@ -84,7 +87,7 @@ def test_a_large_cluster_on_a_mesh_feels_no_images():
     atoms = alloy(repeat=(16, 16, 16))
     atoms.pbc = False
     charges = np.random.default_rng(0).normal(0.01, 1, len(atoms))
-    meshes = Meshes(np.dtype("float32"), threads=1)
+    meshes = Meshes(SMEARING, np.dtype("float32"), threads=1)
     assert meshes.mesh_for(atoms.positions, np.zeros((0, 3))) is not None
     found = fast_sum(atoms, charges, "float32").potentials
     for atom in (0, 2000, len(atoms) - 1):

@@ -8,11 +8,11 @@ import pytest
 import torch
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
-from helpers import DEEP_SIZES, TINY, alloy, alloy_frames, batch_of, command_line, random_model
+from helpers import DEEP_SIZES, TINY, alloy, alloy_frames, command_line, random_model
 
 import symmforce
 from symmforce import SymmForceCalculator
-from symmforce.backends import get_backend
+from symmforce.backends.select import get_backend
 from symmforce.compute import Compute
 from symmforce.data.batch import Batch, Neighborhoods
 from symmforce.model.stage import run
@@ -47,7 +47,7 @@ def test_each_round_reaches_one_cutoff_further(rounds):
 
 def test_a_message_stays_bounded_however_large_its_weights():
     model = random_model(DEEP_SIZES)
-    batch = batch_of(model, [alloy()])
+    batch = model.batch([alloy()])
     sites = run([model.local_stage(get_backend("reference", batch.vectors.device).density)], batch)
     densities = []
     for _ in range(2):
@@ -66,7 +66,7 @@ def test_the_surroundings_of_some_atoms_give_those_atoms_their_energies():
     part, mask = whole.surroundings(kept, hops=2)
     assert len(mask) < len(atoms)
     found = model.site_energies(Batch.join([part], compute.device), "reference")[mask]
-    torch.testing.assert_close(found, model.site_energies(batch_of(model, [atoms]), "reference")[kept])
+    torch.testing.assert_close(found, model.site_energies(model.batch([atoms]), "reference")[kept])
 
 
 def test_it_learns_and_keeps_the_energy_of_an_isolated_atom(model):

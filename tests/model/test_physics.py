@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms
-from helpers import DEEP_SIZES, ODD_SIZES, alloy, batch_of, random_model
+from helpers import DEEP_SIZES, ODD_SIZES, alloy, random_model
 from scipy.spatial.transform import Rotation
 
 from symmforce import SymmForceCalculator
@@ -89,8 +89,8 @@ def test_a_neighbour_leaves_smoothly_at_the_cutoff(evaluate):
 
 def test_a_batch_gives_each_structure_its_own_result(backend, device):
     model, structures = random_model().to(device), [small_cell(), Atoms("H"), alloy(1)]
-    together = vars(model(batch_of(model, structures, device), backend))
-    apart = [vars(model(batch_of(model, [atoms], device), backend)) for atoms in structures]
+    together = vars(model(model.batch(structures), backend))
+    apart = [vars(model(model.batch([atoms]), backend)) for atoms in structures]
     torch.testing.assert_close(together, {name: torch.cat([one[name] for one in apart]) for name in together})
 
 

@@ -1,4 +1,4 @@
-"""`model.polarization.born_charges` around a pass of the kernels, and its pullback.
+"""`Sharing.born_charges` around a pass of the kernels, and its pullback.
 
 That pass pulls `readouts_bar` back to a gradient g on each edge. An atom's `moments` (4, 3) are
 -Σ vector ⊗ g over the edges that end at it, and then the derivative that all g give in its position.
@@ -6,39 +6,37 @@ That pass pulls `readouts_bar` back to a gradient g on each edge. An atom's `mom
 
 import numpy as np
 
-from symmforce.backends.cpu.charges import Sharing, screening_of
+from symmforce.backends.cpu.charges import pull_back, screening_of
+from symmforce.backends.cpu.coulomb import Structures
 from symmforce.backends.cpu.passes import SiteInputs
-from symmforce.model.charges import LOG_SOFTNESS, RAW, ChargeHead
+from symmforce.model.charges import ChargeHead
+from symmforce.model.sharing import LOG_SOFTNESS, RAW, Sharing
 
 
 class BornCharges:
-    def __init__(self, head: ChargeHead, sharing: Sharing) -> None:
-        self._sharing = sharing
-        self._structures = structures = sharing.structures
-        self._screening = screening_of(head, structures)[:, None, None]
+    def __init__(self, head: ChargeHead, structures: Structures, readouts: np.ndarray) -> None:
+        self._structures = structures
+        self._sharing = sharing = Sharing(structures, readouts.astype(float))
+        self._screening = screening_of(head, structures)
+        self._arms = sharing.arms(structures.open_projectors)
         self.readouts_bar = np.zeros_like(sharing.readouts)
         self.readouts_bar[:, RAW], self.readouts_bar[:, LOG_SOFTNESS] = 1, sharing.shift
-        self._is_open = structures.by_atom(structures.open_projectors)
-        from_center = structures.positions - structures.total(sharing.share[:, None] * structures.positions)
-        self._arms = np.einsum("iab,ib->ia", self._is_open, from_center)
 
     def from_moments(self, moments: np.ndarray) -> np.ndarray:
-        """(atoms, 3, 3) e"""
-        structures, self._gained = self._structures, moments[:, 3]
-        born = self._sharing.charges[:, None, None] * np.eye(3) + moments[:, :3]
-        born = self._screening * (born + self._arms[:, :, None] * self._gained[:, None])
-        self.screened = born - structures.mean(born)  # the part that is in proportion to the screening
-        return self.screened + structures.mean_share(structures.states[:, 0, None, None] * np.eye(3))
+        """(atoms, 3, 3) the Born charges in e."""
+        self._gained = moments[:, 3]
+        return self._sharing.born_charges(moments[:, :3], self._gained, self._arms, self._screening)
 
     def field_forces(self, born: np.ndarray) -> np.ndarray:
         """(atoms, 3) eV/Å, from the field's part along the periodic directions."""
-        assert self._structures.fields is not None
-        fields = self._structures.by_atom(self._structures.fields)
-        return np.einsum("ia,iab->ib", fields - np.einsum("iab,ib->ia", self._is_open, fields), born)
+        fields, is_open = self._structures.fields, self._structures.open_projectors
+        assert fields is not None
+        periodic = fields - np.einsum("fab,fb->fa", is_open, fields)
+        return np.einsum("ia,iab->ib", self._structures.by_atom(periodic), born)
 
     def vector_tangents(self, born_bar: np.ndarray, inputs: SiteInputs) -> np.ndarray:
         """(edges, 3) the cotangents of g, along which the dual passes move the vectors."""
-        self._bar = bar = self._screening * (born_bar - self._structures.mean(born_bar))
+        self._bar = bar = self._screening[:, None, None] * (born_bar - self._structures.mean(born_bar))
         gained_bar = np.einsum("ia,iab->ib", self._arms, bar)
         tangents = gained_bar[inputs.neighbor] - gained_bar.repeat(np.diff(inputs.first), 0)
         return tangents - np.einsum("ea,eab->eb", inputs.vectors, bar[inputs.neighbor])
@@ -47,8 +45,8 @@ class BornCharges:
         """After `vector_tangents`, given how the readouts move with those."""
         sharing = self._sharing
         charges_bar = np.einsum("iaa->i", self._bar)
-        result = sharing.pull_back(charges_bar, tangents[:, LOG_SOFTNESS], np.zeros_like(charges_bar))
-        center_bar = -self._structures.total(np.einsum("iab,ib->ia", self._bar, self._gained))
+        result = pull_back(sharing, charges_bar, tangents[:, LOG_SOFTNESS], np.zeros_like(charges_bar))
+        center_bar = -sharing.total(np.einsum("iab,ib->ia", self._bar, self._gained))
         result[:, LOG_SOFTNESS] += sharing.share * np.einsum("ia,ia->i", self._arms, center_bar)
         return result
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from symmforce.backends.cpu.born import BornCharges, moments_of
-from symmforce.backends.cpu.charges import Electrostatics, Sharing
+from symmforce.backends.cpu.charges import Electrostatics
 from symmforce.backends.cpu.coulomb import Meshes, Structures
 from symmforce.backends.cpu.kernels.sites import born_passes
 from symmforce.backends.cpu.packing import PackedNetwork
 from symmforce.backends.cpu.passes import TASKS_PER_THREAD, Passes, SiteInputs
 from symmforce.data.batch import Batch
-from symmforce.model.charges import READOUTS
 from symmforce.model.definition import Model
 from symmforce.model.outputs import Outputs
+from symmforce.model.sharing import READOUTS
 
 
 class ChargeKernels:
@@ -24,7 +24,7 @@ class ChargeKernels:
     def __init__(self, model: Model, local: PackedNetwork) -> None:
         assert model.charges
         self.head, self.threads = model.charges, local.threads
-        self.meshes = Meshes(local.dtype, local.threads)
+        self.meshes = Meshes(self.head.smearing, local.dtype, local.threads)
         self._sizes, self._local = model.sizes, local
 
     @cached_property
@@ -47,13 +47,13 @@ class BatchCharges:
         self._readouts, self._readouts_bar = np.zeros((2, 2, len(inputs), READOUTS), inputs.vectors.dtype)
 
     def arguments(self, parts: int) -> dict[str, Any]:
-        """Those of the kernel `sites`, in its plain or its dual form."""
+        """The arguments that charges add to the kernel `sites`, in its plain or its dual form."""
         arrays = {"readouts": self._readouts, "readouts_bar": self._readouts_bar}
         return {name: array[0] if parts == 1 else array for name, array in arrays.items()}
 
     def solve(self) -> None:
-        sharing = Sharing(self._structures, self._readouts[0].astype(float))
-        self._electrostatics = Electrostatics(self._kernels.head, sharing, self._kernels.meshes)
+        head, meshes = self._kernels.head, self._kernels.meshes
+        self._electrostatics = Electrostatics(head, self._structures, self._readouts[0], meshes)
         self._readouts_bar[0] = self._electrostatics.readouts_bar
 
     def complete(self, outputs: Outputs[np.ndarray]) -> Outputs[np.ndarray]:
@@ -62,12 +62,12 @@ class BatchCharges:
         self._dipoles = outputs.dipoles
         if not self._wants_born:
             return outputs
-        self._born = BornCharges(self._kernels.head, self._electrostatics.sharing)
+        self._born = BornCharges(self._kernels.head, self._structures, self._readouts[0])
         self._readouts_bar[0] = self._born.readouts_bar
         inputs, gradients = self._inputs, np.zeros_like(self._inputs.vectors)
         given = {"vectors": inputs.vectors, "vectors_bar": gradients, "wants_novelty": 0}
         self._kernels.born.run(inputs, TASKS_PER_THREAD * self._kernels.threads, [given | self.arguments(1)])
-        born_charges = self._born.from_moments(moments_of(gradients, inputs))
+        self._born_charges = born_charges = self._born.from_moments(moments_of(gradients, inputs))
         if self._structures.has_periodic_field:
             outputs.forces[:] += self._born.field_forces(born_charges)
         return replace(outputs, born_charges=born_charges)
@@ -99,5 +99,6 @@ class BatchCharges:
         assert cotangents.dipoles is not None and self._dipoles is not None
         by_atom = np.einsum("ix,ix->i", cotangents.dipoles, self._dipoles)
         if cotangents.born_charges is not None:
-            by_atom += np.einsum("iab,iab->i", cotangents.born_charges, self._born.screened)
-        return self._structures.by_frame(by_atom)[self._structures.pbc.all(1)].sum()
+            screened = self._born_charges - self._structures.mean(self._born_charges)
+            by_atom += np.einsum("iab,iab->i", cotangents.born_charges, screened)
+        return self._structures.sum_by_frame(by_atom)[self._structures.pbc.all(1)].sum()

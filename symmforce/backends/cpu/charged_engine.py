@@ -6,12 +6,13 @@ import numpy as np
 from ase import Atoms
 
 from symmforce.backends.cpu.born import BornCharges
-from symmforce.backends.cpu.charges import Electrostatics, Sharing
+from symmforce.backends.cpu.charges import Electrostatics
 from symmforce.backends.cpu.coulomb import Meshes, Structures
 from symmforce.backends.cpu.loops.tiles import BORN_PASS, ChargeBuffers
 from symmforce.data.electrons import check_electrostatics, state_of
-from symmforce.model.charges import READOUTS, ChargeHead
+from symmforce.model.charges import ChargeHead
 from symmforce.model.outputs import Outputs
+from symmforce.model.sharing import READOUTS
 
 
 class EngineCharges:
@@ -19,20 +20,20 @@ class EngineCharges:
 
     def __init__(self, head: ChargeHead, meshes: Meshes) -> None:
         self._head, self._meshes = head, meshes
-        self._make_room(0)
+        self._allocate(0)
 
-    def has_room_for(self, atoms: Atoms) -> bool:
+    def is_allocated_for(self, atoms: Atoms) -> bool:
         """If not, `begin` replaces the `buffers` and the `arguments`."""
         return len(atoms) == len(self._readouts)
 
     def arguments(self) -> dict[str, np.ndarray]:
-        """Those of the kernel `sites`."""
+        """The arguments that charges add to the kernel `sites`."""
         return {"readouts": self._readouts, "readouts_bar": self._readouts_bar}
 
     def begin(self, atoms: Atoms, location: str, field: np.ndarray | None, wants_born: bool) -> None:
         check_electrostatics(atoms, location)
-        if not self.has_room_for(atoms):
-            self._make_room(len(atoms))
+        if not self.is_allocated_for(atoms):
+            self._allocate(len(atoms))
         charge, multiplicity = state_of(atoms)
         frames = slice(min(1, len(atoms)))
         self._structures = Structures(
@@ -50,14 +51,14 @@ class EngineCharges:
     def before(self, kind_of_pass: int, needs_stress: bool) -> None:
         """Write the cotangents that the pass pulls back."""
         # The loop has moved the atoms and the cell in place, so what was cached of them is stale.
-        sharing = Sharing(replace(self._structures), self._readouts.astype(float))
+        structures = replace(self._structures)
         if kind_of_pass == BORN_PASS:
-            self._born = BornCharges(self._head, sharing)
+            self._born = BornCharges(self._head, structures, self._readouts)
             self._readouts_bar[:] = self._born.readouts_bar
             self.buffers.moments.fill(0)
             return
         self._electrostatics = None  # The next may need its memory.
-        self._electrostatics = Electrostatics(self._head, sharing, self._meshes)
+        self._electrostatics = Electrostatics(self._head, structures, self._readouts, self._meshes)
         self._readouts_bar[:] = self._electrostatics.readouts_bar
         self.buffers.forces[:] = self._electrostatics.forces
         if needs_stress:
@@ -73,6 +74,6 @@ class EngineCharges:
             return outputs
         return replace(self._electrostatics.complete(outputs), born_charges=self._born_charges)
 
-    def _make_room(self, atoms: int) -> None:
+    def _allocate(self, atoms: int) -> None:
         self._readouts, self._readouts_bar = np.zeros((2, atoms, READOUTS), self._meshes.dtype)
         self.buffers = ChargeBuffers(np.zeros((atoms, 3)), np.zeros(6), np.zeros((atoms, 4, 3)))

@@ -1,4 +1,4 @@
-"""`model.ChargeStage` between the kernels' passes: from the readouts to energies, forces and cotangents.
+"""The derivatives of `model.sharing`, which the CPU takes between the kernels' passes without autograd.
 
 A name that ends in `_bar` is a cotangent: the derivative, in that quantity, of the energy or of a loss.
 """
@@ -9,53 +9,47 @@ from functools import cached_property
 import numpy as np
 
 from symmforce.backends.cpu.coulomb import CoulombSum, Meshes, Structures
-from symmforce.model.charges import LOG_SOFTNESS, RAW, RESPONSE, ChargeHead
+from symmforce.model.charges import ChargeHead
 from symmforce.model.outputs import Outputs
+from symmforce.model.sharing import LOG_SOFTNESS, RAW, RESPONSE, Sharing
 from symmforce.model.strain import as_matrix, as_voigt
 
 # f(x + i·STEP·v) = f(x) + i·STEP·f'(x)·v to all digits, so complex numbers serve as dual numbers.
 STEP = 1e-30
 
 
-class Sharing:
-    """How the atoms share out their structure's charge and spin. The readouts may be complex."""
+def pull_back(
+    sharing: Sharing, charges_bar: np.ndarray, shift_bar: np.ndarray, spin_bar: np.ndarray
+) -> np.ndarray:
+    """(atoms, READOUTS) the cotangents of the raw charges and the softnesses, and 0 for the rest."""
+    shift_bar = shift_bar + charges_bar
+    mean_shift_bar = sharing.total(sharing.share * shift_bar)
+    mean_spin_bar = sharing.total(sharing.share * spin_bar)
+    bar = np.zeros_like(sharing.readouts)
+    bar[:, RAW] = charges_bar - mean_shift_bar
+    bar[:, LOG_SOFTNESS] = sharing.shift * (shift_bar - mean_shift_bar) + sharing.spin * (
+        spin_bar - mean_spin_bar
+    )
+    return bar
 
-    def __init__(self, structures: Structures, readouts: np.ndarray) -> None:
-        self.structures, self.readouts = structures, readouts
-        raw, softness = readouts[:, RAW], np.exp(readouts[:, LOG_SOFTNESS])
-        total, unpaired = structures.by_atom(structures.states).T
-        self.share = softness / structures.total(softness)
-        self.shift = self.share * (total - structures.total(raw))
-        self.spin = self.share * unpaired
-        self.charges = raw + self.shift
-        self.powers = np.array([self.shift, self.shift**2, self.spin, self.spin**2]).T
 
-    def pull_back(self, charges_bar: np.ndarray, shift_bar: np.ndarray, spin_bar: np.ndarray) -> np.ndarray:
-        """(atoms, READOUTS) the cotangents of the raw charges and the softnesses, and 0 for the rest."""
-        shift_bar = shift_bar + charges_bar
-        mean_shift_bar = self.structures.total(self.share * shift_bar)
-        mean_spin_bar = self.structures.total(self.share * spin_bar)
-        bar = np.zeros_like(self.readouts)
-        bar[:, RAW] = charges_bar - mean_shift_bar
-        bar[:, LOG_SOFTNESS] = self.shift * (shift_bar - mean_shift_bar) + self.spin * (
-            spin_bar - mean_spin_bar
-        )
-        return bar
-
-    def pull_back_energy(self, potentials: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        """The readouts' cotangents, given those of the charges and of the site energies."""
-        a, b, c, d = self.readouts[:, RESPONSE:].T * seeds
-        bar = self.pull_back(potentials, a + 2 * b * self.shift, c + 2 * d * self.spin)
-        bar[:, RESPONSE:] = self.powers * seeds[:, None]
-        return bar
+def pull_back_energy(sharing: Sharing, potentials: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """The readouts' cotangents, given those of the charges and of the site energies."""
+    shift, spin = sharing.shift, sharing.spin
+    a, b, c, d = sharing.readouts[:, RESPONSE:].T * seeds
+    bar = pull_back(sharing, potentials, a + 2 * b * shift, c + 2 * d * spin)
+    bar.T[RESPONSE:] = np.array([shift, shift**2, spin, spin**2]) * seeds
+    return bar
 
 
 class Electrostatics:
     """One evaluation. `forces` are those at fixed charges; the pullback of `readouts_bar` gives the rest."""
 
-    def __init__(self, head: ChargeHead, sharing: Sharing, meshes: Meshes) -> None:
-        self.sharing, self._head = sharing, head
-        self.structures = structures = sharing.structures
+    def __init__(
+        self, head: ChargeHead, structures: Structures, readouts: np.ndarray, meshes: Meshes
+    ) -> None:
+        self.structures, self._head = structures, head
+        self.sharing = sharing = Sharing(structures, readouts.astype(float))
         self._sum = CoulombSum(structures, sharing.charges, meshes)
         self._applied: np.ndarray | float = 0.0  # V, the field's potential
         gradients = self._sum.gradients
@@ -65,7 +59,7 @@ class Electrostatics:
             gradients = gradients - fields
         self.forces = -sharing.charges[:, None] * gradients
         seeds = np.ones(len(sharing.charges))
-        self.readouts_bar = sharing.pull_back_energy(self._sum.potentials + self._applied, seeds)
+        self.readouts_bar = pull_back_energy(sharing, self._sum.potentials + self._applied, seeds)
 
     @cached_property
     def strain_gradients(self) -> np.ndarray:
@@ -76,9 +70,7 @@ class Electrostatics:
     def complete(self, outputs: Outputs[np.ndarray]) -> Outputs[np.ndarray]:
         """The kernels' outputs with all that the charges add, but for the forces."""
         sharing, structures = self.sharing, self.structures
-        energies = sharing.charges * (self._sum.potentials / 2 + self._applied)
-        energies += np.einsum("ik,ik->i", sharing.readouts[:, RESPONSE:], sharing.powers)
-        energies += structures.mean_share(structures.states @ self._head.state_energies.numpy())
+        energies = sharing.energies(self._sum.potentials, self._applied, self._head.state_energies.numpy())
         strain = self.strain_gradients
         is_by_atom = len(outputs.strain_gradients) == len(energies)
         strain = outputs.strain_gradients + (structures.mean_share(strain) if is_by_atom else strain.sum(0))
@@ -87,7 +79,7 @@ class Electrostatics:
             energies=outputs.energies + energies,
             strain_gradients=strain.astype(outputs.strain_gradients.dtype),
             charges=sharing.charges,
-            dipoles=(screening_of(self._head, structures) * sharing.charges)[:, None] * structures.positions,
+            dipoles=sharing.dipoles(screening_of(self._head, structures)),
         )
 
     def readouts_bar_tangents(self, tangents: np.ndarray, cotangents: Outputs[np.ndarray]) -> np.ndarray:
@@ -97,7 +89,7 @@ class Electrostatics:
             raise RuntimeError("the fused kernels give no gradient in the weights under an electric field")
         assert cotangents.dipoles is not None
         moved = Sharing(structures, self.sharing.readouts + 1j * STEP * tangents)
-        strains = as_matrix(structures.by_frame(cotangents.strain_gradients) / structures.sizes[:, None])
+        strains = as_matrix(structures.sum_by_frame(cotangents.strain_gradients) / structures.sizes[:, None])
         strains *= (1 + np.eye(3)) / 2
         # A site has half of the energy of each of its pairs, so its cotangent acts on both ends.
         sources = moved.charges.imag / STEP + cotangents.energies * charges / 2
@@ -106,10 +98,10 @@ class Electrostatics:
         moments_bar = np.einsum("ix,ix->i", cotangents.dipoles, structures.positions)
         change += screening_of(self._head, structures) * moments_bar
         potentials = self._sum.potentials + 1j * STEP * change
-        return moved.pull_back_energy(potentials, 1 + 1j * STEP * cotangents.energies).imag / STEP
+        return pull_back_energy(moved, potentials, 1 + 1j * STEP * cotangents.energies).imag / STEP
 
 
 def screening_of(head: ChargeHead, structures: Structures) -> np.ndarray:
-    """(atoms,) as `Charges.screening`."""
+    """(atoms,) as `Sites.screening`."""
     is_crystal = structures.pbc.all(1)
     return structures.by_atom(np.where(is_crystal, head.screening().item() if is_crystal.any() else 1.0, 1.0))

@@ -31,11 +31,11 @@ class Structures:
 
     @classmethod
     def of(cls, batch: Batch) -> "Structures":
-        assert batch.positions is not None
         sizes = np.bincount(batch.frame.numpy(), minlength=batch.frames)
-        tensors = batch.cells, batch.pbc, batch.states, batch.fields
-        by_frame = (None if tensor is None else tensor.numpy(force=True)[sizes > 0] for tensor in tensors)
-        return cls(sizes[sizes > 0], batch.positions.numpy(force=True), *by_frame)  # type: ignore[arg-type]
+        kept = sizes > 0
+        cells, pbc, states = (each.numpy(force=True)[kept] for each in (batch.cells, batch.pbc, batch.states))
+        fields = None if batch.fields is None else batch.fields.numpy(force=True)[kept]
+        return cls(sizes[kept], batch.positions.numpy(force=True), cells, pbc, states, fields)
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -60,7 +60,7 @@ class Structures:
         """Whether the forces need the Born charges."""
         return self.fields is not None and bool(self.pbc.any())
 
-    def by_frame(self, values: np.ndarray) -> np.ndarray:
+    def sum_by_frame(self, values: np.ndarray) -> np.ndarray:
         """(atoms, ...) -> (frames, ...) the sums."""
         return np.add.reduceat(values, self.starts)
 
@@ -68,12 +68,8 @@ class Structures:
         """(frames, ...) -> (atoms, ...)"""
         return values.repeat(self.sizes, 0)
 
-    def total(self, values: np.ndarray) -> np.ndarray:
-        """For each atom, the sum over its frame."""
-        return self.by_atom(self.by_frame(values))
-
     def mean(self, values: np.ndarray) -> np.ndarray:
-        return self.mean_share(self.by_frame(values))
+        return self.mean_share(self.sum_by_frame(values))
 
     def mean_share(self, values: np.ndarray) -> np.ndarray:
         """As `Batch.mean_share`."""
@@ -83,23 +79,22 @@ class Structures:
 class Meshes:
     """It keeps the last mesh, which serves for as long as the box stays the same."""
 
-    def __init__(self, dtype: np.dtype, threads: int) -> None:
-        self.dtype, self._threads = dtype, threads
+    def __init__(self, smearing: float, dtype: np.dtype, threads: int) -> None:
+        self.smearing, self.dtype, self._threads = smearing, dtype, threads
         self._last: Mesh | None = None
 
     def mesh_for(self, positions: np.ndarray, periodic: np.ndarray) -> Mesh | None:
         """None for a molecule whose pairs are quicker to sum."""
         if not len(periodic) and len(positions) < FEW_ATOMS:
             return None
-        box = Box.around(positions, _unskewed(periodic.tobytes()))
-        if (
-            not len(periodic)
-            and len(positions) ** 2 < PAIRS_PER_POINT * fewest_points(box.matrix, self.dtype.name).prod()
-        ):
-            return None
+        box = Box.around(positions, _unskewed(periodic.tobytes()), self.smearing)
+        if not len(periodic):
+            points = fewest_points(box.matrix, self.dtype.name, self.smearing).prod()
+            if len(positions) ** 2 < PAIRS_PER_POINT * points:
+                return None
         if self._last is None or self._last.box != box:
             self._last = None  # The new one may need its memory.
-            self._last = Mesh(box, self.dtype, self._threads)
+            self._last = Mesh(box, self.smearing, self.dtype, self._threads)
         return self._last
 
 
@@ -126,6 +121,7 @@ class CoulombSum:
 
     def __init__(self, structures: Structures, charges: np.ndarray, meshes: Meshes) -> None:
         self._structures, self._charges, self._dtype = structures, charges, meshes.dtype
+        self._smearing = meshes.smearing
         self._on_mesh = []
         self._partners = structures.sizes.copy()
         for frame in np.flatnonzero(structures.pbc.any(1) | (structures.sizes >= FEW_ATOMS)).tolist():
@@ -149,7 +145,7 @@ class CoulombSum:
         """(frames, 3, 3) eV, at fixed charges. Along open directions the `forces` on them give it."""
         structures = self._structures
         is_open = structures.open_projectors
-        moments = -is_open @ structures.by_frame(structures.positions[:, :, None] * forces[:, None])
+        moments = -is_open @ structures.sum_by_frame(structures.positions[:, :, None] * forces[:, None])
         strain = moments + moments.transpose(0, 2, 1) - moments @ is_open
         for part in self._on_mesh:
             periodic = np.eye(3) - is_open[part.frame]
@@ -183,7 +179,7 @@ class CoulombSum:
             rows[1, :3, :atoms], rows[1, 3, :atoms] = moves.T, charges
         results = np.zeros((atoms, 4), self._dtype)
         call = Call(
-            compiled(sum_pairs, PairForm(parts, BARE_FROM[self._dtype.name]), self._dtype),
+            compiled(sum_pairs, PairForm(parts, self._smearing, BARE_FROM[self._dtype.name]), self._dtype),
             rows=rows if parts > 1 else rows[0],
             row_length=atoms + PADDING,
             first_partner=structures.by_atom(structures.starts),

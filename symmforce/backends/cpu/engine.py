@@ -71,7 +71,9 @@ class CpuEngine(Engine):
         self._fused = FusedModel(model.frozen(compute), threads=1)
         self._passes: dict[bool, Passes] = {}  # as `_Setup.shared`
         head = self._fused.model.charges
-        self._charges = EngineCharges(head, Meshes(self._fused.dtype, self.threads)) if head else None
+        self._charges = (
+            EngineCharges(head, Meshes(head.smearing, self._fused.dtype, self.threads)) if head else None
+        )
         self._formula = (
             model.uncertainty.formula() if model.uncertainty else UncertaintyFormula(np.zeros(0), 0.0)
         )
@@ -107,7 +109,7 @@ class CpuEngine(Engine):
         uncertainty = np.zeros(len(positions) if len(self._formula.sparsest) else 0)
         progress = integration.progress
         if self._charges:
-            if not self._charges.has_room_for(atoms):
+            if not self._charges.is_allocated_for(atoms):
                 self._setup = None  # Its calls point to the charges' arrays.
             self._charges.begin(atoms, location, self.electric_field, born)
         while True:
@@ -169,7 +171,7 @@ class CpuEngine(Engine):
                 forms.insert(sum(form.only_sends for form in forms), *born_passes(sizes, parts=1))
             self._passes[has_born_pass] = Passes(networks, forms)
         chosen = self._passes[has_born_pass]
-        chosen.make_room(len(setup.verlet.element), setup.verlet.most_candidates, setup.threads)
+        chosen.allocate(len(setup.verlet.element), setup.verlet.most_candidates, setup.threads)
         own = setup.buffers._asdict() | {"atoms": np.arange(len(setup.buffers.first), dtype=np.int64)}
         own |= {"clock": self.clock} if self.clock is not None else {}
         own |= self._charges.arguments() if self._charges else {}

@@ -14,7 +14,7 @@ from scipy import fft
 from symmforce.backends.cpu.compiler.kernel import Call, compiled
 from symmforce.backends.cpu.kernels.coulomb import MeshForm, gather, spread
 from symmforce.backends.splines import RESOLUTIONS, mesh_shape, spline_table
-from symmforce.model.coulomb import COULOMB, SMEARING, TAIL
+from symmforce.model.coulomb import COULOMB, TAIL
 
 SIZE_STEP = 2.0  # Å. An open direction's extent is rounded up to this, so that a box lasts for many steps.
 
@@ -27,11 +27,11 @@ class Box(NamedTuple):
     reach: float = 0.0  # Å, where the interaction of a cluster ends, or that of a slab along its normal
 
     @classmethod
-    def around(cls, positions: np.ndarray, periodic: np.ndarray) -> "Box":
+    def around(cls, positions: np.ndarray, periodic: np.ndarray, smearing: float) -> "Box":
         """`periodic` has the cell vectors that are periodic."""
 
         def padded(extent: np.ndarray) -> np.ndarray:
-            return SIZE_STEP * np.ceil(extent / SIZE_STEP) + TAIL * SMEARING
+            return SIZE_STEP * np.ceil(extent / SIZE_STEP) + TAIL * smearing
 
         if len(periodic) == 3:
             return cls(tuple(periodic.ravel().tolist()), 3)
@@ -60,10 +60,10 @@ class Placement(NamedTuple):
 class Mesh:
     """A box with its points, and with the weight of each wave in E = ½ Σ_k weight(k) · |spectrum(k)|²."""
 
-    def __init__(self, box: Box, dtype: np.dtype, threads: int) -> None:
-        self.box, self._dtype, self._threads = box, dtype, threads
+    def __init__(self, box: Box, smearing: float, dtype: np.dtype, threads: int) -> None:
+        self.box, self._smearing, self._dtype, self._threads = box, smearing, dtype, threads
         self._order = RESOLUTIONS[dtype.name][0]
-        self._shape = mesh_shape(box.matrix, dtype.name)
+        self._shape = mesh_shape(box.matrix, dtype.name, smearing)
         inverse = np.linalg.inv(box.matrix)
         self._to_points = inverse * self._shape
         self._reciprocal = 2 * math.pi * inverse  # k = reciprocal @ indices
@@ -152,7 +152,7 @@ class Mesh:
 
     def _weights_and_slopes(self) -> tuple[np.ndarray, np.ndarray]:
         """The weights, and -2 times their derivative in the square of k's periodic part."""
-        box, reach = self.box, self.box.reach
+        box, reach, smearing = self.box, self.box.reach, self._smearing
         squares = self._form(np.eye(3))
         squares[0, 0, 0] = 1
         # Both the spreading and the gathering smooth by a spline, which this undoes.
@@ -160,8 +160,8 @@ class Mesh:
             np.sinc(self._indices[axis] / int(self._shape[axis])) ** (-2 * self._order) for axis in range(3)
         )
         factor = COULOMB / abs(float(np.linalg.det(box.matrix)))
-        smearing = np.exp(np.maximum(-(SMEARING**2) / 2 * squares, -60))  # Denormal numbers would be slow.
-        bare = smearing / squares * (4 * math.pi * factor * x * y) * z
+        damping = np.exp(np.maximum(-(smearing**2) / 2 * squares, -60))  # Denormal numbers would be slow.
+        bare = damping / squares * (4 * math.pi * factor * x * y) * z
         weights, slopes, uniform = bare, 0.0, 0.0
         if box.dimensions == 0:
             weights, uniform = bare * (1 - np.cos(np.sqrt(squares) * reach)), 2 * math.pi * reach**2
@@ -172,4 +172,4 @@ class Mesh:
             in_plane[0, 0] = np.inf
             weights, slopes, uniform = bare - cut, -cut * (reach / in_plane), -2 * math.pi * reach**2
         weights[0, 0, 0] = factor * uniform
-        return weights, slopes + weights * (SMEARING**2 + 2 / squares)
+        return weights, slopes + weights * (smearing**2 + 2 / squares)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from symmforce.backends.cpu.compiler.kernel import aligned_zeros
-from symmforce.backends.cpu.kernels.messages import mail_size
+from symmforce.backends.cpu.kernels.messages import message_row_size
 from symmforce.backends.cpu.kernels.mlp import BLOCK
 from symmforce.backends.cpu.kernels.sites import SiteForm, sites
 from symmforce.backends.cpu.packing import PackedNetwork
@@ -51,7 +51,7 @@ class SiteInputs:
         return len(self.element)
 
     def shares(self, most: int, reach: int) -> tuple[np.ndarray, list[tuple[int, int]]]:
-        """The atoms within so many hops, and the starts and stops of up to `most` tasks of equal cost."""
+        """The atoms within `hops` edges, and the starts and stops of up to `most` tasks of equal cost."""
         atoms = self._by_element
         if self.hops is not None:
             atoms = atoms[self.hops[atoms] <= reach]
@@ -64,7 +64,7 @@ class SiteInputs:
 
 
 class Passes:
-    """The plain or the dual form of every pass, with a workspace for each thread and the rounds' mail."""
+    """The plain or the dual form of every pass, with a workspace for each thread and the rounds' messages."""
 
     def __init__(self, networks: Sequence[PackedNetwork], forms: Sequence[SiteForm]) -> None:
         self.forms = forms
@@ -72,15 +72,15 @@ class Passes:
         self.calls = [networks[form.depth].call(sites, form) for form in self.forms]
         self._dtype, self._threads = networks[0].dtype, networks[0].threads
         self._most_edges = self._workspaces = -1
-        self._mail = np.empty((sizes.messages, 0, mail_size(sizes, parts)))
+        self._messages = np.empty((sizes.messages, 0, message_row_size(sizes, parts)))
         for form, call in zip(self.forms, self.calls, strict=True):
             if form.sends:
                 call.set(next_radial=networks[form.depth + 1].arrays["radial"])
             if "first_ghost" in call.kernel.declared:
                 call.set(first_ghost=NO_GHOSTS)
 
-    def make_room(self, atoms: int, most_edges: int, threads: int) -> None:
-        """For so many atoms, each with up to so many edges."""
+    def allocate(self, atoms: int, most_edges: int, threads: int) -> None:
+        """Allocate the workspaces and buffers for `atoms` atoms with up to `most_edges` edges each."""
         if most_edges > self._most_edges or threads > self._workspaces:
             self._most_edges, self._workspaces = most_edges + most_edges // 8, threads
             size = max(form.workspace_size(self._most_edges) for form in self.forms)
@@ -89,12 +89,14 @@ class Passes:
                 call.set(
                     workspace=workspace, workspace_row=size, member_size=form.member_size(self._most_edges)
                 )
-        rounds, rows, size = self._mail.shape
+        rounds, rows, size = self._messages.shape
         if rounds and atoms > rows:
-            self._mail = aligned_zeros((rounds, atoms + atoms // 8, size), self._dtype)
+            self._messages = aligned_zeros((rounds, atoms + atoms // 8, size), self._dtype)
             for form, call in zip(self.forms, self.calls, strict=True):
                 if form.sizes.messages:
-                    call.set(inbox=self._mail[form.depth - 1], outbox=self._mail[form.depth % rounds])
+                    call.set(
+                        received=self._messages[form.depth - 1], outgoing=self._messages[form.depth % rounds]
+                    )
 
     def run(
         self,
@@ -108,15 +110,15 @@ class Passes:
 
         `after_sending` is called before the first pullback.
         """
-        self.make_room(len(inputs), inputs.most_edges, self._threads)
-        rounds = len(self._mail)
+        self.allocate(len(inputs), inputs.most_edges, self._threads)
+        rounds = len(self._messages)
         shared = {"first": inputs.first, "pair": inputs.pair, "element": inputs.element}
         if rounds or self.forms[0].sizes.charges:
             shared["site"] = np.arange(len(inputs), dtype=np.int32)
         if rounds:
             shared["far_site"] = inputs.neighbor
         if rounds and inputs.hops is not None:
-            self._mail[:, : len(inputs)] = 0  # A ghost that skips a round must reply with nothing.
+            self._messages[:, : len(inputs)] = 0  # A ghost that skips a round must reply with nothing.
         largest = 0
         for form, call in zip(self.forms, self.calls, strict=True):
             if after_sending and not form.only_sends:

@@ -29,7 +29,7 @@ from symmforce.backends.cpu.compiler.tracing import (
 from symmforce.threads import in_background
 
 MAX_TASKS = 4096  # in one job
-PATIENCE = 10_000  # A thread gives way to others so many times, for a few ms, before it goes to sleep.
+PATIENCE = 10_000  # A thread yields PATIENCE times, for a few ms, before it goes to sleep.
 
 # The counters, each on a cache line of its own: the tasks that were claimed, posted and finished.
 CLAIMED, POSTED, FINISHED = 0, 8, 16

@@ -14,30 +14,33 @@ from torch.autograd.function import once_differentiable
 
 from symmforce.backends.splines import RESOLUTIONS, mesh_shape, spline_table
 from symmforce.data.batch import Batch
-from symmforce.model.coulomb import COULOMB, OWN_POTENTIAL, SMEARING, periodic_box, wave_weights
+from symmforce.model.coulomb import COULOMB, own_potential, periodic_box, wave_weights
 from symmforce.triton_kernels.coulomb import interpolate_kernel, pairs_kernel, spread_kernel
 from symmforce.triton_kernels.launchers import LAUNCH, ROWS, SLOTS, register_limit
 
 
-def fused_coulomb_potentials(batch: Batch, charges: Tensor) -> Tensor:
-    assert batch.positions is not None and batch.cells is not None and batch.pbc is not None
+def fused_coulomb_potentials(batch: Batch, charges: Tensor, smearing: float) -> Tensor:
     if not len(charges):
         return charges
     sizes = batch.frame.bincount(minlength=batch.frames)
     ends, is_periodic = sizes.cumsum(0), batch.pbc.any(1)
     partners = torch.stack([torch.where(is_periodic, ends, ends - sizes), ends], 1)[batch.frame]
-    potentials = COULOMB * _Pairs.apply(batch.positions, charges, partners)
+    potentials = COULOMB * _Pairs.apply(batch.positions, charges, partners, smearing)
     for frame in (is_periodic & (sizes > 0)).nonzero()[:, 0].tolist():
         atoms = slice(int(ends[frame] - sizes[frame]), int(ends[frame]))
         periodic = batch.cells[frame, batch.pbc[frame]]
-        potentials[atoms] = _on_mesh(batch.positions[atoms], charges[atoms], periodic, batch.vectors.dtype)
+        potentials[atoms] = _on_mesh(
+            batch.positions[atoms], charges[atoms], periodic, smearing, batch.vectors.dtype
+        )
     return potentials
 
 
-def _on_mesh(positions: Tensor, charges: Tensor, periodic: Tensor, dtype: torch.dtype) -> Tensor:
-    box, half_height = periodic_box(positions, periodic)
+def _on_mesh(
+    positions: Tensor, charges: Tensor, periodic: Tensor, smearing: float, dtype: torch.dtype
+) -> Tensor:
+    box, half_height = periodic_box(positions, periodic, smearing)
     name = str(dtype).removeprefix("torch.")
-    x, y, z = shape = mesh_shape(box.numpy(force=True), name).tolist()
+    x, y, z = shape = mesh_shape(box.numpy(force=True), name, smearing).tolist()
     like: dict[str, Any] = {"dtype": box.dtype, "device": box.device}
     axes = (
         torch.fft.fftfreq(x, 1 / x, **like),
@@ -45,7 +48,7 @@ def _on_mesh(positions: Tensor, charges: Tensor, periodic: Tensor, dtype: torch.
         torch.arange(z // 2 + 1, **like),
     )
     indices, counts = torch.cartesian_prod(*axes).round(), box.new_tensor(shape)
-    weights, uniform = wave_weights(indices[1:], box, half_height)
+    weights, uniform = wave_weights(indices[1:], box, half_height, smearing)
     weights = torch.cat([box.new_tensor([uniform]), weights]) * COULOMB / box.det().abs()
     # Both the spreading and the interpolation smooth by a spline, which this undoes.
     weights = weights / torch.sinc(indices / counts).prod(1) ** (2 * RESOLUTIONS[name][0])
@@ -59,8 +62,8 @@ class _Pairs(torch.autograd.Function):
     """The sum is symmetric, so its pullback is the same sum over the cotangents."""
 
     @staticmethod
-    def forward(ctx: Any, positions: Tensor, charges: Tensor, partners: Tensor) -> Tensor:
-        results = _sum_pairs(positions, charges, partners)
+    def forward(ctx: Any, positions: Tensor, charges: Tensor, partners: Tensor, smearing: float) -> Tensor:
+        results, ctx.smearing = _sum_pairs(positions, charges, partners, smearing), smearing
         ctx.save_for_backward(positions, charges, partners, results[:, 1:].clone())
         return results[:, 0].clone()
 
@@ -68,8 +71,8 @@ class _Pairs(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, cotangent: Tensor) -> tuple:
         positions, charges, partners, gradients = ctx.saved_tensors
-        results = _sum_pairs(positions, cotangent, partners)
-        return cotangent[:, None] * gradients + charges[:, None] * results[:, 1:], results[:, 0], None
+        results = _sum_pairs(positions, cotangent, partners, ctx.smearing)
+        return cotangent[:, None] * gradients + charges[:, None] * results[:, 1:], results[:, 0], None, None
 
 
 class _Spread(torch.autograd.Function):
@@ -100,9 +103,9 @@ class _Interpolate(torch.autograd.Function):
         return cotangent[:, None] * gradients, _spread(points, cotangent, splines, ctx.shape), None
 
 
-def _sum_pairs(positions: Tensor, charges: Tensor, partners: Tensor) -> Tensor:
+def _sum_pairs(positions: Tensor, charges: Tensor, partners: Tensor, smearing: float) -> Tensor:
     results = positions.new_empty(len(positions), 4)
-    constants = positions.new_tensor([1 / (math.sqrt(2) * SMEARING), OWN_POTENTIAL / COULOMB])
+    constants = positions.new_tensor([1 / (math.sqrt(2) * smearing), own_potential(smearing) / COULOMB])
     inputs = positions.contiguous(), charges.contiguous(), partners, constants, len(positions)
     with torch.cuda.device_of(positions):
         pairs_kernel[(math.ceil(len(positions) / ROWS),)](results, *inputs, ROWS, SLOTS, **LAUNCH)

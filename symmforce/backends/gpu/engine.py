@@ -26,7 +26,7 @@ from symmforce.model.outputs import Outputs
 from symmforce.triton_kernels.status import COINCIDENT, CROWDED, HALTED, MOVES, STALE, TOO_FAST, WORDS
 
 # The host looks at the status after a burst of steps. Those after a stale list are wasted, so a burst has at
-# most so many steps, and takes at most about so many atoms through a step.
+# most the first number of steps, and takes at most about the second number of atoms through a step.
 LONGEST_BURST, BURST_ATOMS = 16, 100_000
 
 

@@ -78,10 +78,10 @@ class GpuGradient(Pipeline):
         """A batch that is larger than all before it, in any way, makes new room and a new graph."""
         has_moved = self._staging.send(table)
         if has_moved or most_neighbors > self.capacity:
-            self._make_room(max(most_neighbors, self.capacity))
+            self._allocate(max(most_neighbors, self.capacity))
         self._replay()
 
-    def _make_room(self, most_neighbors: int) -> None:
+    def _allocate(self, most_neighbors: int) -> None:
         self._table = table = Table(*self._staging.tensors)
         self.reserve(len(table.order), most_neighbors, workspace_bytes=math.inf)
         atoms = len(table.elements) + len(table.elements) % 2

@@ -39,13 +39,13 @@ NETWORK_REGISTERS = {torch.float32: 168, torch.float64: 255}
 
 
 class ChunkEdges(NamedTuple):
-    """The edges of the rows that are being worked on. Every row has the same room, so there are gaps."""
+    """The edges of the rows that are being worked on. Every row has as many slots, so there are gaps."""
 
     first: Tensor  # (rows,) A row owns the edges from `first` up to `last`.
     last: Tensor
-    vectors: Tensor  # (room, 3) Å
-    neighbor: Tensor  # (room,) the atom at the far end
-    pair: Tensor  # (room,)
+    vectors: Tensor  # (slots, 3) Å
+    neighbor: Tensor  # (slots,) the atom at the far end
+    pair: Tensor  # (slots,)
 
 
 class EdgeList(NamedTuple):
@@ -77,7 +77,7 @@ class Pipeline:
         self.reserved_for: tuple[int, int] | None = None  # the rows and the capacity that the workspace suits
 
     def reserve(self, rows: int, most_neighbors: int, workspace_bytes: float | None = None) -> None:
-        """Divide the workspace for so many rows, with as many in a chunk as it holds."""
+        """Divide the workspace for `rows` rows, with as many in a chunk as it holds."""
         radial, l_max = self.weights.radial, self.sizes.l_max
         capacity = SLOTS * max(math.ceil(most_neighbors / SLOTS), 1)  # edges of each row
         if self.reserved_for == (rows, capacity):
@@ -94,10 +94,10 @@ class Pipeline:
         ) * 8
         blocks = max(int(min((workspace_bytes or WORKSPACE_BYTES) / block_bytes, rows // BLOCK)), 1)
         self.chunk_rows = blocks * BLOCK
-        room = self.chunk_rows * capacity
-        sizes = self.chunk_rows, self.chunk_rows, room, room
+        edges = self.chunk_rows * capacity
+        sizes = self.chunk_rows, self.chunk_rows, edges, edges
         first, last, neighbor, pair = (radial.new_empty(size, dtype=torch.int32) for size in sizes)
-        self.edges = ChunkEdges(first, last, radial.new_empty(room, 3), neighbor, pair)
+        self.edges = ChunkEdges(first, last, radial.new_empty(edges, 3), neighbor, pair)
         self.density = radial.new_empty(blocks, density)
         self.density_bar = torch.zeros_like(self.density) if self.layout.parts > 1 else self.density
         self.scratch = radial.new_empty(blocks, scratch)

@@ -41,24 +41,24 @@ class Staging:
         self.tensors: list[Tensor] = []
 
     def send(self, arrays: Sequence[np.ndarray]) -> bool:
-        """The answer is True if an array has outgrown its room, so that the `tensors` are new."""
-        rooms = [len(tensor) for tensor in self.tensors] or [-1] * len(arrays)
-        has_moved = any(len(array) > room for array, room in zip(arrays, rooms, strict=True))
+        """The answer is True if an array has outgrown its capacity, so that the `tensors` are new."""
+        capacities = [len(tensor) for tensor in self.tensors] or [-1] * len(arrays)
+        has_moved = any(len(array) > capacity for array, capacity in zip(arrays, capacities, strict=True))
         if has_moved:
-            self._make_room(arrays, rooms)
+            self._allocate(arrays, capacities)
         # torch keeps pinned memory until its copy is done, so the host may run ahead of the device.
         packed = torch.empty(len(self._buffer), dtype=torch.uint8, pin_memory=self._device.type == "cuda")
         for array, span, padding in zip(arrays, self._spans, self._padding, strict=True):
-            room = packed.numpy()[span].view(array.dtype)
-            room[: array.size], room[array.size :] = array.ravel(), padding
+            target = packed.numpy()[span].view(array.dtype)
+            target[: array.size], target[array.size :] = array.ravel(), padding
         self._buffer.copy_(packed, non_blocking=True)
         return has_moved
 
-    def _make_room(self, arrays: Sequence[np.ndarray], rooms: Sequence[int]) -> None:
+    def _allocate(self, arrays: Sequence[np.ndarray], capacities: Sequence[int]) -> None:
         """Rows come in sixteens, so each tensor starts at a multiple of 16 bytes."""
         shapes = [
-            (max(room, 16 * math.ceil(max(1, HEADROOM * len(array)) / 16)), *array.shape[1:])
-            for array, room in zip(arrays, rooms, strict=True)
+            (max(capacity, 16 * math.ceil(max(1, HEADROOM * len(array)) / 16)), *array.shape[1:])
+            for array, capacity in zip(arrays, capacities, strict=True)
         ]
         ends = np.cumsum(
             [math.prod(shape) * array.itemsize for shape, array in zip(shapes, arrays, strict=True)]

@@ -39,9 +39,9 @@ PEERS = 5  # the most similar frames, which a frame is compared with
 # The difference in energy per atom that is believable between a frame and its peers.
 ENERGY_TOLERANCE = 0.08  # eV/atom in any case,
 MIN_TOTAL_ENERGY = 5.0  # or this many eV over a small frame, as between isomers or spin states;
-ENERGY_SPREADS = 8.0  # plus so many times the scatter among peers;
-ENERGY_SLOPES = 0.2, 2.5  # plus so many eV times the difference in structure, and times its square;
-MIXING_SPREADS = 16.0  # plus so many times the scatter of the set, times the difference in composition.
+ENERGY_SPREADS = 8.0  # plus this multiple of the scatter among peers;
+ENERGY_SLOPES = 0.2, 2.5  # plus these eV times the difference in structure, and its square;
+MIXING_SPREADS = 16.0  # plus this multiple of the set's scatter, times the difference in composition.
 # The RMS force is believable up to this many times the largest of its peers', and up to this many eV/Å.
 FORCE_RATIO = 6.0
 FORCE_TOLERANCE = 3.0

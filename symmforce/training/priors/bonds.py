@@ -84,16 +84,16 @@ class BondPrior:
 
     def draw(self, rng: np.random.Generator, batch_atoms: float) -> list[Demand]:
         demands = []
-        room = BATCH_SHARE * batch_atoms
-        while self.cuts and room > 0:
+        atoms_left = BATCH_SHARE * batch_atoms
+        while self.cuts and atoms_left > 0:
             cut = self.cuts[rng.integers(len(self.cuts))]
             shortest, longest, pull = self.stretching[cut.pair]
             length = shortest + (longest - shortest) * rng.random()
-            # A frame that is larger than the room left is taken only with a chance in proportion.
-            if rng.random() * len(cut.moving) < room:
+            # A frame that is larger than `atoms_left` is taken only with a chance in proportion.
+            if rng.random() * len(cut.moving) < atoms_left:
                 backwards = np.outer(cut.moving, -cut.direction)[None]
                 demands.append(Demand(cut.stretched(length), backwards, pull, WEIGHT))
-            room -= len(cut.moving)
+            atoms_left -= len(cut.moving)
         return demands
 
 

@@ -24,7 +24,7 @@ class Demand:
 
 class Prior(Protocol):
     def draw(self, rng: np.random.Generator, batch_atoms: float) -> list[Demand]:
-        """The demands for one batch of about so many labelled atoms."""
+        """The demands for one batch, given about how many labelled atoms it has."""
 
 
 def add_penalties(demands: Sequence[Demand], forces: np.ndarray, gradient: np.ndarray) -> float:

@@ -18,7 +18,7 @@ KEPT = 8  # frames on each level. Level n takes every 2ⁿ-th frame, so memory g
 LONGEST_LAG = 0.4  # of the run
 GROUPS = 16  # of an element's atoms, whose scatter gives an error bar
 WINDOW = 3  # The slope is fitted from some lag up to about this many times as much,
-SHORTEST_LAG = 0.5  # which is at least so many ps, after the atoms' free flight.
+SHORTEST_LAG = 0.5  # which is at least SHORTEST_LAG ps, after the atoms' free flight.
 # Slopes of log(displacement²) against log(lag): the least of atoms that are not bound, the range of a random
 # walk, and the least of free flight.
 RISING, LINEAR, BALLISTIC = 0.85, (0.95, 1.15), 1.5

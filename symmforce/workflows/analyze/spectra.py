@@ -64,7 +64,7 @@ def _scaled(curve: Curve, factor: float) -> Curve:
 
 
 def momenta_by_element(atoms: Atoms) -> dict[str, np.ndarray]:
-    """Those of a sample of the atoms."""
+    """The velocities of a sample of the atoms."""
     momenta = {}
     for number in np.unique(atoms.numbers):
         members = np.flatnonzero(atoms.numbers == number)

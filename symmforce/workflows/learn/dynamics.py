@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ase import Atoms, units
 
-from symmforce.backends import electric_field_for
 from symmforce.backends.integrator import Motion
 from symmforce.dynamics.run import record
 from symmforce.dynamics.simulate import Observer, Origin, Simulation
@@ -16,6 +15,7 @@ from symmforce.dynamics.start import refuse_contradictions, repeated
 from symmforce.dynamics.thermo import Thermo
 from symmforce.dynamics.trajectory import Trajectory
 from symmforce.errors import SimulationError
+from symmforce.inference.screening import electric_field_for
 from symmforce.options.dynamics import DynamicsOptions
 from symmforce.potential import Potential
 from symmforce.workflows.learn.sampling import Interruption, SamplingTask

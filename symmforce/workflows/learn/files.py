@@ -29,7 +29,7 @@ class LearningFiles:
         self._options = self.calls / "options.json"
 
     def stored_options(self) -> dict[str, Any]:
-        """Those of the run to resume, if there is one."""
+        """The options of the run to resume, if there is one."""
         if not self._options.exists():
             return {}
         try:

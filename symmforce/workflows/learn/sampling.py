@@ -16,10 +16,10 @@ from symmforce.workflows.learn.task import SEED, TEST, UNCERTAIN, Attempt, Setti
 
 SEEDS = 6  # in all, but at least two of each start
 RELATIVE_TOLERANCE, LEAST_TOLERANCE = 0.05, 0.005  # the default, of the RMS force; and in eV/Å
-NEW = 10.0  # An atom is new at an uncertainty of so many times the tolerance, and at least the default one.
-WILD = 3.0  # With so many times more again, its frame is labelled only if there is no other.
+NEW = 10.0  # An atom is new at an uncertainty of NEW times the tolerance, and at least the default one.
+WILD = 3.0  # At WILD times that, its frame is labelled only if there is no other.
 ONE_ATOM = (
-    3.0  # A frame is worth a label if its error should pass the tolerance, or an atom's so many times that.
+    3.0  # A frame is worth a label if its error should pass the tolerance, or an atom's this multiple of it.
 )
 BATCH_SHARE = 0.15  # A round asks for up to this share of the labels so far.
 FINAL_TESTS = 4  # drawn at random from the whole task
@@ -48,7 +48,7 @@ class Reservoir:
             self.frames[place : place + 1] = [(self._seen, request(atoms, UNCERTAIN, start))]
 
     def draw(self, count: int) -> list[Atoms]:
-        """One at random from each of so many stretches of the stream."""
+        """One at random from each of `count` stretches of the stream."""
         ordered = [atoms for _, atoms in sorted(self.frames, key=lambda entry: entry[0])]
         stretches = np.array_split(np.arange(len(ordered)), count)
         return [ordered[self._rng.choice(stretch)] for stretch in stretches if len(stretch)]

@@ -37,7 +37,8 @@ TOLERANCE = 0.05  # eV/Å, the default
 TRUSTED_MOVE, TRUSTED_STRAIN = 0.4, 0.05  # from a label to the next; the first in Å
 ENERGY_LENGTH = 0.2  # Å. On a path, an error in the energy counts as a force that acts over this.
 BAND_STEPS, BAND_MOVE = 400, 0.1  # of the band's optimiser, and the longest move in one, in Å
-# The optimiser stops if an atom has moved from its first place by more than so many Å, and than the hop.
+# The optimiser stops if an atom has moved from its first place by more than this distance in Å, and than the
+# hop.
 BAND_REACH = 1.5
 CLEARLY_SHORTER = 0.1  # Å
 

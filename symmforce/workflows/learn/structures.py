@@ -16,8 +16,9 @@ PASSED_COLUMNS = "numbers", "positions", "tags", "masses", "initial_magmoms", "i
 RATTLE = 0.015, 0.05  # of the first and the last seed, along each axis, times the atom's distance to the next
 STRETCHES = -0.1, 0.15  # Å
 STRAIN = 0.02  # of the last seed, in each component and again in all lengths together
-# An unphysical structure has two atoms closer than so many times their covalent radii, and than so many times
-# the closest pair of the user's own structures; or its volume per atom is off theirs by the last factor.
+# An unphysical structure has two atoms closer than the first share of their covalent radii, and than the
+# second of the closest pair of the user's own structures; or its volume per atom is off theirs by the last
+# factor.
 CLOSEST, CLOSEST_OF_START, VOLUME_FACTOR = 0.6, 0.85, 3.0
 
 

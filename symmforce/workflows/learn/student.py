@@ -21,7 +21,7 @@ from symmforce.training.plan import FINE_TUNING_LEARNING_RATE, Plan
 from symmforce.training.trainer import BATCH_ATOMS, MIN_STEPS_PER_EPOCH
 
 ROUND_STEPS = 400  # of the optimiser after new labels, or if they are more,
-ROUND_EPOCHS = 60  # so many epochs,
+ROUND_EPOCHS = 60  # the steps of ROUND_EPOCHS epochs,
 MOST_STEPS = 4000  # but no more steps than this.
 LONGER = 3  # A fit from a random start, and one before a final test, take this many times as long.
 # The features' scales and the radial functions' ranges are set from the data at a random start. So a fit

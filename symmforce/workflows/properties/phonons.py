@@ -31,7 +31,7 @@ JOULES_PER_MOLE = units.kJ / 1000 / units.mol  # in eV
 
 
 class Phonons:
-    """Of a primitive cell, from a supercell of so many copies along each vector."""
+    """The phonons of a primitive cell, from a supercell with the given counts along its vectors."""
 
     def __init__(self, evaluator: Evaluator, primitive: Atoms, counts: np.ndarray) -> None:
         self._primitive = primitive

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import DEEP_SIZES, MODEL_OPTIONS, ODD_SIZES, alloy, batch_of, fit_for, random_model
+from helpers import DEEP_SIZES, MODEL_OPTIONS, ODD_SIZES, alloy, fit_for, random_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -28,7 +28,7 @@ def assert_same_as_reference(model, batch, backend):
 @pytest.mark.parametrize("sizes", [ODD_SIZES, DEEP_SIZES], ids=["local", "messages"])
 def test_the_gradient_of_a_force_loss_matches_the_reference_in_every_parameter(backend, device, sizes):
     model = random_model(sizes).to(device)
-    batch = batch_of(model, [alloy(0, (1, 29, 79)), alloy(1, (29,), (1, 1, 1))], device)
+    batch = model.batch([alloy(0, (1, 29, 79)), alloy(1, (29,), (1, 1, 1))])
     assert_same_as_reference(model, batch, backend)
     assert all(gradient.abs().max() > 0 for gradient in results_and_gradients(model, batch, backend).values())
 
@@ -41,7 +41,7 @@ def test_any_sizes_elements_and_cells_match_the_reference(options, elements, len
     atoms = alloy(length, numbers, (1, 1, length))[1:]
     atoms.pbc = pbc
     fit_for(model, atoms)
-    assert_same_as_reference(model, batch_of(model, [atoms, atoms[:1]]), "numba")
+    assert_same_as_reference(model, model.batch([atoms, atoms[:1]]), "numba")
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -50,7 +50,7 @@ def test_every_preset_matches_the_reference(preset):
     with torch.no_grad():
         for network in model.networks:
             network.invariants.mix *= 0.1  # or products of wide random layers reach 10⁴ eV
-    assert_same_as_reference(model, batch_of(model, [alloy()]), "numba")
+    assert_same_as_reference(model, model.batch([alloy()]), "numba")
 
 
 @pytest.mark.parametrize(
@@ -62,12 +62,12 @@ def test_the_kernels_for_any_registers_match_the_reference(register_bytes, regis
     monkeypatch.setattr(kernel, "machine", lambda: other)
     monkeypatch.setattr(kernel, "_kernels", {})
     model = random_model(Architecture(3.6, 19, 10, 2, 2, 1, 2, 21, 2))
-    assert_same_as_reference(model, batch_of(model, [alloy()]), "numba")
+    assert_same_as_reference(model, model.batch([alloy()]), "numba")
 
 
 def test_the_number_of_threads_changes_no_bit_of_the_forces():
     model = random_model().float()
-    batch = batch_of(model, [alloy(repeat=(3, 3, 4))])
+    batch = model.batch([alloy(repeat=(3, 3, 4))])
     with torch.no_grad():
         one, three = (vars(FusedModel(model, threads)(batch)) for threads in (1, 3))
     torch.testing.assert_close(one, three, rtol=0, atol=0)
@@ -76,7 +76,7 @@ def test_the_number_of_threads_changes_no_bit_of_the_forces():
 @pytest.mark.parametrize("sizes", [ODD_SIZES, DEEP_SIZES], ids=["local", "messages"])
 def test_threads_add_up_to_the_same_gradient(sizes):
     model = random_model(sizes)
-    batch = batch_of(model, [alloy(repeat=(3, 3, 4))])
+    batch = model.batch([alloy(repeat=(3, 3, 4))])
     one, three = (
         torch.autograd.grad(FusedModel(model, threads)(batch).forces.square().sum(), list(model.parameters()))
         for threads in (1, 3)
@@ -86,6 +86,6 @@ def test_threads_add_up_to_the_same_gradient(sizes):
 
 def test_a_second_derivative_in_the_weights_is_refused_rather_than_wrong():
     model = random_model(ODD_SIZES)
-    loss = model(batch_of(model, [alloy()]), "numba").forces.square().sum()
+    loss = model(model.batch([alloy()]), "numba").forces.square().sum()
     with pytest.raises(RuntimeError, match="higher derivatives"):
         torch.autograd.grad(loss, model.mlp.first, create_graph=True)

@@ -18,10 +18,10 @@ from hypothesis import strategies as st
 pytest.importorskip("triton", reason="Triton is not installed; it exists for Linux only")
 
 from symmforce import InputError
-from symmforce.backends import make_engine
 from symmforce.backends.gpu import pipeline, verlet_list
 from symmforce.backends.gpu.engine import GpuEngine
 from symmforce.backends.integrator import MAX_MOVE, Bath, Motion
+from symmforce.backends.select import make_engine
 from symmforce.backends.verlet import SKIN
 from symmforce.compute import Compute
 from symmforce.inference.evaluator import Evaluator

@@ -64,7 +64,7 @@ class Grid:
         return Grid.contiguous(self.parts, shape)
 
     def moved(self, offset: Integer) -> "Grid":
-        """The like array that lies so many numbers further on."""
+        """An array of the same shape that lies `offset` numbers further on."""
         return self.with_parts(
             [builder().gep(part, [as_value(offset)], inbounds=True) for part in self.parts]
         )
@@ -122,7 +122,7 @@ def _to_vector(pointer: ir.Value, width: int) -> ir.Value:
     return builder().bitcast(pointer, vector_type(width).as_pointer())
 
 
-def room_for(shapes: tuple[Shape, ...], parts: int) -> int:
+def size_of(shapes: tuple[Shape, ...], parts: int) -> int:
     """The reals that `carve` takes."""
     return parts * sum(-(-math.prod(shape) // ALIGNMENT) * ALIGNMENT for shape in shapes)
 
@@ -131,7 +131,7 @@ def carve(memory: Grid, shapes: Record, parts: int) -> Record:
     """From a named tuple of shapes to one of grids, which lie end to end in a workspace."""
     grids, start = [], 0
     for shape in shapes:
-        size = room_for((shape,), 1)
+        size = size_of((shape,), 1)
         pointers = [memory[start + part * size :].parts[0] for part in range(parts)]
         grids.append(Grid.contiguous(pointers, shape))
         start += parts * size

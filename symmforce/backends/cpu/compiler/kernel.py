@@ -6,7 +6,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from threading import Lock
@@ -20,6 +19,7 @@ from llvmlite import binding, ir
 from symmforce.backends.cpu.compiler.grids import Grid, Shape
 from symmforce.backends.cpu.compiler.machine import Machine, machine
 from symmforce.backends.cpu.compiler.tracing import INT64, Index, Trace, builder, writing
+from symmforce.digests import source_digest
 from symmforce.errors import InputError
 from symmforce.files import cache_folder, replacing
 
@@ -28,8 +28,6 @@ logger = logging.getLogger(__name__)
 # Every kernel is void kernel(table, start, stop, task, thread). The table holds its other arguments.
 ENTRY_POINT = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
 
-_PACKAGE = Path(__file__).parents[3]
-_SOURCES = "backends/cpu/**/*.py", "backends/weights.py", "model/*.py"
 _locks: defaultdict[tuple, Lock] = defaultdict(Lock)
 _kernels: dict[tuple, "Kernel"] = {}
 
@@ -78,7 +76,11 @@ class Kernel:
         self.entries = dict(zip(self.declared, accumulate(widths, initial=0), strict=False))
         self.table_size = sum(widths)
         cpu = machine()
-        digest = hashlib.sha256(repr((form, dtype.name, cpu, _fingerprint())).encode()).hexdigest()[:32]
+        code_digest = (
+            source_digest(function.__module__, type(form).__module__, __name__),
+            llvmlite.__version__,
+        )
+        digest = hashlib.sha256(repr((form, dtype.name, cpu, code_digest)).encode()).hexdigest()[:32]
         file = cache_folder() / f"{function.__name__}-{digest}.kernel"
         code = _read(file) or _write(file, _compile(self._trace(function, form, cpu), cpu))
         self._engine = _load(code, cpu)  # It owns the code.
@@ -142,13 +144,6 @@ def _argument(entries: Grid, kind: Array | type[int], real: ir.Type) -> Grid | I
     item = ir.IntType(8 * np.dtype(kind.integer).itemsize) if kind.integer else real
     pointers = [builder().inttoptr(entries[part].value, item.as_pointer()) for part in range(kind.parts)]
     return Grid.contiguous(pointers, kind.shape)
-
-
-@cache
-def _fingerprint() -> str:
-    """A digest of all the code that a kernel may be traced through."""
-    files = sorted(file for pattern in _SOURCES for file in _PACKAGE.glob(pattern))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files)) + llvmlite.__version__.encode()).hexdigest()
 
 
 def _target(cpu: Machine) -> Any:

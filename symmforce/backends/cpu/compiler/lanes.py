@@ -57,7 +57,7 @@ class Lanes:
         return Lanes(_subtract([], self.parts))
 
     def __lt__(self, other: "Real") -> ir.Value:
-        """For a single lane, a condition for `when`."""
+        """A single lane as a condition for `when`."""
         a, b = _alike(self, other)
         return builder().fcmp_ordered("<", a[0], b[0])
 

@@ -69,7 +69,7 @@ def _sums_in_registers(target: Grid) -> int:
 
 
 def _even_share(count: int, most: int) -> int:
-    """The size of the fewest equal groups of at most so many."""
+    """The size of the fewest equal groups of at most `most` members."""
     return math.ceil(count / math.ceil(count / most))
 
 

@@ -19,14 +19,15 @@ from symmforce.backends.cpu.compiler.lanes import (
     zeros,
 )
 from symmforce.backends.cpu.compiler.tracing import Index, Variable, choose, loop, trace
-from symmforce.model.coulomb import OWN_POTENTIAL, SMEARING
+from symmforce.model.coulomb import own_potential
 
-PADDING = 64  # `PairForm`'s rows go on for so many zeros, which the last register may read.
+PADDING = 64  # `PairForm`'s rows go on for PADDING zeros, which the last register may read.
 
 
 class PairForm(NamedTuple):
     parts: int
-    bare_from: float  # the x = r² / (2·SMEARING²) from which the smearing is lost in the rounding
+    smearing: float  # Å
+    bare_from: float  # the x = r² / (2·smearing²) from which the smearing is lost in the rounding
 
     def arguments(self) -> Declarations:
         return {
@@ -53,12 +54,12 @@ def sum_pairs(form: PairForm, given: Any, work: Work) -> None:
             left = (given.partners[i] - done).at_most(lanes)
             charge = charges[j] * given.remaining[Span(left * -1 + PADDING, lanes)]
             apart = [axis[i] - axis[j] for axis in axes]
-            f0, f1 = _boys(dot(zip(apart, apart, strict=True)) * (0.5 / SMEARING**2), form.bare_from)
+            f0, f1 = _boys(dot(zip(apart, apart, strict=True)) * (0.5 / form.smearing**2), form.bare_from)
             sums[0].value += (charge * f0).highest
             for running, difference in zip(sums[1:], apart, strict=False):
-                running.value += charge * f1 * (-1 / SMEARING**2) * difference
+                running.value += charge * f1 * (-1 / form.smearing**2) * difference
         for column, running in enumerate(sums):
-            given.results[i, column] = OWN_POTENTIAL * total(running.value)
+            given.results[i, column] = own_potential(form.smearing) * total(running.value)
 
 
 def _boys(x: Lanes, bare_from: float) -> tuple[Lanes, Lanes]:
@@ -80,7 +81,7 @@ def _boys(x: Lanes, bare_from: float) -> tuple[Lanes, Lanes]:
 
 
 def _polynomial(coefficients: list, x: Lanes) -> Lanes:
-    """With the constant first, by Horner's rule."""
+    """The polynomial with these coefficients, the constant first, by Horner's rule."""
     value = coefficients[-1] * x + coefficients[-2]
     for coefficient in coefficients[-3::-1]:
         value = value * x + coefficient

@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from symmforce.backends.cpu.compiler.grids import Grid, carve, room_for, spans
+from symmforce.backends.cpu.compiler.grids import Grid, carve, size_of, spans
 from symmforce.backends.cpu.compiler.kernel import Array, Declarations, Work
 from symmforce.backends.cpu.compiler.tracing import Integer, loop
 from symmforce.backends.cpu.kernels.edges import (
     AtomEdges,
     edge_arguments,
     edge_scratch_shapes,
-    room_for_edges,
+    size_of_edges,
 )
 
 
@@ -24,12 +24,12 @@ class DensityForm(NamedTuple):
         return (self.l_max + 1) ** 2, self.radial
 
     @property
-    def scratch_room(self) -> int:
+    def scratch_size(self) -> int:
         """The reals at the start of a thread's workspace. The edges follow."""
-        return room_for((*edge_scratch_shapes(self.l_max, self.radial), self.density_shape), self.parts)
+        return size_of((*edge_scratch_shapes(self.l_max, self.radial), self.density_shape), self.parts)
 
     def workspace_size(self, most_edges: int) -> int:
-        return self.scratch_room + room_for_edges(most_edges, self.l_max, self.radial, self.parts)
+        return self.scratch_size + size_of_edges(most_edges, self.l_max, self.radial, self.parts)
 
     def arguments(self) -> Declarations:
         """`density` is the result of the sums, and the cotangent for the pullback."""
@@ -69,7 +69,7 @@ def density_pullback(form: DensityForm, given: Any, work: Work) -> None:
 
 
 def _expanded(form: DensityForm, given: Any, atom: Integer, memory: Grid) -> AtomEdges:
-    edges = AtomEdges(given, atom, memory[form.scratch_room :], form.l_max)
+    edges = AtomEdges(given, atom, memory[form.scratch_size :], form.l_max)
     edges.expand_angles()
     edges.expand_radial()
     return edges

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symmforce.backends.cpu.compiler.grids import Grid, Span, carve, room_for, spans
+from symmforce.backends.cpu.compiler.grids import Grid, Span, carve, size_of, spans
 from symmforce.backends.cpu.compiler.kernel import Array, Declarations
 from symmforce.backends.cpu.compiler.lanes import Lanes, Real, clamp, dot, exp, sqrt, zeros
 from symmforce.backends.cpu.compiler.tracing import Index, Integer, loop
@@ -57,9 +57,9 @@ def edge_scratch_shapes(l_max: int, radial: int) -> EdgeScratch:
     return EdgeScratch((CHUNK, radial), (_whole_chunks(radial), CHUNK), ((l_max + 1) ** 2, CHUNK), (3, CHUNK))
 
 
-def room_for_edges(count: int, l_max: int, radial: int, parts: int) -> int:
-    """The reals of the workspace that an atom with so many edges takes."""
-    return _whole_chunks(count) // CHUNK * room_for(chunk_shapes(l_max, radial), parts)
+def size_of_edges(count: int, l_max: int, radial: int, parts: int) -> int:
+    """The reals of the workspace that an atom with `count` edges takes."""
+    return _whole_chunks(count) // CHUNK * size_of(chunk_shapes(l_max, radial), parts)
 
 
 def _whole_chunks(count: int) -> int:
@@ -95,7 +95,7 @@ def gaussian(parameters: Grid, distance: Lanes, k: Span) -> Lanes:
 
 @dataclass(frozen=True)
 class AtomEdges:
-    """One atom's edges. `given` holds the `edge_arguments`, and `memory` has `room_for_edges`."""
+    """One atom's edges. `given` holds the `edge_arguments`, and `memory` has `size_of_edges`."""
 
     given: Any
     atom: Integer
@@ -179,7 +179,7 @@ class AtomEdges:
 
     @property
     def _chunk_size(self) -> int:
-        return room_for_edges(CHUNK, self.l_max, self.given.radial.shape[2], len(self.given.vectors.parts))
+        return size_of_edges(CHUNK, self.l_max, self.given.radial.shape[2], len(self.given.vectors.parts))
 
     def _chunk(self, index: Integer) -> Chunk:
         shapes = chunk_shapes(self.l_max, self.given.radial.shape[2])

@@ -1,8 +1,8 @@
 """`model.MessageStage`: what an atom sends, how its neighbours receive it, and the pullback of both.
 
-A round's mail has a row for each atom. The stage before writes the message there, and the round itself leaves
-its cotangents. Every edge has a reverse, so a sender gathers what it needs from its neighbours' rows, and no
-two threads write to one place.
+A round's buffer has a row for each atom. The stage before writes the message there, and the round itself
+leaves its cotangents. Every edge has a reverse, so a sender gathers what it needs from its neighbours' rows,
+and no two threads write to one place.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symmforce.backends.cpu.compiler.grids import Grid, Span, carve, room_for, spans
+from symmforce.backends.cpu.compiler.grids import Grid, Span, carve, size_of, spans
 from symmforce.backends.cpu.compiler.kernel import Array, Declarations
 from symmforce.backends.cpu.compiler.lanes import Lanes, dot, multiply_add, sqrt, total, zeros
 from symmforce.backends.cpu.compiler.tracing import Index, Integer, Variable
@@ -19,10 +19,9 @@ from symmforce.backends.cpu.kernels.algebra import matmul
 from symmforce.backends.cpu.kernels.edges import WEIGHT, AtomEdges, Chunk, EdgeScratch, gaussian
 from symmforce.model.architecture import Architecture
 from symmforce.model.harmonics import degrees
-from symmforce.model.messages import LOUDEST
 
 
-class Mail(NamedTuple):
+class MessageRow(NamedTuple):
     message: Any  # the rows of U, and then those of V
     context: Any
     density_bar: Any
@@ -36,27 +35,27 @@ class Sending(NamedTuple):
     mixed_bar: Any
 
 
-def mail_shapes(sizes: Architecture) -> Mail:
+def row_shapes(sizes: Architecture) -> MessageRow:
     rows = sum(2 * degree + 1 for degree in sizes.message_degrees)
     density = (sizes.l_max + 1) ** 2, sizes.radial
-    return Mail((rows, sizes.radial), (sizes.hidden,), density, (sizes.hidden,))
+    return MessageRow((rows, sizes.radial), (sizes.hidden,), density, (sizes.hidden,))
 
 
 def sending_shapes(sizes: Architecture, sends: bool) -> Sending:
-    message = mail_shapes(sizes).message if sends else (0,)
+    message = row_shapes(sizes).message if sends else (0,)
     return Sending(message, message)
 
 
-def mail_size(sizes: Architecture, parts: int) -> int:
-    return room_for(mail_shapes(sizes), parts)
+def message_row_size(sizes: Architecture, parts: int) -> int:
+    return size_of(row_shapes(sizes), parts)
 
 
 def message_arguments(sizes: Architecture, parts: int) -> Declarations:
-    mail = Array((0, mail_size(sizes, parts)))
+    buffer = Array((0, message_row_size(sizes, parts)))
     return {
-        "inbox": mail,  # of this stage
-        "outbox": mail,  # of the next
-        "site": Array((0,), integer=np.int32),  # each atom's row of the mail
+        "received": buffer,  # of this stage
+        "outgoing": buffer,  # of the next
+        "site": Array((0,), integer=np.int32),  # each atom's row of the buffer
         "far_site": Array((0,), integer=np.int32),  # that of each edge's neighbour
         "elements": int,
         "next_radial": Array((0, 3, sizes.radial)),
@@ -64,13 +63,13 @@ def message_arguments(sizes: Architecture, parts: int) -> Declarations:
 
 
 @dataclass(frozen=True)
-class Mailbox:
+class MessageBuffer:
     rows: Grid
     sizes: Architecture
     parts: int
 
-    def __getitem__(self, site: Index) -> Mail:
-        return carve(self.rows[site], mail_shapes(self.sizes), self.parts)
+    def __getitem__(self, site: Index) -> MessageRow:
+        return carve(self.rows[site], row_shapes(self.sizes), self.parts)
 
 
 def _groups(sizes: Architecture) -> Iterator[tuple[int, int, range]]:
@@ -96,50 +95,52 @@ def mix_density(sending: Sending, density: Grid, sizes: Architecture, send_angul
         matmul(sending.mixed[rows.start :], orders, send_angular[group - 1], len(rows), sizes.radial, False)
 
 
-def _limited(parts: list[Lanes]) -> tuple[list[Lanes], Lanes]:
+def _limited(parts: list[Lanes], sizes: Architecture) -> tuple[list[Lanes], Lanes]:
     """`model.messages.limited`, and the factor that it applies."""
-    factor = 1 / sqrt(1 + LOUDEST**-2 * dot((part, part) for part in parts))
+    factor = 1 / sqrt(1 + sizes.max_message_norm**-2 * dot((part, part) for part in parts))
     return [factor * part for part in parts], factor
 
 
-def _pull_back_limit(parts: list[Lanes], limited_bar: list[Lanes]) -> list[Lanes]:
-    limited, factor = _limited(parts)
-    along = LOUDEST**-2 * dot(zip(limited, limited_bar, strict=True))
+def _pull_back_limit(parts: list[Lanes], limited_bar: list[Lanes], sizes: Architecture) -> list[Lanes]:
+    limited, factor = _limited(parts, sizes)
+    along = sizes.max_message_norm**-2 * dot(zip(limited, limited_bar, strict=True))
     return [factor * (bar - along * part) for part, bar in zip(limited, limited_bar, strict=True)]
 
 
-def send(mail: Mail, sent: Grid, sending: Sending, sizes: Architecture) -> None:
+def send(slot: MessageRow, sent: Grid, sending: Sending, sizes: Architecture) -> None:
     """`sent` holds the context and the gates."""
-    _copy_row(mail.context, sent)
+    _copy_row(slot.context, sent)
     for k in spans(sizes.radial):
         for group, degree, rows in _groups(sizes):
             gate = 1 + _gates(sent, sizes)[group, k]
             gated = [gate * sending.mixed[row, k] for row in rows] if degree else [gate]
-            for row, part in zip(rows, _limited(gated)[0], strict=True):
-                mail.message[row, k] = part
+            for row, part in zip(rows, _limited(gated, sizes)[0], strict=True):
+                slot.message[row, k] = part
 
 
-def reply(mail: Mail, density_bar: Grid, context_bar: Grid) -> None:
+def reply(slot: MessageRow, density_bar: Grid, context_bar: Grid) -> None:
     size = density_bar.shape[0] * density_bar.shape[1]
-    _copy_row(mail.density_bar.reshape(size), density_bar.reshape(size))
-    _copy_row(mail.context_bar, context_bar)
+    _copy_row(slot.density_bar.reshape(size), density_bar.reshape(size))
+    _copy_row(slot.context_bar, context_bar)
 
 
-def gather_replies(sent_bar: Grid, sent: Grid, sending: Sending, edges: AtomEdges, outbox: Mailbox) -> None:
+def gather_replies(
+    sent_bar: Grid, sent: Grid, sending: Sending, edges: AtomEdges, outgoing: MessageBuffer
+) -> None:
     """From the neighbours' `density_bar` to `sent_bar` and `sending.mixed_bar`."""
-    given, sizes = edges.given, outbox.sizes
-    _copy_row(sent_bar[: sizes.hidden], outbox[given.site[edges.atom]].context_bar)
+    given, sizes = edges.given, outgoing.sizes
+    _copy_row(sent_bar[: sizes.hidden], outgoing[given.site[edges.atom]].context_bar)
     is_odd = (degrees(sizes.l_max) % 2).tolist()  # These harmonics change sign on the reverse edge.
     orders = (sizes.l_message + 1) ** 2
     for k in spans(sizes.radial):
-        message_bar = [Variable(zeros(k.width, outbox.parts)) for _ in range(2 * orders - 1)]
+        message_bar = [Variable(zeros(k.width, outgoing.parts)) for _ in range(2 * orders - 1)]
         for chunk, lane, edge in edges.each():
             pair = given.pair[edge]
             parameters = given.next_radial[pair % given.elements * given.elements + pair // given.elements]
             radial = (
                 parameters[WEIGHT, k] * chunk.envelope[lane] * gaussian(parameters, chunk.distance[lane], k)
             )
-            reply = outbox[given.far_site[edge]].density_bar
+            reply = outgoing[given.far_site[edge]].density_bar
             terms = [(chunk.harmonics[lm, lane], reply[lm, k]) for lm in range(len(is_odd))]
             even = dot((term for term, odd in zip(terms, is_odd, strict=True) if not odd))
             odds = [term for term, odd in zip(terms, is_odd, strict=True) if odd]
@@ -159,10 +160,12 @@ def _pull_back_gates(
     for group, degree, rows in _groups(sizes):
         gate = 1 + _gates(sent, sizes)[group, k]
         if not degree:
-            _gates(sent_bar, sizes)[group, k] = _pull_back_limit([gate], message_bar[:1])[0]
+            _gates(sent_bar, sizes)[group, k] = _pull_back_limit([gate], message_bar[:1], sizes)[0]
             continue
         mixed = [sending.mixed[row, k] for row in rows]
-        gated_bar = _pull_back_limit([gate * part for part in mixed], message_bar[rows.start : rows.stop])
+        gated_bar = _pull_back_limit(
+            [gate * part for part in mixed], message_bar[rows.start : rows.stop], sizes
+        )
         _gates(sent_bar, sizes)[group, k] = dot(zip(gated_bar, mixed, strict=True))
         for row, bar in zip(rows, gated_bar, strict=True):
             sending.mixed_bar[row, k] = gate * bar
@@ -188,12 +191,12 @@ def pull_back_mixing(
 class ReceivingEdges(AtomEdges):
     """Edges whose radial functions are multiplied by U, and which also add V to the density."""
 
-    inbox: Mailbox
+    received: MessageBuffer
 
     def sum_density(self, density: Grid) -> None:
-        sizes, orders = self.inbox.sizes, self._orders
+        sizes, orders = self.received.sizes, self._orders
         for k in spans(sizes.radial):
-            sums = [Variable(zeros(k.width, self.inbox.parts)) for _ in range(orders - 1)]
+            sums = [Variable(zeros(k.width, self.received.parts)) for _ in range(orders - 1)]
             for chunk, lane, edge in self.each():
                 message, radial = self._message(edge), chunk.radial[lane, k]
                 chunk.radial[lane, k] = radial * self._weight(message, chunk, lane, k)
@@ -209,7 +212,7 @@ class ReceivingEdges(AtomEdges):
     ) -> None:
         orders, message = self._orders, self._message(edge)
         parameters = self.given.radial[self.given.pair[edge]]
-        for k in spans(self.inbox.sizes.radial):
+        for k in spans(self.received.sizes.radial):
             weighted_bar = scratch.radial_bar[lane, k]
             passed_on = [(density_bar[lm, k], message[orders + lm - 1, k]) for lm in range(1, orders)]
             scratch.radial_bar[lane, k] = dot(
@@ -222,10 +225,10 @@ class ReceivingEdges(AtomEdges):
 
     @property
     def _orders(self) -> int:
-        return (self.inbox.sizes.l_message + 1) ** 2
+        return (self.received.sizes.l_message + 1) ** 2
 
     def _message(self, edge: Index) -> Grid:
-        return self.inbox[self.given.far_site[edge]].message
+        return self.received[self.given.far_site[edge]].message
 
     def _weight(self, message: Grid, chunk: Chunk, lane: Integer, k: Span) -> Lanes:
         """U in the direction of the edge."""

@@ -13,8 +13,8 @@ from symmforce.backends.cpu.kernels.algebra import inner_product, transpose
 from symmforce.backends.cpu.kernels.edges import CENTER, ETA, WEIGHT
 from symmforce.backends.cpu.kernels.invariants import Matrices
 from symmforce.model.architecture import Architecture
-from symmforce.model.charges import READOUTS
 from symmforce.model.mlp import SKIP_SCALE
+from symmforce.model.sharing import READOUTS
 
 Shares = list[tuple[Any, Any]]  # parts of a stack, each with its coefficient
 

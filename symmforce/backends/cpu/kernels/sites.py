@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symmforce.backends.cpu.compiler.grids import Grid, Shape, carve, room_for
+from symmforce.backends.cpu.compiler.grids import Grid, Shape, carve, size_of
 from symmforce.backends.cpu.compiler.kernel import Array, Declarations, Work
 from symmforce.backends.cpu.compiler.tracing import Index, Integer, Variable, choose, loop, when, while_loop
 from symmforce.backends.cpu.kernels.edges import (
     AtomEdges,
     edge_arguments,
     edge_scratch_shapes,
-    room_for_edges,
+    size_of_edges,
 )
 from symmforce.backends.cpu.kernels.forces import spread_forces
 from symmforce.backends.cpu.kernels.invariants import (
@@ -31,7 +31,7 @@ from symmforce.backends.cpu.kernels.invariants import (
     invariants_forward,
 )
 from symmforce.backends.cpu.kernels.messages import (
-    Mailbox,
+    MessageBuffer,
     ReceivingEdges,
     Sending,
     gather_replies,
@@ -90,11 +90,11 @@ class SiteForm(NamedTuple):
         return invariant_shapes(self.sizes)[0], sending_shapes(self.sizes, self.sends)
 
     def member_size(self, most_edges: int) -> int:
-        edges = room_for_edges(most_edges, self.sizes.l_max, self.sizes.radial, self.parts)
-        return sum(room_for(shapes, self.parts) for shapes in self.member_shapes()) + edges
+        edges = size_of_edges(most_edges, self.sizes.l_max, self.sizes.radial, self.parts)
+        return sum(size_of(shapes, self.parts) for shapes in self.member_shapes()) + edges
 
     def workspace_size(self, most_edges: int) -> int:
-        scratch = sum(room_for(shapes, self.parts) for shapes in self.scratch_shapes())
+        scratch = sum(size_of(shapes, self.parts) for shapes in self.scratch_shapes())
         return scratch + BLOCK * self.member_size(most_edges)
 
     def arguments(self) -> Declarations:
@@ -184,8 +184,8 @@ class _Steps:
         scratch, self.members = _carve_all(memory, form.scratch_shapes(), form.parts)
         self.edge_scratch, self.scratch, self.layers = scratch
         if form.sizes.messages:
-            self.inbox = Mailbox(given.inbox, form.sizes, form.parts)
-            self.outbox = Mailbox(given.outbox, form.sizes, form.parts)
+            self.received = MessageBuffer(given.received, form.sizes, form.parts)
+            self.outgoing = MessageBuffer(given.outgoing, form.sizes, form.parts)
 
     def forward(self, block: Block, weights: Matrices) -> None:
         form, sizes, given, layers = self.form, self.sizes, self.given, self.layers
@@ -203,24 +203,27 @@ class _Steps:
             if form.sends:
                 mix_density(sending, state.density, sizes, weights.send_angular)
             lap(self.clock, Phase.INVARIANTS)
-        context = (lambda atom: self.inbox[given.site[atom]].context) if form.depth else None
+        context = (lambda atom: self.received[given.site[atom]].context) if form.depth else None
         mlp_forward(layers, sizes, block, weights, context)
         if sizes.charges and form.only_sends:
-            write_readouts(layers.hidden[sizes.layers - 1], block)
+            write_readouts(layers.hidden[sizes.layers - 1], block, sizes.readout_scale)
         lap(self.clock, Phase.MLP)
         if form.sends:
             for member, atom, _ in block.members():
                 _, sending, edges = self._saved(member, atom)
                 if form.only_sends:
-                    send(self.outbox[given.site[atom]], layers.sent[member], sending, sizes)
+                    send(self.outgoing[given.site[atom]], layers.sent[member], sending, sizes)
                 else:
-                    gather_replies(layers.sent_bar[member], layers.sent[member], sending, edges, self.outbox)
+                    gather_replies(
+                        layers.sent_bar[member], layers.sent[member], sending, edges, self.outgoing
+                    )
             lap(self.clock, Phase.MESSAGES)
 
     def pull_back_mlp(self, block: Block, transposes: Matrices, matrices_bar: Matrices | None) -> None:
         if self.sizes.charges:
             last = self.sizes.layers - 1
-            pull_back_readouts(self.layers.hidden_bar[last], self.layers.hidden[last], block, self.bar)
+            hidden, hidden_bar = self.layers.hidden[last], self.layers.hidden_bar[last]
+            pull_back_readouts(hidden_bar, hidden, block, self.bar, self.sizes.readout_scale)
         mlp_backward(self.layers, self.sizes, block, transposes)
         if matrices_bar:
             add_mlp_gradient(self.layers, self.sizes, block, matrices_bar, self.bar)
@@ -246,7 +249,7 @@ class _Steps:
                 )
             lap(self.clock, Phase.INVARIANTS_BACK)
             if form.depth:
-                reply(self.inbox[given.site[atom]], density_bar, layers.hidden_bar[0, member])
+                reply(self.received[given.site[atom]], density_bar, layers.hidden_bar[0, member])
             elif form.has_energy:
                 add_lone_energy(layers.energy[member:], edges, element, block.seed(atom), self.bar)
             if self.bar:
@@ -263,7 +266,7 @@ class _Steps:
         own = self.members[member * self.given.member_size :]
         (state, sending), memory = _carve_all(own, self.form.member_shapes(), self.form.parts)
         if self.form.depth:
-            return state, sending, ReceivingEdges(self.given, atom, memory, self.sizes.l_max, self.inbox)
+            return state, sending, ReceivingEdges(self.given, atom, memory, self.sizes.l_max, self.received)
         return state, sending, AtomEdges(self.given, atom, memory, self.sizes.l_max)
 
 
@@ -272,7 +275,7 @@ def _carve_all(memory: Grid, records: tuple[tuple[Shape, ...], ...], parts: int)
     carved = []
     for shapes in records:
         carved.append(carve(memory, shapes, parts))
-        memory = memory[room_for(shapes, parts) :]
+        memory = memory[size_of(shapes, parts) :]
     return carved, memory
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from symmforce.backends.cpu.compiler.grids import Grid, Span, carve, room_for, spans
+from symmforce.backends.cpu.compiler.grids import Grid, Span, carve, size_of, spans
 from symmforce.backends.cpu.compiler.kernel import Array, Declarations, Work
 from symmforce.backends.cpu.compiler.lanes import Lanes, sqrt
 from symmforce.backends.cpu.compiler.tracing import Integer, builder, loop, when
@@ -41,7 +41,7 @@ class SoapForm(NamedTuple):
 
     @property
     def workspace_row(self) -> int:
-        return room_for(self.scratch_shapes, 1)
+        return size_of(self.scratch_shapes, 1)
 
     def arguments(self) -> Declarations:
         rows, columns = self.rows, self.columns

@@ -121,7 +121,7 @@ def compute_next_tile(shared: SharedState, thread: int) -> bool:
     buffer, start, count = _locate(shared, tile)
     _pick_neighbors(shared, buffer, start, count)
     if pass_count(shared) > 1:
-        _address_mail(shared, buffer, start, count)
+        _address_messages(shared, buffer, start, count)
     call = counters[PASS] + counters[WANTS_NOVELTY]
     first_row = buffer * ROWS
     call_kernel(
@@ -163,7 +163,7 @@ def _pick_neighbors(shared: SharedState, buffer: int, start: int, count: int) ->
 
 
 @subroutine
-def _address_mail(shared: SharedState, buffer: int, start: int, count: int) -> None:
+def _address_messages(shared: SharedState, buffer: int, start: int, count: int) -> None:
     """A periodic image sends what its atom sends."""
     owner, buffers = shared.points.owner, shared.buffers
     for member in range(count):

@@ -12,8 +12,8 @@ pytest.importorskip("triton", reason="Triton is not installed; it exists for Lin
 
 import symmforce
 from symmforce import InputError, SymmForceCalculator
-from symmforce.backends import choice
-from symmforce.backends.choice import Work, settle
+from symmforce.backends import gpu_checks, select
+from symmforce.backends.select import Work, choose_hardware
 from symmforce.compute import Compute
 from symmforce.training.processes import Processes
 from symmforce.workflows import selftest
@@ -26,17 +26,17 @@ needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU 
 def gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(choice, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(choice, "_failures", {})
+    monkeypatch.setattr(gpu_checks, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(select, "_failures", {})
 
 
 def device_for(work, sizes=ODD_SIZES, **options):
-    return settle(Compute.choose(threads=2, **options), sizes, (29,), work).device.type
+    return choose_hardware(Compute.choose(threads=2, **options), sizes, (29,), work).device.type
 
 
 def test_only_large_work_goes_to_a_gpu_whose_check_is_announced_and_remembered(gpu, monkeypatch, caplog):
     checks = []
-    monkeypatch.setattr(choice, "_engine_error", lambda *_: checks.append(1) or 1e-6)
+    monkeypatch.setattr(gpu_checks, "_engine_error", lambda *_: checks.append(1) or 1e-6)
     modest = Work(atoms=10**4, calls=1000)
     assert [device_for(work) for work in (Work(8), Work(10**6, 1), modest)] == ["cpu"] * 3
     assert (device_for(LARGE, DEEP_SIZES), checks) == ("cpu", [])
@@ -48,7 +48,7 @@ def test_only_large_work_goes_to_a_gpu_whose_check_is_announced_and_remembered(g
 
 @pytest.mark.parametrize("error", [0.5, np.nan])
 def test_wrong_numbers_warn_once_under_auto_and_raise_for_a_named_gpu(gpu, monkeypatch, error):
-    monkeypatch.setattr(choice, "_engine_error", lambda *_: error)
+    monkeypatch.setattr(gpu_checks, "_engine_error", lambda *_: error)
     with pytest.warns(RuntimeWarning, match="differs from the reference") as caught:
         assert [device_for(LARGE), device_for(LARGE)] == ["cpu", "cpu"]
     assert len(caught) == 1
@@ -70,7 +70,7 @@ def test_small_work_never_touches_the_gpu(trained, gpu, tmp_path):
 @needs_no_gpu
 def test_a_gpu_that_fails_leaves_the_results_to_the_cpu(trained, gpu, monkeypatch):
     for name in ("LEAST_ATOMS_PER_THREAD", "START_SECONDS", "COMPILE_SECONDS"):
-        monkeypatch.setattr(choice, name, 0)
+        monkeypatch.setattr(select, name, 0)
     with pytest.warns(RuntimeWarning, match="so the CPU goes on: .*CUDA"):
         found = SymmForceCalculator(trained).get_forces(alloy())
     np.testing.assert_array_equal(found, SymmForceCalculator(trained, "cpu").get_forces(alloy()))
