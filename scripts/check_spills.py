@@ -4,7 +4,7 @@
     python scripts/check_spills.py balanced,1,90,float32    # preset, elements, architecture, dtype
 
 An architecture is 80, 90 or gfx942. A local preset compiles its engine, its batches and its training, and
-`deep` the kernels of messages and charges. The exit status is 1 if any kernel spills on NVIDIA's.
+`deep` the kernels of messages and charges. The exit status is 1 if any kernel spills.
 """
 
 import io
@@ -117,10 +117,10 @@ def main(cases: list[str]) -> int:
             for key, name in compile_case(case, logs).items():
                 if found := re.search(r"(?s)for '(sm_\d+).*Used (\d+) registers", logs[key]):
                     spilled = sum(map(int, re.findall(r"(\d+) bytes spill", logs[key])))
-                    total += spilled
                 else:
                     found = re.search(r"(?s)-(gfx\w+).*\.vgpr_count: +(\d+)", logs[key])
                     spilled = 4 * int(re.search(r"\.vgpr_spill_count: +(\d+)", logs[key])[1])
+                total += spilled
                 print(
                     f"{case:28} {name:26} {found[1]} {found[2]:>3} registers {spilled:4} bytes spilled",
                     flush=True,

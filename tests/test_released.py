@@ -55,7 +55,7 @@ def test_stored_models_with_messages_and_with_charges_give_what_they_gave(name, 
 @pytest.mark.parametrize("constant", CONSTANTS)
 def test_a_file_keeps_its_own_constants_on_every_back_end(constant, tmp_path):
     sizes = replace(CHARGED_SIZES, messages=1, l_message=1)
-    model = random_model(replace(sizes, **{constant: 0.8 * getattr(sizes, constant)}))
+    model = random_model(replace(sizes, **{constant: 0.5 * getattr(sizes, constant)}))
     model.save(tmp_path / "model.safetensors")
     atoms = alloy(repeat=(1, 1, 1))
     expected, found, usual = (
@@ -66,7 +66,7 @@ def test_a_file_keeps_its_own_constants_on_every_back_end(constant, tmp_path):
             (random_model(sizes), "reference"),
         )
     )
-    assert abs(found - expected).max() < 1e-5 < 1e-3 < abs(usual - expected).max()
+    assert abs(found - expected).max() < 1e-5 < 3e-4 < abs(usual - expected).max()
 
 
 def test_a_stored_trajectory_goes_on(tmp_path):

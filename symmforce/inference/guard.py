@@ -89,8 +89,8 @@ class Guard:
     def __init__(self, model: "Potential", options: GuardOptions) -> None:
         self.model, self.options = model, options
         self.is_automatic = options.max_uncertainty is None
-        self.limit = limit_of_data(model) if self.is_automatic else options.max_uncertainty
         self.alarms: Sequence[Alarm] = alarms_for(model) if self.is_automatic else []
+        self.limit = min((alarm.limit for alarm in self.alarms), default=options.max_uncertainty)
         self.interval = CHECK_INTERVAL
         self.has_warned = False
         self._streaks = np.zeros((0, 0), int)  # (alarms, atoms) the checks in a row above each limit

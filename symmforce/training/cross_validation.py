@@ -80,7 +80,7 @@ class Tested:
         )
         novelty, atoms = seen.novelty_of(Moments.of(model, examples, compute))
         rmse = tabulate(sums).get(FORCES.name, {}).get("rmse")
-        return cls(sums, rmse / math.sqrt(novelty / atoms) if rmse and novelty else None)
+        return cls(sums, rmse / math.sqrt(novelty / atoms) if rmse and novelty > 0 else None)
 
 
 def second_fit(loop: Loop, dataset: Dataset) -> Tested | None:
@@ -110,7 +110,7 @@ def cross_validate(model: Potential, dataset: Dataset, second: Tested, compute: 
     tests = [second, own] if dataset.validation.size else [second]
     table = tabulate(sums for test in tests for sums in test.sums)
     novelty, atoms = sum(_novelties_when_left_out(model, dataset, training, seen, compute), np.zeros(2))
-    if not (factors := [test.factor for test in tests if test.factor]) or not own.factor or not novelty:
+    if not (factors := [test.factor for test in tests if test.factor]) or not own.factor or not novelty > 0:
         return table
     factor = math.prod(factors) ** (1 / len(factors))
     uncertainty = model.required_uncertainty()

@@ -153,7 +153,7 @@ def test_a_given_dielectric_constant_scales_the_born_charges_of_a_cell():
 
 
 def test_a_fine_tuning_keeps_the_charges_or_adds_them(model):
-    child = symmforce.train(pairs(20), init=model, epochs=1, learning_rate=1e-9, threads=1)
+    child = symmforce.train(pairs(20), init=model, epochs=1, learning_rate=1e-9, threads=1, energy_unit="eV")
     for name in ("forces", "charges"):
         np.testing.assert_allclose(*(each.predict(pair(99))[0][name] for each in (child, model)), atol=1e-4)
     local = symmforce.train(pairs(40), epochs=30, **OPTIONS | {"charges": False})

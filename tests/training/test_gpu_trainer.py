@@ -73,7 +73,7 @@ def test_edges_that_find_no_room_on_the_device_come_with_their_batch(monkeypatch
     expected = trainer_for(Trainer, CRYSTALS)
     expected.compute_gradient(0, 0)
     monkeypatch.setattr(
-        gpu_trainer, "_size_of_edges", lambda _: len(expected.examples.shard[0].neighborhoods.pair)
+        gpu_trainer, "_edge_capacity", lambda _: len(expected.examples.shard[0].neighborhoods.pair)
     )
     fused = trainer_for(GpuTrainer, CRYSTALS)
     fused.compute_gradient(0, 0)

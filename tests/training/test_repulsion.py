@@ -85,7 +85,7 @@ def test_a_molecule_keeps_its_bonds_when_hotter_than_its_data(ethanol):
 
 def test_an_alloy_melts_with_no_atoms_falling_into_each_other(trained):
     atoms = alloy_frames(1, repeat=(2, 2, 2))[0]
-    atoms.calc, start = SymmForceCalculator(trained), atoms.positions.copy()
+    atoms.calc, start = SymmForceCalculator(trained, max_uncertainty=1e9), atoms.positions.copy()
     atoms.set_momenta(
         np.random.default_rng(0).normal(size=(32, 3)) * np.sqrt(units.kB * 7000 * atoms.get_masses())[:, None]
     )

@@ -9,7 +9,8 @@ from helpers import ROOT, TINY, alloy, alloy_frames, labelled
 import symmforce
 from symmforce import InputError, SymmForceCalculator
 from symmforce.data.reading import load_frames
-from symmforce.training.dataset import split
+from symmforce.options.training import FitOptions
+from symmforce.training.split import split
 from symmforce.training.trainer import Trainer
 
 
@@ -141,7 +142,10 @@ def test_isolated_atoms_get_their_energies_at_no_cost_to_the_rest():
 def test_the_split_is_seeded_and_keeps_isolated_atoms_and_rare_elements_in_training():
     rare = labelled(alloy(0, (47,)))
     frames = load_frames([isolated("Cu", 3.5), rare, *alloy_frames(18)])
-    held_out = [[frame.index for frame in split(frames, 0.5, seed, 5.0)[1]] for seed in (0, 0, 1, 2, 3, 4, 5)]
+    splits = [
+        split(frames, FitOptions(valid_fraction=0.5, seed=seed), 5.0)[0] for seed in (0, 0, 1, 2, 3, 4, 5)
+    ]
+    held_out = [[frame.index for frame in each.validation] for each in splits]
     assert held_out[0] == held_out[1] != held_out[2]
     assert all(len(indices) == 10 and min(indices) >= 2 for indices in held_out)
 

@@ -11,6 +11,8 @@ import numpy as np
 from symmforce.backends.cpu.compiler.kernel import Array, Call, Kernel
 from symmforce.backends.cpu.compiler.lanes import exp
 
+__file__ = np.__file__  # A kernel is cached under a digest of its module.
+
 class Form:
     def __repr__(self):
         return "one number"
