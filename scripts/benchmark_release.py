@@ -1,6 +1,6 @@
 """Training, force calls and the first start, here and in another checkout such as that of the last release.
 
-    OMP_NUM_THREADS=1 python scripts/benchmark_release.py DATA CHECKOUT [--only steps calls errors start]
+    OMP_NUM_THREADS=1 python scripts/benchmark_release.py DATA CHECKOUT [--only steps calls dynamics ...]
 
 Each checkout runs in a process of its own, and they take turns. DATA holds the sets in SETS.
 """
@@ -29,7 +29,7 @@ SETS = {
 }
 SHORTER = 2.5, 5.0  # Our runs are so many times shorter than the other's, to bracket its error.
 
-# A server runs these three in its checkout. They use only what every release has.
+# A server runs these in its checkout. They use only what every release has.
 
 
 @cache
@@ -57,27 +57,51 @@ def validation_error(file: str, seconds: float) -> float:
 
 
 @cache
-def structure_with_calculator(file: str) -> Any:
+def structure_with_calculator(file: str, charges: bool) -> Any:
     from ase.build import bulk
 
     import symmforce
 
-    frames = frames_of(file)[::10]
+    frames = frames_of(file)[::5]
     atoms = bulk("Si", a=5.47, cubic=True).repeat(8) if frames[0].pbc.all() else frames[0].copy()
     atoms.rattle(0.05)
-    atoms.calc = symmforce.SymmForceCalculator(symmforce.train(frames, epochs=1, cutoff=5.4), threads=1)
+    model = symmforce.train(frames, epochs=20, cutoff=5.4, charges=charges)
+    atoms.calc = symmforce.SymmForceCalculator(model, threads=1)
     return atoms
 
 
-def call_time(file: str) -> float:
+def call_time(file: str, charges: bool) -> float:
     """The time of a force call through ASE: on 4,096 atoms of a crystal, or on one molecule."""
-    atoms = structure_with_calculator(file)
+    atoms = structure_with_calculator(file, charges)
     calls = max(10, 20_000 // len(atoms))
     started = perf_counter()
     for call in range(calls):
         atoms.positions[0, 0] += 0.01 * (-1) ** call
         atoms.get_forces()
     return (perf_counter() - started) / calls
+
+
+def dynamics_time(file: str, charges: bool) -> float:
+    """The time of a step of `md` with its default files and guard: on 216 atoms, or on one molecule."""
+    from ase.build import bulk
+
+    import symmforce
+
+    frames, model = frames_of(file), structure_with_calculator(file, charges).calc.model
+    atoms = bulk("Si", a=5.47, cubic=True).repeat(3) if frames[0].pbc.all() else frames[0]
+    steps = 200_000 // len(atoms) // (1 + 2 * charges)
+    with tempfile.TemporaryDirectory() as folder:
+        started = perf_counter()
+        options = {
+            "steps": steps,
+            "timestep": 0.5,
+            "temperature": 100,
+            "ensemble": "csvr",
+            "threads": 1,
+            "on_uncertain": "warn",
+        }
+        symmforce.md(model, atoms, Path(folder, "run.xyz"), **options)
+        return (perf_counter() - started) / steps
 
 
 def serve() -> None:
@@ -124,13 +148,25 @@ def steps(here: Checkout, other: Checkout, files: dict[str, str], options: argpa
 
 
 def calls(here: Checkout, other: Checkout, files: dict[str, str], options: argparse.Namespace) -> None:
-    print("\nA force call, ms | here | other | median gain")
-    for name in ("Si", "acac"):
-        times = np.array([[who.ask("call_time", files[name]) for who in (here, other)] for _ in range(22)])[
-            1:
-        ]
+    compare("A force call", "call_time", here, other, files, rounds=15)
+
+
+def dynamics(here: Checkout, other: Checkout, files: dict[str, str], options: argparse.Namespace) -> None:
+    compare("A step of md", "dynamics_time", here, other, files, rounds=5)
+
+
+def compare(
+    title: str, timer: str, here: Checkout, other: Checkout, files: dict[str, str], rounds: int
+) -> None:
+    print(f"\n{title}, ms | here | other | median gain")
+    for name, charges in ("Si", False), ("acac", False), ("acac", True):
+        times = np.array(
+            [[who.ask(timer, files[name], charges) for who in (here, other)] for _ in range(1 + rounds)]
+        )
+        times = times[1:]  # The first round compiles.
         medians = (f"{1000 * seconds:.3f}" for seconds in np.median(times, 0))
-        print(name, *medians, f"{np.median(times[:, 1] / times[:, 0]):.2f}", sep=" | ", flush=True)
+        gain = np.median(times[:, 1] / times[:, 0])
+        print(name + " with charges" * charges, *medians, f"{gain:.2f}", sep=" | ", flush=True)
 
 
 def errors(here: Checkout, other: Checkout, files: dict[str, str], options: argparse.Namespace) -> None:
@@ -153,7 +189,7 @@ def main() -> None:
 
     import symmforce
 
-    cases = {case.__name__: case for case in (steps, calls, errors, start)}
+    cases = {case.__name__: case for case in (steps, calls, dynamics, errors, start)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("other", type=Path)

@@ -23,7 +23,7 @@ TAPE_SAMPLES = 1024  # that are held in memory. They also make one burst of velo
 FOLLOWED_ATOMS, FOLLOWED_OF_EACH = 64, 4  # whose velocities are kept, and the fewest of an element
 UNBROKEN_BURSTS = 32  # After these the bursts grow ever rarer, so their file grows as the run's logarithm.
 # A row of the dipole costs two force calls. So by default only one burst in DIPOLE_BURSTS is logged.
-DIPOLE_BURSTS, DIPOLE_SAMPLES = 8, 512
+DIPOLE_BURSTS, DIPOLE_SAMPLES = 12, 512
 CHECK_TIME = 5.0  # fs, at least, between the guard's checks while an atom is in doubt
 QUIET_STEPS, QUIET_ATOMS = 100, 64  # between its checks otherwise. Fewer atoms take more steps in that time.
 

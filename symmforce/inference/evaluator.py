@@ -76,7 +76,7 @@ def evaluate_frames(
 
 def ase_results(outputs: Outputs[np.ndarray], atoms: Atoms, model: Model) -> dict[str, Any]:
     """One structure's outputs under the names of an ASE calculator. Stresses need a cell with a volume."""
-    prefix = "screened_" if is_screened(model, atoms) else ""
+    prefix = "screened_" if outputs.charges is not None and is_screened(model, atoms) else ""
     energy = outputs.energy
     results = {
         "energy": energy,

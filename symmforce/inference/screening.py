@@ -38,7 +38,7 @@ def with_dielectric(model: AnyModel, dielectric_constant: float | None) -> AnyMo
 
 def is_screened(model: Model, atoms: Atoms) -> bool:
     """Whether the model's dipole and Born charges for this structure are too small by an unknown √ε∞."""
-    if not model.charges or not atoms.pbc.all() or model.charges.knows_dielectric:
+    if not all(atoms.pbc.tolist()) or not model.charges or model.charges.knows_dielectric:
         return False
     return bool(filled_directions(atoms).all())
 

@@ -26,6 +26,7 @@ from symmforce.potential import Potential, as_potential
 
 POLAR_PROPERTIES = "dipole", "born_effective_charges"
 SCREENED_PROPERTIES = tuple(f"screened_{name}" for name in POLAR_PROPERTIES)
+POLAR_NAMES, BORN_NAMES = set(POLAR_PROPERTIES), {"born_effective_charges", "screened_born_effective_charges"}
 CHARGE_PROPERTIES = "charges", *POLAR_PROPERTIES, *SCREENED_PROPERTIES
 UNLISTED = "uncertainty", *SCREENED_PROPERTIES
 
@@ -149,13 +150,13 @@ class SymmForceCalculator(Calculator):
             self.atoms = self._copy_of(atoms, only_moved=system_changes == ["positions"])
         if self.atoms is None:
             raise InputError("the calculator has no atoms yet")
-        if not set(properties).isdisjoint(POLAR_PROPERTIES):
+        if not POLAR_NAMES.isdisjoint(properties):
             refuse_screened(self._frozen, self.atoms, "the dipole or a Born charge")
         if self.engine.electric_field is not None:
             refuse_screened(self._frozen, self.atoms, "the response to an electric field")
-        wants_born = any(name.endswith("born_effective_charges") for name in properties)
+        wants_born = not BORN_NAMES.isdisjoint(properties)
         outputs = self.engine(self.atoms, stresses="stresses" in properties, born=wants_born)
-        self._guard_against_new_atoms(atoms or self.atoms, outputs)
+        self._guard_against_new_atoms(self.atoms if atoms is None else atoms, outputs)
         self.results = Results(ase_results(outputs, self.atoms, self._frozen))
         if "stress" not in self.results and {"stress", "stresses"} & set(properties):
             raise PropertyNotImplementedError("stress needs a cell with a volume")
@@ -179,10 +180,11 @@ class SymmForceCalculator(Calculator):
     def _copy_of(self, atoms: Atoms, only_moved: bool) -> Atoms:
         """A copy to compare the next atoms with. It is reused, since a new one costs five atoms' forces."""
         if only_moved and self._copy is not None and len(self._copy) == len(atoms):
-            for old, new in zip(_state(self._copy), _state(atoms), strict=True):
+            for old, new in zip(self._copied_state, _state(atoms), strict=True):
                 old[:] = new
         else:
             self._copy, self._declared = atoms.copy(), declared_state(atoms)
+            self._copied_state = _state(self._copy)
             self._watch.check(atoms)
         return self._copy
 

@@ -79,8 +79,10 @@ class Sharing:
         last term is left out, and the mean that this leaves in the sum of all Z is taken off every atom.
         """
         born = moments + arms[:, :, None] * gained[:, None]
-        born[:, range(3), range(3)] += self.charges[:, None]
+        for axis in range(3):
+            born[:, axis, axis] += self.charges
         born = screening[:, None, None] * born
         excess = self.frames.sum_by_frame(born)
-        excess[:, range(3), range(3)] -= self.frames.states[:, :1]
+        for axis in range(3):
+            excess[:, axis, axis] -= self.frames.states[:, 0]
         return born - self.frames.mean_share(excess)

@@ -158,7 +158,14 @@ def test_a_fine_tuning_keeps_the_charges_or_adds_them(model):
         np.testing.assert_allclose(*(each.predict(pair(99))[0][name] for each in (child, model)), atol=1e-4)
     local = symmforce.train(pairs(40), epochs=30, **OPTIONS | {"charges": False})
     grown = symmforce.train(
-        pairs(40), init=local, charges=True, epochs=120, threads=1, batch_size=8, regularization=0
+        pairs(40),
+        init=local,
+        charges=True,
+        epochs=120,
+        threads=1,
+        batch_size=8,
+        regularization=0,
+        energy_unit="eV",
     )
     far = [pair(seed) for seed in range(100, 120)]
     assert relative_error(grown, far, "forces") < relative_error(local, far, "forces") / 2

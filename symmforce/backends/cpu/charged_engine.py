@@ -50,8 +50,7 @@ class EngineCharges:
 
     def before(self, kind_of_pass: int, needs_stress: bool) -> None:
         """Write the cotangents that the pass pulls back."""
-        # The loop has moved the atoms and the cell in place, so what was cached of them is stale.
-        structures = replace(self._structures)
+        structures = self._structures.moved()
         if kind_of_pass == BORN_PASS:
             self._born = BornCharges(self._head, structures, self._readouts)
             self._readouts_bar[:] = self._born.readouts_bar

@@ -23,8 +23,7 @@ def pull_back(
 ) -> np.ndarray:
     """(atoms, READOUTS) the cotangents of the raw charges and the softnesses, and 0 for the rest."""
     shift_bar = shift_bar + charges_bar
-    mean_shift_bar = sharing.total(sharing.share * shift_bar)
-    mean_spin_bar = sharing.total(sharing.share * spin_bar)
+    mean_shift_bar, mean_spin_bar = sharing.total((sharing.share * np.array([shift_bar, spin_bar])).T).T
     bar = np.zeros_like(sharing.readouts)
     bar[:, RAW] = charges_bar - mean_shift_bar
     bar[:, LOG_SOFTNESS] = sharing.shift * (shift_bar - mean_shift_bar) + sharing.spin * (

@@ -64,6 +64,12 @@ class Structures:
         """(atoms, ...) -> (frames, ...) the sums."""
         return np.add.reduceat(values, self.starts)
 
+    def moved(self) -> "Structures":
+        """The same structures with nothing cached of their geometry, once that has changed in place."""
+        moved = Structures(self.sizes, self.positions, self.cells, self.pbc, self.states, self.fields)
+        vars(moved)["starts"] = self.starts
+        return moved
+
     def by_atom(self, values: np.ndarray) -> np.ndarray:
         """(frames, ...) -> (atoms, ...)"""
         return values.repeat(self.sizes, 0)
@@ -77,11 +83,23 @@ class Structures:
 
 
 class Meshes:
-    """It keeps the last mesh, which serves for as long as the box stays the same."""
+    """It keeps the last mesh, which serves for as long as the box stays the same, and the pairs' kernels."""
 
     def __init__(self, smearing: float, dtype: np.dtype, threads: int) -> None:
         self.smearing, self.dtype, self._threads = smearing, dtype, threads
         self._last: Mesh | None = None
+        self._pair_sums: dict[int, Call] = {}
+
+    def pair_sum(self, parts: int) -> Call:
+        """The kernel `sum_pairs`, in its plain or its dual form."""
+        if parts not in self._pair_sums:
+            kernel = compiled(
+                sum_pairs, PairForm(parts, self.smearing, BARE_FROM[self.dtype.name]), self.dtype
+            )
+            self._pair_sums[parts] = Call(
+                kernel, remaining=(np.arange(2 * PADDING) < PADDING).astype(self.dtype)
+            )
+        return self._pair_sums[parts]
 
     def mesh_for(self, positions: np.ndarray, periodic: np.ndarray) -> Mesh | None:
         """None for a molecule whose pairs are quicker to sum."""
@@ -121,7 +139,7 @@ class CoulombSum:
 
     def __init__(self, structures: Structures, charges: np.ndarray, meshes: Meshes) -> None:
         self._structures, self._charges, self._dtype = structures, charges, meshes.dtype
-        self._smearing = meshes.smearing
+        self._meshes = meshes
         self._on_mesh = []
         self._partners = structures.sizes.copy()
         for frame in np.flatnonzero(structures.pbc.any(1) | (structures.sizes >= FEW_ATOMS)).tolist():
@@ -178,14 +196,10 @@ class CoulombSum:
         if moves is not None:
             rows[1, :3, :atoms], rows[1, 3, :atoms] = moves.T, charges
         results = np.zeros((atoms, 4), self._dtype)
-        call = Call(
-            compiled(sum_pairs, PairForm(parts, self._smearing, BARE_FROM[self._dtype.name]), self._dtype),
-            rows=rows if parts > 1 else rows[0],
-            row_length=atoms + PADDING,
-            first_partner=structures.by_atom(structures.starts),
-            partners=structures.by_atom(self._partners),
-            remaining=(np.arange(2 * PADDING) < PADDING).astype(self._dtype),
-            results=results,
+        call = self._meshes.pair_sum(parts)
+        call.set(rows=rows if parts > 1 else rows[0], row_length=atoms + PADDING, results=results)
+        call.set(
+            first_partner=structures.by_atom(structures.starts), partners=structures.by_atom(self._partners)
         )
         call(0, atoms)
         return results.astype(float)
