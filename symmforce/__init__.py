@@ -14,12 +14,12 @@ if TYPE_CHECKING:
     from symmforce.g1 import G1Layer
     from symmforce.interfaces.calculator import SymmForceCalculator
     from symmforce.potential import Potential, load
-    from symmforce.training.run import train
     from symmforce.workflows.analyze.run import analyze
     from symmforce.workflows.learn.run import learn
     from symmforce.workflows.properties.run import properties
     from symmforce.workflows.relax import relax
     from symmforce.workflows.select import select
+    from symmforce.workflows.train import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -54,7 +54,7 @@ _MODULES = {
     "read": "data.reading",
     "relax": "workflows.relax",
     "select": "workflows.select",
-    "train": "training.run",
+    "train": "workflows.train",
 }
 
 

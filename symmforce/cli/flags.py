@@ -11,6 +11,7 @@ import typer
 from symmforce.options.declaring import Counts, Vector, value_type
 
 ModelFile = Annotated[Path, typer.Argument(help="A model from `symmforce train`.")]
+BASELINE_HELP = "A cheap calculator to borrow labels from: xtb, sevennet, chgnet, emt or FILE.py:NAME."
 DataFiles = Annotated[
     list[Path], typer.Argument(help="Files or folders: extxyz, outputs of DFT codes, and more.")
 ]

@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from symmforce.cli.flags import DataFiles, Overwrite, with_flags
+from symmforce.cli.flags import BASELINE_HELP, DataFiles, Overwrite, with_flags
 from symmforce.cli.terminal import say, say_errors
 from symmforce.options.training import TRAINING_GROUPS, read_config
 
@@ -17,6 +17,14 @@ def train(
     valid: Annotated[list[Path] | None, typer.Option(help="A file to validate on; may be repeated.")] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of options. Flags win over it.")] = None,
     init: Annotated[Path | None, typer.Option(help="A model to fine-tune.")] = None,
+    baseline: Annotated[str | None, typer.Option(help=BASELINE_HELP)] = None,
+    baseline_data: Annotated[
+        list[Path] | None, typer.Option(help="Frames with cheap labels, as a baseline; may be repeated.")
+    ] = None,
+    pool_start: Annotated[
+        list[Path] | None,
+        typer.Option(help="More structures for the baseline to explore from; may be repeated."),
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the output's checkpoint.")] = False,
     overwrite: Overwrite = False,
     **options: Any,
@@ -25,16 +33,19 @@ def train(
     target = output or (read_config(config) if config else {}).get("output", "model.safetensors")
 
     from symmforce.cli.progress import showing_training
-    from symmforce.training import run
     from symmforce.training.advice import advice
+    from symmforce.workflows import train as workflow
 
     with showing_training() as progress:
-        model = run.train(
+        model = workflow.train(
             files,
             valid or None,
             output=target,
             config=config,
             init=init,
+            baseline=baseline,
+            baseline_data=baseline_data or None,
+            pool_start=pool_start or None,
             resume=resume,
             overwrite=overwrite,
             progress=progress,

@@ -104,6 +104,7 @@ class SymmForceCalculator(Calculator):
         self._momenta: np.ndarray | None = None  # at the guard's last check
         self.engine = make_engine(self.model, self._compute)
         self._copy: Atoms | None = None
+        self._copied_state: tuple[np.ndarray, ...] = ()
         self._declared: dict[str, float] = {}  # the charge and the spin of that copy
         self.use_cache = False  # ASE would copy the atoms before `calculate` copies them again.
         self._watch = self._frozen.state_watch()

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from symmforce.errors import InputError
 from symmforce.files import FilePath
 from symmforce.labels import LABELS, Label
+from symmforce.options.borrowing import BorrowOptions
 from symmforce.options.compute import ComputeOptions
 from symmforce.options.declaring import OnResume, choose, option, refuse_unknown, with_fields
 from symmforce.options.reading import DataOptions
@@ -99,7 +100,8 @@ class OutputOptions:
     report: bool = option(True, "An HTML page of errors and plots.")
 
 
-TRAINING_GROUPS = (DataOptions, ModelOptions, FitOptions, OutputOptions, ComputeOptions)
+TRAINING_GROUPS = (DataOptions, ModelOptions, FitOptions, BorrowOptions, OutputOptions, ComputeOptions)
+FILE_LISTS = "valid", "baseline_data", "pool_start"
 
 
 def read_config(path: FilePath) -> dict[str, Any]:
@@ -113,14 +115,16 @@ def read_config(path: FilePath) -> dict[str, Any]:
     values = {key.replace("-", "_"): value for key, value in table.items()}
     if len(values) < len(table):
         raise InputError(f"{path}: gives an option twice, once with - and once with _")
-    files = {name: values.pop(name) for name in ("valid", "output", "init") if name in values}
+    files = {name: values.pop(name) for name in ("output", "init", "baseline", *FILE_LISTS) if name in values}
     refuse_unknown(values, TRAINING_GROUPS, f"{path}: ")
     for group in TRAINING_GROUPS:
         choose(group, values, f"{path}: ")
     for name, value in files.items():
-        listed = value if name == "valid" and isinstance(value, list) else [value]
+        listed = value if name in FILE_LISTS and isinstance(value, list) else [value]
         if not all(isinstance(file, str) for file in listed):
             raise InputError(f"{path}: {name} must be a file name, not {value!r}")
         paths = [Path(path).parent / file for file in listed]
-        values[name] = paths if name == "valid" else paths[0]
+        values[name] = paths if name in FILE_LISTS else paths[0]
+    if "baseline" in files:  # It is a calculator's name, of which only FILE.py:NAME has a file in it.
+        values["baseline"] = str(values["baseline"]) if ".py:" in files["baseline"] else files["baseline"]
     return values

@@ -45,7 +45,7 @@ class LabelStore:
         self.labels: list[Atoms] = []
         self.last_failure = ""
         if file.exists():
-            _cut_off_partial_frame(file)
+            cut_off_partial_frame(file)
             self.labels = list(read_extxyz(str(file)))
 
     def count(self, outcome: str) -> int:
@@ -150,8 +150,8 @@ def _call_of(label: Atoms) -> int:
     return int(label.info.get("learn_call", 0))
 
 
-def _cut_off_partial_frame(path: Path) -> None:
-    """Its call's folder still has it whole. A file that only lacks its last newline gets that."""
+def cut_off_partial_frame(path: Path) -> None:
+    """For a file that a killed run was appending to. One that only lacks its last newline gets that."""
     with path.open("rb+") as file:
         end = 0
         while line := file.readline():

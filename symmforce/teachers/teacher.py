@@ -6,6 +6,7 @@ dies.
 
 import errno
 import inspect
+import logging
 import runpy
 import shutil
 import subprocess
@@ -31,8 +32,11 @@ from symmforce.data.formats.writing import write_structures
 from symmforce.errors import InputError
 from symmforce.files import writing
 from symmforce.teachers.calculation import labelled
+from symmforce.teachers.named import NAMED, named_calculator
 from symmforce.teachers.processes import MARK, kill_programs, marking, python_environment
 from symmforce.teachers.states import own_state
+
+logger = logging.getLogger(__name__)
 
 STRUCTURE, RESULT, FAILURE, OUTPUT = "structure.xyz", "result.xyz", "failure.txt", "output.txt"
 RESERVE = ".reserve"  # It holds the disk space for the result while the calculator runs.
@@ -42,7 +46,7 @@ SLOW_TO_MAKE = 0.5  # seconds. A calculator that takes longer, as one that loads
 
 @dataclass
 class Teacher:
-    """`source` is an ASE calculator, a function that makes one, or the name of either as FILE.py:NAME."""
+    """`source` is an ASE calculator, a function that makes one, or a name: of `NAMED`, or as FILE.py:NAME."""
 
     source: Any
     wants_dipoles: bool = False
@@ -66,7 +70,9 @@ class Teacher:
         except InputError:
             raise
         except Exception as error:
-            raise InputError(f"the calculator {self.source!r} cannot be made: {_described(error)}") from error
+            raise InputError(f"the calculator {self.source!r} cannot be made: {described(error)}") from error
+        if isinstance(self.source, str) and self.source.lower() in NAMED:
+            logger.info("The calculator %s is %s.", self.source, NAMED[self.source.lower()].credit)
         began = monotonic()
         try:
             with tempfile.TemporaryDirectory() as folder, chdir(folder):
@@ -85,17 +91,21 @@ class Teacher:
         properties = getattr(self._kept, "implemented_properties", ["stress"])
         return Traits(own_state(self._kept), "stress" in properties, self._fingerprint(self._kept))
 
+    def label(self, atoms: Atoms, folder: Path) -> Atoms:
+        """The structure with its results, from a calculation in the folder. Whatever that raises passes."""
+        with self._calculator_in(folder) as calculator:
+            return labelled(atoms, calculator, self._wanted(atoms), folder)
+
     def call(self, folder: Path) -> None:
         """In this process. A full disk is no failure of the teacher's, and raises an `InputError`."""
         (atoms,) = read_extxyz(str(folder / STRUCTURE))
         with writing(folder):
             (folder / RESERVE).write_bytes(b" " * (4 * (folder / STRUCTURE).stat().st_size + 8192))
         try:
-            with self._calculator_in(folder) as calculator:
-                label = labelled(atoms, calculator, self._wanted(atoms), folder)
+            label = self.label(atoms, folder)
         except (Exception, SystemExit) as error:
             refuse_full_disk(folder, error)
-            record_failure(folder, _described(error), traceback.format_exc())
+            record_failure(folder, described(error), traceback.format_exc())
             return
         finally:
             (folder / RESERVE).unlink(missing_ok=True)
@@ -174,9 +184,12 @@ class Teacher:
         return found
 
     def _named(self, name: str) -> Any:
+        if name.lower() in NAMED:
+            return named_calculator(name.lower())
         place, _, member = name.rpartition(":")
         if not place or not member.isidentifier():
-            raise InputError(f"the calculator must be named as FILE.py:NAME or module:NAME, not {name!r}")
+            kinds = f"{', '.join(NAMED)}, FILE.py:NAME or module:NAME"
+            raise InputError(f"the calculator must be named as {kinds}, not {name!r}")
         if place.endswith(".py"):
             found = runpy.run_path(str(self.home / place)).get(member)
         else:
@@ -229,7 +242,7 @@ def _is_calculator(value: object) -> bool:
     return hasattr(value, "get_forces") and not isinstance(value, type)
 
 
-def _described(error: BaseException) -> str:
+def described(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 

@@ -78,7 +78,11 @@ class Tested:
         sums = examples.map_outputs(
             Evaluator(model, compute), lambda each, outputs: error_sums(each.frame, outputs)
         )
-        novelty, atoms = seen.novelty_of(Moments.of(model, examples, compute))
+        return cls.with_factor(sums, seen, Moments.of(model, examples, compute))
+
+    @classmethod
+    def with_factor(cls, sums: list[dict[str, np.ndarray]], seen: Moments, tested: Moments) -> "Tested":
+        novelty, atoms = seen.novelty_of(tested)
         rmse = tabulate(sums).get(FORCES.name, {}).get("rmse")
         return cls(sums, rmse / math.sqrt(novelty / atoms) if rmse and novelty > 0 else None)
 
@@ -99,6 +103,17 @@ def second_fit(loop: Loop, dataset: Dataset) -> Tested | None:
     refit_offsets(model, fold.training, plan.compute)
     seen = Moments.of(model, fold.training.thinned(MAX_ATOMS), plan.compute)
     return Tested.of(model, seen, fold.validation, plan.compute)
+
+
+def trial_of_baseline(loop: Loop, dataset: Dataset, sums: list[dict[str, np.ndarray]]) -> Tested | None:
+    """With borrowed labels, their own errors on the fold stand in for those of a second fit."""
+    if not dataset.cross_split:
+        return None
+    fold, compute = _dataset_of(dataset.cross_split.fold, dataset, loop.plan), loop.plan.compute
+    seen, others = (
+        Moments.of(loop.model, part.thinned(MAX_ATOMS), compute) for part in (fold.training, fold.validation)
+    )
+    return Tested.with_factor(sums, seen, others)
 
 
 def cross_validate(model: Potential, dataset: Dataset, second: Tested, compute: Compute) -> ErrorTable:

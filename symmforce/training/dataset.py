@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +35,8 @@ logger = logging.getLogger(__name__)
 HEAD_START_ATOMS = 1000  # The model's sizes are guessed from the elements of these first atoms.
 # A set's frames and its edges each stay in memory up to these sizes, in all processes together.
 FRAME_BYTES, EDGE_BYTES = 1e8, 3e8
+MAX_VALIDATION_ATOMS = 50_000  # More would take longer than the steps between. The final errors use all.
+STAND_IN_FRAMES = 50  # training frames that serve for validation if none is held out
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,20 @@ def dataset_of(training: list[Frame], validation: list[Frame], plan: Plan, diges
     return Dataset(
         examples, held_out, statistics, numbers, sizes, digest, _rehearsed(examples, plan), cross_split
     )
+
+
+def with_training_frames(dataset: Dataset, frames: Sequence[Frame], plan: Plan) -> Dataset:
+    """The set with other frames to fit. It is still validated on its own."""
+    examples = examples_of(frames, dataset.numbers, dataset.sizes, plan)
+    statistics = Statistics.of(examples, len(dataset.numbers))
+    return replace(dataset, training=examples, statistics=statistics, validation=validation_set(dataset))
+
+
+def validation_set(dataset: Dataset) -> ExampleSet:
+    """What a fit is validated on while it runs."""
+    if dataset.validation.size:
+        return dataset.validation.thinned(MAX_VALIDATION_ATOMS)
+    return dataset.training.every(math.ceil(dataset.training.size / STAND_IN_FRAMES))
 
 
 def examples_of(frames: Sequence[Frame], numbers: list[int], sizes: Architecture, plan: Plan) -> ExampleSet:

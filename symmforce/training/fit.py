@@ -1,5 +1,9 @@
 """A fit for other workflows: from frames and typed options to a model, with no file and no message."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
 
 from symmforce.data.frame import Frame
@@ -10,6 +14,7 @@ from symmforce.training.finish import finish
 from symmforce.training.hardware import with_hardware
 from symmforce.training.loop import Loop
 from symmforce.training.plan import Plan
+from symmforce.training.trainer import BATCH_ATOMS, MIN_STEPS_PER_EPOCH
 from symmforce.training.transfer import starting_model
 
 VALIDATIONS = 20
@@ -26,3 +31,15 @@ def fit(frames: list[Frame], plan: Plan, validation: list[Frame] | None = None) 
         loop.fit(progress=None)
         finish(loop, dataset)
     return model
+
+
+def usual_steps_per_epoch(frames: Sequence[Frame]) -> float:
+    atoms = sum(frame.size for frame in frames)
+    return min(len(frames), max(MIN_STEPS_PER_EPOCH, atoms / BATCH_ATOMS))
+
+
+def with_steps(plan: Plan, frames: Sequence[Frame], steps: float, seconds: float | None = None) -> Plan:
+    """The plan of a fit to all these frames, which ends after about these steps or seconds."""
+    epochs = math.ceil(steps / usual_steps_per_epoch(frames))
+    options = replace(plan.fit, epochs=epochs, time=seconds, valid_fraction=0, batch_size=None)
+    return Plan(plan.model, options, plan.compute, plan.parent, plan.lineage)

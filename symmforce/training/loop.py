@@ -19,7 +19,7 @@ from symmforce.model.outputs import Outputs
 from symmforce.potential import Potential
 from symmforce.storage.outcome import IMPROVEMENT, Outcome
 from symmforce.training.checkpoint import Checkpoint, LossLimits, Snapshot
-from symmforce.training.dataset import Dataset
+from symmforce.training.dataset import Dataset, validation_set
 from symmforce.training.examples import Example, ExampleSet
 from symmforce.training.history import Record, TrainingProgress
 from symmforce.training.plan import DEFAULT_SCHEDULE, Plan
@@ -31,8 +31,6 @@ logger = logging.getLogger(__name__)
 # Validations come after whole epochs, and ever more rarely as a run goes on, so that they cost little.
 VALIDATIONS = 100  # A short run has up to this many, and a long one this many in each factor e of its steps.
 USUAL_VALIDATION_STEPS, MAX_VALIDATION_STEPS = 150, 1000  # between two of them
-MAX_VALIDATION_ATOMS = 50_000  # More would take longer than the steps between. The final errors use all.
-STAND_IN_FRAMES = 50  # training frames that serve for validation if none is held out
 # A later model has been trained more finely, and a small validation set is noisy. So it counts as the best
 # unless its loss is more than this many times the lowest.
 NEAR_TIE = 1.1
@@ -68,7 +66,7 @@ class Loop:
         self.learning_rate = 0.0
         self._dataset = dataset
         self._validations = validations
-        self._validation = _validation_set(dataset)
+        self._validation = validation_set(dataset)
         self._checkpoint_due = 0.0
         if plan.resumed:
             self.snapshot = plan.resumed.snapshot
@@ -151,7 +149,7 @@ class Loop:
 
     def restore_best_model(self, dataset: Dataset) -> Outcome:
         """Put the best weights into the model, unless the latest ones are the best, and judge them."""
-        validation = _validation_set(dataset)
+        validation = validation_set(dataset)
         first, last = self.snapshot.history[0], self.snapshot.history[-1]
         lowest = min(self.snapshot.history, key=lambda record: record.valid_loss)
         # The loss of one shard does not compare with the history.
@@ -286,12 +284,6 @@ def trainer_for(model: Potential, dataset: Dataset, plan: Plan) -> Trainer:
         if FUSED_LABELS.issuperset(labels_for(charges=False)):
             return GpuTrainer(model, dataset, plan)
     return Trainer(model, dataset, plan)
-
-
-def _validation_set(dataset: Dataset) -> ExampleSet:
-    if dataset.validation.size:
-        return dataset.validation.thinned(MAX_VALIDATION_ATOMS)
-    return dataset.training.every(math.ceil(dataset.training.size / STAND_IN_FRAMES))
 
 
 def _force_error_sums(example: Example, outputs: Outputs) -> tuple[float, float]:

@@ -53,6 +53,7 @@ class Plan:
     has_report: bool = False  # Every process helps with it.
     resumed: Checkpoint | None = None
     is_open_ended: bool = False  # It has no budget, and an output for the models that it finishes on the way.
+    borrowing: dict[str, Any] | None = None  # the record of a baseline
 
     def __post_init__(self) -> None:
         if self.fit.dimer_prior and not self.model.zbl:
@@ -81,6 +82,8 @@ class Plan:
         options["dtype"] = self.compute.numpy_dtype
         if self.is_open_ended:
             options["open_ended"] = True
+        if self.borrowing:
+            options["borrowing"] = self.borrowing
         if self.lineage:
             options |= {"fine_tuning": True} | asdict(self.lineage)
         return options
@@ -94,7 +97,12 @@ def make_plan(
     Whatever can be refused without reading the data is refused here. The outputs stay locked until `locks`
     is closed.
     """
-    files = RunFiles(given["output"], choose(OutputOptions, given).report) if given.get("output") else None
+    borrows = "baseline" in given or "baseline_data" in given
+    files = (
+        RunFiles(given["output"], choose(OutputOptions, given).report, borrows)
+        if given.get("output")
+        else None
+    )
     if resume and not files:
         raise InputError("resume needs the output of the run to go on with")
     resumed = (
@@ -130,6 +138,7 @@ def make_plan(
         has_report=bool(files and files.report),
         resumed=resumed,
         is_open_ended=given.get("open_ended", False),
+        borrowing=given.get("borrowing"),
     )
 
 

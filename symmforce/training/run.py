@@ -1,75 +1,63 @@
-"""`train`: from data and options to a finished model, and its files."""
+"""A run of `train`: from its data and its plan to a finished model, and its files."""
 
 import logging
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from symmforce.data.reading import Source, listed
+from symmforce.data.frame import Frame
 from symmforce.errors import DataWarning
-from symmforce.files import FilePath
-from symmforce.options.declaring import refuse_unknown, without_none
-from symmforce.options.training import TRAINING_GROUPS, read_config
 from symmforce.potential import Potential
 from symmforce.storage.outcome import shortcomings
 from symmforce.threads import torch_threads
-from symmforce.training.cross_validation import second_fit
-from symmforce.training.dataset import Dataset, load_dataset
+from symmforce.training.cross_validation import second_fit, trial_of_baseline
+from symmforce.training.dataset import Dataset, with_training_frames
 from symmforce.training.finish import finish, label_warnings, write_results
 from symmforce.training.hardware import with_hardware
 from symmforce.training.history import TrainingProgress
 from symmforce.training.loop import Loop
-from symmforce.training.plan import Plan, make_plan
-from symmforce.training.processes import Processes
+from symmforce.training.plan import Plan
 from symmforce.training.transfer import starting_model
 
 logger = logging.getLogger(__name__)
 
 
-def train(
-    data: Source,
-    valid: Source | None = None,
-    *,
-    output: FilePath | None = None,
-    config: FilePath | None = None,
-    init: Potential | FilePath | None = None,
-    resume: bool = False,
-    overwrite: bool = False,
-    progress: Callable[[TrainingProgress], None] | None = None,
-    **options: Any,
-) -> Potential:
-    """Fit a potential to files or `ase.Atoms`. The options are the flags of `symmforce train`, with _ for -.
+class Borrowed(NamedTuple):
+    """What a fit gets from a baseline.
 
-    Without `valid`, a seeded share of the frames is held out. `init` is a model to fine-tune. With `output`,
-    the model is written there, with a checkpoint, a history and a report beside it, also when a
-    KeyboardInterrupt ends the run. With an output and no budget, the run goes on until it has converged.
-    Under `torchrun`, every process makes the same call and gets the same model; rank 0 alone writes and
-    reports progress.
+    Its errors, its offsets and its uncertainty still come from real frames.
     """
-    refuse_unknown(options, TRAINING_GROUPS)
-    processes = Processes.join()
-    given = processes.run_on_main(lambda: read_config(config) if config else {})
-    given |= without_none(options | {"valid": valid, "output": output, "init": init})
-    training, validation = listed(data), listed(given.get("valid", []))
-    inputs = [*training, *validation, config, given.get("init")]
-    with ExitStack() as locks:
-        plan = make_plan(given, processes, resume, overwrite, inputs, locks)
-        return _run(plan, load_dataset(training, validation, plan), progress)
+
+    frames: list[Frame]  # real and borrowed ones, to be fitted
+    trial_sums: list[
+        dict[str, np.ndarray]
+    ]  # the `error_sums` of such labels on real frames that were held out
 
 
-def _run(plan: Plan, dataset: Dataset, progress: Callable[[TrainingProgress], None] | None) -> Potential:
-    plan = with_hardware(plan, dataset)
+def run(
+    plan: Plan,
+    dataset: Dataset,
+    progress: Callable[[TrainingProgress], None] | None,
+    borrowed: Borrowed | None = None,
+) -> Potential:
+    fitted = with_training_frames(dataset, borrowed.frames, plan) if borrowed else dataset
+    plan = with_hardware(plan, fitted)
     with torch_threads(plan.compute.torch_threads), torch.enable_grad():
-        model = _start(plan, dataset)
-        loop = Loop(model, dataset, plan)
+        model = _start(plan, fitted)
+        loop = Loop(model, fitted, plan)
         try:
             while True:
                 loop.fit(progress if plan.processes.is_main else None)
                 messages = label_warnings(loop, dataset)
-                finish(loop, dataset, second_fit(loop, dataset))
+                second = (
+                    trial_of_baseline(loop, dataset, borrowed.trial_sums)
+                    if borrowed
+                    else second_fit(loop, dataset)
+                )
+                finish(loop, dataset, second)
                 write_results(model, dataset, plan)
                 if not _goes_on(loop):
                     break

@@ -25,7 +25,7 @@ from symmforce import DataWarning, InputError, SimulationError
 from symmforce.teachers.store import Calling, LabelStore
 from symmforce.teachers.teacher import Teacher
 from symmforce.workflows.learn import student
-from symmforce.workflows.learn.structures import Plausibility
+from symmforce.workflows.structures import Plausibility
 
 MD = TINY | {"temperature": 900, "timestep": 4, "steps": 600, "interval": 20}
 TEACHER = """

@@ -10,8 +10,8 @@ from symmforce.data.electrons import State, declared_state
 from symmforce.errors import DataWarning, InputError, SimulationError
 from symmforce.teachers.states import in_state
 from symmforce.teachers.store import LabelStore
-from symmforce.workflows.learn.structures import request
 from symmforce.workflows.learn.task import SEED
+from symmforce.workflows.structures import request
 
 SURPRISE = 8.0  # times the usual error, or times the seeds' usual difference from each other
 RECENT_LABELS = 10

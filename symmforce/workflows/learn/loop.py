@@ -15,8 +15,8 @@ from symmforce.teachers.store import SET_ASIDE, LabelStore
 from symmforce.teachers.teacher import FAILURE
 from symmforce.workflows.learn.checks import set_aside_if_wrong, surprising
 from symmforce.workflows.learn.results import Ending, Record, Test
-from symmforce.workflows.learn.structures import label_of, shaken
 from symmforce.workflows.learn.task import SEED, TEST, Task, TaskResult
+from symmforce.workflows.structures import label_of, shaken
 
 GOOD_ENOUGH = 0.6  # After mere tests with errors under this share of the tolerance, the model is not fitted.
 LEEWAY = 3.0  # times the tolerance, for a frame of a final test that is picked as the most uncertain

@@ -44,9 +44,9 @@ from symmforce.workflows.learn.files import LearningFiles
 from symmforce.workflows.learn.loop import NO_STRESS, LearningProgress, Loop
 from symmforce.workflows.learn.own_task import OwnTask
 from symmforce.workflows.learn.stationary import Band, Relaxation
-from symmforce.workflows.learn.structures import Plausibility
 from symmforce.workflows.learn.student import Student
 from symmforce.workflows.learn.task import Setting, Task
+from symmforce.workflows.structures import Plausibility
 
 logger = logging.getLogger(__name__)
 

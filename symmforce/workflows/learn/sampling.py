@@ -11,8 +11,8 @@ from ase import Atoms
 from symmforce.errors import SimulationError
 from symmforce.inference.selection import most_valuable
 from symmforce.model.outputs import Outputs
-from symmforce.workflows.learn.structures import label_of, request, shaken, with_stretched_hydrogens
 from symmforce.workflows.learn.task import SEED, TEST, UNCERTAIN, Attempt, Setting, Task, latest_error
+from symmforce.workflows.structures import label_of, request, shaken, with_stretched_hydrogens
 
 SEEDS = 6  # in all, but at least two of each start
 RELATIVE_TOLERANCE, LEAST_TOLERANCE = 0.05, 0.005  # the default, of the RMS force; and in eV/Å

@@ -21,7 +21,6 @@ from symmforce.interfaces.calculator import SymmForceCalculator
 from symmforce.model.outputs import Outputs
 from symmforce.model.strain import as_voigt
 from symmforce.options.relaxation import RelaxOptions
-from symmforce.workflows.learn.structures import label_of, request, shaken
 from symmforce.workflows.learn.task import (
     SEED,
     TEST,
@@ -32,6 +31,7 @@ from symmforce.workflows.learn.task import (
     TaskResult,
     latest_error,
 )
+from symmforce.workflows.structures import label_of, request, shaken
 
 TOLERANCE = 0.05  # eV/Å, the default
 TRUSTED_MOVE, TRUSTED_STRAIN = 0.4, 0.05  # from a label to the next; the first in Å

@@ -11,8 +11,8 @@ from ase import Atoms
 from symmforce.model.outputs import Outputs
 from symmforce.options.dynamics import DynamicsOptions, FieldOptions
 from symmforce.options.learning import LearnOptions
-from symmforce.workflows.learn.structures import Plausibility
 from symmforce.workflows.learn.student import Student
+from symmforce.workflows.structures import Plausibility
 
 # Why a label was asked for, as its `learn_reason` says.
 SEED, UNCERTAIN, TEST = "seed", "uncertain", "test"

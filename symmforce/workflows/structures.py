@@ -1,4 +1,4 @@
-"""The structures that the teacher is given: seeds, and never an unphysical one."""
+"""The structures that a teacher is given: seeds, and never an unphysical one."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -22,11 +22,17 @@ STRAIN = 0.02  # of the last seed, in each component and again in all lengths to
 CLOSEST, CLOSEST_OF_START, VOLUME_FACTOR = 0.6, 0.85, 3.0
 
 
-def request(source: Atoms, reason: str, start: int = 0) -> Atoms:
-    """A copy with only what a teacher reads. It says why it is asked for, and which start it stems from."""
+def bare_copy(source: Atoms) -> Atoms:
+    """A copy with only what a teacher reads."""
     atoms = Atoms(cell=source.cell, pbc=source.pbc)
     atoms.arrays = {name: source.arrays[name].copy() for name in PASSED_COLUMNS if name in source.arrays}
     atoms.info = {key: value for key, value in source.info.items() if key.lower() in CHARGE_KEYS + SPIN_KEYS}
+    return atoms
+
+
+def request(source: Atoms, reason: str, start: int = 0) -> Atoms:
+    """A `bare_copy` that says why `learn` asks for it, and which start it stems from."""
+    atoms = bare_copy(source)
     atoms.info |= {"learn_reason": reason, "learn_start": start}
     return atoms
 

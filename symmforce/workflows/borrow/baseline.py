@@ -1,0 +1,187 @@
+"""The cheap labels: from a calculator, whose every call is kept, or from the user's own files."""
+
+import hashlib
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.data.electrons import state_of
+from symmforce.data.formats.extxyz import read_extxyz
+from symmforce.data.formats.writing import append_structure, write_structures
+from symmforce.data.frame import Frame
+from symmforce.errors import DataWarning, InputError
+from symmforce.files import writing
+from symmforce.teachers.store import cut_off_partial_frame
+from symmforce.teachers.teacher import Teacher
+from symmforce.teachers.workers import Answer, Workers
+from symmforce.workflows.structures import bare_copy
+
+NAMES = "energy", "forces", "stress"  # the labels that are borrowed
+# No reader takes a key that starts with symmforce_ for a label. So the file's frames never pass for real
+# ones.
+BASELINE, BORROWED = "symmforce_baseline_", "symmforce_borrowed_"
+DIGEST, FINGERPRINT, SECONDS, FAILURE, IS_POOL = (
+    BASELINE + name for name in ("structure", "fingerprint", "seconds", "failure", "pool")
+)
+WEIGHT = BORROWED + "weight"
+MAX_FAILURES = 20  # in a row, after which the baseline is asked no more
+
+
+class Baseline:
+    """A calculator, with the calls that it has answered. Each is appended to the `file`, if there is one."""
+
+    def __init__(self, calculator: Any, threads: int, file: Path | None) -> None:
+        teacher = Teacher(calculator)
+        self._fingerprint = teacher.examine(travels=False).fingerprint
+        teacher.is_made_at_home = True
+        self._workers, self._threads, self._file = Workers(teacher, threads), threads, file
+        self._calls: list[Atoms] = []
+
+    def __enter__(self) -> "Baseline":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._workers.close()
+
+    def start_anew(self) -> None:
+        if self._file:
+            self._file.unlink(missing_ok=True)
+
+    def recall(self) -> None:
+        """Take up the calls in the file."""
+        if not self._file or not self._file.exists():
+            return
+        cut_off_partial_frame(self._file)
+        self._calls = list(read_extxyz(str(self._file))) if self._file.stat().st_size else []
+        if any(atoms.info.get(FINGERPRINT) != self._fingerprint for atoms in self._calls):
+            raise InputError(
+                f"{self._file}: is of another baseline; give that one, or start anew with --overwrite"
+            )
+
+    @property
+    def pool(self) -> list[Frame]:
+        """The frames that were made for the baseline to label, with its labels."""
+        return [
+            _frame(atoms, BASELINE)
+            for atoms in self._calls
+            if atoms.info[IS_POOL] and FAILURE not in atoms.info
+        ]
+
+    @property
+    def seconds_per_atom(self) -> float:
+        """With all workers busy. The median leaves out the first calls, which load the calculator."""
+        return float(np.median([atoms.info[SECONDS] / len(atoms) for atoms in self._calls])) / self._threads
+
+    def labels_of(self, frames: Sequence[Frame]) -> list[Frame | None]:
+        """For each real frame, the same with the baseline's labels, or None if its call fails."""
+        digests = [digest_of(frame.atoms) for frame in frames]
+        known = {atoms.info[DIGEST] for atoms in self._calls}
+        lacking = {
+            digest: frame.atoms for digest, frame in zip(digests, frames, strict=True) if digest not in known
+        }
+        self._ask(lacking.values(), is_pool=False)
+        found = {atoms.info[DIGEST]: atoms for atoms in self._calls if FAILURE not in atoms.info}
+        return [_frame(found[digest], BASELINE) if digest in found else None for digest in digests]
+
+    def add_to_pool(self, structures: Iterable[Atoms]) -> None:
+        self._ask(structures, is_pool=True)
+
+    def keep_borrowed(self, borrowed: Sequence[Frame]) -> None:
+        """Write the labels that the `pool` has got beside the baseline's own."""
+        calls = (atoms for atoms in self._calls if atoms.info[IS_POOL] and FAILURE not in atoms.info)
+        for atoms, frame in zip(calls, borrowed, strict=True):
+            _put_borrowed(atoms, frame)
+        if self._file:
+            write_structures(self._file, self._calls)
+
+    def _ask(self, structures: Iterable[Atoms], is_pool: bool) -> None:
+        def prepared() -> Iterator[Atoms]:
+            for source in structures:
+                if len(failures) >= MAX_FAILURES and all(
+                    FAILURE in each.info for each in self._calls[-MAX_FAILURES:]
+                ):
+                    return
+                atoms = bare_copy(source)
+                atoms.info |= {DIGEST: digest_of(source), FINGERPRINT: self._fingerprint, IS_POOL: is_pool}
+                yield atoms
+
+        failures: list[str] = []
+        for answer in self._workers.answers(prepared()):
+            self._keep(answer)
+            failures += [answer.failure] if answer.failure else []
+        if failures:
+            message = (
+                f"{len(failures)} calls of the baseline failed, and are left out; the first: {failures[0]}"
+            )
+            warnings.warn(message, DataWarning, stacklevel=2)
+
+    def _keep(self, answer: Answer) -> None:
+        atoms = answer.atoms
+        atoms.info.pop("free_energy", None)
+        atoms.info[SECONDS] = round(answer.seconds, 6)
+        if answer.failure:
+            atoms.info[FAILURE] = answer.failure
+        else:
+            found = {"forces": atoms.arrays.pop("forces")}
+            _put(
+                atoms, found | {name: atoms.info.pop(name) for name in NAMES if name in atoms.info}, BASELINE
+            )
+        self._calls.append(atoms)
+        if self._file:
+            append_structure(text := StringIO(), atoms)
+            with writing(self._file), self._file.open("ab") as file:
+                file.write(text.getvalue().encode())
+
+
+def write_borrowed(file: Path | None, borrowed: Sequence[Frame]) -> None:
+    """For frames whose cheap labels the user has in another file."""
+    structures = [bare_copy(frame.atoms) for frame in borrowed]
+    for atoms, frame in zip(structures, borrowed, strict=True):
+        _put_borrowed(atoms, frame)
+    if file and structures:
+        write_structures(file, structures)
+
+
+def read_borrowed(file: Path) -> list[Frame]:
+    """The frames that a run has written with their borrowed labels."""
+    structures = read_extxyz(str(file)) if file.exists() else []
+    frames = [
+        replace(_frame(atoms, BORROWED), weight=float(atoms.info[WEIGHT]))
+        for atoms in structures
+        if WEIGHT in atoms.info
+    ]
+    if not frames:
+        raise InputError(f"{file}: lacks the labels that the run has borrowed; start anew with --overwrite")
+    return frames
+
+
+def digest_of(atoms: Atoms) -> str:
+    """It is the same for one structure in two files, unless they round it very differently."""
+    parts = atoms.numbers, atoms.positions, atoms.cell.array * atoms.pbc[:, None], state_of(atoms)
+    rounded = b"".join((np.round(np.asarray(part, float), 4) + 0.0).tobytes() for part in parts)
+    return "s" + hashlib.sha256(rounded).hexdigest()[:20]  # With a letter, it never reads as a number.
+
+
+def _put(atoms: Atoms, labels: dict[str, np.ndarray], prefix: str) -> None:
+    for name, value in labels.items():
+        if name == "forces":
+            atoms.arrays[prefix + name] = np.asarray(value, float)
+        else:
+            atoms.info[prefix + name] = float(value) if name == "energy" else np.asarray(value, float)
+
+
+def _put_borrowed(atoms: Atoms, frame: Frame) -> None:
+    _put(atoms, frame.labels, BORROWED)
+    atoms.info[WEIGHT] = frame.weight
+
+
+def _frame(atoms: Atoms, prefix: str) -> Frame:
+    fields = atoms.info | atoms.arrays
+    labels = {name: np.asarray(fields[prefix + name], float) for name in NAMES if prefix + name in fields}
+    return Frame(bare_copy(atoms), labels, file="the baseline's frames")

@@ -1,0 +1,106 @@
+"""The correction Δ that takes a baseline to the real labels:  real ≈ scale · baseline + Δ.
+
+Δ is small and smooth, so a few frames fix it. The scale makes up for a foundation model's softness. It is
+lower for a baseline whose own errors are hard to learn, and at 0 the correction is a plain fit.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from symmforce.data.frame import Frame
+from symmforce.inference.evaluator import evaluate_frames
+from symmforce.inference.metrics import predicted_label
+from symmforce.labels import LABELS
+from symmforce.potential import Potential
+from symmforce.training.fit import fit, with_steps
+from symmforce.training.plan import Plan
+from symmforce.workflows.borrow.baseline import NAMES
+
+MIN_EXPLAINED = 0.5  # of the real forces' variance, or the baseline is of no use
+REAL_SHARE = 0.1
+ENERGY_WEIGHT = 0.1  # on a borrowed frame's energy and stress, since one number for a frame is easily off
+
+Labels = dict[str, np.ndarray]
+
+
+class Pair(NamedTuple):
+    """One structure with both kinds of label."""
+
+    real: Frame
+    cheap: Frame
+
+
+def best_scale(pairs: Sequence[Pair]) -> float:
+    """The factor that takes the baseline's forces closest to the real ones, or 0 if that is not close."""
+    with_forces = [pair for pair in pairs if pair.real.weight_of("forces") and pair.cheap.weight_of("forces")]
+    if not with_forces:
+        return 1.0
+    real, cheap = (
+        np.concatenate([frame.labels["forces"] for frame in frames])
+        for frames in zip(*with_forces, strict=True)
+    )
+    overlap, real_square, cheap_square = np.vdot(real, cheap), np.vdot(real, real), np.vdot(cheap, cheap)
+    if overlap <= math.sqrt(MIN_EXPLAINED * real_square * cheap_square):
+        return 0.0
+    return float(overlap / cheap_square)
+
+
+def fit_difference(
+    pairs: Sequence[Pair], scale: float, plan: Plan, steps: int, seconds: float | None
+) -> Potential:
+    """A difference is no energy surface, so it gets no repulsion, no priors and no parent."""
+    frames = []
+    for real, cheap in pairs:
+        labels = {
+            name: real.labels[name] - scale * cheap.labels[name]
+            for name in NAMES
+            if name in real.labels and name in cheap.labels
+        }
+        frames += [replace(real, labels=labels, keys={})] if labels else []
+    options = replace(plan.fit, dimer_prior=None, bond_prior=None)
+    plan = Plan(replace(plan.model, zbl=False), options, plan.compute)
+    return fit(frames, with_steps(plan, frames, steps, seconds))
+
+
+@dataclass(frozen=True)
+class Correction:
+    """Δ is the mean of its `members`, which differ in their random starts."""
+
+    scale: float
+    members: Sequence[Potential]
+    plan: Plan
+
+    def applied_to(self, cheap: Sequence[Frame], names: Sequence[str] = NAMES) -> list[Frame]:
+        """The frames with corrected labels. One where Δ is more uncertain than usual gets less weight."""
+        totals = [
+            {name: self.scale * frame.labels[name] for name in names if name in frame.labels}
+            for frame in cheap
+        ]
+        variances = np.zeros(len(cheap))
+        for member in self.members:
+            for index, outputs in enumerate(
+                evaluate_frames(member, self.plan.compute, cheap, lambda _: False)
+            ):
+                assert outputs.uncertainty is not None
+                variances[index] += np.mean(outputs.uncertainty**2)
+                for name, total in totals[index].items():
+                    totals[index][name] = total + predicted_label(
+                        LABELS[name], outputs, cheap[index].atoms
+                    ) / len(self.members)
+        weights = np.minimum(1, np.median(variances) / variances.clip(1e-30))
+        return [
+            Frame(frame.atoms, labels, weight=float(weight), file=frame.file)
+            for frame, labels, weight in zip(cheap, totals, weights, strict=True)
+        ]
+
+
+def with_real_frames(borrowed: Sequence[Frame], real: Sequence[Frame]) -> list[Frame]:
+    """The frames of a fit to both kinds. The real ones are repeated until they have a tenth of the atoms."""
+    borrowed_atoms, real_atoms = (sum(frame.size for frame in frames) for frames in (borrowed, real))
+    repeats = math.ceil(REAL_SHARE * borrowed_atoms / real_atoms)
+    weights = dict.fromkeys(("energy", "stress"), ENERGY_WEIGHT)
+    return [*real] * repeats + [replace(frame, label_weights=weights) for frame in borrowed]

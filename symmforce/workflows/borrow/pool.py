@@ -1,0 +1,99 @@
+"""The structures that a baseline labels: short runs of our own dynamics, from each real frame in turn."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import cycle
+
+import numpy as np
+from ase import Atoms, units
+
+from symmforce.backends.integrator import Motion
+from symmforce.backends.interface import Engine
+from symmforce.backends.select import make_engine
+from symmforce.compute import Compute
+from symmforce.dynamics.defaults import vibrations_of
+from symmforce.dynamics.simulate import Observer, Simulation
+from symmforce.dynamics.start import starting_atoms
+from symmforce.dynamics.thermo import Thermo
+from symmforce.errors import InputError, SimulationError
+from symmforce.inference.guard import force_scale, largest_uncertainty
+from symmforce.options.dynamics import DynamicsOptions
+from symmforce.potential import Potential
+from symmforce.workflows.structures import Plausibility, bare_copy
+
+COOLEST, HOTTEST = 200.0, 4000.0  # K, that a start is taken to have
+USUAL_RANGE = 0.8, 1.3  # times a start's temperature
+HOT_SHARE, ABOVE_THE_DATA = 0.3, 400.0  # of the runs, which go up to this many K higher
+STRAIN = 0.01  # the deviation of a crystal's strain, in each component and again in all lengths together
+PHASE = 0.6  # radians of the stiffest vibration in one step. The frames need not be exactly canonical.
+LONGEST_TIMESTEP = 5.0  # fs
+LOST = 4.0  # times the data's RMS force. At this uncertainty a run ends.
+MAX_EMPTY_RUNS = 50  # in a row
+
+
+def explore(
+    model: Potential,
+    starts: Sequence[Atoms],
+    hottest: float | None,
+    frames_per_run: int,
+    interval: int,
+    compute: Compute,
+    rng: np.random.Generator,
+) -> Iterator[Atoms]:
+    """Frames that lie `interval` steps apart. They end only if the model gives no dynamics at all."""
+    starts = [
+        starting_atoms(bare_copy(atoms), "a start") for atoms in starts if len(atoms) > 1 or atoms.pbc.any()
+    ]
+    if not starts:
+        return
+    engine, is_unphysical = make_engine(model, compute), Plausibility(starts)
+    conditions: dict[int, tuple[float, float]] = {}
+    frames: list[Atoms] = []
+
+    def keep(motion: Motion, _: Thermo) -> None:
+        if not motion.step:
+            return
+        if largest_uncertainty(motion.outputs) > LOST * force_scale(model) or is_unphysical(motion.atoms):
+            raise SimulationError("the run has left what the model knows")
+        frames.append(bare_copy(motion.atoms))
+
+    empty_runs = 0
+    for index in cycle(rng.permutation(len(starts)).tolist()):
+        if index not in conditions:
+            conditions[index] = _temperature_and_timestep(engine, starts[index])
+        own, timestep = conditions[index]
+        is_hot = rng.random() < HOT_SHARE
+        temperature = (
+            rng.uniform(own, max(own, hottest or own + ABOVE_THE_DATA))
+            if is_hot
+            else own * rng.uniform(*USUAL_RANGE)
+        )
+        seed = int(rng.integers(2**62))
+        options = DynamicsOptions(
+            frames_per_run * interval, timestep, temperature, ensemble="langevin", seed=seed
+        )
+        with suppress(SimulationError, InputError):
+            Simulation(model, _strained(starts[index], rng), options, compute).run(
+                [Observer.every(interval, keep)]
+            )
+        empty_runs = 0 if frames else empty_runs + 1
+        if empty_runs > MAX_EMPTY_RUNS:
+            return
+        yield from frames
+        frames.clear()
+
+
+def _temperature_and_timestep(engine: Engine, atoms: Atoms) -> tuple[float, float]:
+    """In K and fs. At a temperature T, the forces have ⟨F² / m⟩ = kT·⟨ω²⟩."""
+    vibrations = vibrations_of(engine, atoms)
+    mean_square = np.mean(engine(atoms).forces ** 2 / atoms.get_masses()[:, None])
+    temperature = mean_square / (vibrations.rms / units.fs) ** 2 / units.kB
+    return float(np.clip(temperature, COOLEST, HOTTEST)), min(LONGEST_TIMESTEP, PHASE / vibrations.highest)
+
+
+def _strained(start: Atoms, rng: np.random.Generator) -> Atoms:
+    atoms = start.copy()
+    if atoms.pbc.all():
+        strain = rng.normal(0, STRAIN, (3, 3)) + np.eye(3) * rng.normal(0, STRAIN)
+        atoms.set_cell(atoms.cell @ (np.eye(3) + (strain + strain.T) / 2), scale_atoms=True)
+    return atoms

@@ -1,0 +1,206 @@
+"""From a few real frames and a baseline to many frames with borrowed labels.
+
+Label the real frames with the baseline, try whether it helps, fit its correction, and label a pool.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from time import monotonic
+from typing import NamedTuple
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.data.frame import Frame
+from symmforce.errors import InputError
+from symmforce.inference.evaluator import evaluate_frames
+from symmforce.inference.metrics import predicted_label
+from symmforce.labels import LABELS
+from symmforce.potential import Potential
+from symmforce.training.dataset import Dataset
+from symmforce.training.fit import fit, with_steps
+from symmforce.training.plan import Plan
+from symmforce.training.split import FOLD_SHARE, Split
+from symmforce.training.trainer import BATCH_ATOMS
+from symmforce.workflows.borrow.baseline import NAMES, Baseline, digest_of
+from symmforce.workflows.borrow.correction import Correction, Pair, best_scale, fit_difference
+from symmforce.workflows.borrow.pool import explore
+from symmforce.workflows.borrow.trial import Trial, try_baseline
+
+logger = logging.getLogger(__name__)
+
+# Shares of a run's time: each fit of the trial, the correction, and the pool. The last fit has the rest.
+TRIAL_SHARE, CORRECTION_SHARE, POOL_SHARE = 0.04, 0.2, 0.25
+MEMBERS = 4  # of the correction, at most
+STEPS, EPOCHS = 2500, 200  # of one member, whichever is more
+ATOMS_PER_SECOND = 200  # of a run's time, in the pool at most. The last fit would see more too seldom.
+MODEL_SECONDS_PER_ATOM = 1e-5  # in a step of dynamics, about
+EXPLORING_SHARE = 0.3  # of the baseline's time, that the dynamics between two frames may take
+INTERVALS, FRAMES_PER_RUN = (25, 200), (2, 40)  # the least and the most
+RUNS_PER_START = 4
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a model keeps of its borrowing, as `metadata["options"]["borrowing"]`."""
+
+    frames: int  # with borrowed labels. It is 0 if the baseline did not help.
+    scale: float  # on the baseline
+    seconds: float  # before the last fit
+    plain_error: float | None = None  # `Trial.plain_error`
+    error: float | None = None
+    trial_sums: Sequence[dict] = ()  # `Trial.sums`
+
+
+class Budget(NamedTuple):
+    seconds: float  # of the whole run
+    hottest: float | None  # K
+
+
+def borrow(
+    dataset: Dataset, source: Baseline | Sequence[Frame], starts: Sequence[Atoms], budget: Budget, plan: Plan
+) -> tuple[list[Frame], Record]:
+    """`source` is a calculator, or frames with cheap labels. `starts` are further ones for the pool."""
+    began = monotonic()
+    training = dataset.training.map(lambda example: example.frame)
+    fold = _fold_of(dataset, training)
+    real = list(dict.fromkeys([*training, *fold.training, *fold.validation]))
+    if isinstance(source, Baseline):
+        logger.info("Labelling the %d real frames with the baseline.", len(real))
+        cheap = source.labels_of(real)
+    else:
+        cheap = _labels_from_frames(real, source, plan, POOL_SHARE * budget.seconds)
+    pairs = {frame: Pair(frame, labels) for frame, labels in zip(real, cheap, strict=True) if labels}
+
+    def paired(frames: Iterable[Frame]) -> list[Pair]:
+        return [pairs[frame] for frame in frames if frame in pairs]
+
+    def dropped(reason: str) -> tuple[list[Frame], Record]:
+        logger.warning("The baseline does not help, since %s. The fit takes the real frames alone.", reason)
+        return [], Record(0, 0.0, monotonic() - began)
+
+    if not paired(fold.training) or not paired(fold.validation):
+        return dropped("too few of its calls on the real frames have worked")
+    if not (scale := best_scale(paired(training))):
+        return dropped("its forces are unlike the real ones")
+    logger.info("Trying it on %d real frames that are held out.", len(fold.validation))
+    trial = try_baseline(
+        paired(fold.training), paired(fold.validation), scale, plan, STEPS, TRIAL_SHARE * budget.seconds
+    )
+    errors = f"their error is {trial.plain_error:.3g} without it and {trial.error:.3g} with it"
+    if not trial.helps:
+        return dropped(f"on real frames that were held out, {errors}")
+
+    logger.info("It helps: %s. Fitting its correction.", errors)
+    correction = _correction(paired(training), trial.share * scale, plan, CORRECTION_SHARE * budget.seconds)
+    if isinstance(source, Baseline):
+        logger.info("Exploring, and labelling the frames with the baseline.")
+        atoms = [
+            *(frame.atoms for frame in training),
+            *[*starts] * max(1, len(training) // (3 * len(starts) or 1)),
+        ]
+        fill_pool(
+            source,
+            trial.plain,
+            atoms,
+            budget.hottest,
+            plan,
+            POOL_SHARE * budget.seconds,
+            ATOMS_PER_SECOND * budget.seconds,
+        )
+        pool = source.pool
+    else:
+        known = {digest_of(frame.atoms) for frame in real}
+        pool = [frame for frame in source if digest_of(frame.atoms) not in known]
+    if not pool:
+        return dropped("there is no other frame that it has labelled")
+    borrowed = correction.applied_to(pool)
+    if isinstance(source, Baseline):
+        source.keep_borrowed(borrowed)
+    logger.info("%d frames have borrowed labels.", len(borrowed))
+    return borrowed, _record(len(borrowed), correction.scale, monotonic() - began, trial)
+
+
+def fill_pool(
+    baseline: Baseline,
+    explorer: Potential,
+    starts: Sequence[Atoms],
+    hottest: float | None,
+    plan: Plan,
+    seconds: float,
+    max_atoms: float,
+) -> None:
+    """Add frames until the pool has `max_atoms` atoms, or as many as the baseline labels in these seconds."""
+    cost, pool = max(baseline.seconds_per_atom, 1e-7), baseline.pool
+    wanted = min(max_atoms, seconds / cost) - sum(frame.size for frame in pool)
+    interval = int(np.clip(EXPLORING_SHARE * cost / MODEL_SECONDS_PER_ATOM, *INTERVALS))
+    per_run = int(np.clip(wanted / sum(map(len, starts)) / RUNS_PER_START, *FRAMES_PER_RUN))
+    rng = np.random.default_rng([plan.fit.seed, len(pool)])
+    compute = replace(plan.compute.on_cpu(), threads=1)  # The baseline's workers take the other cores.
+    frames = explore(explorer, starts, hottest, per_run, interval, compute, rng)
+    deadline = monotonic() + seconds
+    baseline.add_to_pool(_until(frames, wanted, lambda: monotonic() > deadline))
+
+
+def _until(frames: Iterator[Atoms], atoms: float, is_late: Callable[[], bool]) -> Iterator[Atoms]:
+    while atoms > 0 and not is_late() and (frame := next(frames, None)) is not None:
+        atoms -= len(frame)
+        yield frame
+
+
+def _fold_of(dataset: Dataset, training: list[Frame]) -> Split:
+    """The frames that the trial fits and is tested on."""
+    if dataset.cross_split:
+        return dataset.cross_split.fold
+    if dataset.validation.size:
+        return Split(training, dataset.validation.map(lambda example: example.frame))
+    elements = {number for frame in training for number in frame.composition}
+    for stride in range(round(1 / FOLD_SHARE), len(training) + 3):
+        kept = [frame for index, frame in enumerate(training) if index % stride != 1]
+        if len(kept) < len(training) and elements == {
+            number for frame in kept for number in frame.composition
+        }:
+            return Split(kept, training[1::stride])
+    raise InputError("a baseline is judged on real frames that are held out, so it needs at least two alike")
+
+
+def _correction(pairs: Sequence[Pair], scale: float, plan: Plan, seconds: float) -> Correction:
+    """As many members as there is time for."""
+    steps = max(STEPS, EPOCHS * sum(pair.real.size for pair in pairs) // BATCH_ATOMS)
+    began, members = monotonic(), list[Potential]()
+    while not members or (
+        len(members) < MEMBERS and (monotonic() - began) * (1 + 1 / len(members)) < seconds
+    ):
+        seeded = replace(plan, fit=replace(plan.fit, seed=plan.fit.seed + len(members)))
+        members.append(fit_difference(pairs, scale, seeded, steps, seconds))
+    return Correction(scale, members, plan)
+
+
+def _labels_from_frames(
+    real: list[Frame], cheap: Sequence[Frame], plan: Plan, seconds: float
+) -> list[Frame | None]:
+    """A real frame that is not among the cheap ones gets the labels of a model of those."""
+    by_digest = {digest_of(frame.atoms): frame for frame in cheap}
+    found = [by_digest.get(digest_of(frame.atoms)) for frame in real]
+    elements = {number for frame in cheap for number in frame.composition}
+    lacking = [
+        index
+        for index, frame in enumerate(real)
+        if not found[index] and elements.issuperset(frame.composition)
+    ]
+    if len(lacking) > len(real) / 4:
+        logger.info("Fitting the baseline's data, since it lacks most of the real frames.")
+        plan = Plan(plan.model, plan.fit, plan.compute)
+        model = fit(list(cheap), with_steps(plan, cheap, EPOCHS * len(cheap), seconds))
+        outputs = evaluate_frames(model, plan.compute, [real[index] for index in lacking], lambda _: False)
+        for index, each in zip(lacking, outputs, strict=True):
+            atoms = real[index].atoms
+            names = [name for name in NAMES if name != "stress" or atoms.pbc.all()]
+            found[index] = Frame(atoms, {name: predicted_label(LABELS[name], each, atoms) for name in names})
+    return found
+
+
+def _record(frames: int, scale: float, seconds: float, trial: Trial) -> Record:
+    sums = [{name: values.tolist() for name, values in each.items()} for each in trial.sums]
+    return Record(frames, scale, seconds, trial.plain_error, trial.error, sums)
