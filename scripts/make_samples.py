@@ -1,4 +1,4 @@
-"""Make the sample sets in data/. Needs the extra `samples`.
+"""Make the sample sets in data/. Needs the extra `xtb`.
 
 python scripts/make_samples.py data
 """

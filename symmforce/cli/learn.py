@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from symmforce.cli.flags import Overwrite, with_flags
+from symmforce.cli.flags import BASELINE_HELP, Overwrite, with_flags
 from symmforce.cli.terminal import say
 from symmforce.options.learning import LEARNING_GROUPS
 
@@ -15,7 +15,9 @@ def learn(
     starts: Annotated[
         list[Path], typer.Argument(help="Structures; of each file, the last. For neb, the ends.")
     ],
-    calculator: Annotated[str, typer.Option(help="The teacher, as FILE.py:NAME or module:NAME.")],
+    calculator: Annotated[
+        str, typer.Option(help="The teacher: FILE.py:NAME, module:NAME, xtb, sevennet, chgnet or emt.")
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The model's file.")] = Path(
         "model.safetensors"
     ),
@@ -25,6 +27,7 @@ def learn(
     data: Annotated[
         list[Path] | None, typer.Option(help="Labelled frames to start with; may be repeated.")
     ] = None,
+    baseline: Annotated[str | None, typer.Option(help=BASELINE_HELP)] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the labels so far.")] = False,
     overwrite: Overwrite = False,
     **options: Any,
@@ -36,7 +39,14 @@ def learn(
     options |= {"task": task, "temperature": temperature or None, "init": init, "data": data or None}
     with showing_learning() as progress:
         model = learn(
-            starts, calculator, output, resume=resume, overwrite=overwrite, progress=progress, **options
+            starts,
+            calculator,
+            output,
+            baseline=baseline,
+            resume=resume,
+            overwrite=overwrite,
+            progress=progress,
+            **options,
         )
     record = model.metadata["learning"]
     counts = f"{record['labels']} labels and {record['failures']} failed calls"

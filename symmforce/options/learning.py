@@ -18,7 +18,9 @@ class LearnOptions:
     tolerance: float | None = option(
         None, "In eV/Å: of the errors on new labels. Default: 0.05, or in md 5% of the RMS force.", 1e-9, 1e3
     )
-    max_labels: int = option(300, "Labels at which to stop in any case.", 1, 1e6)
+    max_labels: int | None = option(
+        None, "Labels at which to stop in any case. Default: 300, or more if they are quick.", 1, 1e6
+    )
     max_uncertainty: float | None = option(
         None, "In eV/Å: at which an atom is new. Default: ten times the tolerance.", 1e-9, 1e9
     )

@@ -1,5 +1,6 @@
 """The calculators that go by a name. Each but EMT comes with the package's extra of that name."""
 
+import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -22,7 +23,8 @@ def _xtb() -> Any:
 def _sevennet() -> Any:
     from sevenn.calculator import SevenNetCalculator
 
-    return SevenNetCalculator("7net-0", device="cpu")
+    with warnings.catch_warnings(action="ignore"):  # It advises accelerators that a CPU cannot use.
+        return SevenNetCalculator("7net-0", device="cpu")
 
 
 def _chgnet() -> Any:

@@ -101,8 +101,10 @@ class Teacher:
         (atoms,) = read_extxyz(str(folder / STRUCTURE))
         with writing(folder):
             (folder / RESERVE).write_bytes(b" " * (4 * (folder / STRUCTURE).stat().st_size + 8192))
+        began = monotonic()
         try:
             label = self.label(atoms, folder)
+            label.info["learn_seconds"] = round(monotonic() - began, 3)
         except (Exception, SystemExit) as error:
             refuse_full_disk(folder, error)
             record_failure(folder, described(error), traceback.format_exc())

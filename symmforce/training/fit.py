@@ -9,7 +9,7 @@ import torch
 from symmforce.data.frame import Frame
 from symmforce.potential import Potential
 from symmforce.threads import torch_threads
-from symmforce.training.dataset import dataset_of
+from symmforce.training.dataset import dataset_of, with_training_frames
 from symmforce.training.finish import finish
 from symmforce.training.hardware import with_hardware
 from symmforce.training.loop import Loop
@@ -20,14 +20,18 @@ from symmforce.training.transfer import starting_model
 VALIDATIONS = 20
 
 
-def fit(frames: list[Frame], plan: Plan, validation: list[Frame] | None = None) -> Potential:
-    """The frames are taken as they are, and `plan.fit` must have a budget."""
-    dataset = dataset_of(frames, validation or [], plan)
-    plan = with_hardware(plan, dataset)
+def fit(frames: list[Frame], plan: Plan, with_borrowed: Sequence[Frame] = ()) -> Potential:
+    """The frames are taken as they are, and `plan.fit` must have a budget.
+
+    If there are frames `with_borrowed` labels, those are fitted, and the real ones finish the model.
+    """
+    dataset = dataset_of(frames, [], plan)
+    fitted = with_training_frames(dataset, with_borrowed, plan) if with_borrowed else dataset
+    plan = with_hardware(plan, fitted)
     with torch_threads(plan.compute.torch_threads), torch.enable_grad():
-        model = starting_model(dataset, plan)
+        model = starting_model(fitted, plan)
         model.metadata = {"options": plan.options()}
-        loop = Loop(model, dataset, plan, VALIDATIONS)
+        loop = Loop(model, fitted, plan, VALIDATIONS)
         loop.fit(progress=None)
         finish(loop, dataset)
     return model

@@ -7,6 +7,8 @@ lower for a baseline whose own errors are hard to learn, and at 0 the correction
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
+from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,27 @@ REAL_SHARE = 0.1
 ENERGY_WEIGHT = 0.1  # on a borrowed frame's energy and stress, since one number for a frame is easily off
 
 Labels = dict[str, np.ndarray]
+
+
+class Variant(NamedTuple):
+    """How a member of the correction differs from the user's model. Unlike members err in unlike ways."""
+
+    cutoff: float  # times the model's
+    regularization: float  # likewise
+    has_messages: bool  # if the model has
+
+
+VARIANTS = (
+    Variant(1.0, 1, True),
+    Variant(0.8, 10, False),
+    Variant(0.8, 1, True),
+    Variant(1.0, 10, False),
+    Variant(1.0, 10, True),
+    Variant(0.8, 1, False),
+    Variant(0.8, 10, True),
+    Variant(1.0, 3, False),
+)
+SHORTEST_CUTOFF = 4.0  # Å, that a variant shortens it to
 
 
 class Pair(NamedTuple):
@@ -66,9 +89,31 @@ def fit_difference(
     return fit(frames, with_steps(plan, frames, steps, seconds))
 
 
+def fit_correction(
+    pairs: Sequence[Pair], scale: float, plan: Plan, steps: int, members: int, seconds: float | None = None
+) -> "Correction":
+    """With up to this many members of these steps each, or as many as there is time for."""
+    assert plan.model.cutoff
+    began, fitted = monotonic(), list[Potential]()
+    for number, variant in zip(range(members), cycle(VARIANTS), strict=False):
+        if number and seconds and (monotonic() - began) * (number + 1) / number > seconds:
+            break
+        cutoff = max(min(plan.model.cutoff, SHORTEST_CUTOFF), variant.cutoff * plan.model.cutoff)
+        model = replace(
+            plan.model, cutoff=cutoff, messages=plan.model.messages if variant.has_messages else 0
+        )
+        options = replace(
+            plan.fit,
+            seed=plan.fit.seed + number,
+            regularization=variant.regularization * plan.fit.regularization,
+        )
+        fitted.append(fit_difference(pairs, scale, Plan(model, options, plan.compute), steps, seconds))
+    return Correction(scale, fitted, plan)
+
+
 @dataclass(frozen=True)
 class Correction:
-    """Δ is the mean of its `members`, which differ in their random starts."""
+    """Δ is the mean of its `members`."""
 
     scale: float
     members: Sequence[Potential]

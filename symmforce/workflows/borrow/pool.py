@@ -16,7 +16,7 @@ from symmforce.dynamics.simulate import Observer, Simulation
 from symmforce.dynamics.start import starting_atoms
 from symmforce.dynamics.thermo import Thermo
 from symmforce.errors import InputError, SimulationError
-from symmforce.inference.guard import force_scale, largest_uncertainty
+from symmforce.inference.guard import force_scale
 from symmforce.options.dynamics import DynamicsOptions
 from symmforce.potential import Potential
 from symmforce.workflows.structures import Plausibility, bare_copy
@@ -27,7 +27,7 @@ HOT_SHARE, ABOVE_THE_DATA = 0.3, 400.0  # of the runs, which go up to this many 
 STRAIN = 0.01  # the deviation of a crystal's strain, in each component and again in all lengths together
 PHASE = 0.6  # radians of the stiffest vibration in one step. The frames need not be exactly canonical.
 LONGEST_TIMESTEP = 5.0  # fs
-LOST = 4.0  # times the data's RMS force. At this uncertainty a run ends.
+WILD = 5.0  # A run ends once its RMS force is this many times the data's.
 MAX_EMPTY_RUNS = 50  # in a row
 
 
@@ -53,7 +53,9 @@ def explore(
     def keep(motion: Motion, _: Thermo) -> None:
         if not motion.step:
             return
-        if largest_uncertainty(motion.outputs) > LOST * force_scale(model) or is_unphysical(motion.atoms):
+        if np.sqrt(np.mean(motion.outputs.forces**2)) > WILD * force_scale(model) or is_unphysical(
+            motion.atoms
+        ):
             raise SimulationError("the run has left what the model knows")
         frames.append(bare_copy(motion.atoms))
 

@@ -24,21 +24,29 @@ from symmforce.training.plan import Plan
 from symmforce.training.split import FOLD_SHARE, Split
 from symmforce.training.trainer import BATCH_ATOMS
 from symmforce.workflows.borrow.baseline import NAMES, Baseline, digest_of
-from symmforce.workflows.borrow.correction import Correction, Pair, best_scale, fit_difference
+from symmforce.workflows.borrow.correction import (
+    Correction,
+    Pair,
+    best_scale,
+    fit_correction,
+    with_real_frames,
+)
 from symmforce.workflows.borrow.pool import explore
 from symmforce.workflows.borrow.trial import Trial, try_baseline
 
 logger = logging.getLogger(__name__)
 
 # Shares of a run's time: each fit of the trial, the correction, and the pool. The last fit has the rest.
-TRIAL_SHARE, CORRECTION_SHARE, POOL_SHARE = 0.04, 0.2, 0.25
-MEMBERS = 4  # of the correction, at most
-STEPS, EPOCHS = 2500, 200  # of one member, whichever is more
-ATOMS_PER_SECOND = 200  # of a run's time, in the pool at most. The last fit would see more too seldom.
+TRIAL_SHARE, CORRECTION_SHARE, POOL_SHARE = 0.04, 0.2, 0.4
+MEMBERS = 16  # of the correction, at most
+STEPS, EPOCHS = 1000, 200  # of one member, whichever is more
+ATOMS_PER_SECOND = 150  # of a run's time, in the pool at most. The last fit would see more too seldom.
 MODEL_SECONDS_PER_ATOM = 1e-5  # in a step of dynamics, about
 EXPLORING_SHARE = 0.3  # of the baseline's time, that the dynamics between two frames may take
 INTERVALS, FRAMES_PER_RUN = (25, 200), (2, 40)  # the least and the most
 RUNS_PER_START = 4
+NEAR_SHARE = 0.2  # of the pool, that stays near the real frames
+START_SHARE = 1 / 3  # The user's own starts get about this many runs for each one from a real frame.
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,13 @@ class Budget(NamedTuple):
     hottest: float | None  # K
 
 
+class PoolSize(NamedTuple):
+    """Whichever is reached first."""
+
+    seconds: float  # of the baseline's calls
+    atoms: float
+
+
 def borrow(
     dataset: Dataset, source: Baseline | Sequence[Frame], starts: Sequence[Atoms], budget: Budget, plan: Plan
 ) -> tuple[list[Frame], Record]:
@@ -70,7 +85,7 @@ def borrow(
         logger.info("Labelling the %d real frames with the baseline.", len(real))
         cheap = source.labels_of(real)
     else:
-        cheap = _labels_from_frames(real, source, plan, POOL_SHARE * budget.seconds)
+        cheap = _labels_from_frames(real, source, plan, CORRECTION_SHARE * budget.seconds)
     pairs = {frame: Pair(frame, labels) for frame, labels in zip(real, cheap, strict=True) if labels}
 
     def paired(frames: Iterable[Frame]) -> list[Pair]:
@@ -84,31 +99,22 @@ def borrow(
         return dropped("too few of its calls on the real frames have worked")
     if not (scale := best_scale(paired(training))):
         return dropped("its forces are unlike the real ones")
+    steps = max(STEPS, EPOCHS * dataset.statistics.atoms // BATCH_ATOMS)
     logger.info("Trying it on %d real frames that are held out.", len(fold.validation))
     trial = try_baseline(
-        paired(fold.training), paired(fold.validation), scale, plan, STEPS, TRIAL_SHARE * budget.seconds
+        paired(fold.training), paired(fold.validation), scale, plan, steps, TRIAL_SHARE * budget.seconds
     )
     errors = f"their error is {trial.plain_error:.3g} without it and {trial.error:.3g} with it"
     if not trial.helps:
         return dropped(f"on real frames that were held out, {errors}")
 
     logger.info("It helps: %s. Fitting its correction.", errors)
-    correction = _correction(paired(training), trial.share * scale, plan, CORRECTION_SHARE * budget.seconds)
+    correction = fit_correction(
+        paired(training), trial.share * scale, plan, steps, MEMBERS, CORRECTION_SHARE * budget.seconds
+    )
     if isinstance(source, Baseline):
         logger.info("Exploring, and labelling the frames with the baseline.")
-        atoms = [
-            *(frame.atoms for frame in training),
-            *[*starts] * max(1, len(training) // (3 * len(starts) or 1)),
-        ]
-        fill_pool(
-            source,
-            trial.plain,
-            atoms,
-            budget.hottest,
-            plan,
-            POOL_SHARE * budget.seconds,
-            ATOMS_PER_SECOND * budget.seconds,
-        )
+        _label_a_pool(source, correction, trial.plain, training, starts, budget)
         pool = source.pool
     else:
         known = {digest_of(frame.atoms) for frame in real}
@@ -122,24 +128,49 @@ def borrow(
     return borrowed, _record(len(borrowed), correction.scale, monotonic() - began, trial)
 
 
+def _label_a_pool(
+    baseline: Baseline,
+    correction: Correction,
+    plain: Potential,
+    real: list[Frame],
+    starts: Sequence[Atoms],
+    budget: Budget,
+) -> None:
+    """A fit to a few frames is a poor guide. So it explores only nearby, and a fit to that goes further."""
+    plan = correction.plan
+    repeats = max(1, round(START_SHARE * len(real) / max(1, len(starts))))
+    structures = [frame.atoms for frame in real] + [*starts] * repeats
+    size = PoolSize(POOL_SHARE * budget.seconds, ATOMS_PER_SECOND * budget.seconds)
+    near = PoolSize(NEAR_SHARE * size.seconds, NEAR_SHARE * size.atoms)
+    fill_pool(baseline, plain, structures, budget.hottest, plan, near, stays_near=True)
+    if not baseline.pool:
+        return
+    frames = with_real_frames(correction.applied_to(baseline.pool), real)
+    quick = plan if plan.parent else replace(plan, model=replace(plan.model, messages=0))
+    explorer = fit(frames, with_steps(quick, frames, STEPS, TRIAL_SHARE * budget.seconds))
+    fill_pool(baseline, explorer, structures, budget.hottest, plan, size)
+
+
 def fill_pool(
     baseline: Baseline,
     explorer: Potential,
     starts: Sequence[Atoms],
     hottest: float | None,
     plan: Plan,
-    seconds: float,
-    max_atoms: float,
+    size: PoolSize,
+    stays_near: bool = False,
 ) -> None:
-    """Add frames until the pool has `max_atoms` atoms, or as many as the baseline labels in these seconds."""
+    """Add frames until the whole pool has that size."""
     cost, pool = max(baseline.seconds_per_atom, 1e-7), baseline.pool
-    wanted = min(max_atoms, seconds / cost) - sum(frame.size for frame in pool)
+    wanted = min(size.atoms, size.seconds / cost) - sum(frame.size for frame in pool)
     interval = int(np.clip(EXPLORING_SHARE * cost / MODEL_SECONDS_PER_ATOM, *INTERVALS))
     per_run = int(np.clip(wanted / sum(map(len, starts)) / RUNS_PER_START, *FRAMES_PER_RUN))
+    if stays_near:
+        interval, per_run = INTERVALS[0], FRAMES_PER_RUN[0]
     rng = np.random.default_rng([plan.fit.seed, len(pool)])
     compute = replace(plan.compute.on_cpu(), threads=1)  # The baseline's workers take the other cores.
     frames = explore(explorer, starts, hottest, per_run, interval, compute, rng)
-    deadline = monotonic() + seconds
+    deadline = monotonic() + size.seconds
     baseline.add_to_pool(_until(frames, wanted, lambda: monotonic() > deadline))
 
 
@@ -163,18 +194,6 @@ def _fold_of(dataset: Dataset, training: list[Frame]) -> Split:
         }:
             return Split(kept, training[1::stride])
     raise InputError("a baseline is judged on real frames that are held out, so it needs at least two alike")
-
-
-def _correction(pairs: Sequence[Pair], scale: float, plan: Plan, seconds: float) -> Correction:
-    """As many members as there is time for."""
-    steps = max(STEPS, EPOCHS * sum(pair.real.size for pair in pairs) // BATCH_ATOMS)
-    began, members = monotonic(), list[Potential]()
-    while not members or (
-        len(members) < MEMBERS and (monotonic() - began) * (1 + 1 / len(members)) < seconds
-    ):
-        seeded = replace(plan, fit=replace(plan.fit, seed=plan.fit.seed + len(members)))
-        members.append(fit_difference(pairs, scale, seeded, steps, seconds))
-    return Correction(scale, members, plan)
 
 
 def _labels_from_frames(

@@ -37,7 +37,12 @@ class Trial:
 
 
 def try_baseline(
-    training: Sequence[Pair], held_out: Sequence[Pair], scale: float, plan: Plan, steps: int, seconds: float
+    training: Sequence[Pair],
+    held_out: Sequence[Pair],
+    scale: float,
+    plan: Plan,
+    steps: int,
+    seconds: float | None,
 ) -> Trial:
     """Each of its two fits takes up to these steps and seconds."""
     frames = [pair.real for pair in training]

@@ -17,7 +17,7 @@ from symmforce.runs.outputs import claim
 logger = logging.getLogger(__name__)
 
 # What follows the model's stem in the name of a result.
-RESULTS = r"\.(md(-\d+)?\.(xyz|\w+\.(csv|npy))|relaxed\.xyz|neb\.xyz|task\.xyz|report\.html)"
+RESULTS = r"\.(md(-\d+)?\.(xyz|\w+\.(csv|npy))|relaxed\.xyz|neb\.xyz|(task|borrowed)\.xyz|report\.html)"
 
 
 class LearningFiles:
@@ -26,6 +26,7 @@ class LearningFiles:
         self.labels, self.calls, self.report = (
             model.with_suffix(f".{end}") for end in ("labels.xyz", "calls", "report.html")
         )
+        self.borrowed = model.with_suffix(".borrowed.xyz")
         self._options = self.calls / "options.json"
 
     def stored_options(self) -> dict[str, Any]:
@@ -40,7 +41,7 @@ class LearningFiles:
             return stored
         # A run of format version 3 goes on with the defaults of that time.
         thermostat = {"ensemble": "langevin"} if stored.get("temperature") is not None else {}
-        return {"timestep": 1.0, "free_energy": False} | thermostat | stored
+        return {"timestep": 1.0, "max_labels": 300, "free_energy": False} | thermostat | stored
 
     def claim(self, inputs: Sequence[object], resume: bool, overwrite: bool) -> AbstractContextManager[bool]:
         outputs = [self.labels, self.model, *self._results()]

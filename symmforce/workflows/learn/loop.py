@@ -21,6 +21,8 @@ from symmforce.workflows.structures import label_of, shaken
 GOOD_ENOUGH = 0.6  # After mere tests with errors under this share of the tolerance, the model is not fitted.
 LEEWAY = 3.0  # times the tolerance, for a frame of a final test that is picked as the most uncertain
 MAX_FAILURES = 10  # of the teacher in a row, or three if none of its calls has worked
+LABEL_LIMITS = 300, 2000  # the least and the most by default
+TEACHER_SECONDS = 900.0  # Between those limits, the calls may take this long in all.
 NO_STRESS = (
     "the calculator gives no stress, so it cannot confirm a relaxed cell; leave out --cell and --pressure"
 )
@@ -89,7 +91,7 @@ class Loop:
             )
 
     def _labels_left(self) -> int:
-        return self._task.setting.learning.max_labels - len(self._labels)
+        return (self._task.setting.learning.max_labels or affordable_labels(self._labels)) - len(self._labels)
 
     def _seed(self) -> None:
         """A resumed run asks only for the seeds that it lacks, and a start's elements must all be seen."""
@@ -173,6 +175,12 @@ class Loop:
         student.model.metadata["learning"] = as_plain(record)
         if self._output:
             student.model.save(self._output)
+
+
+def affordable_labels(labels: list[Atoms]) -> int:
+    """The default limit, which follows the teacher's cost."""
+    seconds = float(np.median([label.info.get("learn_seconds", np.inf) for label in labels] or [np.inf]))
+    return int(np.clip(TEACHER_SECONDS / max(seconds, 1e-9), *LABEL_LIMITS))
 
 
 def _share_of_limit(label: Atoms, tolerance: float) -> float:

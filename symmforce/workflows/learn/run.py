@@ -38,6 +38,7 @@ from symmforce.teachers.store import Calling, LabelStore
 from symmforce.teachers.teacher import Teacher
 from symmforce.training.charges import without_undefined_dipoles
 from symmforce.training.plan import Lineage, Plan, options_of_parent
+from symmforce.workflows.borrow.baseline import Baseline
 from symmforce.workflows.learn.checks import heeded_state, refuse_another_teacher
 from symmforce.workflows.learn.dynamics import Dynamics
 from symmforce.workflows.learn.files import LearningFiles
@@ -61,6 +62,7 @@ def learn(
     task: str | Callable | None = None,
     init: Potential | FilePath | None = None,
     data: Source | None = None,
+    baseline: Any = None,
     executor: Executor | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -91,6 +93,7 @@ def learn(
         located = _starts(sources, choose(ReadOptions, given), is_path=name == "neb")
         digest = zlib.crc32(b"".join(atoms.numbers.astype("int64").tobytes() for _, atoms in located))
         identity = {"start": digest, "task": name, "init": init is not None, "data": bool(frames)}
+        identity["baseline"] = baseline is not None
         _refuse_another_run(identity, stored, files)
 
         settings, student = choose(LearnOptions, given), _student(given, init, frames)
@@ -137,6 +140,12 @@ def learn(
                     str(files.model.with_name(Path(file).name)) for file in record.get("files", [])
                 ]
                 return model
+
+        if baseline is not None:
+            cheap = stack.enter_context(Baseline(baseline, student.compute.threads, files.borrowed))
+            student.borrow_from(cheap)
+            if is_resumed:
+                cheap.recall()
 
         # All that can be refused without a call has been by now.
         if not is_resumed:

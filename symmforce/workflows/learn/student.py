@@ -16,13 +16,15 @@ from symmforce.errors import DataWarning
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.outputs import Outputs
 from symmforce.potential import Potential
-from symmforce.training.fit import fit
+from symmforce.training.fit import fit, usual_steps_per_epoch
 from symmforce.training.plan import FINE_TUNING_LEARNING_RATE, Plan
-from symmforce.training.trainer import BATCH_ATOMS, MIN_STEPS_PER_EPOCH
+from symmforce.workflows.borrow.baseline import Baseline
+from symmforce.workflows.learn.borrowing import Borrower
 
 ROUND_STEPS = 400  # of the optimiser after new labels, or if they are more,
 ROUND_EPOCHS = 60  # the steps of ROUND_EPOCHS epochs,
 MOST_STEPS = 4000  # but no more steps than this.
+BORROWED_EPOCHS = 15  # in place of ROUND_EPOCHS, over a baseline's pool
 LONGER = 3  # A fit from a random start, and one before a final test, take this many times as long.
 # The features' scales and the radial functions' ranges are set from the data at a random start. So a fit
 # starts anew once there are this many times the frames.
@@ -39,6 +41,10 @@ class Student:
         self._model: Potential | None = None
         self.trained_on = self.started_with = 0  # labels at the last fit, and frames at the last random start
         self.had_long_fit = False
+        self._borrower: Borrower | None = None
+
+    def borrow_from(self, baseline: Baseline) -> None:
+        self._borrower = Borrower(baseline, self._plan)
 
     @property
     def has_charges(self) -> bool:
@@ -113,9 +119,10 @@ class Student:
             plan = replace(plan, parent=deepcopy(self.model))
             assert plan.parent
             plan.parent.uncertainty = None  # All that it knew is still among the frames.
-        atoms = sum(frame.size for frame in frames)
-        steps_per_epoch = min(len(frames), max(MIN_STEPS_PER_EPOCH, atoms / BATCH_ATOMS))
-        steps = min(max(ROUND_STEPS, ROUND_EPOCHS * steps_per_epoch), MOST_STEPS)
+        with_borrowed = self._borrower.frames_for(frames, self._model, is_long) if self._borrower else []
+        steps_per_epoch = usual_steps_per_epoch(with_borrowed or frames)
+        epochs = BORROWED_EPOCHS if with_borrowed else ROUND_EPOCHS
+        steps = min(max(ROUND_STEPS, epochs * steps_per_epoch), MOST_STEPS)
         options: dict[str, Any] = {
             "epochs": math.ceil(steps * (LONGER if is_anew or is_long else 1) / steps_per_epoch),
             "learning_rate": FINE_TUNING_LEARNING_RATE if plan.parent else plan.fit.learning_rate,
@@ -123,7 +130,7 @@ class Student:
             "dipole_weight": DIPOLE_WEIGHT,
             "valid_fraction": 0,  # Each label has been a test already.
         }
-        model = fit(frames, replace(plan, fit=replace(plan.fit, **options)))
+        model = fit(frames, replace(plan, fit=replace(plan.fit, **options)), with_borrowed)
         # With nothing held out, the learning curve and the fit's verdict are of the training frames alone.
         del model.metadata["history"], model.metadata["training"]["outcome"]
         self.take(model, labels)
