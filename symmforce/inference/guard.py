@@ -68,7 +68,7 @@ def alarms_for(model: "Potential") -> list[Alarm]:
         return []
     scale = force_scale(model)
     lasting = max(limit, 15 * _force_error(model), 0.25 * scale)
-    return [Alarm(max(math.sqrt(3) * scale, 3 * limit), checks=4), Alarm(lasting, checks=50)]
+    return [Alarm(max(math.sqrt(3) * scale, 3 * limit, lasting), checks=4), Alarm(lasting, checks=50)]
 
 
 def _force_error(model: "Potential") -> float:

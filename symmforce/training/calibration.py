@@ -75,6 +75,19 @@ def calibrate(model: Potential, dataset: Dataset, compute: Compute) -> None:
     )  # Unlike machines round differently.
 
 
+def scale_uncertainty(model: Potential, examples: ExampleSet, force_rmse: float, compute: Compute) -> None:
+    """Give the examples the uncertainty that goes with this error, in eV/Å in each component."""
+
+    def squares(_: Example, outputs: Outputs) -> np.ndarray:
+        assert outputs.uncertainty is not None
+        return outputs.uncertainty**2
+
+    size = math.sqrt(np.concatenate(examples.map_outputs(Evaluator(model, compute), squares)).mean())
+    if size > 0 and force_rmse > 0:
+        uncertainty = model.required_uncertainty()
+        uncertainty.set_factor(uncertainty.factor * math.sqrt(3) * force_rmse / size)
+
+
 def _set_ranges(uncertainty: Uncertainty, dataset: Dataset, cutoff: float) -> None:
     """Note the shortest distances and the numbers of neighbours. An element with no atoms gets zeros."""
 

@@ -1,13 +1,16 @@
 """From a fit that has ended to the model and the files that the user gets."""
 
+from dataclasses import replace
+
 import numpy as np
 from ase import Atoms
 
 from symmforce.data.electrons import State
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.metrics import Evaluated, error_sums, tabulate
+from symmforce.labels import FORCES
 from symmforce.potential import Potential
-from symmforce.training.calibration import calibrate
+from symmforce.training.calibration import calibrate, scale_uncertainty
 from symmforce.training.charges import fix_sign
 from symmforce.training.conventions import convention_warnings
 from symmforce.training.cross_validation import Tested, cross_validate
@@ -30,8 +33,13 @@ def label_warnings(loop: Loop, dataset: Dataset) -> list[str]:
         return convention_warnings([pair for evaluated in sets.values() for pair in evaluated])
 
 
-def finish(loop: Loop, dataset: Dataset, second: Tested | None = None) -> None:
-    """Make the loop's model the best one, and complete it. `second` is its `second_fit`, if any."""
+def finish(
+    loop: Loop, dataset: Dataset, second: Tested | None = None, with_pool: Dataset | None = None
+) -> None:
+    """Make the loop's model the best one, and complete it. `second` is its `second_fit`, if any.
+
+    The frames of the set `with_pool` count as known to the uncertainty, though real errors give its size.
+    """
     model, compute, lineage = loop.model, loop.plan.compute, loop.plan.lineage
     model.uncertainty = loop.parent_uncertainty  # An earlier call that was interrupted may have replaced it.
     outcome = loop.restore_best_model(dataset)
@@ -40,7 +48,8 @@ def finish(loop: Loop, dataset: Dataset, second: Tested | None = None) -> None:
     refit_offsets(model, dataset.training, compute)
     if model.sizes.zbl:
         raise_walls(model, compute)
-    calibrate(model, dataset, compute)
+    known = with_pool and replace(with_pool, validation=dataset.validation)
+    calibrate(model, known or dataset, compute)
 
     final = Evaluator(model, compute)
     errors = {
@@ -51,6 +60,10 @@ def finish(loop: Loop, dataset: Dataset, second: Tested | None = None) -> None:
     }
     if second:
         errors["valid"] = cross_validate(model, dataset, second, compute)
+        if with_pool and FORCES.name in errors["valid"]:
+            scale_uncertainty(
+                model, dataset.training, errors["valid"][FORCES.name]["rmse"] / FORCES.error_scale, compute
+            )
     model.keep_sample(
         draw_sample(dataset.training) + [Atoms(**stored) for stored in dataset.rehearsed], compute
     )

@@ -57,7 +57,7 @@ def run(
                     if borrowed
                     else second_fit(loop, dataset)
                 )
-                finish(loop, dataset, second)
+                finish(loop, dataset, second, fitted if borrowed else None)
                 write_results(model, dataset, plan)
                 if not _goes_on(loop):
                     break

@@ -29,14 +29,22 @@ class RunFiles:
         self, inputs: Iterable[object], resume: bool, overwrite: bool, locks: ExitStack
     ) -> Checkpoint | None:
         """Lock the outputs, refuse any that must not be written, and return the checkpoint to resume."""
-        outputs = self.model, self.checkpoint, self.history, self.report, *[self.borrowed] * self._borrows
+        outputs = (
+            self.model,
+            self.checkpoint,
+            self.history,
+            self.report,
+            self.borrowed if self._borrows else None,
+        )
         if self.checkpoint.is_file() and not (self.model.exists() or resume or overwrite):
             if not read_checkpoint(self.checkpoint).finished:
                 raise InputError(
                     f"{self.checkpoint}: is an unfinished run; go on with --resume, or give --overwrite"
                 )
             overwrite = True  # The user has taken the model away, and these are only its leftovers.
-        resumes_from = [self.checkpoint, *[self.borrowed] * self._borrows]
+        # A run with a baseline has made calls before its first checkpoint.
+        has_only_calls = self._borrows and not self.model.exists()
+        resumes_from = [self.checkpoint, self.borrowed] if has_only_calls else [self.checkpoint]
         is_resumed = locks.enter_context(claim(outputs, inputs, overwrite, resume, resumes_from))
         if overwrite and not is_resumed and self._borrows:
             self.checkpoint.unlink(missing_ok=True)  # It must not be resumed with this run's borrowed frames.

@@ -5,8 +5,6 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
-
 from symmforce.data.batch import element_indices
 from symmforce.data.frame import Frame
 from symmforce.data.reading import Source, listed, load_frames, structures_of
@@ -119,8 +117,7 @@ def _borrowing(
     if not frames:
         return plan, None
     real = dataset.training.map(lambda example: example.frame)
-    sums = [{name: np.array(values) for name, values in each.items()} for each in record.trial_sums]
-    return plan, Borrowed(with_real_frames(frames, real), sums)
+    return plan, Borrowed(with_real_frames(frames, real), record.trial_sums())
 
 
 def _cheap_frames(source: Source, dataset: Dataset, plan: Plan) -> list[Frame]:

@@ -24,6 +24,7 @@ from symmforce.workflows.borrow.baseline import NAMES
 
 MIN_EXPLAINED = 0.5  # of the real forces' variance, or the baseline is of no use
 REAL_SHARE = 0.1
+FULL_WEIGHT_SHARE = 0.9  # of the pool. Its hot frames are the more uncertain, and must still count.
 ENERGY_WEIGHT = 0.1  # on a borrowed frame's energy and stress, since one number for a frame is easily off
 
 Labels = dict[str, np.ndarray]
@@ -136,7 +137,7 @@ class Correction:
                     totals[index][name] = total + predicted_label(
                         LABELS[name], outputs, cheap[index].atoms
                     ) / len(self.members)
-        weights = np.minimum(1, np.median(variances) / variances.clip(1e-30))
+        weights = np.minimum(1, np.quantile(variances, FULL_WEIGHT_SHARE) / variances.clip(1e-30))
         return [
             Frame(frame.atoms, labels, weight=float(weight), file=frame.file)
             for frame, labels, weight in zip(cheap, totals, weights, strict=True)

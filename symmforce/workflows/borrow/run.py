@@ -5,7 +5,7 @@ Label the real frames with the baseline, try whether it helps, fit its correctio
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import NamedTuple
 
@@ -58,7 +58,16 @@ class Record:
     seconds: float  # before the last fit
     plain_error: float | None = None  # `Trial.plain_error`
     error: float | None = None
-    trial_sums: Sequence[dict] = ()  # `Trial.sums`
+    # For each label, the frames that the trial was tested on and the mean of their `error_sums`.
+    trial: dict[str, list[float]] = field(default_factory=dict)
+
+    def trial_sums(self) -> list[dict[str, np.ndarray]]:
+        """Frames whose errors add up to the trial's."""
+        count = max((int(frames) for frames, *_ in self.trial.values()), default=0)
+        return [
+            {name: np.array(mean) for name, (frames, *mean) in self.trial.items() if index < frames}
+            for index in range(count)
+        ]
 
 
 class Budget(NamedTuple):
@@ -221,5 +230,6 @@ def _labels_from_frames(
 
 
 def _record(frames: int, scale: float, seconds: float, trial: Trial) -> Record:
-    sums = [{name: values.tolist() for name, values in each.items()} for each in trial.sums]
-    return Record(frames, scale, seconds, trial.plain_error, trial.error, sums)
+    by_label = {name: [each[name] for each in trial.sums if name in each] for name in NAMES}
+    means = {name: [len(sums), *np.mean(sums, 0).tolist()] for name, sums in by_label.items() if sums}
+    return Record(frames, scale, seconds, trial.plain_error, trial.error, means)
