@@ -106,14 +106,25 @@ def second_fit(loop: Loop, dataset: Dataset) -> Tested | None:
 
 
 def trial_of_baseline(loop: Loop, dataset: Dataset, sums: list[dict[str, np.ndarray]]) -> Tested | None:
-    """With borrowed labels, their own errors on the fold stand in for those of a second fit."""
+    """In place of a second fit: the errors of borrowed labels on the fold, plus the model's own misfit there."""
     if not dataset.cross_split:
         return None
     fold, compute = _dataset_of(dataset.cross_split.fold, dataset, loop.plan), loop.plan.compute
     seen, others = (
         Moments.of(loop.model, part.thinned(MAX_ATOMS), compute) for part in (fold.training, fold.validation)
     )
-    return Tested.with_factor(sums, seen, others)
+    misfits = Tested.of(loop.model, seen, fold.validation, compute).sums
+    return Tested.with_factor([_with_misfit(each, misfits) for each in sums], seen, others)
+
+
+def _with_misfit(sums: dict[str, np.ndarray], misfits: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """One frame's `error_sums`, with the mean of other errors added as if the two were independent."""
+    combined = {}
+    for name, (count, squares, sizes) in sums.items():
+        total = sum((each[name] for each in misfits if name in each), np.zeros(3))
+        _, more_squares, more_sizes = total * count / max(total[0], 1)
+        combined[name] = np.array([count, squares + more_squares, math.hypot(sizes, more_sizes)])
+    return combined
 
 
 def cross_validate(model: Potential, dataset: Dataset, second: Tested, compute: Compute) -> ErrorTable:
