@@ -106,7 +106,7 @@ def second_fit(loop: Loop, dataset: Dataset) -> Tested | None:
 
 
 def trial_of_baseline(loop: Loop, dataset: Dataset, sums: list[dict[str, np.ndarray]]) -> Tested | None:
-    """In place of a second fit: the errors of borrowed labels on the fold, plus the model's own misfit there."""
+    """In place of a second fit, the borrowed labels' errors on the fold plus the model's misfit there."""
     if not dataset.cross_split:
         return None
     fold, compute = _dataset_of(dataset.cross_split.fold, dataset, loop.plan), loop.plan.compute
