@@ -5,6 +5,7 @@ A result is a row of four for each atom: the potential, and its gradient.
 
 import triton
 import triton.language as tl
+
 from symmforce.triton_kernels.steps import load_triple
 
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from symmforce.triton_kernels.status import HALTED, MOVES, STALE, TOO_FAST
 from torch import Tensor
 
 from symmforce.backends import integrator
+from symmforce.triton_kernels.status import HALTED, MOVES, STALE, TOO_FAST
 
 INCREMENT = tl.constexpr(integrator.SPLITMIX_INCREMENT)
 FIRST_FACTOR = tl.constexpr(integrator.SPLITMIX_FIRST_FACTOR)

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 import triton
-from symmforce.triton_kernels.density import density_kernel
-from symmforce.triton_kernels.factors import harmonic_factors
-from symmforce.triton_kernels.layout import BLOCK, WARPS
-from symmforce.triton_kernels.pullback import pullback_kernel
 from torch import Tensor
 
 from symmforce.model.density import Edges
 from symmforce.model.envelopes import EXPONENT_FLOOR
+from symmforce.triton_kernels.density import density_kernel
+from symmforce.triton_kernels.factors import harmonic_factors
+from symmforce.triton_kernels.layout import BLOCK, WARPS
+from symmforce.triton_kernels.pullback import pullback_kernel
 
 INTERPRETED = not isinstance(density_kernel, triton.JITFunction)
 # The pullback works on at most this many atoms at a time, enough to fill a large GPU.
