@@ -34,7 +34,7 @@ def test_the_model_is_the_same_to_the_bit(file, tmp_path, monkeypatch):
 
 
 def test_reading_needs_no_memory_for_the_frames_on_disk(file):
-    file.write_text(file.read_text() * 80)
+    file.write_text(file.read_text() * 160)
 
     def peak(max_bytes):
         tracemalloc.start()

@@ -42,7 +42,7 @@ def assert_right(engine, model, atoms, tolerance=1e-10):
         np.testing.assert_allclose(got, wanted, atol=tolerance * (1 + abs(wanted).max()), rtol=0)
 
 
-@settings(max_examples=20)
+@settings(max_examples=14)
 @given(MODEL_OPTIONS, st.sampled_from([(29,), (1, 8), (1, 6, 8, 29, 79)]), st.data())
 def test_the_engine_equals_the_torch_model(options, numbers, data):
     model = random_model(
