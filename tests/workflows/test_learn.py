@@ -234,7 +234,7 @@ def test_unphysical_structures_are_known():
 
 def test_bad_arguments_are_refused_before_any_call():
     for message, options in {
-        "FILE.py:NAME": {"calculator": "EMT"},
+        "FILE.py:NAME": {"calculator": "Morse"},
         "defines no Nothing": {"calculator": "teacher.py:Nothing"},
         "cannot be made": {"calculator": "missing.py:make"},
         "one of ASE's": {"calculator": lambda: 3},
