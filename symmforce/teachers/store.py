@@ -127,11 +127,7 @@ class LabelStore:
         is_label = CHECK_KEY not in label.info
         if is_label and _call_of(label) not in map(_call_of, self.labels):
             annotate(label)
-            append_structure(text := StringIO(), label)
-            with writing(self._file), self._file.open("ab") as file:
-                file.write(text.getvalue().encode())
-                file.flush()
-                os.fsync(file.fileno())
+            append_frame(self._file, label, is_synced=True)
             self.labels.append(label)
         with writing(folder):
             (folder / RESULT).replace(folder / (FILED if is_label else CHECKED))
@@ -148,6 +144,16 @@ def _call(call: Callable[[Path], None], folder: Path, token: str) -> None:
 
 def _call_of(label: Atoms) -> int:
     return int(label.info.get("learn_call", 0))
+
+
+def append_frame(path: Path, atoms: Atoms, is_synced: bool) -> None:
+    """Add a frame in one write. If it `is_synced`, this waits until the disk has it."""
+    append_structure(text := StringIO(), atoms)
+    with writing(path), path.open("ab") as file:
+        file.write(text.getvalue().encode())
+        if is_synced:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def cut_off_partial_frame(path: Path) -> None:

@@ -48,8 +48,8 @@ def finish(
     refit_offsets(model, dataset.training, compute)
     if model.sizes.zbl:
         raise_walls(model, compute)
-    known = with_pool and replace(with_pool, validation=dataset.validation)
-    calibrate(model, known or dataset, compute)
+    known = replace(with_pool, validation=dataset.validation) if with_pool else dataset
+    calibrate(model, known, compute)
 
     final = Evaluator(model, compute)
     errors = {

@@ -4,7 +4,6 @@ import hashlib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,10 @@ from ase import Atoms
 
 from symmforce.data.electrons import state_of
 from symmforce.data.formats.extxyz import read_extxyz
-from symmforce.data.formats.writing import append_structure, write_structures
+from symmforce.data.formats.writing import write_structures
 from symmforce.data.frame import Frame
 from symmforce.errors import DataWarning, InputError
-from symmforce.files import writing
-from symmforce.teachers.store import cut_off_partial_frame
+from symmforce.teachers.store import append_frame, cut_off_partial_frame
 from symmforce.teachers.teacher import Teacher
 from symmforce.teachers.workers import Answer, Workers
 from symmforce.workflows.structures import bare_copy
@@ -67,11 +65,7 @@ class Baseline:
     @property
     def pool(self) -> list[Frame]:
         """The frames that were made for the baseline to label, with its labels."""
-        return [
-            _frame(atoms, BASELINE)
-            for atoms in self._calls
-            if atoms.info[IS_POOL] and FAILURE not in atoms.info
-        ]
+        return [_frame(atoms, BASELINE) for atoms in self._pool_calls()]
 
     @property
     def seconds_per_atom(self) -> float:
@@ -94,11 +88,13 @@ class Baseline:
 
     def keep_borrowed(self, borrowed: Sequence[Frame]) -> None:
         """Write the labels that the `pool` has got beside the baseline's own."""
-        calls = (atoms for atoms in self._calls if atoms.info[IS_POOL] and FAILURE not in atoms.info)
-        for atoms, frame in zip(calls, borrowed, strict=True):
+        for atoms, frame in zip(self._pool_calls(), borrowed, strict=True):
             _put_borrowed(atoms, frame)
         if self._file:
             write_structures(self._file, self._calls)
+
+    def _pool_calls(self) -> list[Atoms]:
+        return [atoms for atoms in self._calls if atoms.info[IS_POOL] and FAILURE not in atoms.info]
 
     def _ask(self, structures: Iterable[Atoms], is_pool: bool) -> None:
         def prepared() -> Iterator[Atoms]:
@@ -134,9 +130,7 @@ class Baseline:
             )
         self._calls.append(atoms)
         if self._file:
-            append_structure(text := StringIO(), atoms)
-            with writing(self._file), self._file.open("ab") as file:
-                file.write(text.getvalue().encode())
+            append_frame(self._file, atoms, is_synced=False)
 
 
 def write_borrowed(file: Path | None, borrowed: Sequence[Frame]) -> None:

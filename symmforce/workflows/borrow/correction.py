@@ -120,10 +120,10 @@ class Correction:
     members: Sequence[Potential]
     plan: Plan
 
-    def applied_to(self, cheap: Sequence[Frame], names: Sequence[str] = NAMES) -> list[Frame]:
+    def applied_to(self, cheap: Sequence[Frame]) -> list[Frame]:
         """The frames with corrected labels. One where Δ is more uncertain than usual gets less weight."""
         totals = [
-            {name: self.scale * frame.labels[name] for name in names if name in frame.labels}
+            {name: self.scale * frame.labels[name] for name in NAMES if name in frame.labels}
             for frame in cheap
         ]
         variances = np.zeros(len(cheap))

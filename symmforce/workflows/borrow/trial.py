@@ -15,10 +15,8 @@ from symmforce.training.plan import Plan
 from symmforce.workflows.borrow.baseline import NAMES
 from symmforce.workflows.borrow.correction import Correction, Labels, Pair, fit_difference
 
-MIN_SHARE, MAX_ERROR_RATIO = (
-    0.25,
-    0.95,
-)  # A baseline helps if its share is over the first, and the error under the second.
+# A baseline helps if its share is over the first, and its error over the plain one is under the second.
+MIN_SHARE, MAX_ERROR_RATIO = 0.25, 0.95
 
 
 @dataclass(frozen=True)
