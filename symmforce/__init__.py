@@ -9,38 +9,20 @@ from typing import TYPE_CHECKING, Any
 from symmforce.errors import DataWarning, InputError, SimulationError, UncertaintyError, UncertaintyWarning
 
 if TYPE_CHECKING:
-    from symmforce.data.reading import read
-    from symmforce.dynamics.run import md
-    from symmforce.g1 import G1Layer
-    from symmforce.interfaces.calculator import SymmForceCalculator
-    from symmforce.potential import Potential, load
-    from symmforce.workflows.analyze.run import analyze
-    from symmforce.workflows.learn.run import learn
-    from symmforce.workflows.properties.run import properties
-    from symmforce.workflows.relax import relax
-    from symmforce.workflows.select import select
-    from symmforce.workflows.train import train
+    from symmforce.data.reading import read as read
+    from symmforce.dynamics.run import md as md
+    from symmforce.g1 import G1Layer as G1Layer
+    from symmforce.interfaces.calculator import SymmForceCalculator as SymmForceCalculator
+    from symmforce.potential import Potential as Potential
+    from symmforce.potential import load as load
+    from symmforce.workflows.analyze.run import analyze as analyze
+    from symmforce.workflows.learn.run import learn as learn
+    from symmforce.workflows.properties.run import properties as properties
+    from symmforce.workflows.relax import relax as relax
+    from symmforce.workflows.select import select as select
+    from symmforce.workflows.train import train as train
 
 __version__ = "0.1.0"
-__all__ = [
-    "DataWarning",
-    "G1Layer",
-    "InputError",
-    "Potential",
-    "SimulationError",
-    "SymmForceCalculator",
-    "UncertaintyError",
-    "UncertaintyWarning",
-    "analyze",
-    "learn",
-    "load",
-    "md",
-    "properties",
-    "read",
-    "relax",
-    "select",
-    "train",
-]
 
 _MODULES = {
     "G1Layer": "g1",
@@ -56,6 +38,8 @@ _MODULES = {
     "select": "workflows.select",
     "train": "workflows.train",
 }
+__all__ = ["DataWarning", "InputError", "SimulationError", "UncertaintyError", "UncertaintyWarning"]
+__all__ += list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

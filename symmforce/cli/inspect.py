@@ -34,9 +34,10 @@ def inspect(
     else:
         from symmforce.data.checks.summary import summarize
         from symmforce.data.reading import load_frames
+        from symmforce.results import as_plain
 
         frames = load_frames(files, choose(DataOptions, options))
-        description = summarize(frames, choose(ModelOptions, {"cutoff": cutoff}).cutoff)
+        description = as_plain(summarize(frames, choose(ModelOptions, {"cutoff": cutoff}).cutoff))
     if as_json:
         say_json(description)
         return

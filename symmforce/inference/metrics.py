@@ -22,12 +22,17 @@ def predicted_label(label: Label, outputs: Outputs[np.ndarray], atoms: Atoms) ->
     return values.sum(0) / atoms.cell.volume if label.per_volume else values.sum(0)
 
 
+def error_scale(label: Label, frame: Frame) -> float:
+    """The factor from eV and Å to the label's `error_unit`."""
+    return label.error_scale / frame.size if label.shown_per_atom else label.error_scale
+
+
 def label_pairs(frame: Frame, outputs: Outputs[np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """For each label of the frame, its values and the model's, as rows of components in `error_unit`."""
     pairs = {}
     for name, given in frame.labels.items():
         label = LABELS[name]
-        scale = label.error_scale / len(frame.atoms) if label.shown_per_atom else label.error_scale
+        scale = error_scale(label, frame)
         predicted = predicted_label(label, outputs, frame.atoms)
         pairs[name] = (
             scale * given.reshape(-1, label.components),

@@ -29,8 +29,9 @@ class Frames(Protocol):
 class Sharing:
     """Charges that add up to the structure's total Q. No linear system is solved.
 
-    share_i = softness_i / Σ softness        shift_i = share_i · (Q - Σ raw)        q_i = raw_i + shift_i
-    spin_i = share_i · unpaired electrons
+        share_i = softness_i / Σ softness        shift_i = share_i · (Q - Σ raw)        q_i = raw_i + shift_i
+
+    The unpaired electrons are shared out likewise, as each atom's spin.
     """
 
     def __init__(self, frames: Frames, readouts: Values) -> None:

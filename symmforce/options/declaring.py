@@ -54,11 +54,6 @@ def choose(group: type[Group], values: Mapping[str, Any], origin: str = "") -> G
     return group(**{entry.name: checked_value(entry, values[entry.name], origin) for entry in given})
 
 
-def options_of(group: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the values that belong to a group, unchecked."""
-    return {entry.name: values[entry.name] for entry in fields(group) if entry.name in values}
-
-
 def refuse_unknown(names: Iterable[str], groups: Iterable[type], origin: str = "") -> None:
     known = [entry.name for group in groups for entry in fields(group)]
     for name in names:

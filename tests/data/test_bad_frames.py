@@ -14,6 +14,7 @@ from symmforce.data.checks.bad_frames import find_bad_frames
 from symmforce.data.checks.summary import summarize
 from symmforce.data.reading import load_frames
 from symmforce.options.reading import DataOptions
+from symmforce.results import as_plain
 
 KCAL = units.mol / units.kcal
 
@@ -47,7 +48,7 @@ def test_one_or_two_bad_frames_in_forty_are_named_with_their_reason(sample, reas
     frames = forty(sample)
     for bad in ([7], [7, 22]):
         frames[bad[-1]] = spoiled(frames[bad[-1]], **FAULTS[reason])
-        found = summarize(load_frames(frames))["bad_frames"]
+        found = as_plain(summarize(load_frames(frames)))["bad_frames"]
         assert [entry["frame"] for entry in found] == [f"frames, frame {index + 1}" for index in bad]
         assert re.search(reason, found[0]["reason"])
 

@@ -8,11 +8,12 @@ from helpers import alloy_frames, labelled
 
 from symmforce.data.checks.summary import summarize
 from symmforce.data.reading import load_frames
+from symmforce.results import as_plain
 
 
 def test_a_crystal_is_described_by_its_known_geometry():
     crystal = labelled(bulk("Cu", a=3.6, cubic=True), ("energy", "forces"))
-    summary = json.loads(json.dumps(summarize(load_frames([crystal, Atoms("Au")]), cutoff=3.0)))
+    summary = json.loads(json.dumps(as_plain(summarize(load_frames([crystal, Atoms("Au")]), cutoff=3.0))))
     assert (summary["frames"], summary["elements"], summary["isolated_atoms"]) == (2, {"Cu": 4, "Au": 1}, 1)
     assert summary["labels"] == {"energy": 1, "forces": 1, "stress": 0}
     assert summary["periodicity"] == {"bulk": 1, "molecule": 1}
@@ -23,11 +24,11 @@ def test_a_crystal_is_described_by_its_known_geometry():
 
 def test_duplicates_and_outliers_are_named():
     frames = alloy_frames(30)
-    clean = summarize(load_frames(frames))
+    clean = as_plain(summarize(load_frames(frames)))
     assert clean["duplicates"] == clean["outliers"] == []
     frames.append(labelled(frames[1][::-1]))
     frames[4].calc.results["energy"] += 40
     frames[6].calc.results["forces"] *= 100
-    summary = summarize(load_frames(frames))
+    summary = as_plain(summarize(load_frames(frames)))
     assert summary["duplicates"] == [["frames, frame 2", "frames, frame 31"]]
     assert [outlier["frame"] for outlier in summary["outliers"]] == ["frames, frame 5", "frames, frame 7"]

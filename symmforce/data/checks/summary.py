@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any
 
 import numpy as np
 from ase.data import chemical_symbols
@@ -13,41 +13,90 @@ from symmforce.data.cutoff import choose_cutoff
 from symmforce.data.frame import Frame
 from symmforce.data.neighbors import find_neighbors
 from symmforce.labels import ENERGY, LABELS, Label, labels_to_show
+from symmforce.results import optional
 
 OUTLIER_SCORE = 10  # robust deviations from the median
 
 
-def summarize(frames: Sequence[Frame], cutoff: float | None = None) -> dict[str, Any]:
-    """A description that JSON can hold. Frames are named as in messages: by file, and counted from 1."""
-    sizes = [len(frame.atoms) for frame in frames]
+@dataclass(frozen=True)
+class Extent:
+    min: float
+    mean: float
+    max: float
+    unit: str | None = optional()
+
+    @classmethod
+    def of(cls, values: np.ndarray, unit: str | None = None) -> "Extent":
+        return cls(values.min().item(), values.mean().item(), values.max().item(), unit=unit)
+
+
+@dataclass(frozen=True)
+class BadFrame:
+    frame: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Outlier:
+    frame: str
+    quantity: str
+    value: float
+    unit: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Frames are named as in messages: by file, and counted from 1."""
+
+    frames: int
+    atoms: int
+    atoms_per_frame: Extent
+    elements: dict[str, int]
+    periodicity: dict[str, int]
+    config_types: dict[str, int]
+    labels: dict[str, int]
+    keys: dict[str, list[str]]
+    ranges: dict[str, Extent]
+    cutoff: float
+    shortest_distances: dict[str, float]
+    neighbors_per_atom: Extent
+    isolated_atoms: int
+    bad_frames: list[BadFrame]
+    duplicates: list[list[str]]
+    outliers: list[Outlier]
+
+
+def summarize(frames: Sequence[Frame], cutoff: float | None = None) -> Summary:
+    sizes = np.array([frame.size for frame in frames])
     numbers, counts = np.unique(np.concatenate([frame.atoms.numbers for frame in frames]), return_counts=True)
     labels = labels_to_show(name for frame in frames for name in frame.keys)
     values = {name: _label_values(frames, label) for name, label in labels.items()}
-    periodicity = Counter(("molecule", "wire", "slab", "bulk")[frame.atoms.pbc.sum()] for frame in frames)
-    return {
-        "frames": len(frames),
-        "atoms": sum(sizes),
-        "atoms_per_frame": _extent(np.array(sizes)),
-        "elements": {
+    cutoff = cutoff or choose_cutoff(frames)
+    shortest, neighbors = _geometry(frames, cutoff)
+    return Summary(
+        frames=len(frames),
+        atoms=int(sizes.sum()),
+        atoms_per_frame=Extent.of(sizes),
+        elements={
             chemical_symbols[number]: int(count) for number, count in zip(numbers, counts, strict=True)
         },
-        "periodicity": dict(periodicity),
-        "config_types": dict(Counter(frame.config_type for frame in frames if frame.config_type)),
-        "labels": {label: len(found) for label, found in values.items()},
-        "keys": {label: sorted({frame.keys[label] for frame in found}) for label, found in values.items()},
-        "ranges": {
-            label: _extent(np.concatenate(list(found.values()))) | {"unit": LABELS[label].value_unit}
+        periodicity=Counter(("molecule", "wire", "slab", "bulk")[frame.atoms.pbc.sum()] for frame in frames),
+        config_types=Counter(frame.config_type for frame in frames if frame.config_type),
+        labels={label: len(found) for label, found in values.items()},
+        keys={label: sorted({frame.keys[label] for frame in found}) for label, found in values.items()},
+        ranges={
+            label: Extent.of(np.concatenate(list(found.values())), LABELS[label].value_unit)
             for label, found in values.items()
             if found
         },
-        **_geometry(frames, cutoff or choose_cutoff(frames)),
-        "bad_frames": [
-            {"frame": frames[index].location, "reason": reason}
-            for index, reason in find_bad_frames(frames).items()
-        ],
-        "duplicates": _duplicates(frames),
-        "outliers": [outlier for name in labels for outlier in _outliers(LABELS[name], values[name])],
-    }
+        cutoff=cutoff,
+        shortest_distances=shortest,
+        neighbors_per_atom=Extent.of(np.concatenate(neighbors) if sizes.any() else np.zeros(1)),
+        isolated_atoms=sum(count.tolist() == [0] for count in neighbors),
+        bad_frames=[BadFrame(frames[index].location, why) for index, why in find_bad_frames(frames).items()],
+        duplicates=_duplicates(frames),
+        outliers=[outlier for name in labels for outlier in _outliers(LABELS[name], values[name])],
+    )
 
 
 def _label_values(frames: Sequence[Frame], label: Label) -> dict[Frame, np.ndarray]:
@@ -60,11 +109,8 @@ def _label_values(frames: Sequence[Frame], label: Label) -> dict[Frame, np.ndarr
     return values
 
 
-def _extent(values: np.ndarray) -> dict[str, Any]:
-    return {"min": values.min().item(), "mean": values.mean().item(), "max": values.max().item()}
-
-
-def _geometry(frames: Sequence[Frame], cutoff: float) -> dict[str, Any]:
+def _geometry(frames: Sequence[Frame], cutoff: float) -> tuple[dict[str, float], list[np.ndarray]]:
+    """The shortest distance of each pair of elements, and for each frame its atoms' numbers of neighbours."""
     shortest, neighbors = np.full((len(chemical_symbols),) * 2, np.inf), []
     for frame in frames:
         center, neighbor, vectors = find_neighbors(frame.atoms, cutoff, location=frame.location)
@@ -72,16 +118,10 @@ def _geometry(frames: Sequence[Frame], cutoff: float) -> dict[str, Any]:
         pair = numbers[center] * len(shortest) + numbers[neighbor]
         np.minimum.at(shortest.ravel(), pair, np.linalg.norm(vectors, axis=1))
         neighbors.append(np.bincount(center, minlength=len(numbers)))
-    counts = np.concatenate(neighbors)
     pairs = np.argwhere(np.triu(np.isfinite(shortest)))
     return {
-        "cutoff": cutoff,
-        "shortest_distances": {
-            f"{chemical_symbols[a]}-{chemical_symbols[b]}": shortest[a, b].item() for a, b in pairs
-        },
-        "neighbors_per_atom": _extent(counts if len(counts) else np.zeros(1)),
-        "isolated_atoms": sum(count.tolist() == [0] for count in neighbors),
-    }
+        f"{chemical_symbols[a]}-{chemical_symbols[b]}": shortest[a, b].item() for a, b in pairs
+    }, neighbors
 
 
 def _duplicates(frames: Sequence[Frame]) -> list[list[str]]:
@@ -95,7 +135,7 @@ def _duplicates(frames: Sequence[Frame]) -> list[list[str]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _outliers(label: Label, values: dict[Frame, np.ndarray]) -> list[dict[str, Any]]:
+def _outliers(label: Label, values: dict[Frame, np.ndarray]) -> list[Outlier]:
     frames = [frame for frame in values if len(frame.atoms) > 1 or frame.atoms.pbc.any()]
     if len(frames) < 5:
         return []
@@ -108,12 +148,7 @@ def _outliers(label: Label, values: dict[Frame, np.ndarray]) -> list[dict[str, A
     distance = abs(measure - np.median(measure))
     deviation = max(1.4826 * float(np.median(distance)), label.usual_spread)
     return [
-        {
-            "frame": frames[index].location,
-            "quantity": what,
-            "value": measure[index].item(),
-            "unit": label.value_unit,
-        }
+        Outlier(frames[index].location, what, measure[index].item(), label.value_unit)
         for index in np.argsort(-distance)
         if distance[index] > OUTLIER_SCORE * deviation
     ]

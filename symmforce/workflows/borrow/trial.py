@@ -7,7 +7,7 @@ import numpy as np
 
 from symmforce.data.frame import Frame
 from symmforce.inference.evaluator import evaluate_frames
-from symmforce.inference.metrics import predicted_label, sums_of
+from symmforce.inference.metrics import error_scale, predicted_label, sums_of
 from symmforce.labels import LABELS
 from symmforce.potential import Potential
 from symmforce.training.fit import fit, with_steps
@@ -81,12 +81,11 @@ def try_baseline(
 
 def _errors(frame: Frame, predicted: Labels) -> Labels:
     """In the units in which errors are shown."""
-    errors = {}
-    for name in filter(frame.labels.__contains__, predicted):
-        label = LABELS[name]
-        scale = label.error_scale / frame.size if label.shown_per_atom else label.error_scale
-        errors[name] = np.asarray(scale * (predicted[name] - frame.labels[name]))
-    return errors
+    return {
+        name: np.asarray(error_scale(LABELS[name], frame) * (predicted[name] - frame.labels[name]))
+        for name in predicted
+        if name in frame.labels
+    }
 
 
 def _rms(errors: np.ndarray) -> float:
