@@ -42,6 +42,10 @@ class BoundModel(ABC):
     def edge_gradients(self, batch: Batch) -> Tensor:
         """(edges, 3) eV/Å, the energy's derivative in each edge's vector, for a model without charges."""
 
+    @abstractmethod
+    def edge_curvature(self, batch: Batch) -> Callable[[Tensor], Tensor]:
+        """A function from a change of the edges' vectors to that of the `edge_gradients`."""
+
     def with_pullback(
         self, batch: Batch, meanwhile: Meanwhile = None
     ) -> tuple[Outputs[np.ndarray], Pullback]:

@@ -3,6 +3,7 @@
 The other back ends fall back on its classes for whatever their kernels do not cover.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -50,6 +51,13 @@ class AutogradModel(BoundModel):
         vectors = batch.vectors.detach().requires_grad_()
         energies = self.model.run_stages(replace(batch, vectors=vectors), self._density)
         return torch.autograd.grad(energies.sum(), vectors)[0]
+
+    @torch.enable_grad()
+    def edge_curvature(self, batch: Batch) -> Callable[[Tensor], Tensor]:
+        vectors = batch.vectors.detach().requires_grad_()
+        energies = self.model.run_stages(replace(batch, vectors=vectors), self._density)
+        (gradients,) = torch.autograd.grad(energies.sum(), vectors, create_graph=True)
+        return lambda change: torch.autograd.grad(gradients, vectors, change, retain_graph=True)[0]
 
     def with_novelty(self, batch: Batch) -> tuple[Outputs[Tensor], Tensor]:
         features = self.model.local_stage(self._density).standard_features(batch)

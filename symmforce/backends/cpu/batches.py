@@ -1,5 +1,6 @@
 """A model on the CPU's fused kernels, for batches and for training."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -59,6 +60,20 @@ class FusedModel(BoundModel):
         vectors_bar = np.zeros_like(inputs.vectors)
         self.evaluate_sites(inputs, vectors_bar)
         return torch.from_numpy(vectors_bar)
+
+    def edge_curvature(self, batch: Batch) -> Callable[[Tensor], Tensor]:
+        inputs, _ = self._prepare(batch)
+        forms = [form._replace(is_curvature=True) for form in passes(self.model.sizes, parts=2)]
+        dual = Passes(self.networks, forms)
+
+        def product(change: Tensor) -> Tensor:
+            results = np.zeros((len(self.networks), *inputs.vectors.shape), self.dtype)
+            vectors = inputs.vectors, change.contiguous().numpy()
+            by_depth = [{"vectors": vectors, "vectors_bar": result} for result in results]
+            dual.run(inputs, TASKS_PER_THREAD * self.threads, by_depth)
+            return torch.from_numpy(results.sum(0))
+
+        return product
 
     def with_pullback(
         self, batch: Batch, meanwhile: Meanwhile = None

@@ -4,6 +4,8 @@ The plain form gives site energies and g = ∂E/∂(edge vector). The dual form 
 them. With ē = ∂loss/∂(site energy) and v = ∂loss/∂g, that gradient is the tangent of ∂E/∂weights when the
 vectors move along v and the cotangent 1 of each site energy, its seed, moves along ē.
 
+The dual form of a `curvature` gives the tangent of g instead, which is the Hessian's product with v.
+
 With messages or charges the kernel is run once for each of `passes`. The energies and the g of all add up.
 """
 
@@ -70,6 +72,7 @@ class SiteForm(NamedTuple):
     depth: int = 0  # 0 for the local stage, and n for the n-th round of messages
     only_sends: bool = False  # It stops before the energy and the pullback.
     has_energy: bool = True  # Born charges take passes that have only the readouts.
+    is_curvature: bool = False
 
     @property
     def sends(self) -> bool:
@@ -118,14 +121,16 @@ class SiteForm(NamedTuple):
             declared |= readout_arguments(self.parts)
         if self.sends and self.parts == 1:
             declared["first_ghost"] = int  # From this atom on, they send messages but have no energy here.
+        if self.parts == 1 or self.is_curvature:
+            declared |= {"repulsion": Array((0, REPULSION_COLUMNS)), "vectors_bar": Array((0, 3))}
+        if self.is_curvature:
+            return declared
         if self.parts == 1:
             return declared | {
-                "repulsion": Array((0, REPULSION_COLUMNS)),
                 "probe": Array((0, features, HEADS)),
                 "wants_novelty": int,
                 "energy": Array((0,)),
                 "novelty": Array((0,)),
-                "vectors_bar": Array((0, 3)),
             }
         return declared | {
             "neighbor": Array((0,), integer=np.int32),
@@ -179,7 +184,8 @@ class _Steps:
     def __init__(self, form: SiteForm, given: Any, work: Work) -> None:
         self.form, self.sizes, self.given = form, form.sizes, given
         self.clock = given.clock if form.is_timed else None
-        self.bar: Any = _gradient_of_task(given, work.task) if form.parts == 2 else None
+        has_gradient = form.parts == 2 and not form.is_curvature
+        self.bar: Any = _gradient_of_task(given, work.task) if has_gradient else None
         memory = given.workspace[work.thread * given.workspace_row :]
         scratch, self.members = _carve_all(memory, form.scratch_shapes(), form.parts)
         self.edge_scratch, self.scratch, self.layers = scratch
@@ -227,10 +233,10 @@ class _Steps:
         mlp_backward(self.layers, self.sizes, block, transposes)
         if matrices_bar:
             add_mlp_gradient(self.layers, self.sizes, block, matrices_bar, self.bar)
-        elif self.form.has_energy:
+        elif self.form.has_energy and self.form.parts == 1:
             read_out(self.layers, self.sizes, block)
         lap(self.clock, Phase.MLP)
-        if not matrices_bar and not self.form.depth:
+        if self.form.parts == 1 and not self.form.depth:
             with when(self.given.wants_novelty > 0):
                 write_novelty(self.layers, self.sizes, block)
             lap(self.clock, Phase.UNCERTAINTY)
@@ -258,7 +264,7 @@ class _Steps:
                 if form.has_energy and not form.depth:
                     add_repulsion(layers.energy[member:], edges, block.seed(atom))
                 edges.pull_back(density_bar, self.edge_scratch, given.vectors_bar, None)
-                if form.has_energy:
+                if form.has_energy and form.parts == 1:
                     given.energy[atom] = layers.energy[member]
             lap(self.clock, Phase.EDGES_BACK)
 
