@@ -4,6 +4,7 @@
     python scripts/benchmark_learning.py aspirin --data DATA      # needs tblite, and DATA/aspirin/test.xyz
     python scripts/benchmark_learning.py salt                     # needs chgnet
     python scripts/benchmark_learning.py dft                      # needs pyscf
+    python scripts/benchmark_learning.py borrowing                # needs pyscf and tblite
 
 `--cache` keeps the teacher's dynamics. OMP_NUM_THREADS sets the cores, and times are those of the CPU.
 """
@@ -215,11 +216,20 @@ def dft(options: argparse.Namespace) -> None:
         learned(seed, molecule("H2O"), Pyscf, temperature=500, timestep=0.5, steps=20_000)
 
 
+def borrowing(options: argparse.Namespace) -> None:
+    """Ethanol, at one tolerance with and without a baseline."""
+    task = {"temperature": 500, "timestep": 0.5, "steps": 20_000, "tolerance": 0.06}
+    for seed in range(options.seeds):
+        for baseline in ("xtb", None):
+            print(f"  baseline {baseline}", flush=True)
+            learned(seed, molecule("CH3CH2OH"), Pyscf, baseline=baseline, **task)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    cases = {case.__name__: case for case in (alloy, hop, aspirin, salt, dft)}
+    cases = {case.__name__: case for case in (alloy, hop, aspirin, salt, dft, borrowing)}
     parser.add_argument("cases", nargs="+", choices=cases)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--even", type=int, default=300, help="epochs of the fit to even labels; 0 skips it")

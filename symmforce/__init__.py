@@ -10,13 +10,15 @@ from symmforce.errors import DataWarning, InputError, SimulationError, Uncertain
 
 if TYPE_CHECKING:
     from symmforce.data.reading import read as read
-    from symmforce.dynamics.run import md as md
     from symmforce.g1 import G1Layer as G1Layer
     from symmforce.interfaces.calculator import SymmForceCalculator as SymmForceCalculator
     from symmforce.potential import Potential as Potential
     from symmforce.potential import load as load
     from symmforce.workflows.analyze.run import analyze as analyze
+    from symmforce.workflows.barrier.run import barrier as barrier
     from symmforce.workflows.learn.run import learn as learn
+    from symmforce.workflows.md import md as md
+    from symmforce.workflows.melt.run import melt as melt
     from symmforce.workflows.properties.run import properties as properties
     from symmforce.workflows.relax import relax as relax
     from symmforce.workflows.select import select as select
@@ -29,9 +31,11 @@ _MODULES = {
     "Potential": "potential",
     "SymmForceCalculator": "interfaces.calculator",
     "analyze": "workflows.analyze.run",
+    "barrier": "workflows.barrier.run",
     "learn": "workflows.learn.run",
     "load": "potential",
-    "md": "dynamics.run",
+    "md": "workflows.md",
+    "melt": "workflows.melt.run",
     "properties": "workflows.properties.run",
     "read": "data.reading",
     "relax": "workflows.relax",

@@ -43,6 +43,10 @@ class Compute:
         named = {} if self.is_auto else {"device": self.device, "backend": self.backend}
         return named | {"dtype": self.dtype, "threads": self.threads, "neighbor_list": self.neighbor_list}
 
+    def precise(self, given_dtype: Any = None) -> "Compute":
+        """In float64, which derivatives of the forces need, unless the user has given a dtype."""
+        return self if given_dtype else replace(self, dtype=torch.float64)
+
     def on_cpu(self) -> "Compute":
         return replace(self, device=torch.device("cpu"), backend="numba", is_auto=False)
 

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import PureWindowsPath
@@ -104,6 +105,11 @@ class Potential(Model):
             for (_, atoms), outputs in zip(structures, results, strict=True)
         ]
 
+    def digest(self) -> int:
+        """A checksum of its weights, whatever their device and precision."""
+        weights = [parameter.detach().float().cpu().numpy().tobytes() for parameter in self.parameters()]
+        return zlib.crc32(b"".join(weights))
+
     def state_watch(self) -> StateWatch:
         return StateWatch(self.metadata, self.sizes.charges)
 
@@ -132,9 +138,10 @@ class Potential(Model):
 
     def summary(self) -> dict[str, Any]:
         """What `symmforce inspect` shows."""
-        return {
+        shown = {
             name: value for name, value in self.description().items() if name not in ("history", "sample")
-        } | {
+        }
+        return shown | {
             "parameters": sum(parameter.numel() for parameter in self.parameters()),
             "mflop_per_atom": self.sizes.flops() / 1e6,
         }

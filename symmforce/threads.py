@@ -7,7 +7,9 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
+from threading import Event
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +18,8 @@ MAX_THREADS = 1024  # The pool starts only as many as are busy at once.
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+
+_interruption: ContextVar[Event | None] = ContextVar("interruption", default=None)
 
 
 @cache
@@ -46,6 +50,35 @@ def in_parallel(
         cancel()
         wait(others)  # They write to arrays that the caller is about to drop.
         raise
+
+
+def side_by_side(work: Callable[[Task, int], Result], tasks: Sequence[Task], threads: int) -> list[Result]:
+    """Run long tasks as `work(task, its threads)`, on this many threads in all.
+
+    A task that fails lets the others finish. After Ctrl-C, each ends at its next `stop_if_interrupted`.
+    """
+    if threads == 1 or len(tasks) == 1:
+        return [work(task, threads) for task in tasks]
+    interruption = Event()
+
+    def run(task: Task) -> Result:
+        _interruption.set(interruption)
+        return work(task, max(1, threads // len(tasks)))
+
+    with torch_threads(1), ThreadPoolExecutor(threads) as pool:
+        try:
+            futures = [pool.submit(run, task) for task in tasks]
+            wait(futures)
+        except BaseException:
+            interruption.set()
+            pool.shutdown(cancel_futures=True)
+            raise
+    return [future.result() for future in futures]
+
+
+def stop_if_interrupted() -> None:
+    if (interruption := _interruption.get()) and interruption.is_set():
+        raise KeyboardInterrupt
 
 
 @contextmanager

@@ -11,10 +11,12 @@ import typer
 from symmforce import __version__
 from symmforce.cli import (
     analyze,
+    barrier,
     export,
     inspect,
     learn,
     md,
+    melt,
     predict,
     properties,
     relax,
@@ -38,6 +40,8 @@ for command in (
     analyze.analyze,
     relax.relax,
     properties.properties,
+    barrier.barrier,
+    melt.melt,
     select.select,
     export.export,
     inspect.inspect,

@@ -8,6 +8,7 @@ from typing import Annotated, Literal, get_args, get_origin
 
 import typer
 
+from symmforce.errors import InputError
 from symmforce.options.declaring import Counts, Vector, value_type
 
 ModelFile = Annotated[Path, typer.Argument(help="A model from `symmforce train`.")]
@@ -17,7 +18,33 @@ DataFiles = Annotated[
 ]
 Page = Annotated[Path | None, typer.Option("--report", "-o", help="The HTML page to write.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on from the parts that are finished.")]
+Correcting = Annotated[
+    str | None,
+    typer.Option(
+        help="A teacher, a few calls of which correct the result: FILE.py:NAME, xtb, emt and so on."
+    ),
+]
+Temperatures = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="K[,K...]", help="Of the thermostat, or in NVE of the start. Several give a run for each."
+    ),
+]
+Swap = Annotated[
+    tuple[str, str] | None,
+    typer.Option(metavar="A B", help="Elements that trade places by Monte Carlo; more as Cu Ag,Au."),
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing output.")]
+
+
+def temperatures_in(texts: list[str] | None) -> float | list[float] | None:
+    """The value of `Temperatures`, which is a list only if it has several."""
+    try:
+        values = [float(word) for text in texts or () for word in text.split(",")]
+    except ValueError:
+        raise InputError(f"temperature must be numbers with commas between them, not {texts}") from None
+    return values[0] if len(values) == 1 else values or None
 
 
 def with_flags(*groups: type) -> Callable[[Callable], Callable]:

@@ -3,8 +3,8 @@ from typing import Annotated, Any
 
 import typer
 
-from symmforce.cli.flags import BASELINE_HELP, Overwrite, with_flags
-from symmforce.cli.terminal import say
+from symmforce.cli.flags import BASELINE_HELP, Overwrite, Swap, Temperatures, temperatures_in, with_flags
+from symmforce.cli.terminal import say, say_table
 from symmforce.options.learning import LEARNING_GROUPS
 
 ENDINGS = {"converged": "Converged", "max_labels": "Not converged: stopped at --max-labels"}
@@ -21,8 +21,11 @@ def learn(
     output: Annotated[Path, typer.Option("--output", "-o", help="The model's file.")] = Path(
         "model.safetensors"
     ),
-    task: Annotated[str | None, typer.Option(metavar="md|relax|neb", help="[default: md]")] = None,
-    temperature: Annotated[list[float] | None, typer.Option(help="In K; may be repeated.")] = None,
+    task: Annotated[
+        str | None, typer.Option(metavar="md|relax|neb|melt|properties", help="[default: md]")
+    ] = None,
+    temperature: Temperatures = None,
+    swap: Swap = None,
     init: Annotated[Path | None, typer.Option(help="A model to fine-tune.")] = None,
     data: Annotated[
         list[Path] | None, typer.Option(help="Labelled frames to start with; may be repeated.")
@@ -32,11 +35,17 @@ def learn(
     overwrite: Overwrite = False,
     **options: Any,
 ) -> None:
-    """Learn a model from a structure and an ASE calculator, while running dynamics, a relaxation or a NEB."""
+    """Learn a model from a structure and an ASE calculator, while doing a task, and give its answer."""
     from symmforce.cli.progress import showing_learning
     from symmforce.workflows.learn.run import learn
 
-    options |= {"task": task, "temperature": temperature or None, "init": init, "data": data or None}
+    options |= {
+        "task": task,
+        "temperature": temperatures_in(temperature),
+        "swap": swap,
+        "init": init,
+        "data": data or None,
+    }
     with showing_learning() as progress:
         model = learn(
             starts,
@@ -56,6 +65,8 @@ def learn(
     if errors := [f"{test['error']:.3g}" for test in record["tests"] if test.get("is_of_this_model")]:
         tolerance = f"at a tolerance of {record['tolerance']:.3g}"
         say(f"The model's errors on labels that it has not seen: {', '.join(errors[-4:])} eV/Å, {tolerance}.")
-    if "barrier" in record:
-        say(f"The barrier is {record['barrier']:.4f} eV.")
+    if "answer" in record:
+        say_table(record["table"])
+        for note in record["answer"]["notes"]:
+            say(note)
     say(f"Wrote {', '.join([str(output), *record['files']])}")

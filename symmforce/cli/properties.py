@@ -8,20 +8,20 @@ from symmforce.cli.flags import AsJson, ModelFile, Overwrite, Page, with_flags
 from symmforce.cli.terminal import run_with_page
 from symmforce.options.compute import ComputeOptions
 from symmforce.options.reading import ReadOptions
-from symmforce.options.relaxation import CrystalOptions
+from symmforce.options.relaxation import CrystalOptions, MoleculeOptions
 
 
-@with_flags(CrystalOptions, ReadOptions, ComputeOptions)
+@with_flags(CrystalOptions, MoleculeOptions, ReadOptions, ComputeOptions)
 def properties(
     model: ModelFile,
-    crystal: Annotated[Path, typer.Argument(help="A crystal; of several, the last.")],
+    structure: Annotated[Path, typer.Argument(help="A crystal or a molecule; of several, the last.")],
     as_json: AsJson = False,
     report: Page = None,
     overwrite: Overwrite = False,
     **options: Any,
 ) -> None:
-    """Give a crystal's cell, elastic constants, phonons, thermal properties, vacancies and surfaces."""
+    """Give a crystal's elastic constants, phonons and defects, or a molecule's conformers and spectrum."""
     from symmforce.workflows.properties.run import properties
 
-    default = model.with_name(f"{model.stem}.{crystal.stem}.html")
-    run_with_page(partial(properties, model, crystal, **options), report, default, overwrite, as_json)
+    default = model.with_name(f"{model.stem}.{structure.stem}.html")
+    run_with_page(partial(properties, model, structure, **options), report, default, overwrite, as_json)

@@ -49,7 +49,32 @@ def span(vectors: list[list[float]]) -> float:
 
 def filled_directions(atoms: Atoms) -> np.ndarray:
     """(3,) whether matter goes on without end along each cell vector, rather than meeting vacuum."""
-    cell = atoms.cell.complete()
-    fractions = np.sort(cell.scaled_positions(atoms.positions) % 1, 0)
-    widest_gaps = np.diff(fractions, axis=0, append=fractions[:1] + 1).max(0, initial=0)
-    return atoms.pbc & (widest_gaps / np.linalg.norm(cell.reciprocal(), axis=1) < VACUUM)
+    widest_gaps = _gaps(atoms)[1].max(0, initial=0)
+    return atoms.pbc & (widest_gaps / np.linalg.norm(atoms.cell.complete().reciprocal(), axis=1) < VACUUM)
+
+
+def unboxed(atoms: Atoms) -> Atoms:
+    """A copy. A molecule in a periodic box comes out whole and without the box."""
+    copy = atoms.copy()
+    if atoms.pbc.any() and not filled_directions(atoms).any():
+        fractions, gaps = _gaps(atoms)
+        vacuum = (fractions + gaps / 2)[gaps.argmax(0), range(3)]
+        cell = atoms.cell.complete()
+        copy.positions -= np.floor(cell.scaled_positions(atoms.positions) - vacuum) * atoms.pbc @ cell
+        copy.pbc = False
+    return copy
+
+
+def _gaps(atoms: Atoms) -> tuple[np.ndarray, np.ndarray]:
+    """(atoms, 3) the sorted fractions along each cell vector, and the gap that follows each."""
+    fractions = np.sort(atoms.cell.complete().scaled_positions(atoms.positions) % 1, 0)
+    return fractions, np.diff(fractions, axis=0, append=fractions[:1] + 1)
+
+
+def counts_for(atoms: Atoms, least_atoms: int) -> tuple[int, int, int]:
+    """The copies along each filled direction that give at least this many atoms, in a compact cell."""
+    counts, is_filled = np.ones(3, int), filled_directions(atoms)
+    widths = 1 / np.linalg.norm(atoms.cell.complete().reciprocal(), axis=1)
+    while is_filled.any() and len(atoms) * counts.prod() < least_atoms:
+        counts += is_filled & (counts * widths < 1.001 * (counts * widths)[is_filled].min())
+    return int(counts[0]), int(counts[1]), int(counts[2])

@@ -55,6 +55,8 @@ def with_defaults(options: DynamicsOptions, engine: Engine, atoms: Atoms, record
     if options.thermostat and options.ensemble is None:
         is_bulk = len(atoms) > FEW_ATOMS and filled_directions(atoms).any()
         options = replace(options, ensemble="csvr" if is_bulk else "mixed")
+    if options.swap and options.sample_interval is None:  # Exchanges leave no spectrum and no viscosity.
+        options = replace(options, sample_interval=0)
     needs_interval = records and options.sample_interval is None
     if options.timestep and not needs_interval:
         return options

@@ -12,8 +12,10 @@ from symmforce.backends.integrator import Motion, Tape
 from symmforce.dynamics.logs import Row, vector_columns
 from symmforce.dynamics.simulate import Observer, Simulation, next_multiple
 from symmforce.dynamics.thermo import Thermo
-from symmforce.dynamics.trajectory import LOST_KEY, Trajectory
+from symmforce.dynamics.trajectory import COMMITTEE_KEY, LOST_KEY, Trajectory
 from symmforce.errors import InputError
+from symmforce.inference.committee import Committee
+from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import CHECK_INTERVAL, Guard, has_projectile
 from symmforce.inference.heat import HeatCurrent
 from symmforce.inference.screening import is_screened
@@ -24,6 +26,7 @@ FOLLOWED_ATOMS, FOLLOWED_OF_EACH = 64, 4  # whose velocities are kept, and the f
 UNBROKEN_BURSTS = 32  # After these the bursts grow ever rarer, so their file grows as the run's logarithm.
 # A row of the dipole costs two force calls. So by default only one burst in DIPOLE_BURSTS is logged.
 DIPOLE_BURSTS, DIPOLE_SAMPLES = 12, 512
+KEPT_HEADS = 8  # of the committee, in the frames of a run with swaps
 CHECK_TIME = 5.0  # fs, at least, between the guard's checks while an atom is in doubt
 QUIET_STEPS, QUIET_ATOMS = 100, 64  # between its checks otherwise. Fewer atoms take more steps in that time.
 
@@ -66,10 +69,27 @@ def recorders(simulation: Simulation, model: Potential, trajectory: Trajectory) 
         observers.append(Observer.every(options.heat_interval, logging("heat", heat_row)))
     if options.sample_interval:
         observers.append(_tape_recorder(simulation, trajectory, options.sample_interval))
+    if simulation.swaps:
+        observers.append(
+            Observer.every(options.interval, _swap_notes(simulation, model), sees_last_step=True)
+        )
     return [
         *observers,
         Observer.every(options.interval, partial(trajectory.append_frame, model), sees_last_step=True),
     ]
+
+
+def _swap_notes(simulation: Simulation, model: Potential) -> Callable[[Motion, Thermo], None]:
+    """Frames say how many exchanges were accepted, and hold what `analyze` reweights the order with."""
+    committee = Committee.of(Evaluator(model, simulation.compute), [simulation.motion.atoms])
+
+    def note(motion: Motion, _: Thermo) -> None:
+        assert simulation.swaps
+        motion.atoms.info["swap_acceptance"] = simulation.swaps.accepted / max(1, simulation.swaps.attempted)
+        if committee:
+            motion.atoms.info[COMMITTEE_KEY] = committee.energies(motion.atoms)[:KEPT_HEADS].round(5)
+
+    return note
 
 
 def _row(thermo: Thermo, **vectors: np.ndarray) -> Row:

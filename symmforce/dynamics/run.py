@@ -1,4 +1,4 @@
-"""`md`: a simulation, written to a trajectory that it can go on from."""
+"""A simulation, written to a trajectory that it can go on from."""
 
 import logging
 from collections.abc import Callable
@@ -8,11 +8,9 @@ from ase import Atoms
 
 from symmforce.backends.select import make_engine
 from symmforce.compute import Compute
-from symmforce.data.formats.ase_io import detached
-from symmforce.data.reading import structures_of
 from symmforce.dynamics.observers import recorders, watcher
 from symmforce.dynamics.simulate import DynamicsProgress, Observer, Origin, Simulation
-from symmforce.dynamics.start import as_ase_atoms, repeated, starting_atoms
+from symmforce.dynamics.start import as_ase_atoms, read_start, repeated, starting_atoms
 from symmforce.dynamics.trajectory import Trajectory, ensemble_of
 from symmforce.errors import InputError, SimulationError, UncertaintyError
 from symmforce.files import FilePath
@@ -34,7 +32,7 @@ THERMOSTATS = {"csvr": "CSVR", "mixed": "Mixed CSVR and Langevin", "langevin": "
 FORCE_TOLERANCE, ENERGY_TOLERANCE = 1e-3, 1e-4
 
 
-def md(
+def run_one(
     model: Potential | FilePath,
     start: Atoms | FilePath,
     output: FilePath | None = None,
@@ -44,15 +42,9 @@ def md(
     progress: Callable[[DynamicsProgress], None] | None = None,
     **options: Any,
 ) -> Atoms:
-    """Run dynamics from a structure, or from a file's last frame, and return the last state as new `Atoms`.
-
-    The options are the flags of `symmforce md`. If the system blows up or leaves the model's data, this
-    raises a `SimulationError`.
-    """
+    """`md` at one temperature and for a given number of steps."""
     refuse_unknown(options, (*GROUPS, ReadOptions))
-    location = "the structure" if isinstance(start, Atoms) else str(start)
-    _, structure = structures_of(start, choose(ReadOptions, options))[-1]
-    atoms = starting_atoms(detached(structure), location)
+    location, atoms = read_start(start, choose(ReadOptions, options))
     trajectory = None if output is None else Trajectory(output, resume)
     files = trajectory.files if trajectory else []
     with claim(files, [model, start], overwrite, resume, files[:1]) as is_resumed:
@@ -132,7 +124,7 @@ def _going_on_from(last: Atoms, given: Values, file: str) -> tuple[dict[str, Any
     if new.temperature not in (None, stored.get("temperature")):
         outdated += ["final_temperature", "present_temperature"]
     if new.ensemble == "nve":
-        outdated += ["final_temperature", "pressure", "cell"]
+        outdated += ["final_temperature", "pressure", "cell", "swap"]
     if new.timestep not in (None, stored.get("timestep")):
         outdated += ["sample_interval"]
     stored = {name: value for name, value in stored.items() if name not in outdated}
@@ -162,4 +154,6 @@ def _description(options: DynamicsOptions) -> str:
     text = f"{THERMOSTATS[str(options.ensemble)]} dynamics at {options.temperature:g} K"
     if options.final_temperature is not None:
         text += f" to {options.final_temperature:g} K"
-    return text if options.pressure is None else f"{text} and {options.pressure:g} GPa"
+    if options.pressure is not None:
+        text += f" and {options.pressure:g} GPa"
+    return f"{text} with swaps" if options.swap else text

@@ -11,12 +11,14 @@ from ase import Atoms
 from symmforce.backends.integrator import MAX_MOVE, Motion
 from symmforce.backends.select import Work, choose_hardware, make_engine
 from symmforce.compute import Compute
+from symmforce.dynamics import swaps
 from symmforce.dynamics.defaults import with_defaults
 from symmforce.dynamics.start import refuse_contradictions, set_in_motion
 from symmforce.dynamics.thermo import Thermo
 from symmforce.errors import InputError, SimulationError
 from symmforce.options.dynamics import DynamicsOptions
 from symmforce.potential import Potential
+from symmforce.threads import stop_if_interrupted
 
 SECONDS_PER_CALL = 0.5  # in compiled code at a time, so that Ctrl-C and the progress bar answer
 NS_PER_DAY = 0.0864  # for one femtosecond in a second
@@ -91,6 +93,9 @@ class Simulation:
             options = replace(options, temperature=self._origin.temperature)
         self.motion = set_in_motion(self.engine, atoms, location, options, step, fresh=origin is None)
         self._is_fresh = origin is None
+        self.swaps = (
+            swaps.Swaps(model, self.engine, self.compute, atoms, options.swap) if options.swap else None
+        )
 
     @property
     def timestep(self) -> float:
@@ -115,8 +120,10 @@ class Simulation:
                 observer.see(motion, first)
         began, steps_per_call = monotonic(), 1
         while motion.step < last:
+            stop_if_interrupted()
             due = [observer.next_step(motion.step) for observer in observers]
-            stop = int(min(last, motion.step + steps_per_call, *due))
+            next_swaps = next_multiple(motion.step, swaps.INTERVAL) if self.swaps else last
+            stop = int(min(last, next_swaps, motion.step + steps_per_call, *due))
             now = self._advance_to(stop, first)
             for observer, step in zip(observers, due, strict=True):
                 if stop == step or (stop == last and observer.sees_last_step):
@@ -132,6 +139,8 @@ class Simulation:
         motion = self.motion
         try:
             self.engine.advance(motion, stop - motion.step)
+            if self.swaps and motion.step == stop and stop % swaps.INTERVAL == 0:
+                self.swaps(motion)
         except InputError as error:
             raise _blown_up(f"after step {motion.step}", str(error)) from error
         now = self.thermo()

@@ -10,11 +10,15 @@ from ase.constraints import FixAtoms, FixCartesian
 from symmforce.backends.integrator import Bath, Motion
 from symmforce.backends.interface import Engine
 from symmforce.data.electrons import CHARGE_KEYS, SPIN_KEYS, state_of
+from symmforce.data.formats.ase_io import detached
+from symmforce.data.reading import structures_of
 from symmforce.errors import DataWarning, InputError
+from symmforce.files import FilePath
 from symmforce.limits import MAX_ATOMS
 from symmforce.model.strain import strain_modes
 from symmforce.options.declaring import Counts
 from symmforce.options.dynamics import DynamicsOptions
+from symmforce.options.reading import ReadOptions
 
 # The fields of the start that a simulation keeps. Others, such as labels, would go stale.
 KEPT_COLUMNS = (
@@ -82,6 +86,13 @@ def starting_atoms(source: Atoms, location: str) -> Atoms:
     return atoms
 
 
+def read_start(source: Atoms | FilePath, options: ReadOptions) -> tuple[str, Atoms]:
+    """The `starting_atoms` of a structure or of a file's last frame, after what messages call it."""
+    location = "the structure" if isinstance(source, Atoms) else str(source)
+    _, structure = structures_of(source, options)[-1]
+    return location, starting_atoms(detached(structure), location)
+
+
 def repeated(atoms: Atoms, counts: Counts | None, location: str) -> Atoms:
     """A supercell, whose charge and unpaired electrons are those of all its copies."""
     if counts is None or (copies := math.prod(counts)) == 1:
@@ -135,7 +146,7 @@ def free_directions(atoms: Atoms) -> np.ndarray:
 def refuse_contradictions(settings: DynamicsOptions, atoms: Atoms, location: str) -> None:
     if settings.ensemble not in (None, "nve") and settings.temperature is None:
         raise InputError(f"the ensemble {settings.ensemble} needs a temperature")
-    for name in ("final_temperature", "pressure"):
+    for name in ("final_temperature", "pressure", "swap"):
         if getattr(settings, name) is not None and not settings.thermostat:
             raise InputError(f"{name} needs a thermostat: a temperature, and an ensemble other than nve")
     if settings.pressure is None:

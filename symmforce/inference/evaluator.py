@@ -46,6 +46,12 @@ class Evaluator:
                 yield outputs.map(itemgetter(slice(start, stop)))
                 start = stop
 
+    def of(self, atoms: Atoms, wants_born_charges: bool = False) -> Outputs[np.ndarray]:
+        """The outputs of one structure."""
+        return next(
+            self([replace(self.prepare(atoms, "the structure"), wants_born_charges=wants_born_charges)])
+        )
+
     def of_batch(self, batch: Batch) -> Outputs[np.ndarray]:
         with torch_threads(self.compute.torch_threads):
             return self._bound.predict(batch)

@@ -14,6 +14,10 @@ class AnalysisOptions(ReadOptions):
         None, "In ps: the start to leave out. Default: until it has settled.", 0, 1e12
     )
     frame_time: float | None = option(None, "In fs: between frames that have no time_fs.", 1e-6, 1e12)
+    ions: str | None = option(
+        None, "Charges for the conductivity, as Li=1,Cl=-1. Default: those of simple ions."
+    )
+    temperature: float | None = option(None, "In K: of a run whose frames do not show it.", 1e-3, 1e7)
     cell: str | None = option(
         None,
         "For frames that have none: a file that has it, a cube's side or a,b,c in Å, or none for a molecule.",

@@ -71,7 +71,9 @@ def value_type(entry: Field) -> Any:
 
 def checked_value(entry: Field, value: Any, origin: str = "") -> Any:
     kind = value_type(entry)
-    if kind is str and entry.name in ("elements", "cell") and not isinstance(value, str):
+    if entry.name == "ions" and isinstance(value, Mapping):
+        value = ",".join(f"{symbol}={charge}" for symbol, charge in value.items())
+    if kind is str and entry.name in ("elements", "cell", "swap") and not isinstance(value, str):
         value = ",".join(map(str, value)) if isinstance(value, Iterable) else str(value)
     if kind in (int, float):
         low, high = entry.metadata["low"], entry.metadata["high"]

@@ -43,10 +43,25 @@ class DynamicsOptions:
     dipole_interval: int | None = option(None, "Steps between rows of a log of the dipole.", 1, 1e15)
     heat_interval: int | None = option(None, "Steps between rows of a log of the heat current.", 1, 1e15)
     seed: int = option(0, "Seed of the starting velocities and the thermostat.", 0, 2**63 - 1)
+    swap: str | None = option(None, "Elements whose atoms trade places, by Monte Carlo.")
 
     @property
     def thermostat(self) -> bool:
         return self.temperature is not None and self.ensemble != "nve"
+
+
+@dataclass(frozen=True)
+class PrecisionOptions:
+    """How long a run goes on."""
+
+    on_resume = OnResume.CHANGEABLE
+
+    precision: float | None = option(
+        None,
+        "The error to reach: a share of the diffusion or the melting point, or with --swap of the order.",
+        1e-4,
+        1,
+    )
 
 
 @dataclass(frozen=True)

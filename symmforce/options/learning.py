@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from symmforce.options.compute import ComputeOptions
 from symmforce.options.declaring import OnResume, option
-from symmforce.options.dynamics import DynamicsOptions, FieldOptions
+from symmforce.options.dynamics import DynamicsOptions, FieldOptions, PrecisionOptions
 from symmforce.options.reading import DataOptions
 from symmforce.options.training import ModelOptions
 
@@ -28,7 +28,7 @@ class LearnOptions:
     timeout: float | None = option(None, "Seconds after which a call of the teacher is given up.", 1e-3, 1e9)
     fmax: float = option(0.01, "In eV/Å: the model's largest force at a minimum or on a path.", 1e-9, 1e3)
     keep_bad_frames: bool = option(False, "Train on the frames of --data that look wrong, too.")
-    images: int = option(5, "Of a path, between its ends.", 1, 100)
+    images: int | None = option(None, "Of a path, between its ends. Default: as its length needs.", 1, 100)
 
 
 @dataclass(frozen=True)
@@ -38,4 +38,12 @@ class SelectOptions:
     count: int = option(50, "Frames to pick.", 1, 1e9)
 
 
-LEARNING_GROUPS = (LearnOptions, DynamicsOptions, FieldOptions, ModelOptions, DataOptions, ComputeOptions)
+LEARNING_GROUPS = (
+    LearnOptions,
+    DynamicsOptions,
+    PrecisionOptions,
+    FieldOptions,
+    ModelOptions,
+    DataOptions,
+    ComputeOptions,
+)

@@ -1,4 +1,4 @@
-"""The options of `relax` and `properties`."""
+"""The options of `relax`, `properties` and `barrier`."""
 
 from dataclasses import dataclass
 
@@ -27,3 +27,21 @@ class CrystalOptions:
     symprec: float = option(0.01, "In Å: how far atoms may lie from their symmetric places.", 1e-8, 1)
     supercell: float = option(14.0, "In Å: the least width of supercells and slabs.", 3, 100)
     max_temperature: float = option(1000.0, "In K: of the heat capacity and the thermal expansion.", 300, 1e4)
+
+
+@dataclass(frozen=True)
+class MoleculeOptions:
+    """How a molecule's properties are found."""
+
+    temperature: float = option(298.15, "In K: of a molecule's populations and free energy.", 1, 1e4)
+
+
+@dataclass(frozen=True)
+class BarrierOptions:
+    """A path over a saddle."""
+
+    temperature: float = option(300.0, "In K: of the rate.", 1, 1e5)
+    images: int | None = option(None, "Of the path, between its ends. Default: as its length needs.", 1, 100)
+    precision: float = option(
+        1e-7, "In eV: how near the saddle and the ends come to their energies.", 1e-12, 1
+    )

@@ -1,7 +1,6 @@
 """What a run is asked to do: its arguments, its config file and its checkpoint, merged and checked."""
 
 import logging
-import zlib
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -35,7 +34,7 @@ class Lineage:
 
     @classmethod
     def of(cls, parent: Potential) -> "Lineage":
-        return cls(_digest(parent), parent.metadata.get("states", []), bool(parent.charges))
+        return cls(parent.digest(), parent.metadata.get("states", []), bool(parent.charges))
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,9 @@ def make_plan(
     Whatever can be refused without reading the data is refused here. The outputs stay locked until `locks`
     is closed.
     """
-    borrows = "baseline" in given or "baseline_data" in given
+    borrows = bool(
+        given.keys() & {"baseline", "baseline_data", "time"}
+    )  # Time to spare is spent on borrowing.
     files = (
         RunFiles(given["output"], choose(OutputOptions, given).report, borrows)
         if given.get("output")
@@ -153,18 +154,12 @@ def options_of_parent(given: dict[str, Any], parent: Potential) -> dict[str, Any
     return given | fixed
 
 
-def _digest(model: Potential) -> int:
-    """Of its weights, whatever their device and precision."""
-    weights = [parameter.detach().float().cpu().numpy().tobytes() for parameter in model.parameters()]
-    return zlib.crc32(b"".join(weights))
-
-
 def _check_parent(parent: Potential | None, resumed: Checkpoint, files: RunFiles) -> None:
     """A fine-tuning can go on without its parent, but not with another."""
     stored = resumed.model.metadata["options"]
     if parent and "fine_tuning" not in stored:
         raise InputError(f"{files.checkpoint}: is no fine-tuning; give --init another output")
-    if parent and stored.get("parent_digest") not in (None, _digest(parent)):
+    if parent and stored.get("parent_digest") not in (None, parent.digest()):
         advice = "give that one or none, or start anew with --overwrite"
         raise InputError(f"{files.checkpoint}: is the fine-tuning of another model; {advice}")
 

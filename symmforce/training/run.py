@@ -32,9 +32,9 @@ class Borrowed(NamedTuple):
     """
 
     frames: list[Frame]  # real and borrowed ones, to be fitted
-    trial_sums: list[
-        dict[str, np.ndarray]
-    ]  # the `error_sums` of such labels on real frames that were held out
+    # The `error_sums` of such labels on real frames that were held out. Labels from the model's own kind have
+    # none, and teach the uncertainty nothing.
+    trial_sums: list[dict[str, np.ndarray]]
 
 
 def run(
@@ -54,10 +54,10 @@ def run(
                 messages = label_warnings(loop, dataset)
                 second = (
                     trial_of_baseline(loop, dataset, borrowed.trial_sums)
-                    if borrowed
+                    if borrowed and borrowed.trial_sums
                     else second_fit(loop, dataset)
                 )
-                finish(loop, dataset, second, fitted if borrowed else None)
+                finish(loop, dataset, second, fitted if borrowed and borrowed.trial_sums else None)
                 write_results(model, dataset, plan)
                 if not _goes_on(loop):
                     break

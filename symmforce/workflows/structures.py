@@ -1,13 +1,15 @@
 """The structures that a teacher is given: seeds, and never an unphysical one."""
 
+import hashlib
 from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
 from ase import Atoms
 from ase.data import covalent_radii
+from numpy.typing import ArrayLike
 
-from symmforce.data.electrons import CHARGE_KEYS, SPIN_KEYS
+from symmforce.data.electrons import CHARGE_KEYS, SPIN_KEYS, state_of
 from symmforce.data.neighbors import find_neighbors
 from symmforce.dynamics.start import free_directions
 from symmforce.errors import InputError
@@ -30,11 +32,27 @@ def bare_copy(source: Atoms) -> Atoms:
     return atoms
 
 
+def moved_to(source: Atoms, positions: ArrayLike, cell: ArrayLike | None = None) -> Atoms:
+    """A copy with these positions, and perhaps this cell."""
+    atoms = source.copy()
+    atoms.positions = positions
+    if cell is not None:
+        atoms.cell = cell
+    return atoms
+
+
 def request(source: Atoms, reason: str, start: int = 0) -> Atoms:
     """A `bare_copy` that says why `learn` asks for it, and which start it stems from."""
     atoms = bare_copy(source)
     atoms.info |= {"learn_reason": reason, "learn_start": start}
     return atoms
+
+
+def digest_of(atoms: Atoms) -> str:
+    """It is the same for one structure in two files, unless they round it very differently."""
+    parts = atoms.numbers, atoms.positions, atoms.cell.array * atoms.pbc[:, None], state_of(atoms)
+    rounded = b"".join((np.round(np.asarray(part, float), 4) + 0.0).tobytes() for part in parts)
+    return "s" + hashlib.sha256(rounded).hexdigest()[:20]  # With a letter, it never reads as a number.
 
 
 def label_of(atoms: Atoms, labels: Sequence[Atoms]) -> Atoms | None:

@@ -22,6 +22,9 @@ from symmforce.training.run import Borrowed, run
 
 BORROWING_SECONDS = 720.0  # the default time of a run with a baseline
 LAST_FIT_SHARE = 0.3  # of the time, at least, however long the baseline has taken
+# With no baseline, a set of up to this many atoms borrows from the mean of its own fits, if it is given this
+# many seconds for each thousand atoms.
+FEW_ATOMS, SPARE_SECONDS = 2500, 120.0
 MAX_EPOCHS = 300  # over borrowed frames
 
 
@@ -62,7 +65,7 @@ def train(
         has_baseline = "baseline" in given or "baseline_data" in given
         if plan.resumed and has_baseline and not plan.borrowing:
             raise InputError(f"{given['output']}: was begun without a baseline; start anew with --overwrite")
-        if not has_baseline and not plan.borrowing:
+        if not has_baseline and not plan.borrowing and not _has_time_to_spare(plan, dataset, given):
             return run(plan, dataset, progress)
         plan, borrowed = _borrowing(plan, dataset, given, resume)
         return run(plan, dataset, progress, borrowed)
@@ -77,11 +80,20 @@ def _refuse_contradictions(given: dict[str, Any], processes: Processes) -> None:
         raise InputError("a baseline runs in one process, with a worker for each thread; leave out torchrun")
 
 
+def _has_time_to_spare(plan: Plan, dataset: Dataset, given: dict[str, Any]) -> bool:
+    """Whether a plain fit would have learned all that its frames tell long before its `time` is up."""
+    atoms = dataset.statistics.atoms
+    is_plain = not (plan.resumed or plan.parent or plan.has_charges or plan.processes.count > 1)
+    is_few = dataset.statistics.has_forces and atoms <= FEW_ATOMS and "epochs" not in given
+    return is_plain and is_few and given.get("time", 0) >= SPARE_SECONDS * max(1, atoms / 1000)
+
+
 def _borrowing(
     plan: Plan, dataset: Dataset, given: dict[str, Any], resume: bool
 ) -> tuple[Plan, Borrowed | None]:
     """The plan of the last fit, and its borrowed frames unless the baseline does not help."""
     # These bring the dynamics, which a plain fit does without.
+    from symmforce.workflows.borrow.averaging import borrow_from_the_mean
     from symmforce.workflows.borrow.baseline import Baseline, read_borrowed, write_borrowed
     from symmforce.workflows.borrow.correction import with_real_frames
     from symmforce.workflows.borrow.run import Budget, Record, borrow
@@ -103,10 +115,13 @@ def _borrowing(
                 else:
                     baseline.start_anew()
                 frames, record = borrow(dataset, baseline, [atoms for _, atoms in starts], budget, sized)
-        else:
+        elif "baseline_data" in given:
             frames, record = borrow(
                 dataset, _cheap_frames(given["baseline_data"], dataset, plan), [], budget, sized
             )
+            write_borrowed(file, frames)
+        else:
+            frames, record = borrow_from_the_mean(dataset, seconds, sized)
             write_borrowed(file, frames)
 
     fit = plan.fit

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from ase.data import chemical_symbols
 from symmforce.backends.verlet import inverse_cell
 from symmforce.data.geometry import filled_directions
 from symmforce.dynamics.start import free_directions
-from symmforce.workflows.analyze.results import TOO_SHORT, Curve, Diffusion, Estimate
+from symmforce.results import Estimate
+from symmforce.workflows.analyze.results import TOO_SHORT, Curve, Diffusion
 from symmforce.workflows.analyze.series import BLOCKS
 
 KEPT = 8  # frames on each level. Level n takes every 2ⁿ-th frame, so memory grows as the length's logarithm.
@@ -26,6 +28,10 @@ RISING, LINEAR, BALLISTIC = 0.85, (0.95, 1.15), 1.5
 # neighbours at the second. In a solid atoms often jump back, and so need the several jumps of the third.
 BOUND, LEFT_ITS_CAGE, SEVERAL_JUMPS = 1.0, 1.5, 9.0
 TOO_FAR = 0.2  # of the cell: an RMS move between frames at which wrapped positions are ambiguous
+COLLECTIVE_PRECISION = 0.15  # as a share of the charges' collective diffusion
+JUMP_LENGTH = (
+    0.25  # Å. The error of a jump's barrier is about the work of an atom's uncertainty over this length.
+)
 YEH_HUMMER = 2.837297  # for a cube; J. Phys. Chem. B 108, 15873 (2004)
 
 
@@ -41,9 +47,13 @@ class Displacements:
         self._dimensions = int(filled_directions(example).sum())
         self._has_anchor = len(example) == 1 or not free_directions(example).all()
         self._free = np.flatnonzero(is_free)
-        self._numbers, self._element, self._sizes = np.unique(
+        numbers, self._element, self._sizes = np.unique(
             example.numbers[is_free], return_inverse=True, return_counts=True
         )
+        self.symbols = [chemical_symbols[number] for number in numbers]
+        self._variances = np.zeros(
+            len(numbers)
+        )  # the squared uncertainties, summed over the atoms and the frames
         self._masses = example.get_masses()[is_free]
         self._members = (self._element == np.arange(len(self._sizes))[:, None]).astype(float)
         rank = (self._members.cumsum(1) * self._members).sum(0).astype(int) - 1
@@ -64,6 +74,8 @@ class Displacements:
         self._drifts = np.zeros((*shape, elements, elements))  # products of the elements' mean displacements
 
     def add(self, index: int, atoms: Atoms) -> None:
+        uncertainty = atoms.arrays.get("symmforce_uncertainty", np.full(len(atoms), np.nan))
+        self._variances += self._members @ uncertainty[self._free] ** 2
         if self._previous is not None:
             atoms = _in_basis_of(self._previous, atoms)
             self._position = self._position + self._move(self._previous, atoms)
@@ -92,27 +104,60 @@ class Displacements:
         move = move[self._free]
         return move if self._has_anchor else move - self._masses @ move / self._masses.sum()
 
-    def results(self) -> tuple[dict[str, Curve], dict[str, Diffusion], bool]:
+    def results(self, temperature: float | None) -> tuple[dict[str, Curve], dict[str, Diffusion], bool]:
         """The curves and the diffusion of each element, and whether all of them flow as a liquid does."""
-        symbols = [chemical_symbols[number] for number in self._numbers]
+        symbols = self.symbols
         if not self._dimensions:
             return {}, dict.fromkeys(symbols, Diffusion(note="a lone molecule or cluster has none")), False
         if self._square_moves > TOO_FAR**2 * self._frames:
             note = "the frames are too far apart to unwrap; write them more often, or unwrapped"
             return {}, dict.fromkeys(symbols, Diffusion(note=note)), False
-        lags = self._spacing * np.array(list(self._column))
-        group_sizes = np.bincount(self._group, minlength=self._squares.shape[2]).reshape(-1, GROUPS)
-        squares = self._squares.reshape(BLOCKS, len(lags), len(symbols), GROUPS)
-        is_bound = self._bound_elements(squares)
-        squares = squares + self._shift_to_framework(is_bound)[..., None] * group_sizes
+        lags, (squares, group_sizes, is_bound) = self._lags, self._squares_by_group()
+        barrier_errors = JUMP_LENGTH * np.sqrt(self._variances / (self._frames * self._sizes))
         curves, diffusion = {}, {}
         for element, symbol in enumerate(symbols):
             curve = _Curves(lags, squares[:, :, element], self._counts, group_sizes[element])
             curves[symbol] = Curve(curve.mean, curve.error(np.eye(len(lags))), time=lags)
             least = SEVERAL_JUMPS if is_bound.any() else LEFT_ITS_CAGE
-            diffusion[symbol] = _diffusion(curve, least, self._dimensions, self._frames * self._spacing)
+            found = _diffusion(curve, least, self._dimensions, self._frames * self._spacing)
+            if temperature and found.note is None and found.value and np.isfinite(barrier_errors[element]):
+                found = replace(
+                    found, model_error=found.value * barrier_errors[element] / (units.kB * temperature)
+                )
+            diffusion[symbol] = found
         flows = not is_bound.any() and all(each.note is None for each in diffusion.values())
         return curves, diffusion, flows
+
+    @property
+    def _lags(self) -> np.ndarray:
+        return self._spacing * np.array(list(self._column))
+
+    def _squares_by_group(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """(blocks, lags, elements, groups) their sums, (elements, groups) their atoms, and which elements are bound."""
+        group_sizes = np.bincount(self._group, minlength=self._squares.shape[2]).reshape(-1, GROUPS)
+        squares = self._squares.reshape(BLOCKS, len(self._column), len(self._sizes), GROUPS)
+        is_bound = self._bound_elements(squares)
+        return squares + self._shift_to_framework(is_bound)[..., None] * group_sizes, group_sizes, is_bound
+
+    def collective_share(self, charges: np.ndarray, latest: float) -> Estimate:
+        """How far the sum of these charges moves, over how far it would if each ion went its own way.
+
+        That sum is a single random walker. So the window is the last up to the lag `latest` that is precise.
+        """
+        (squares, _, is_bound), lags, duration = (
+            self._squares_by_group(),
+            self._lags,
+            self._frames * self._spacing,
+        )
+        weights = charges * self._sizes
+        weights = weights - weights.sum() * self._framework_shares(is_bound)
+        own, joint = squares.sum(3) @ charges**2, self._drifts @ weights @ weights
+        curves = [_Curves(lags, each[..., None], self._counts, np.ones(1, int)) for each in (own, joint)]
+        starts = np.flatnonzero((lags >= SHORTEST_LAG) & (lags <= latest)).tolist()
+        fits = [[_fit(curve, start, self._dimensions, duration) for curve in curves] for start in starts]
+        precise = [pair for pair in fits if pair[1].error < COLLECTIVE_PRECISION * pair[1].value]
+        alone, together = precise[-1] if precise else fits[0]
+        return Estimate(together.value / alone.value, together.error / alone.value)
 
     def _bound_elements(self, squares: np.ndarray) -> np.ndarray:
         """(elements,) whether each one's atoms stay in place among themselves, up to the longest lag."""
@@ -123,11 +168,14 @@ class Displacements:
 
     def _shift_to_framework(self, is_bound: np.ndarray) -> np.ndarray:
         """(blocks, lags, elements) ⟨(d - f)²⟩ - ⟨d²⟩, with f the bound atoms' mean displacement."""
-        weights = is_bound * (self._members @ self._masses)
-        if self._has_anchor or not weights.any():
-            return np.zeros(self._drifts.shape[:3])
-        overlaps = self._drifts @ (weights / weights.sum())
-        return (overlaps @ (weights / weights.sum()))[..., None] - 2 * overlaps
+        shares = self._framework_shares(is_bound)
+        overlaps = self._drifts @ shares
+        return (overlaps @ shares)[..., None] - 2 * overlaps
+
+    def _framework_shares(self, is_bound: np.ndarray) -> np.ndarray:
+        """(elements,) each one's share in the mass that moves count from, or zeros if they count as they are."""
+        masses = is_bound * (self._members @ self._masses)
+        return masses / masses.sum() if masses.any() and not self._has_anchor else 0 * masses
 
 
 def _lags_on(level: int) -> range:

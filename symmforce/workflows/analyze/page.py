@@ -1,15 +1,27 @@
 """The page of `analyze`."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
+from ase import Atoms, units
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from symmforce.files import FilePath
 from symmforce.report.html import findings, heading, image, tag, write_page
 from symmforce.report.panels import logarithmic, panels
-from symmforce.workflows.analyze.results import MAX_PAIRS, SPECTRA, TRANSPORT, Analysis, Curve, Spectrum
+from symmforce.report.structures import drawn
+from symmforce.workflows.analyze.results import (
+    MAX_PAIRS,
+    ROOM_TEMPERATURE,
+    SPECTRA,
+    TRANSPORT,
+    Analysis,
+    Arrhenius,
+    Curve,
+    Spectrum,
+)
 
 HISTORIES = {
     "temperature_K": "temperature, K",
@@ -18,8 +30,43 @@ HISTORIES = {
 }
 
 
-def write_analysis_page(path: FilePath, title: str, found: Analysis) -> None:
-    write_page(path, title, _sections(found))
+def write_analysis_page(path: FilePath, title: str, found: Analysis | Arrhenius, last: Atoms) -> None:
+    sections = _sections(found) if isinstance(found, Analysis) else _sections_of_several(found)
+    write_page(path, title, chain(sections, _structure(last)))
+
+
+def _structure(last: Atoms) -> Iterator[str]:
+    atoms = last.copy()
+    atoms.wrap()
+    yield image(drawn({"the last frame": atoms}), "The last frame")
+
+
+def _sections_of_several(found: Arrhenius) -> Iterator[str]:
+    yield findings(found)
+    if found.activation_energy:
+        yield heading(
+            "Arrhenius plot", "Bars are one standard error, and the bar at 300 K is the 95% interval."
+        )
+        yield image(_arrhenius(found), "Diffusion against the inverse temperature")
+
+
+def _arrhenius(found: Arrhenius) -> Figure:
+    figure, (axes,) = panels(1, size=(7.2, 3.8))
+    inverse = 1000 / np.array([*found.temperatures, ROOM_TEMPERATURE])
+    for color, (name, energy) in enumerate(found.activation_energy.items()):
+        figures, cold = [run.diffusion[name] for run in found.runs], found.diffusion_at_300K[name]
+        values, errors = np.array(
+            [(None, None) if each.note else (each.value, each.error) for each in figures], float
+        ).T
+        assert cold.value and cold.interval and energy.value is not None
+        line = cold.value * np.exp(energy.value * (inverse[-1] - inverse) / (1000 * units.kB))
+        axes.errorbar(inverse[:-1], values, errors, fmt=f"oC{color}", label=name)
+        axes.plot(inverse, line, f"C{color}--", linewidth=0.9)
+        axes.vlines(inverse[-1], *cold.interval, f"C{color}", linewidth=3)
+    axes.set(xlabel="1000 K / T", ylabel="diffusion, Å²/ps")
+    logarithmic(axes, "y")
+    axes.legend()
+    return figure
 
 
 def _sections(found: Analysis) -> Iterator[str]:

@@ -1,26 +1,17 @@
 """What `analyze` finds. docs/analysis.md gives the units."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from symmforce.results import Result, optional
+from symmforce.results import FIGURE_COLUMNS, Estimate, Prediction, Result, figure_row, optional
 
 MEANS = {"temperature": "K", "pressure": "GPa", "potential_energy": "eV", "volume": "Å³", "density": "g/cm³"}
 TRANSPORT = {"viscosity": "mPa·s", "thermal_conductivity": "W/(m·K)"}
 SPECTRA = "vibrational_spectrum", "infrared_spectrum"
 MAX_PAIRS = 21  # that get a panel, and rows of the table
+ROOM_TEMPERATURE = 300.0  # K
 TOO_SHORT = "the run is too short"
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A figure with its standard error. `note` says why it is missing or cannot be trusted."""
-
-    value: float | None = None
-    error: float | None = None
-    note: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,9 +30,31 @@ class Coordination(Estimate):
 
 
 @dataclass(frozen=True)
-class Diffusion(Estimate):
+class Diffusion(Prediction):
     window: tuple[float, float] | None = None  # the first and the last lag of the fit, in ps
     infinite_cell: Estimate | None = optional()  # of a liquid, with Yeh and Hummer's correction
+
+
+@dataclass(frozen=True)
+class Shell(Prediction):
+    """Warren and Cowley's parameter of one shell of neighbours."""
+
+    radius: float | None = None  # Å, at which it ends
+
+
+@dataclass(frozen=True)
+class Conduction:
+    nernst_einstein: Prediction  # mS/cm
+    collective: Prediction
+    haven_ratio: Estimate  # the first over the second
+    charges: dict[str, float]
+
+    def rows(self) -> list[list[str]]:
+        return [
+            figure_row("ionic conductivity, Nernst–Einstein", self.nernst_einstein, "mS/cm"),
+            figure_row("ionic conductivity, collective", self.collective, "mS/cm"),
+            figure_row("Haven ratio", self.haven_ratio, ""),
+        ]
 
 
 @dataclass(frozen=True)
@@ -72,38 +85,106 @@ class Analysis(Result):
     diffusion: dict[str, Diffusion]
     vibrational_spectrum: Spectrum
     history: dict[str, np.ndarray]
+    heat_capacity: Prediction | None = optional()
+    short_range_order: dict[str, list[Shell]] | None = optional()
+    swap_acceptance: float | None = optional()
+    ionic_conductivity: Conduction | None = optional()
     infrared_spectrum: Spectrum | None = optional()
     viscosity: Transport | None = optional()
     thermal_conductivity: Transport | None = optional()
 
     def table(self) -> list[list[str]]:
         """Figures that the system does not have, such as a molecule's density, get no row."""
-        rows = [["figure", "value", "unit", "note"], ["settled from", f"{self.settled_from:.4g}", "ps", ""]]
+        rows = [FIGURE_COLUMNS, ["settled from", f"{self.settled_from:.4g}", "", "ps", ""]]
         for name, unit in MEANS.items():
             if (mean := getattr(self, name)).value is not None:
-                rows.append(_row(name, mean, unit))
+                rows.append(figure_row(name, mean, unit))
+        if self.heat_capacity and self.heat_capacity.value is not None:
+            rows.append(figure_row("heat capacity", self.heat_capacity, "J/(K·mol of atoms)"))
+        if self.swap_acceptance is not None:
+            rows.append(["swaps accepted", f"{100 * self.swap_acceptance:.2g}", "", "%", ""])
+            rows += self.order_rows()
         for element, diffusion in self.diffusion.items():
             if element in self.msd:
-                rows.append(_row(f"diffusion of {element}", diffusion, "Å²/ps"))
+                rows.append(figure_row(f"diffusion of {element}", diffusion, "Å²/ps"))
             if diffusion.infinite_cell:
-                rows.append(_row("  in an infinite cell (Yeh–Hummer)", diffusion.infinite_cell, "Å²/ps"))
+                rows.append(
+                    figure_row("  in an infinite cell (Yeh–Hummer)", diffusion.infinite_cell, "Å²/ps")
+                )
+        if self.ionic_conductivity:
+            rows += self.ionic_conductivity.rows()
         for pair, shell in list(self.coordination.items())[: 2 * MAX_PAIRS]:
             center, other = pair.split("-")
-            if shell.radius and self.msd:
-                rows.append(_row(f"{other} around {center}", shell, f"within {shell.radius:.2f} Å"))
+            if shell.radius and self.density.value:
+                rows.append(figure_row(f"{other} around {center}", shell, f"within {shell.radius:.2f} Å"))
         for name, unit in TRANSPORT.items():
             if figure := getattr(self, name):
-                rows.append(_row(name, figure, unit))
+                rows.append(figure_row(name, figure, unit))
         for name in SPECTRA:
             if spectrum := getattr(self, name):
-                rows.append([name.replace("_", " "), "", "", spectrum.note or "on the page"])
+                rows.append([name.replace("_", " "), "", "", "", spectrum.note or "on the page"])
+        return rows
+
+    def order_rows(self) -> list[list[str]]:
+        rows = []
+        for pair, shells in list((self.short_range_order or {}).items())[:MAX_PAIRS]:
+            for number, shell in enumerate(shells, 1):
+                rows.append(
+                    figure_row(f"order of {pair}, shell {number}", shell, f"within {shell.radius:.2f} Å")
+                )
         return rows
 
 
-def _row(name: str, figure: Estimate, unit: str) -> list[str]:
-    value, error = figure.value, figure.error
-    text = "" if value is None else f"{value:.6g}"
-    if value is not None and error and math.isfinite(error):
-        decimals = min(max(0, 1 - math.floor(math.log10(error))), 9)
-        text = f"{value:.{decimals}f} ± {error:.{decimals}f}"
-    return [name.replace("_", " "), text, unit, figure.note or ""]
+@dataclass(frozen=True)
+class Extrapolation(Prediction):
+    interval: tuple[float, float] | None = None  # that holds the value with a probability of 95%
+
+
+@dataclass(frozen=True)
+class ExtrapolatedConduction(Conduction):
+    """At `ROOM_TEMPERATURE`."""
+
+    activation_energy: Prediction
+
+
+@dataclass(frozen=True, eq=False)
+class Arrhenius(Result):
+    """Runs of one material at several temperatures."""
+
+    temperatures: list[float]
+    activation_energy: dict[str, Prediction]
+    diffusion_at_300K: dict[str, Extrapolation]
+    bends: dict[str, bool | None]  # None for only two temperatures
+    runs: list[Analysis]
+    ionic_conductivity: ExtrapolatedConduction | None = optional()
+
+    def table(self) -> list[list[str]]:
+        def at(temperature: float, rows: list[list[str]]) -> list[list[str]]:
+            return [[f"{temperature:.0f} K: {name}", *cells] for name, *cells in rows]
+
+        rows, extrapolated = [FIGURE_COLUMNS], []
+        for element, energy in self.activation_energy.items():
+            rows.append(figure_row(f"activation energy of {element}", energy, "eV"))
+            extrapolated.append(
+                figure_row(f"diffusion of {element}", self.diffusion_at_300K[element], "Å²/ps")
+            )
+        if self.ionic_conductivity:
+            rows.append(
+                figure_row("activation energy of σ·T", self.ionic_conductivity.activation_energy, "eV")
+            )
+            extrapolated += self.ionic_conductivity.rows()
+        rows += at(ROOM_TEMPERATURE, extrapolated)
+        for temperature, run in zip(self.temperatures, self.runs, strict=True):
+            own = [
+                figure_row(f"diffusion of {name}", run.diffusion[name], "Å²/ps")
+                for name in self.activation_energy
+            ]
+            if run.ionic_conductivity:
+                own += run.ionic_conductivity.rows()
+            if run.swap_acceptance is not None and run.heat_capacity:
+                own += [
+                    figure_row("heat capacity", run.heat_capacity, "J/(K·mol of atoms)"),
+                    *run.order_rows(),
+                ]
+            rows += at(temperature, own)
+        return rows

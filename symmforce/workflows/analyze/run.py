@@ -1,204 +1,87 @@
-"""From a trajectory to its figures, in two passes over its frames."""
+"""`analyze`, of one run or of runs at several temperatures."""
 
-from dataclasses import replace
+import math
+from collections.abc import Sequence
+from itertools import cycle
+from operator import itemgetter
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from symmforce.data.geometry import filled_directions
-from symmforce.dynamics.logs import Columns, vector_columns
-from symmforce.dynamics.thermo import GRAMS_PER_CUBIC_CENTIMETRE, STRESS_COLUMNS
 from symmforce.dynamics.trajectory import ensemble_of
 from symmforce.errors import InputError
 from symmforce.files import FilePath
 from symmforce.options.analysis import AnalysisOptions
 from symmforce.options.declaring import choose, refuse_unknown
 from symmforce.runs.outputs import claim
-from symmforce.workflows.analyze import spectra
-from symmforce.workflows.analyze.diffusion import Displacements, in_infinite_cell
-from symmforce.workflows.analyze.page import write_analysis_page
-from symmforce.workflows.analyze.results import TOO_SHORT, Analysis, Estimate, Spectrum, Transport
-from symmforce.workflows.analyze.series import mean_of, settling_index
-from symmforce.workflows.analyze.structure import RadialDistributions
-from symmforce.workflows.analyze.survey import Survey, even_stretch
-
-MEANS = {  # the figures that are means of a column
-    "temperature": "temperature_K",
-    "pressure": "pressure_GPa",
-    "potential_energy": "potential_eV",
-    "volume": "volume_A3",
-    "density": "density_g_cm3",
-}
-SHOWN_ROWS = 1000  # of each column's history
-RAMP_SHARE = 0.1  # of a ramp, at its end, that the figures are of
+from symmforce.workflows.analyze.arrhenius import arrhenius
+from symmforce.workflows.analyze.figures import NOT_SETTLED, analysis_of
+from symmforce.workflows.analyze.results import Arrhenius
+from symmforce.workflows.analyze.survey import Survey
 
 
 def analyze(
-    run: FilePath, report: FilePath | None = None, *, overwrite: bool = False, **options: Any
-) -> Analysis:
-    """What `symmforce analyze --json` prints. `report` is an HTML page to write."""
+    run: FilePath | Sequence[FilePath],
+    report: FilePath | None = None,
+    *,
+    overwrite: bool = False,
+    **options: Any,
+) -> Any:
+    """What `symmforce analyze --json` prints: an `Analysis` of one run, or the `Arrhenius` of a list of them.
+
+    `report` is an HTML page to write.
+    """
     refuse_unknown(options, [AnalysisOptions])
-    settings = choose(AnalysisOptions, options)
-    with claim([report], [run, settings.cell], overwrite):
-        found = _analysis(Survey(Path(run), settings))
+    paths = [Path(run)] if isinstance(run, str | PathLike) else [Path(each) for each in run]
+    given = np.array(options.get("temperature"), object).ravel().tolist()
+    if not paths or (given != [None] and len(given) != len(paths)):
+        raise InputError("analyze needs a run, and any temperature must be given for each run")
+    settings = [
+        choose(AnalysisOptions, options | {"temperature": each}) for each, _ in zip(cycle(given), paths)
+    ]
+    with claim([report], [*paths, settings[0].cell], overwrite):
+        surveys = [Survey(path, each) for path, each in zip(paths, settings, strict=True)]
+        found = analysis_of(surveys[0]) if len(paths) == 1 else _at_several_temperatures(surveys)
         if report:
-            write_analysis_page(report, Path(run).name, found)
+            from symmforce.workflows.analyze.page import (
+                write_analysis_page,  # It brings matplotlib, which is slow to import.
+            )
+
+            write_analysis_page(report, ", ".join(path.name for path in paths), found, surveys[0].last)
     return found
 
 
-def _analysis(survey: Survey) -> Analysis:
-    history = _history(survey)
-    start = _start(survey, history)
-    is_settled = history["time_fs"] >= start
-    means = {
-        figure: mean_of(history[name][is_settled])
-        if name in history
-        else Estimate(note="it is not in the run")
-        for figure, name in MEANS.items()
-    }
-    temperature, volume = means["temperature"].value, means["volume"].value
+def precision_reached(path: Path) -> tuple[int, float, bool]:
+    """A run's steps, its error as `md --precision` counts it, and whether all of its atoms are bound."""
+    survey = Survey(path, AnalysisOptions())
+    found, steps = analysis_of(survey), int(survey.last.info["step"])
+    if found.swap_acceptance is not None:
+        errors = [shells[0].error or math.inf for shells in (found.short_range_order or {}).values()]
+        return steps, max(errors, default=math.inf) if NOT_SETTLED not in found.notes else math.inf, False
+    fastest = found.diffusion[max(found.msd, key=lambda element: found.msd[element].value[-1:].sum())]
+    if fastest.note is None and fastest.value and fastest.error:
+        return steps, fastest.error / fastest.value, False
+    return steps, math.inf, fastest.value is not None
 
-    chosen, spacing = _chosen_frames(survey, start)
-    pairs = RadialDistributions(survey.last, len(chosen))
-    displacements = Displacements(survey.last, len(chosen), spacing / 1000, survey.may_be_wrapped)
-    momenta = spectra.Welch(len(chosen), spacing)
-    for index, atoms in enumerate(survey.frames(chosen)):
-        pairs.add(index, atoms)
-        displacements.add(index, atoms)
-        if survey.has_momenta:
-            momenta.add(spectra.momenta_by_element(atoms))
-    rdf, coordination = pairs.results()
-    msd, diffusion, is_liquid = displacements.results()
 
-    infrared = viscosity = conductivity = None
-    if temperature and (dipoles := _settled_log(survey, "dipole", [], start)):
-        infrared = spectra.infrared(*dipoles, temperature, volume)
-    if temperature and volume:
-        viscosity = _viscosity(survey, start, temperature, volume, is_liquid)
-        if heat := _settled_log(survey, "heat", vector_columns("heat"), start):
-            conductivity = spectra.thermal_conductivity(*heat, temperature, volume)
-        if is_liquid:
-            for element, each in diffusion.items():
-                corrected = in_infinite_cell(each, viscosity, temperature, volume)
-                diffusion[element] = replace(each, infinite_cell=corrected)
-    if ensemble_of(survey.last) == "langevin":
-        survey.notes.append(
-            f"The Langevin thermostat's friction of {survey.last.info.get('md_friction')}/fs slows "
-            "diffusion, alters transport and broadens spectra. The default thermostat of md does not."
+def _at_several_temperatures(surveys: Sequence[Survey]) -> Arrhenius:
+    runs = []
+    for survey in surveys:
+        formulas = [each.last.get_chemical_formula(empirical=True) for each in (surveys[0], survey)]
+        if formulas[0] != formulas[1]:
+            raise InputError(
+                f"{survey.path}: is of {formulas[1]}, and {surveys[0].path} of {formulas[0]}; analyze each alone"
+            )
+        found = analysis_of(survey)
+        if found.temperature.value is None:
+            raise InputError(
+                f"{survey.path}: does not show its temperature; give --temperature, with one for each run"
+            )
+        is_set = (
+            ensemble_of(survey.last) not in (None, "nve") and "md_final_temperature" not in survey.last.info
         )
-
-    shown = slice(None, None, len(is_settled) // SHOWN_ROWS + 1)
-    return Analysis(
-        settled_from=start / 1000,
-        **means,
-        frames=len(chosen),
-        rdf=rdf,
-        coordination=coordination,
-        msd=msd,
-        diffusion=diffusion,
-        vibrational_spectrum=spectra.density_of_states(_velocity_spectrum(survey, start, momenta)),
-        history={name: history[name][shown] for name in ("time_fs", *MEANS.values()) if name in history},
-        infrared_spectrum=infrared,
-        viscosity=viscosity,
-        thermal_conductivity=conductivity,
-        notes=survey.notes,
-    )
-
-
-def _history(survey: Survey) -> Columns:
-    """The columns of the log that have no gaps, or else of the frames."""
-    columns = survey.log("energies") or survey.columns
-    if "volume_A3" not in columns:  # The log is of a release whose cells were fixed.
-        columns = columns | {"volume_A3": np.full(len(columns["time_fs"]), survey.last.cell.volume or np.nan)}
-    mass = survey.last.get_masses().sum()
-    columns = columns | {"density_g_cm3": mass / columns["volume_A3"] / GRAMS_PER_CUBIC_CENTIMETRE}
-    of_a_bulk = () if filled_directions(survey.last).all() else ("density_g_cm3", "volume_A3", "pressure_GPa")
-    return {
-        name: values
-        for name, values in columns.items()
-        if np.isfinite(values).all() and name not in of_a_bulk
-    }
-
-
-def _start(survey: Survey, history: Columns) -> float:
-    """The time in fs from which the run counts. The figures are all of its last state."""
-    times, skip = history["time_fs"], survey.options.skip
-    if skip is not None and times[0] + 1000 * skip > times[-1]:
-        raise InputError(f"{survey.path}: lasts {(times[-1] - times[0]) / 1000:g} ps, so skip leaves nothing")
-    first = min(int(times.searchsorted(survey.state_begins, "right")), len(times) - 1)
-    if first:
-        since = f"since {survey.state_begins / 1000:g} ps"
-        survey.notes.append(f"The run's conditions were changed, and the figures are of those {since}.")
-    if skip is not None:
-        return max(times[0] + 1000 * skip, times[first])
-    if survey.is_ramp:
-        survey.notes.append(
-            f"The temperature is ramped, so the figures are of the last {RAMP_SHARE:.0%} of it."
-        )
-        return times[-1] - RAMP_SHARE * (times[-1] - times[first])
-    watched = [
-        history[name][first:] for name in ("potential_eV", "temperature_K", "volume_A3") if name in history
-    ]
-    cuts = [settling_index(values) for values in watched if np.ptp(values)]
-    if not all(has_settled for _, has_settled in cuts):
-        survey.notes.append(
-            "The run has not settled: it still drifts in its second half. Go on with --resume."
-        )
-    return times[first + max((cut for cut, _ in cuts), default=0)]
-
-
-def _chosen_frames(survey: Survey, start: float) -> tuple[range, float]:
-    """The indices of the frames that count, and the fs between them."""
-    times = survey.columns["time_fs"]
-    chosen = even_stretch(times, start)
-    if len(chosen) + 2 < np.count_nonzero(times >= start):
-        span = f"{times[chosen[0]] / 1000:g} to {times[chosen[-1]] / 1000:g} ps"
-        survey.notes.append(f"The frames are not evenly spaced, so only those from {span} are used.")
-    return chosen, _at_usual_spacing(times[chosen])[1]
-
-
-def _at_usual_spacing(times: np.ndarray) -> tuple[np.ndarray, float]:
-    """Whether each sample lies at the usual spacing from a neighbour, and that spacing in fs.
-
-    The few gaps between bursts of samples, or where a run was resumed, are closed.
-    """
-    if len(times) < 2:
-        return np.ones(len(times), bool), 1.0
-    gaps = np.diff(times)
-    spacing = float(np.sort(gaps)[len(gaps) // 2])
-    is_usual = np.isclose(gaps, spacing, rtol=1e-4, atol=0)
-    return np.append(is_usual, False) | np.insert(is_usual, 0, False), spacing
-
-
-def _settled_log(survey: Survey, name: str, columns: list[str], start: float) -> tuple[Columns, float] | None:
-    """A log's rows from the start on and their spacing, if it has these columns."""
-    if not (log := survey.log(name)) or not log.keys() >= set(columns):
-        return None
-    first = log["time_fs"].searchsorted(start)
-    is_kept, spacing = _at_usual_spacing(log["time_fs"][first:])
-    return {name: values[first:][is_kept] for name, values in log.items()}, spacing
-
-
-def _velocity_spectrum(survey: Survey, start: float, of_frames: spectra.Welch) -> Spectrum:
-    if (rows := survey.series("velocities", start)) is None:
-        return (
-            of_frames.spectrum("--interval") if survey.has_momenta else Spectrum("the frames have no momenta")
-        )
-    is_kept, spacing = _at_usual_spacing(rows["time_fs"])
-    welch = spectra.Welch(int(is_kept.sum()), spacing)
-    for row in rows[is_kept]:
-        welch.add({element: row[element] for element in (rows.dtype.names or ())[2:]})
-    return welch.spectrum("--sample-interval")
-
-
-def _viscosity(survey: Survey, start: float, temperature: float, volume: float, is_liquid: bool) -> Transport:
-    if not is_liquid:
-        return Transport(note=f"a solid has none, and for a liquid {TOO_SHORT}")
-    if (rows := survey.series("stresses", start)) is not None:
-        is_kept, spacing = _at_usual_spacing(rows["time_fs"])
-        return spectra.viscosity(rows["stress_GPa"][is_kept].astype(float), spacing, temperature, volume)
-    if logged := _settled_log(survey, "energies", STRESS_COLUMNS, start):
-        stresses = np.transpose([logged[0][name] for name in STRESS_COLUMNS])
-        return spectra.viscosity(stresses, logged[1], temperature, volume)
-    return Transport(note="the run has no log of its stress")
+        runs.append((float(survey.last.info["md_temperature"]) if is_set else found.temperature.value, found))
+    runs.sort(key=itemgetter(0))
+    return arrhenius([temperature for temperature, _ in runs], [found for _, found in runs])

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import fft, signal
 
-from symmforce.workflows.analyze.results import TOO_SHORT, Curve, Estimate, Transport
+from symmforce.results import Estimate
+from symmforce.workflows.analyze.results import TOO_SHORT, Curve, Transport
 
 BLOCKS = 8  # stretches of a run, whose scatter gives an error bar
 LEAST_SAMPLES = 10  # independent ones, for an error bar that means something

@@ -1,16 +1,19 @@
-"""Radial distributions and coordination numbers."""
+"""Radial distributions, coordination numbers and the chemical short-range order."""
 
 import math
-from itertools import combinations_with_replacement
+from itertools import combinations, combinations_with_replacement
+from typing import Any
 
 import numpy as np
-from ase import Atoms
+from ase import Atoms, units
 from ase.data import chemical_symbols
 from scipy.ndimage import gaussian_filter1d
 from scipy.signal import find_peaks
 
 from symmforce.data.neighbors import find_neighbors
-from symmforce.workflows.analyze.results import TOO_SHORT, Coordination, Curve
+from symmforce.dynamics.trajectory import COMMITTEE_KEY
+from symmforce.inference.committee import scatter
+from symmforce.workflows.analyze.results import TOO_SHORT, Coordination, Curve, Shell
 from symmforce.workflows.analyze.series import BLOCKS, over_blocks
 
 BIN = 0.025  # Å
@@ -20,6 +23,7 @@ SMOOTHING = 0.08  # Å, before a minimum is looked for
 # A gap lies below these shares of the distribution's mean level and of the peak before it, and the
 # distribution rises from it by the last share of that level.
 GAP_OF_LEVEL, GAP_OF_PEAK, LEAST_RISE = 1.1, 0.7, 0.04
+SHELLS = 3  # of the short-range order
 
 
 class RadialDistributions:
@@ -35,6 +39,8 @@ class RadialDistributions:
         self._stride = max(1, min(frames * len(example) // SAMPLE_ATOMS, frames // BLOCKS))
         self._counts = np.zeros((self._blocks, len(self._sizes), len(self._sizes), self._bins))
         self._samples, self._inverse_volumes = np.zeros((2, self._blocks))
+        self._changes: list[np.ndarray] = []  # of the energy by each head of the committee, in each frame
+        self._weighted_counts: Any = 0.0  # (heads, elements, elements, bins) the counts, times those
 
     def add(self, index: int, atoms: Atoms) -> None:
         if index % self._stride:
@@ -43,7 +49,13 @@ class RadialDistributions:
         center, neighbor, vectors = find_neighbors(atoms, reach)
         bins = np.minimum(np.sqrt(np.einsum("ex,ex->e", vectors, vectors)) / BIN, self._bins - 1).astype(int)
         pair = self._element[center] * len(self._sizes) + self._element[neighbor]
-        self._counts[block].flat += np.bincount(pair * self._bins + bins, minlength=self._counts[block].size)
+        counts = np.bincount(pair * self._bins + bins, minlength=self._counts[block].size)
+        self._counts[block].flat += counts
+        if COMMITTEE_KEY in atoms.info:
+            self._changes.append(atoms.info[COMMITTEE_KEY])
+            self._weighted_counts += np.multiply.outer(
+                self._changes[-1], counts.reshape(self._counts.shape[1:])
+            )
         self._samples[block] += 1
         # Without a volume, the ball that the distributions reach stands in.
         self._inverse_volumes[block] += 1 / (
@@ -71,6 +83,44 @@ class RadialDistributions:
                     shell = Coordination(*over_blocks(within), note, end * BIN)
                 coordination[self._name(center, other)] = shell
         return distributions, coordination
+
+    def short_range_order(self, temperature: float | None) -> dict[str, list[Shell]]:
+        """α = 1 - P(b beside a) / P(b), for the shells between the minima of all atoms' distribution.
+
+        A member of the committee weighs each frame by exp(-δE/kT), which to first order gives the model's error.
+        """
+        total = self._counts.sum(0)
+        smooth = gaussian_filter1d(total.sum((0, 1)) / np.arange(1, self._bins + 1) ** 2, SMOOTHING / BIN)
+        ends = find_peaks(-smooth, prominence=LEAST_RISE * smooth[self._bins // 2 :].mean())[0][:SHELLS] + 1
+        if not len(ends):
+            return {}
+        others = self._sizes / (self._sizes.sum() - 1)
+
+        def order_of(counts: np.ndarray) -> np.ndarray:
+            """(..., elements, elements, shells)"""
+            in_shells = np.add.reduceat(counts[..., : ends[-1]], [0, *ends[:-1]], -1)
+            order = 1 - in_shells / in_shells.sum(-2, keepdims=True).clip(1e-9) / others[:, None]
+            return (order + order.swapaxes(-2, -3)) / 2
+
+        values, errors = over_blocks(order_of(self._counts))
+        model_errors = None
+        if temperature and len(self._changes) == self._samples.sum():
+            shifts = self._weighted_counts - np.multiply.outer(np.mean(self._changes, 0), total)
+            model_errors = scatter(order_of(total - shifts / (units.kB * temperature)) - order_of(total))
+        note = TOO_SHORT if self._blocks < BLOCKS else None
+        return {
+            self._name(a, b): [
+                Shell(
+                    values[a, b, k],
+                    errors[a, b, k],
+                    note,
+                    end * BIN,
+                    model_error=None if model_errors is None else model_errors[a, b, k],
+                )
+                for k, end in enumerate(ends)
+            ]
+            for a, b in combinations(range(len(self._sizes)), 2)
+        }
 
     def _name(self, *elements: int) -> str:
         return "-".join(chemical_symbols[self._numbers[element]] for element in elements)

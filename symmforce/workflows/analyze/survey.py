@@ -19,7 +19,7 @@ from symmforce.errors import InputError
 from symmforce.options.analysis import AnalysisOptions
 
 # Frames that differ in their ensemble or in one of these were sampled in another state.
-STATE_KEYS = "md_temperature", "md_final_temperature", "md_pressure", "md_electric_field"
+STATE_KEYS = "md_temperature", "md_final_temperature", "md_pressure", "md_electric_field", "md_swap"
 WRAPPED_SPAN = 1.5  # Atoms that spread over more cells than this have not been wrapped.
 FRAME_COLUMNS = "time_fs", "potential_eV", "volume_A3", "temperature_K"
 

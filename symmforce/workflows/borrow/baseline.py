@@ -1,6 +1,5 @@
 """The cheap labels: from a calculator, whose every call is kept, or from the user's own files."""
 
-import hashlib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from symmforce.data.electrons import state_of
 from symmforce.data.formats.extxyz import read_extxyz
 from symmforce.data.formats.writing import write_structures
 from symmforce.data.frame import Frame
@@ -18,7 +16,7 @@ from symmforce.errors import DataWarning, InputError
 from symmforce.teachers.store import append_frame, cut_off_partial_frame
 from symmforce.teachers.teacher import Teacher
 from symmforce.teachers.workers import Answer, Workers
-from symmforce.workflows.structures import bare_copy
+from symmforce.workflows.structures import bare_copy, digest_of
 
 NAMES = "energy", "forces", "stress"  # the labels that are borrowed
 # No reader takes a key that starts with symmforce_ for a label. So the file's frames never pass for real
@@ -153,13 +151,6 @@ def read_borrowed(file: Path) -> list[Frame]:
     if not frames:
         raise InputError(f"{file}: lacks the labels that the run has borrowed; start anew with --overwrite")
     return frames
-
-
-def digest_of(atoms: Atoms) -> str:
-    """It is the same for one structure in two files, unless they round it very differently."""
-    parts = atoms.numbers, atoms.positions, atoms.cell.array * atoms.pbc[:, None], state_of(atoms)
-    rounded = b"".join((np.round(np.asarray(part, float), 4) + 0.0).tobytes() for part in parts)
-    return "s" + hashlib.sha256(rounded).hexdigest()[:20]  # With a letter, it never reads as a number.
 
 
 def _put(atoms: Atoms, labels: dict[str, np.ndarray], prefix: str) -> None:

@@ -66,7 +66,7 @@ def explore(
         own, timestep = conditions[index]
         is_hot = rng.random() < HOT_SHARE
         temperature = (
-            rng.uniform(own, max(own, hottest or own + ABOVE_THE_DATA))
+            rng.uniform(own, max(own, own + ABOVE_THE_DATA if hottest is None else hottest))
             if is_hot
             else own * rng.uniform(*USUAL_RANGE)
         )

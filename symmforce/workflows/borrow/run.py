@@ -23,7 +23,7 @@ from symmforce.training.fit import fit, with_steps
 from symmforce.training.plan import Plan
 from symmforce.training.split import FOLD_SHARE, Split
 from symmforce.training.trainer import BATCH_ATOMS
-from symmforce.workflows.borrow.baseline import NAMES, Baseline, digest_of
+from symmforce.workflows.borrow.baseline import NAMES, Baseline
 from symmforce.workflows.borrow.correction import (
     Correction,
     Pair,
@@ -33,6 +33,7 @@ from symmforce.workflows.borrow.correction import (
 )
 from symmforce.workflows.borrow.pool import explore
 from symmforce.workflows.borrow.trial import Trial, try_baseline
+from symmforce.workflows.structures import digest_of
 
 logger = logging.getLogger(__name__)
 
@@ -180,10 +181,10 @@ def fill_pool(
     compute = replace(plan.compute.on_cpu(), threads=1)  # The baseline's workers take the other cores.
     frames = explore(explorer, starts, hottest, per_run, interval, compute, rng)
     deadline = monotonic() + size.seconds
-    baseline.add_to_pool(_until(frames, wanted, lambda: monotonic() > deadline))
+    baseline.add_to_pool(until(frames, wanted, lambda: monotonic() > deadline))
 
 
-def _until(frames: Iterator[Atoms], atoms: float, is_late: Callable[[], bool]) -> Iterator[Atoms]:
+def until(frames: Iterator[Atoms], atoms: float, is_late: Callable[[], bool]) -> Iterator[Atoms]:
     while atoms > 0 and not is_late() and (frame := next(frames, None)) is not None:
         atoms -= len(frame)
         yield frame

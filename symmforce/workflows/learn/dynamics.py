@@ -16,19 +16,19 @@ from symmforce.dynamics.thermo import Thermo
 from symmforce.dynamics.trajectory import Trajectory
 from symmforce.errors import SimulationError
 from symmforce.inference.screening import electric_field_for
+from symmforce.limits import MAX_MOLECULE_ATOMS
 from symmforce.options.dynamics import DynamicsOptions
 from symmforce.potential import Potential
 from symmforce.workflows.learn.sampling import Interruption, SamplingTask
-from symmforce.workflows.learn.task import Setting, TaskResult
+from symmforce.workflows.learn.task import SEED, Setting, TaskResult
+from symmforce.workflows.properties.conformers import Topology
+from symmforce.workflows.structures import request, shaken
 
-WATCH_INTERVAL, KEEP_INTERVAL = (
-    10,
-    100,
-)  # steps between looks at the uncertainty, and between states to go back to
-FIRST_LEG, LEGS = (
-    100,
-    6,
-)  # A leg is as long as all before it, from this many steps up to this part of the run.
+WATCH_INTERVAL = 10  # steps between looks at the uncertainty
+KEEP_INTERVAL = 100  # steps between states to go back to
+# A leg is as long as all before it, from this many steps up to this part of the run.
+FIRST_LEG, LEGS = 100, 6
+OTHER_CONFORMERS = 8  # among the seeds
 
 
 @dataclass
@@ -65,7 +65,15 @@ class Dynamics(SamplingTask):
         self._recorded_with: Potential | None = None
 
     def seeds(self) -> list[Atoms]:
-        return [repeated(atoms, self.setting.dynamics[0].repeat, "the start") for atoms in super().seeds()]
+        """A molecule's include other conformers, since dynamics does not cross a stiff torsion."""
+        seeds = [repeated(atoms, self.setting.dynamics[0].repeat, "the start") for atoms in super().seeds()]
+        for index, start in enumerate(self.setting.starts):
+            if not start.pbc.any() and "move_mask" not in start.arrays and len(start) <= MAX_MOLECULE_ATOMS:
+                others = Topology(start).guesses()[2 : 2 + OTHER_CONFORMERS // len(self.setting.starts)]
+                seeds += [
+                    request(shaken(atoms, 0.3, False, self.setting.rng), SEED, index) for atoms in others
+                ]
+        return seeds
 
     def start_over(self) -> None:
         super().start_over()

@@ -17,7 +17,10 @@ from symmforce.runs.outputs import claim
 logger = logging.getLogger(__name__)
 
 # What follows the model's stem in the name of a result.
-RESULTS = r"\.(md(-\d+)?\.(xyz|\w+\.(csv|npy))|relaxed\.xyz|neb\.xyz|(task|borrowed)\.xyz|report\.html)"
+RESULTS = (
+    r"\.(md(-\d+)?\.(xyz|\w+\.(csv|npy))"
+    r"|(relaxed|neb|task|borrowed|conformers)\.xyz|(report|barrier|melt|properties)\.html)"
+)
 
 
 class LearningFiles:

@@ -1,5 +1,6 @@
 """Seed, and then in turn attempt the task, label, test and fit, until a model passes its final test."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from ase import Atoms
 
-from symmforce.errors import InputError, SimulationError
+from symmforce.errors import DataWarning, InputError, SimulationError
 from symmforce.inference.metrics import errors
 from symmforce.potential import Potential
 from symmforce.results import as_plain
@@ -68,9 +69,9 @@ class Loop:
                 self._fit(is_long=True)
                 task.start_over()
                 continue
-            found = self._ask(attempt.requests)
+            found = self.ask(attempt.requests)
             while attempt.is_final_test and (others := task.other_tests(len(attempt.requests) - len(found))):
-                found += self._ask(others)
+                found += self.ask(others)
             worst = max((_share_of_limit(label, task.tolerance(labels)) for label in found), default=0)
             if attempt.is_final_test and len(found) == len(attempt.requests) and worst < 1:
                 return self._finish("converged")
@@ -91,18 +92,19 @@ class Loop:
             )
 
     def _labels_left(self) -> int:
-        return (self._task.setting.learning.max_labels or affordable_labels(self._labels)) - len(self._labels)
+        limit = self._task.setting.learning.max_labels or affordable_labels(self._labels)
+        return max(limit - self._task.closing_labels, limit // 2) - len(self._labels)
 
     def _seed(self) -> None:
         """A resumed run asks only for the seeds that it lacks, and a start's elements must all be seen."""
         seeds = [atoms for atoms in self._task.seeds() if not self._task.setting.is_unphysical(atoms)]
-        self._ask(seeds[len(self._labels) :][: max(0, self._labels_left())])
+        self.ask(seeds[len(self._labels) :][: max(0, self._labels_left())])
         while lacking := [atoms for atoms in seeds if not self._student.knows([atoms], self._labels)]:
             if self._labels_left() <= 0:
                 raise InputError("max_labels is too low for a label of each start")
-            self._ask(lacking[:1])
+            self.ask(lacking[:1])
 
-    def _ask(self, requests: list[Atoms]) -> list[Atoms]:
+    def ask(self, requests: list[Atoms]) -> list[Atoms]:
         """The labels that hold up.
 
         A structure whose call has failed is shaken a little before another try.
@@ -139,7 +141,13 @@ class Loop:
 
     def _finish(self, ending: Ending) -> Potential:
         student = self._student
-        result = self._task.finish(self._labels)
+        try:
+            result = self._task.finish(self._labels)
+        except SimulationError as error:
+            if ending == "converged":
+                raise
+            warnings.warn(f"the model cannot do the task yet: {error}", DataWarning, stacklevel=2)
+            result = TaskResult([])
         if unseen := student.frames_of(self._labels[student.trained_on :]):
             tested = errors(zip(unseen, student.predict([frame.atoms for frame in unseen]), strict=True))
             student.model.metadata["errors"] = student.model.metadata.get("errors", {}) | {"valid": tested}
@@ -171,6 +179,8 @@ class Loop:
             files=[str(file) for file in result.files if self._output] if result else None,
             simulated_fs=result.simulated_fs if result else None,
             barrier=result.barrier if result else None,
+            answer=result.answer if result else None,
+            table=result.answer.table() if result and result.answer else None,
         )
         student.model.metadata["learning"] = as_plain(record)
         if self._output:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from symmforce.results import optional
+from symmforce.results import Result, optional
 
 Ending = Literal["converged", "max_labels"]
 
@@ -31,3 +31,5 @@ class Record:
     files: list[str] | None = optional()
     simulated_fs: float | None = optional()
     barrier: float | None = optional()  # eV
+    answer: Result | None = optional()
+    table: list[list[str]] | None = optional()  # of the answer

@@ -25,7 +25,7 @@ from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import evaluate_frames
 from symmforce.options.declaring import choose, refuse_unknown, without_none
-from symmforce.options.dynamics import DynamicsOptions, FieldOptions
+from symmforce.options.dynamics import DynamicsOptions, FieldOptions, PrecisionOptions
 from symmforce.options.learning import LEARNING_GROUPS, LearnOptions
 from symmforce.options.reading import DataOptions, ReadOptions
 from symmforce.options.training import FitOptions, ModelOptions
@@ -39,19 +39,28 @@ from symmforce.teachers.teacher import Teacher
 from symmforce.training.charges import without_undefined_dipoles
 from symmforce.training.plan import Lineage, Plan, options_of_parent
 from symmforce.workflows.borrow.baseline import Baseline
+from symmforce.workflows.learn.barrier import Barrier
 from symmforce.workflows.learn.checks import heeded_state, refuse_another_teacher
 from symmforce.workflows.learn.dynamics import Dynamics
 from symmforce.workflows.learn.files import LearningFiles
 from symmforce.workflows.learn.loop import NO_STRESS, LearningProgress, Loop
+from symmforce.workflows.learn.melting import Melting
 from symmforce.workflows.learn.own_task import OwnTask
-from symmforce.workflows.learn.stationary import Band, Relaxation
+from symmforce.workflows.learn.properties import properties_task
+from symmforce.workflows.learn.stationary import Relaxation
 from symmforce.workflows.learn.student import Student
 from symmforce.workflows.learn.task import Setting, Task
 from symmforce.workflows.structures import Plausibility
 
 logger = logging.getLogger(__name__)
 
-TASKS: dict[str, Callable[[Setting], Task]] = {"md": Dynamics, "relax": Relaxation, "neb": Band}
+TASKS: dict[str, Callable[[Setting], Task]] = {
+    "md": Dynamics,
+    "relax": Relaxation,
+    "neb": Barrier,
+    "melt": Melting,
+    "properties": properties_task,
+}
 
 
 def learn(
@@ -71,7 +80,7 @@ def learn(
 ) -> Potential:
     """A model for a task, from as few calls of an ASE calculator as it needs. See docs/learning.md.
 
-    The options are the flags of `symmforce learn`. `task` is "md", "relax", "neb" or a function. The model's
+    The options are the flags of `symmforce learn`. `task` is one of `TASKS`, or a function. The model's
     `metadata["learning"]` says why the run stopped. Without `output`, no label and no result is kept.
     """
     refuse_unknown(options, LEARNING_GROUPS)
@@ -89,6 +98,7 @@ def learn(
             if stored
             else without_none(options)
         )
+        task = "neb" if task == "barrier" else task
         name = "own" if callable(task) else task or stored.get("task", "md")
         located = _starts(sources, choose(ReadOptions, given), is_path=name == "neb")
         digest = zlib.crc32(b"".join(atoms.numbers.astype("int64").tobytes() for _, atoms in located))
@@ -123,6 +133,8 @@ def learn(
                 rng,
                 Plausibility(starts),
                 lambda: loop.show_progress(),
+                lambda requests: loop.ask(requests),
+                choose(PrecisionOptions, given).precision,
             )
             return _task(
                 task if callable(task) else name, setting, takes_a_list=isinstance(start, list | tuple)
@@ -229,6 +241,8 @@ def _task(task: str | Callable, setting: Setting, takes_a_list: bool) -> Task:
         return OwnTask(setting, task, takes_a_list)
     if task not in TASKS:
         raise InputError(f"task must be one of {', '.join(TASKS)} or, in Python, a function, not {task!r}")
+    if setting.precision and task != "melt":
+        raise InputError("in learn, precision is for the task melt; a model's own is --tolerance")
     return TASKS[task](setting)
 
 

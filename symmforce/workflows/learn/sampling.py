@@ -15,7 +15,7 @@ from symmforce.workflows.learn.task import SEED, TEST, UNCERTAIN, Attempt, Setti
 from symmforce.workflows.structures import label_of, request, shaken, with_stretched_hydrogens
 
 SEEDS = 6  # in all, but at least two of each start
-RELATIVE_TOLERANCE, LEAST_TOLERANCE = 0.05, 0.005  # the default, of the RMS force; and in eV/Å
+LEAST_TOLERANCE = 0.005  # eV/Å, by default
 NEW = 10.0  # An atom is new at an uncertainty of NEW times the tolerance, and at least the default one.
 WILD = 3.0  # At WILD times that, its frame is labelled only if there is no other.
 ONE_ATOM = (
@@ -70,6 +70,7 @@ class SamplingTask(Task):
     """
 
     ends_with_long_fit = True
+    relative_tolerance = 0.05  # the default, as a share of the RMS force
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
@@ -125,7 +126,7 @@ class SamplingTask(Task):
         tests = [label for label in labels if label.info.get("learn_reason") == TEST]
         forces = [label.arrays["forces"] for label in tests or labels if "forces" in label.arrays]
         scale = np.sqrt(np.mean(np.concatenate(forces) ** 2)) if forces else 1.0
-        return max(LEAST_TOLERANCE, RELATIVE_TOLERANCE * float(scale))
+        return max(LEAST_TOLERANCE, self.relative_tolerance * float(scale))
 
     def attempt(self, labels: Sequence[Atoms], labels_left: int) -> Attempt:
         setting, tolerance = self.setting, self.tolerance(labels)

@@ -93,7 +93,7 @@ class Student:
         """Note in a new label how the model does on it, and return the model's outputs."""
         if not self.has_model or not set(label.numbers) <= set(self.model.numbers):
             return None
-        (outputs,) = self._unit_evaluator([self._unit_evaluator.prepare(label, "the label")])
+        outputs = self._unit_evaluator.of(label)
         assert outputs.uncertainty is not None
         label.info["learn_rmse"] = float(np.sqrt(np.mean((outputs.forces - label.arrays["forces"]) ** 2)))
         label.info["learn_novelty"] = float(np.sqrt(np.mean(outputs.uncertainty**2)))

@@ -1,7 +1,7 @@
 """What the loop needs of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from ase import Atoms
 from symmforce.model.outputs import Outputs
 from symmforce.options.dynamics import DynamicsOptions, FieldOptions
 from symmforce.options.learning import LearnOptions
+from symmforce.results import Result
 from symmforce.workflows.learn.student import Student
 from symmforce.workflows.structures import Plausibility
 
@@ -31,9 +32,17 @@ class Setting:
     rng: np.random.Generator
     is_unphysical: Plausibility
     show_progress: Callable[[], None]
+    ask: Callable[[list[Atoms]], list[Atoms]]  # the teacher, for the labels of some requests that hold up
+    precision: float | None
 
     def file(self, ending: str) -> Path:
         return self.stem.with_name(f"{self.stem.name}.{ending}")
+
+    def write_page(self, name: str, sections: Iterable[str]) -> Path:
+        from symmforce.report.html import write_page  # It brings matplotlib, which is slow to import.
+
+        write_page(path := self.file(f"{name}.html"), path.stem, sections)
+        return path
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,7 @@ class TaskResult:
     files: list[Path]
     simulated_fs: float | None = None
     barrier: float | None = None  # eV
+    answer: Result | None = None  # of the command that the task is named for
 
 
 class Task(ABC):
@@ -54,6 +64,7 @@ class Task(ABC):
     simulated_fs: float | None = None
     energy_weight: float | None = None  # in the loss
     needs_stress = False
+    closing_labels = 0  # that `finish` asks for
     ends_with_long_fit = False
 
     def __init__(self, setting: Setting) -> None:

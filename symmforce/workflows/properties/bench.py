@@ -1,11 +1,11 @@
 """What every property needs: relaxations, and a record of which ones the model can vouch for."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from ase import Atoms
 from numpy.typing import ArrayLike
 
-from symmforce.compute import Compute
 from symmforce.dynamics.relaxation import Minimum, minimize
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import largest_uncertainty, limit_of_data
@@ -20,11 +20,12 @@ MAX_STEPS = 1000
 class Workbench:
     """`uncertainties` holds the largest of each figure's structures in eV/Å, and `notes` what went wrong."""
 
-    def __init__(self, model: Potential, compute: Compute) -> None:
-        self.evaluator = Evaluator(model, compute)
+    def __init__(self, evaluator: Evaluator) -> None:
+        self.evaluator = evaluator
+        self.visited: list[Atoms] = []  # the minima so far
         self.uncertainties: dict[str, float] = {}
         self.notes: list[str] = []
-        self.limit = limit_of_data(model)
+        self.limit = limit_of_data(cast(Potential, evaluator.model))
 
     def relax(
         self,
@@ -40,6 +41,7 @@ class Workbench:
         if failures := sum(not minimum.converged for minimum in minima):
             self.notes.append(f"For the {name}, {failures} of {len(minima)} relaxations did not converge.")
         self.record(figure, minima)
+        self.visited += [minimum.atoms for minimum in minima]
         return minima
 
     def record(self, figure: str, minima: Sequence[Minimum]) -> None:

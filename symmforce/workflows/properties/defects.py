@@ -1,11 +1,14 @@
 """The energies of vacancies and of surfaces."""
 
 import math
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms, units
 from ase.build import surface
 
+from symmforce.inference.committee import Committee, scatter
 from symmforce.workflows.properties.bench import LOOSE, Workbench
 from symmforce.workflows.properties.results import Surface, Vacancy
 from symmforce.workflows.properties.symmetry import Symmetry
@@ -16,51 +19,86 @@ LEAST_GAP = 0.01  # Å between layers of atoms that a cut may pass through
 JOULES_PER_SQUARE_METRE = units.J / units.m**2
 
 
-def vacancies(
-    bench: Workbench, symmetry: Symmetry, energy_per_atom: float, width: float
-) -> tuple[float, list[Vacancy]]:
-    """Neutral ones, in a fixed supercell.
+class Perfect(NamedTuple):
+    """The crystal that the defects are measured against."""
+
+    symmetry: Symmetry
+    energy_per_atom: float
+    width: float  # Å, of supercells and slabs
+    committee: Committee | None
+
+    def excess(self, atoms: Atoms, energy: float, perfect_atoms: int) -> np.ndarray:
+        """eV above that many atoms of the crystal: by the model, and then by each head of any committee."""
+        own = energy - perfect_atoms * self.energy_per_atom
+        if self.committee is None:
+            return np.array([own])
+        primitive = self.symmetry.primitive
+        changes = self.committee.energies(atoms) - perfect_atoms / len(primitive) * self.committee.energies(
+            primitive
+        )
+        return own + np.append(0, changes)
+
+
+def _model_error(figures: np.ndarray) -> float | None:
+    return float(scatter(figures[1:] - figures[0])) if len(figures) > 1 else None
+
+
+def with_vacancies(symmetry: Symmetry, width: float) -> list[Atoms]:
+    """A supercell for each distinct site."""
+    perfect = symmetry.primitive.repeat(symmetry.supercell_counts(width))
+    structures = [perfect[np.arange(len(perfect)) != site] for site in symmetry.sites]
+    for atoms in structures:
+        atoms.rattle(RATTLE, seed=0)
+    return structures
+
+
+def vacancies(bench: Workbench, crystal: Perfect) -> tuple[float, list[Vacancy], dict[str, Any]]:
+    """Neutral ones, in a fixed supercell, and the model's errors in them.
 
     In a compound, the energy of one vacancy depends on where its atom goes. So the first result is the mean
     over a set that keeps the composition, with each element's cheapest site.
     """
-    perfect = symmetry.primitive.repeat(symmetry.supercell_counts(width))
-    structures = []
-    for site in symmetry.sites:
-        structures.append(perfect[np.arange(len(perfect)) != site])
-        structures[-1].rattle(RATTLE, seed=0)
-    minima = bench.relax("vacancies", structures, fmax=LOOSE)
+    symmetry = crystal.symmetry
+    minima = bench.relax("vacancies", with_vacancies(symmetry, crystal.width), fmax=LOOSE)
+    removals = [crystal.excess(each.atoms, each.outputs.energy, len(each.atoms) + 1) for each in minima]
     found = [
-        Vacancy(
-            perfect[site].symbol,
-            count,
-            minimum.outputs.energy - len(perfect) * energy_per_atom,
-            *bench.verdict(minimum),
+        Vacancy(symmetry.primitive[site].symbol, count, removal[0], *bench.verdict(minimum))
+        for site, count, removal, minimum in zip(
+            symmetry.sites, symmetry.multiplicities, removals, minima, strict=True
         )
-        for site, count, minimum in zip(symmetry.sites, symmetry.multiplicities, minima, strict=True)
     ]
     cheapest = [
-        min(vacancy.removal_energy for vacancy in found if vacancy.element == symbol)
+        min(
+            (each for each, vacancy in zip(removals, found, strict=True) if vacancy.element == symbol),
+            key=itemgetter(0),
+        )
         for symbol in symmetry.primitive.symbols
     ]
-    return float(np.mean(cheapest)) + energy_per_atom, found
+    primitive = symmetry.primitive
+    atom = crystal.excess(primitive, len(primitive) * crystal.energy_per_atom, 0) / len(primitive)
+    formation = np.mean(cheapest, 0) + atom
+    errors = {
+        "vacancy_energy": _model_error(formation),
+        "vacancies": [{"removal_energy": _model_error(each)} for each in removals],
+    }
+    return float(formation[0]), found, errors
 
 
-def surfaces(
-    bench: Workbench, symmetry: Symmetry, energy_per_atom: float, width: float
-) -> dict[str, Surface]:
+def surfaces(bench: Workbench, crystal: Perfect) -> tuple[dict[str, Surface], dict[str, Any]]:
     """J/m² for each plane's best cut: the mean of a slab's two faces, relaxed but not reconstructed."""
-    found = {}
-    for plane in symmetry.low_index_planes():
-        minima = bench.relax("surfaces", _slabs(symmetry.conventional, plane, width), fmax=LOOSE)
-        best = min(minima, key=lambda minimum: minimum.outputs.energy)
-        excess = best.outputs.energy - len(best.atoms) * energy_per_atom
+    found, errors = {}, {}
+    for plane in crystal.symmetry.low_index_planes():
+        minima = bench.relax(
+            "surfaces", slabs(crystal.symmetry.conventional, plane, crystal.width), fmax=LOOSE
+        )
+        best, name = min(minima, key=lambda minimum: minimum.outputs.energy), "".join(map(str, plane))
+        excess = crystal.excess(best.atoms, best.outputs.energy, len(best.atoms))
         energy = excess / (2 * best.atoms.cell.area(2)) / JOULES_PER_SQUARE_METRE
-        found["".join(map(str, plane))] = Surface(energy, *bench.verdict(best))
-    return found
+        found[name], errors[name] = Surface(energy[0], *bench.verdict(best)), {"energy": _model_error(energy)}
+    return found, {"surfaces": errors}
 
 
-def _slabs(crystal: Atoms, plane: tuple[int, int, int], width: float) -> list[Atoms]:
+def slabs(crystal: Atoms, plane: tuple[int, int, int], width: float) -> list[Atoms]:
     """Slabs with the crystal's composition, cut through the widest gaps between its layers of atoms."""
     period = 1 / np.linalg.norm(np.array(plane) @ crystal.cell.reciprocal())
     layers = math.ceil(width / period)

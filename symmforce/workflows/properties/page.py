@@ -2,25 +2,72 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+from ase import Atoms
 from matplotlib.figure import Figure
 
+from symmforce.data.geometry import counts_for
 from symmforce.files import FilePath
 from symmforce.report.html import findings, heading, image, table, tag, write_page
 from symmforce.report.panels import panels
-from symmforce.workflows.properties.results import OUTSIDE, CrystalProperties, PhononSpectrum
+from symmforce.report.structures import drawn
+from symmforce.workflows.properties.results import (
+    OUTSIDE,
+    CrystalProperties,
+    MoleculeProperties,
+    PhononSpectrum,
+)
+from symmforce.workflows.structures import moved_to
 
+SHOWN_CONFORMERS, LINE_WIDTH = 6, 8.0  # and half of a line's width in cm⁻¹
 VOIGT = "xx", "yy", "zz", "yz", "xz", "xy"
 
 
-def write_crystal_page(path: FilePath, title: str, found: CrystalProperties) -> None:
-    write_page(path, title, _sections(found))
-
-
-def _sections(found: CrystalProperties) -> Iterator[str]:
-    yield tag(
-        "p", f"A figure that is {OUTSIDE} rests on structures unlike those that the model was trained on."
+def write_properties_page(
+    path: FilePath, title: str, found: CrystalProperties | MoleculeProperties, atoms: Atoms
+) -> None:
+    sections = (
+        _of_crystal(found, atoms) if isinstance(found, CrystalProperties) else _of_molecule(found, atoms)
     )
+    write_page(path, title, sections)
+
+
+def _of_molecule(found: MoleculeProperties, atoms: Atoms) -> Iterator[str]:
+    shown = {
+        f"{number}: {1000 * each.energy:z.0f} meV"
+        + ("" if each.population is None else f", {each.population:.0%}"): moved_to(atoms, each.positions)
+        for number, each in enumerate(found.conformers[:SHOWN_CONFORMERS], 1)
+    }
+    yield image(drawn(shown), "The lowest conformers")
+    yield image(_harmonic_spectrum(found), "The harmonic spectrum of the conformers together")
     yield findings(found)
+
+
+def _harmonic_spectrum(found: MoleculeProperties) -> Figure:
+    figure, (axes,) = panels(1, size=(10, 3.2))
+    wavenumbers = np.linspace(0, 1.08 * found.frequencies.max(), 2000)
+    spectrum = np.zeros_like(wavenumbers)
+    for each in found.conformers:
+        strengths = (
+            np.ones_like(each.frequencies) if each.infrared_intensities is None else each.infrared_intensities
+        )
+        lines = 1 / (1 + ((wavenumbers[:, None] - each.frequencies) / LINE_WIDTH) ** 2)
+        spectrum += (each.population or 0) * lines @ strengths
+    axes.plot(wavenumbers, spectrum, linewidth=1)
+    name = "modes" if found.infrared_intensities is None else "infrared, km/mol"
+    axes.set(
+        title=f"harmonic spectrum at {found.temperature:g} K", xlabel="cm⁻¹", ylabel=name, ylim=(0, None)
+    )
+    return figure
+
+
+def _of_crystal(found: CrystalProperties, atoms: Atoms) -> Iterator[str]:
+    yield findings(found)
+    if any(found.outside_data.values()):
+        yield tag(
+            "p", f"A figure that is {OUTSIDE} rests on structures unlike those that the model was trained on."
+        )
+    yield image(drawn({found.formula: atoms.repeat(counts_for(atoms, 32))}), "The crystal")
     yield heading("Elastic constants", "In GPa and in the axes of the given cell, with the atoms relaxed.")
     rows = [
         [name, *(f"{value:z.1f}" for value in row)] for name, row in zip(VOIGT, found.elastic, strict=True)

@@ -1,6 +1,5 @@
 """Phonons from the analytic Hessian, through phonopy, and the thermal properties that follow."""
 
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -23,18 +22,18 @@ from symmforce.workflows.properties.results import (
     ThermalExpansion,
 )
 
-MESH_LENGTH = 60.0  # Å. The mesh of wave vectors is that of a supercell so wide.
+MESH_LENGTH, ROUGH_MESH_LENGTH = 60.0, 20.0  # Å. The mesh of wave vectors is that of a supercell so wide.
 PATH_POINTS = 240
 IMAGINARY = -0.1  # THz. A frequency below this is no rounding error.
-TEMPERATURE_STEP = 10.0  # K
 JOULES_PER_MOLE = units.kJ / 1000 / units.mol  # in eV
 
 
 class Phonons:
     """The phonons of a primitive cell, from a supercell with the given counts along its vectors."""
 
-    def __init__(self, evaluator: Evaluator, primitive: Atoms, counts: np.ndarray) -> None:
-        self._primitive = primitive
+    def __init__(self, evaluator: Evaluator, primitive: Atoms, counts: np.ndarray, is_rough: bool) -> None:
+        """Phonons that are rough have a coarser mesh, only the ends of the bands, and no density of states."""
+        self._primitive, self._is_rough = primitive, is_rough
         cell = PhonopyAtoms(
             primitive.get_chemical_symbols(),
             masses=primitive.get_masses(),
@@ -48,13 +47,11 @@ class Phonons:
         rows = hessian(evaluator.model, supercell, evaluator.compute, of_atoms=phonopy.primitive.p2s_map)
         phonopy.force_constants = rows.reshape(len(primitive), 3, -1, 3).transpose(0, 2, 1, 3).copy()
         if head := evaluator.model.charges:  # The supercell's sum leaves out the waves that split LO from TO.
-            (outputs,) = evaluator(
-                [replace(evaluator.prepare(primitive, "the crystal"), wants_born_charges=True)]
-            )
+            outputs = evaluator.of(primitive, wants_born_charges=True)
             assert outputs.born_charges is not None
             dielectric = head.screening().item() ** 2 * np.eye(3)
             phonopy.nac_params = {"born": outputs.born_charges, "dielectric": dielectric, "factor": COULOMB}
-        self._mesh = phonopy.run_mesh(MESH_LENGTH)
+        self._mesh = phonopy.run_mesh(ROUGH_MESH_LENGTH if is_rough else MESH_LENGTH)
 
     @property
     def is_stable(self) -> bool:
@@ -63,10 +60,13 @@ class Phonons:
     def results(self) -> PhononSpectrum:
         path = self._primitive.cell.bandpath(npoints=0)
         pieces = [piece for names in parse_path_string(path.path) for piece in pairwise(names)]
-        steps = np.linspace(0, 1, max(PATH_POINTS // len(pieces), 8))[:, None]
+        steps = np.linspace(0, 1, 2 if self._is_rough else max(PATH_POINTS // len(pieces), 8))[:, None]
         points = [path.special_points[a] * (1 - steps) + path.special_points[b] * steps for a, b in pieces]
         bands = self._phonopy.run_band_structure(points)
-        density: Any = self._phonopy.run_total_dos()
+        density = DensityOfStates(np.zeros(0), np.zeros(0))
+        if not self._is_rough:
+            total: Any = self._phonopy.run_total_dos()
+            density = DensityOfStates(total.frequency_points, total.dos / len(self._primitive))
         segments = [
             BandSegment(distances, frequencies, *ends)
             for ends, distances, frequencies in zip(pieces, bands.distances, bands.frequencies, strict=True)
@@ -83,7 +83,7 @@ class Phonons:
             lo_to_splitting=self._phonopy.nac_params is not None,
             special_points=special_points,
             bands=segments,
-            density_of_states=DensityOfStates(density.frequency_points, density.dos / len(self._primitive)),
+            density_of_states=density,
         )
 
     def thermal(self, temperatures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,10 @@ import spglib
 from ase import Atoms
 from ase.geometry import minkowski_reduce
 
+from symmforce.data.electrons import State, state_of
+from symmforce.data.geometry import filled_directions
 from symmforce.errors import InputError
+from symmforce.limits import MAX_CRYSTAL_ATOMS, MAX_PRIMITIVE_ATOMS
 
 Found = TypeVar("Found")
 
@@ -69,6 +72,35 @@ class Symmetry:
                 planes.append(tuple(plane.tolist()))
                 seen |= {tuple(sign * image) for image in plane @ self.rotations for sign in (1, -1)}
         return planes
+
+
+def bulk_crystal(atoms: Atoms, location: str) -> Atoms:
+    """Its atoms and masses alone. Anything but a neutral crystal is refused."""
+    if not len(atoms) or not atoms.pbc.all():
+        raise InputError(
+            f"{location}: is no crystal, which has atoms and is periodic along all three vectors"
+        )
+    if len(atoms) > MAX_CRYSTAL_ATOMS:
+        raise InputError(
+            f"{location}: {len(atoms):,} atoms are past the limit of {MAX_CRYSTAL_ATOMS:,}; give a unit cell"
+        )
+    if not filled_directions(atoms).all():
+        raise InputError(
+            f"{location}: has vacuum, as a slab, a sheet or a molecule has; give the bulk crystal"
+        )
+    if state_of(atoms).rounded() != State():
+        raise InputError(f"{location}: declares a charge or a spin, which supercells and slabs cannot keep")
+    return Atoms(atoms.numbers, atoms.positions, masses=atoms.get_masses(), cell=atoms.cell, pbc=True)
+
+
+def crystal_symmetry(atoms: Atoms, tolerance: float, location: str) -> Symmetry:
+    symmetry = Symmetry.of(atoms, tolerance, location)
+    if (count := len(symmetry.primitive)) > MAX_PRIMITIVE_ATOMS:
+        raise InputError(
+            f"{location}: its primitive cell of {count:,} atoms is past the limit of {MAX_PRIMITIVE_ATOMS}; "
+            "if they are displaced from a smaller one, raise --symprec"
+        )
+    return symmetry
 
 
 def _found(result: Found | None) -> Found:

@@ -1,0 +1,31 @@
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from symmforce.cli.flags import AsJson, Correcting, ModelFile, Overwrite, Page, Resume, with_flags
+from symmforce.cli.terminal import run_with_page
+from symmforce.options.compute import ComputeOptions
+from symmforce.options.reading import ReadOptions
+from symmforce.options.relaxation import BarrierOptions
+
+
+@with_flags(BarrierOptions, ReadOptions, ComputeOptions)
+def barrier(
+    model: ModelFile,
+    initial: Annotated[Path, typer.Argument(help="The structure at one end.")],
+    final: Annotated[Path, typer.Argument(help="The structure at the other end.")],
+    calculator: Correcting = None,
+    as_json: AsJson = False,
+    report: Page = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+    **options: Any,
+) -> None:
+    """Give the path between two states, its barrier and its rate."""
+    from symmforce.workflows.barrier.run import barrier
+
+    default = model.with_name(f"{model.stem}.{initial.stem}-{final.stem}.barrier.html")
+    work = partial(barrier, model, initial, final, calculator=calculator, resume=resume, **options)
+    run_with_page(work, report, default, overwrite, as_json)

@@ -1,0 +1,108 @@
+"""The climbing-image nudged elastic band (Henkelman and Jónsson 2000), with all images in one batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.dynamics.start import free_directions
+from symmforce.inference.evaluator import Evaluator
+from symmforce.inference.moving import MovingStructures
+
+SPRING = 1.0  # eV/Å², between neighbouring images
+MAX_STEPS, LONGEST_MOVE = 1000, 0.1  # and in Å, in one step
+STEPS_BEFORE_CLIMBING = 20  # The first path's highest image says little about the saddle.
+FIRST_TIMESTEP, LONGEST_TIMESTEP, FIRST_TURN = 0.1, 1.0, 0.1  # of FIRE, for atoms of unit mass
+
+
+@dataclass(frozen=True)
+class Band:
+    images: list[Atoms]  # with the two ends
+    energies: np.ndarray  # eV
+    steps: int
+    converged: bool
+
+    @property
+    def top(self) -> int:
+        """The highest image between the ends."""
+        return 1 + int(self.energies[1:-1].argmax())
+
+
+def climb(evaluator: Evaluator, path: Sequence[Atoms], fmax: float, reach: float = np.inf) -> Band:
+    """The ends stay. It gives up once an atom is `reach` Å from its first place."""
+    structures = MovingStructures(evaluator, [("an image of the path", atoms) for atoms in path])
+    first = np.array([atoms.positions for atoms in path])
+    positions, cells = first.copy(), np.array([atoms.cell.array for atoms in path])
+    rows, free = np.arange(len(path)), free_directions(path[0])
+    energies = structures(rows, positions, cells).energies.sum(1)
+    optimizer, converged = _Fire(), False
+    for step in range(MAX_STEPS):
+        outputs = structures(rows[1:-1], positions[1:-1], cells[1:-1])
+        energies[1:-1] = outputs.energies.sum(1)
+        climbs = step >= STEPS_BEFORE_CLIMBING
+        forces = _nudged(positions, energies, outputs.forces * free, climbs)
+        converged = climbs and np.linalg.norm(forces, axis=2).max() < fmax
+        if (
+            converged
+            or not np.isfinite(energies).all()
+            or np.linalg.norm(positions - first, axis=2).max() > reach
+        ):
+            break
+        positions[1:-1] += optimizer.step(forces * free)
+    images = [atoms.copy() for atoms in path]
+    for atoms, moved in zip(images, positions, strict=True):
+        atoms.positions = moved
+    return Band(images, energies, step, bool(converged))
+
+
+def _nudged(positions: np.ndarray, energies: np.ndarray, forces: np.ndarray, climbs: bool) -> np.ndarray:
+    """The forces across the path, with the springs' along it. The highest image is pushed up the path."""
+    nudged, top = np.empty_like(forces), energies[1:-1].argmax()
+    for k, force in enumerate(forces):
+        behind, ahead = np.diff(positions[k : k + 3], axis=0)
+        tangent = _tangent(behind, ahead, *np.nan_to_num(np.diff(energies[k : k + 3])))
+        along = np.vdot(force, tangent)
+        spring = SPRING * (np.linalg.norm(ahead) - np.linalg.norm(behind))
+        nudged[k] = force + tangent * (-2 * along if climbs and k == top else spring - along)
+    return nudged
+
+
+def _tangent(behind: np.ndarray, ahead: np.ndarray, rise_behind: float, rise_ahead: float) -> np.ndarray:
+    """It points along the segment that leads uphill, and turns smoothly at an extremum."""
+    if rise_behind * rise_ahead > 0:
+        tangent = ahead if rise_ahead > 0 else behind
+    else:
+        less, more = np.sort(np.abs([rise_behind, rise_ahead])) + 1e-12
+        tangent = (
+            more * ahead + less * behind if rise_behind + rise_ahead > 0 else less * ahead + more * behind
+        )
+    return tangent / np.linalg.norm(tangent)
+
+
+class _Fire:
+    """Damped dynamics (Bitzek and others, 2006). It needs no energy, and the nudged forces have none."""
+
+    def __init__(self) -> None:
+        self._velocities, self._timestep, self._turn, self._downhill = (
+            np.zeros(()),
+            FIRST_TIMESTEP,
+            FIRST_TURN,
+            0,
+        )
+
+    def step(self, forces: np.ndarray) -> np.ndarray:
+        velocities = self._velocities
+        if (velocities * forces).sum() >= 0:
+            direction = forces / (np.linalg.norm(forces) or 1)
+            velocities = (1 - self._turn) * velocities + self._turn * np.linalg.norm(velocities) * direction
+            self._downhill += 1
+            if self._downhill > 5:
+                self._timestep = min(1.1 * self._timestep, LONGEST_TIMESTEP)
+                self._turn *= 0.99
+        else:
+            velocities, self._turn, self._downhill = 0 * velocities, FIRST_TURN, 0
+            self._timestep /= 2
+        self._velocities = velocities + self._timestep * forces
+        move = self._timestep * self._velocities
+        return move / max(1, np.linalg.norm(move, axis=2).max() / LONGEST_MOVE)

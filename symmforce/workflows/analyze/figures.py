@@ -1,0 +1,217 @@
+"""From a trajectory to its figures, in two passes over its frames."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from symmforce.data.geometry import filled_directions
+from symmforce.dynamics.logs import Columns, vector_columns
+from symmforce.dynamics.thermo import GRAMS_PER_CUBIC_CENTIMETRE, STRESS_COLUMNS
+from symmforce.dynamics.trajectory import COMMITTEE_KEY, ensemble_of
+from symmforce.errors import InputError
+from symmforce.results import Estimate
+from symmforce.workflows.analyze import spectra
+from symmforce.workflows.analyze.conduction import charges_of, conduction
+from symmforce.workflows.analyze.diffusion import Displacements, in_infinite_cell
+from symmforce.workflows.analyze.fluctuations import enthalpies, heat_capacity
+from symmforce.workflows.analyze.results import TOO_SHORT, Analysis, Spectrum, Transport
+from symmforce.workflows.analyze.series import mean_of, settling_index
+from symmforce.workflows.analyze.structure import RadialDistributions
+from symmforce.workflows.analyze.survey import Survey, even_stretch
+
+MEANS = {  # the figures that are means of a column
+    "temperature": "temperature_K",
+    "pressure": "pressure_GPa",
+    "potential_energy": "potential_eV",
+    "volume": "volume_A3",
+    "density": "density_g_cm3",
+}
+SHOWN_ROWS = 1000  # of each column's history
+NOT_SETTLED = "The run has not settled: it still drifts in its second half. Go on with --resume."
+RAMP_SHARE = 0.1  # of a ramp, at its end, that the figures are of
+
+
+def analysis_of(survey: Survey) -> Analysis:
+    last, history = survey.last, _history(survey)
+    charges = charges_of(last, survey.options.ions)
+    start = _start(survey, history)
+    is_settled = history["time_fs"] >= start
+    means: dict[str, Any] = {
+        figure: mean_of(history[name][is_settled])
+        if name in history
+        else Estimate(note="it is not in the run")
+        for figure, name in MEANS.items()
+    }
+    if survey.options.temperature:
+        means["temperature"] = Estimate(survey.options.temperature, 0.0)
+    temperature, volume = means["temperature"].value, means["volume"].value
+
+    chosen, spacing = _chosen_frames(survey, start)
+    pairs = RadialDistributions(last, len(chosen))
+    displacements = Displacements(last, len(chosen), spacing / 1000, survey.may_be_wrapped)
+    momenta, changes = spectra.Welch(len(chosen), spacing), []
+    has_swaps = "md_swap" in last.info
+    for index, atoms in enumerate(survey.frames(chosen)):
+        pairs.add(index, atoms)
+        if has_swaps:
+            changes.append(atoms.info.get(COMMITTEE_KEY, []))
+            continue
+        displacements.add(index, atoms)
+        if survey.has_momenta:
+            momenta.add(spectra.momenta_by_element(atoms))
+    rdf, coordination = pairs.results()
+
+    capacity = None
+    if "potential_eV" in history and not survey.is_ramp:
+        of_frames = enthalpies(survey.columns, last)[chosen.start : chosen.stop]
+        capacity = heat_capacity(enthalpies(history, last)[is_settled], last, of_frames, np.array(changes))
+    shown = slice(None, None, len(is_settled) // SHOWN_ROWS + 1)
+    static = Analysis(
+        settled_from=start / 1000,
+        **means,
+        frames=len(chosen),
+        rdf=rdf,
+        coordination=coordination,
+        msd={},
+        diffusion={},
+        vibrational_spectrum=Spectrum("swaps leave no true dynamics"),
+        history={name: history[name][shown] for name in ("time_fs", *MEANS.values()) if name in history},
+        heat_capacity=capacity,
+        short_range_order=pairs.short_range_order(temperature) or None
+        if filled_directions(last).any()
+        else None,
+        swap_acceptance=last.info.get("swap_acceptance", 0.0) if has_swaps else None,
+        notes=survey.notes,
+    )
+    if has_swaps:
+        return static
+
+    msd, diffusion, is_liquid = displacements.results(temperature)
+    infrared = viscosity = heat_conductivity = ions = None
+    if temperature and (dipoles := _settled_log(survey, "dipole", [], start)):
+        infrared = spectra.infrared(*dipoles, temperature, volume)
+    if temperature and volume:
+        viscosity = _viscosity(survey, start, temperature, volume, is_liquid)
+        if heat := _settled_log(survey, "heat", vector_columns("heat"), start):
+            heat_conductivity = spectra.thermal_conductivity(*heat, temperature, volume)
+        if is_liquid:
+            for element, each in diffusion.items():
+                corrected = in_infinite_cell(each, viscosity, temperature, volume)
+                diffusion[element] = replace(each, infinite_cell=corrected)
+        ions = conduction(displacements, diffusion, charges, last, temperature, volume)
+    elif charges and volume:
+        ions = "The ionic conductivity needs the temperature, which --temperature gives."
+    if isinstance(ions, str):
+        survey.notes.append(ions)
+    if ensemble_of(last) == "langevin":
+        survey.notes.append(
+            f"The Langevin thermostat's friction of {last.info.get('md_friction')}/fs slows "
+            "diffusion, alters transport and broadens spectra. The default thermostat of md does not."
+        )
+    return replace(
+        static,
+        msd=msd,
+        diffusion=diffusion,
+        vibrational_spectrum=spectra.density_of_states(_velocity_spectrum(survey, start, momenta)),
+        infrared_spectrum=infrared,
+        viscosity=viscosity,
+        thermal_conductivity=heat_conductivity,
+        ionic_conductivity=None if isinstance(ions, str) else ions,
+    )
+
+
+def _history(survey: Survey) -> Columns:
+    """The columns of the log that have no gaps, or else of the frames."""
+    columns = survey.log("energies") or survey.columns
+    if "volume_A3" not in columns:  # The log is of a release whose cells were fixed.
+        columns = columns | {"volume_A3": np.full(len(columns["time_fs"]), survey.last.cell.volume or np.nan)}
+    mass = survey.last.get_masses().sum()
+    columns = columns | {"density_g_cm3": mass / columns["volume_A3"] / GRAMS_PER_CUBIC_CENTIMETRE}
+    of_a_bulk = () if filled_directions(survey.last).all() else ("density_g_cm3", "volume_A3", "pressure_GPa")
+    return {
+        name: values
+        for name, values in columns.items()
+        if np.isfinite(values).all() and name not in of_a_bulk
+    }
+
+
+def _start(survey: Survey, history: Columns) -> float:
+    """The time in fs from which the run counts. The figures are all of its last state."""
+    times, skip = history["time_fs"], survey.options.skip
+    if skip is not None and times[0] + 1000 * skip > times[-1]:
+        raise InputError(f"{survey.path}: lasts {(times[-1] - times[0]) / 1000:g} ps, so skip leaves nothing")
+    first = min(int(times.searchsorted(survey.state_begins, "right")), len(times) - 1)
+    if first:
+        since = f"since {survey.state_begins / 1000:g} ps"
+        survey.notes.append(f"The run's conditions were changed, and the figures are of those {since}.")
+    if skip is not None:
+        return max(times[0] + 1000 * skip, times[first])
+    if survey.is_ramp:
+        survey.notes.append(
+            f"The temperature is ramped, so the figures are of the last {RAMP_SHARE:.0%} of it."
+        )
+        return times[-1] - RAMP_SHARE * (times[-1] - times[first])
+    watched = [
+        history[name][first:] for name in ("potential_eV", "temperature_K", "volume_A3") if name in history
+    ]
+    cuts = [settling_index(values) for values in watched if np.ptp(values)]
+    if not all(has_settled for _, has_settled in cuts):
+        survey.notes.append(NOT_SETTLED)
+    return times[first + max((cut for cut, _ in cuts), default=0)]
+
+
+def _chosen_frames(survey: Survey, start: float) -> tuple[range, float]:
+    """The indices of the frames that count, and the fs between them."""
+    times = survey.columns["time_fs"]
+    chosen = even_stretch(times, start)
+    if len(chosen) + 2 < np.count_nonzero(times >= start):
+        span = f"{times[chosen[0]] / 1000:g} to {times[chosen[-1]] / 1000:g} ps"
+        survey.notes.append(f"The frames are not evenly spaced, so only those from {span} are used.")
+    return chosen, _at_usual_spacing(times[chosen])[1]
+
+
+def _at_usual_spacing(times: np.ndarray) -> tuple[np.ndarray, float]:
+    """Whether each sample lies at the usual spacing from a neighbour, and that spacing in fs.
+
+    The few gaps between bursts of samples, or where a run was resumed, are closed.
+    """
+    if len(times) < 2:
+        return np.ones(len(times), bool), 1.0
+    gaps = np.diff(times)
+    spacing = float(np.sort(gaps)[len(gaps) // 2])
+    is_usual = np.isclose(gaps, spacing, rtol=1e-4, atol=0)
+    return np.append(is_usual, False) | np.insert(is_usual, 0, False), spacing
+
+
+def _settled_log(survey: Survey, name: str, columns: list[str], start: float) -> tuple[Columns, float] | None:
+    """A log's rows from the start on and their spacing, if it has these columns."""
+    if not (log := survey.log(name)) or not log.keys() >= set(columns):
+        return None
+    first = log["time_fs"].searchsorted(start)
+    is_kept, spacing = _at_usual_spacing(log["time_fs"][first:])
+    return {name: values[first:][is_kept] for name, values in log.items()}, spacing
+
+
+def _velocity_spectrum(survey: Survey, start: float, of_frames: spectra.Welch) -> Spectrum:
+    if (rows := survey.series("velocities", start)) is None:
+        return (
+            of_frames.spectrum("--interval") if survey.has_momenta else Spectrum("the frames have no momenta")
+        )
+    is_kept, spacing = _at_usual_spacing(rows["time_fs"])
+    welch = spectra.Welch(int(is_kept.sum()), spacing)
+    for row in rows[is_kept]:
+        welch.add({element: row[element] for element in (rows.dtype.names or ())[2:]})
+    return welch.spectrum("--sample-interval")
+
+
+def _viscosity(survey: Survey, start: float, temperature: float, volume: float, is_liquid: bool) -> Transport:
+    if not is_liquid:
+        return Transport(note=f"a solid has none, and for a liquid {TOO_SHORT}")
+    if (rows := survey.series("stresses", start)) is not None:
+        is_kept, spacing = _at_usual_spacing(rows["time_fs"])
+        return spectra.viscosity(rows["stress_GPa"][is_kept].astype(float), spacing, temperature, volume)
+    if logged := _settled_log(survey, "energies", STRESS_COLUMNS, start):
+        stresses = np.transpose([logged[0][name] for name in STRESS_COLUMNS])
+        return spectra.viscosity(stresses, logged[1], temperature, volume)
+    return Transport(note="the run has no log of its stress")

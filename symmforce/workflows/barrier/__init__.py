@@ -1,0 +1,1 @@
+"""`barrier`: the path between two states, its saddle and its rate. Start at `run.py`."""

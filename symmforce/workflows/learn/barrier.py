@@ -1,0 +1,147 @@
+"""The task `neb`: a path, its saddle, and the curvatures that its rate needs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.data.formats.writing import write_structures
+from symmforce.dynamics.modes import refine
+from symmforce.dynamics.relaxation import minimize
+from symmforce.dynamics.start import free_directions
+from symmforce.errors import InputError
+from symmforce.inference.evaluator import Evaluator
+from symmforce.model.outputs import Outputs
+from symmforce.options.relaxation import BarrierOptions, RelaxOptions
+from symmforce.runs.journal import Journal
+from symmforce.workflows.barrier.path import interpolated, length_of, matched_ends
+from symmforce.workflows.barrier.rates import ORDERS, nearest_atoms
+from symmforce.workflows.barrier.run import STRAYED, VIBRATING_ATOMS, find_barrier, relaxed_band
+from symmforce.workflows.learn.stationary import TOLERANCE, StationaryTask, trusted_share
+from symmforce.workflows.learn.task import SEED, TEST, UNCERTAIN, Attempt, Setting, TaskResult
+from symmforce.workflows.structures import moved_to, request, shaken
+
+ENERGY_LENGTH = 0.2  # Å. On a path, an error in the energy counts as a force that acts over this.
+BAND_REACH = 1.5  # Å. The band stops once an atom has moved farther than this and than the path is long.
+# A probe is a thermal move from a stationary point at this many K. At the default tolerance, its forces must
+# be right to the share.
+PROBE_TEMPERATURE, PROBE_ERROR = 100.0, 0.02
+END, PROBE = (
+    "learn_end",
+    "learn_probe",
+)  # keys of a label: the index of the end that it is, and that it is a probe
+
+
+class Barrier(StationaryTask):
+    """Each attempt starts from the first path again."""
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        if len(setting.starts) < 2:
+            raise InputError("the task neb needs the path's two ends, or all of its images")
+        self._given = matched_ends(setting.starts)
+        self._options = BarrierOptions(
+            setting.dynamics[0].temperature or BarrierOptions.temperature, setting.learning.images
+        )
+
+    def seeds(self) -> list[Atoms]:
+        path = (
+            self._given
+            if len(self._given) > 2
+            else interpolated(self._given[0], self._given[-1], self._options.images)
+        )
+        inner = [shaken(path[len(path) * k // 4], 0.2, False, self.setting.rng) for k in (1, 2)]
+        return [
+            *(_end(path[index], SEED, index) for index in (0, -1)),
+            *(request(atoms, SEED) for atoms in inner),
+        ]
+
+    def error(self, label: Atoms, outputs: Outputs[np.ndarray]) -> float:
+        if PROBE not in label.info:
+            return max(
+                super().error(label, outputs), abs(outputs.energy - label.info["energy"]) / ENERGY_LENGTH
+            )
+        free, forces = free_directions(self._given[0]), label.arrays["forces"]
+        share = np.linalg.norm((outputs.forces - forces)[free]) / np.linalg.norm(forces[free])
+        return float(TOLERANCE * share / PROBE_ERROR)
+
+    def attempt(self, labels: Sequence[Atoms], labels_left: int) -> Attempt:
+        """It asks for the ends until they are relaxed, then for the highest image, and last for probes too."""
+        setting, evaluator, tolerance = self.setting, self.setting.student.evaluator, self.tolerance(labels)
+        path, requests = self._path(labels)
+        if requests:
+            return Attempt(requests[:labels_left], is_final_test=False)
+        reach = max(BAND_REACH, length_of(path))
+        band = relaxed_band(
+            evaluator, path, self._options.images, max(setting.learning.fmax, tolerance / 2), reach
+        )
+        inner = [atoms for atoms in band.images[1:-1] if not setting.is_unphysical(atoms)]
+        if not inner:
+            raise InputError("every image of the path has atoms that overlap; give images that avoid that")
+        outputs = setting.student.predict(inner)
+        top = int(np.argmax([each.energy for each in outputs]))
+        self.fraction = float(band.converged)
+        tests = [
+            label.info
+            for label in labels
+            if label.info.get("learn_reason") == TEST and PROBE not in label.info
+        ]
+        is_near = band.converged and bool(tests) and tests[-1].get("learn_error", np.inf) < 3 * tolerance
+        if is_near and (requests := self._final_test([path[0], inner[top], path[-1]])):
+            return Attempt(requests[:labels_left], len(requests) <= labels_left)
+        requests = [request(inner[top], TEST if band.converged else UNCERTAIN)]
+        doubts = [-1 if k == top else np.asarray(each.uncertainty).max() for k, each in enumerate(outputs)]
+        if (is_near or not band.converged) and len(inner) > 1:
+            requests.append(request(inner[int(np.argmax(doubts))], UNCERTAIN))
+        return Attempt(requests[:labels_left], is_final_test=False)
+
+    def finish(self, labels: Sequence[Atoms]) -> TaskResult:
+        from symmforce.workflows.barrier.page import (
+            sections,  # It brings matplotlib, which is slow to import.
+        )
+
+        model, path = self.setting.student.model, self._path(labels)[0]
+        found, images = find_barrier(model, self._precise(), path, self._options, Journal())
+        for atoms in images:
+            atoms.info["converged"] = found.converged
+        write_structures(file := self.setting.file("neb.xyz"), images)
+        page = self.setting.write_page("barrier", sections(found, images))
+        return TaskResult([file, page], barrier=found.barrier.value, answer=found)
+
+    def _precise(self) -> Evaluator:
+        return Evaluator(self.setting.student.model, self.setting.student.compute.precise())
+
+    def _path(self, labels: Sequence[Atoms]) -> tuple[list[Atoms], list[Atoms]]:
+        """With each end at its lowest label, and the requests that the ends need to become minima."""
+        path, requests, free = list(self._given), [], free_directions(self._given[0])
+        for index in (0, -1):
+            if not (own := [label for label in labels if label.info.get(END) == index]):
+                requests.append(_end(path[index], SEED, index))
+                continue
+            lowest = min(own, key=lambda label: label.info["energy"])
+            path[index] = end = moved_to(path[index], lowest.positions)
+            if np.linalg.norm(lowest.arrays["forces"] * free, axis=1).max() > self.tolerance(labels):
+                (minimum,) = minimize(self.setting.student.evaluator, [("an end", end)], RelaxOptions())
+                move = trusted_share(end, minimum.atoms) * (minimum.atoms.positions - end.positions)
+                requests.append(_end(moved_to(end, end.positions + move), UNCERTAIN, index))
+        return path, requests
+
+    def _final_test(self, structures: list[Atoms]) -> list[Atoms]:
+        """The saddle and a probe at each stationary point, or nothing if the model has no such points here."""
+        evaluator, active, requests = self._precise(), nearest_atoms(structures, VIBRATING_ATOMS), []
+        for atoms, order in zip(structures, ORDERS, strict=True):
+            point = refine(evaluator, atoms, order, self._options.precision, active)
+            probe = moved_to(
+                atoms, point.atoms.positions + point.modes.thermal_move(PROBE_TEMPERATURE, self.setting.rng)
+            )
+            if length_of([atoms, point.atoms]) > STRAYED or self.setting.is_unphysical(probe):
+                return []
+            requests += [request(point.atoms, TEST)] * order + [request(probe, TEST)]
+            requests[-1].info[PROBE] = True
+        return requests
+
+
+def _end(atoms: Atoms, reason: str, index: int) -> Atoms:
+    end = request(atoms, reason)
+    end.info[END] = index
+    return end

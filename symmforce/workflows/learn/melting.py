@@ -1,0 +1,99 @@
+"""The task `melt`: a small cell is heated until it melts, and both phases are run near the melting point."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.backends.integrator import Motion
+from symmforce.data.geometry import counts_for
+from symmforce.dynamics.simulate import Observer, Simulation
+from symmforce.dynamics.thermo import Thermo
+from symmforce.errors import InputError, SimulationError
+from symmforce.options.dynamics import GuardOptions
+from symmforce.options.melting import MeltOptions
+from symmforce.runs.journal import Journal
+from symmforce.workflows.learn.dynamics import WATCH_INTERVAL
+from symmforce.workflows.learn.sampling import SEEDS, Interruption, SamplingTask
+from symmforce.workflows.learn.task import SEED, TEST, Attempt, Setting, TaskResult
+from symmforce.workflows.melt.phases import SUPERHEATING, Phases
+from symmforce.workflows.melt.run import (
+    TEACHER_ATOMS,
+    TEACHER_FRAMES,
+    find_melting_point,
+    supercell,
+    unit_cell,
+)
+from symmforce.workflows.structures import request, shaken
+
+STEPS = 1200  # of each phase
+SHARES = 0.9, 1.1  # of the likely melting point, at which both phases are run
+
+
+class Melting(SamplingTask):
+    energy_weight = 300.0  # A meV for each atom moves the melting point by about 1%.
+    closing_labels = 2 * TEACHER_FRAMES
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        if len(setting.starts) > 1:
+            raise InputError("the task melt takes one crystal")
+        self._cell, dynamics = unit_cell(setting.starts[0], "the start"), setting.dynamics[0]
+        precision = setting.precision or MeltOptions.precision
+        self._options = MeltOptions(dynamics.pressure or 0.0, precision, dynamics.seed)
+
+    def seeds(self) -> list[Atoms]:
+        crystal = self._cell.repeat(counts_for(self._cell, TEACHER_ATOMS))
+        return [
+            request(shaken(crystal, strength, True, self.setting.rng), SEED)
+            for strength in np.linspace(0, 1, SEEDS)
+        ]
+
+    def attempt(self, labels: Sequence[Atoms], labels_left: int) -> Attempt:
+        if not self._is_through:
+            self.start_over()
+        return super().attempt(labels, labels_left)
+
+    def finish(self, labels: Sequence[Atoms]) -> TaskResult:
+        from symmforce.workflows.melt.page import sections  # It brings matplotlib, which is slow to import.
+
+        student = self.setting.student
+        arguments = student.model, self._cell, self._options, GuardOptions(), student.compute, Journal()
+        found, structures = find_melting_point(*arguments, self._energies)
+        return TaskResult([self.setting.write_page("melt", sections(found, structures))], answer=found)
+
+    def _energies(self, frames: Sequence[Atoms]) -> list[float]:
+        labels = [self.setting.ask([request(atoms, TEST)]) for atoms in frames]
+        return [found[0].info["energy"] if found else np.nan for found in labels]
+
+    def _run(self) -> bool:
+        student = self.setting.student
+
+        def see(motion: Motion, _: Thermo) -> None:
+            assert motion.outputs.uncertainty is not None
+            self._see(motion.atoms, motion.outputs.uncertainty, 0)
+
+        def watch(_: Simulation) -> Observer:
+            self.setting.show_progress()
+            return Observer.every(WATCH_INTERVAL, see)
+
+        crystal = supercell(student.evaluator, self._cell, self._options.pressure, TEACHER_ATOMS)
+        if self.setting.is_unphysical(crystal):
+            crystal = self._cell.repeat(counts_for(self._cell, TEACHER_ATOMS))
+        options = replace(self._options, seed=int(self.setting.rng.integers(2**62)))
+        try:
+            with suppress(Interruption):
+                phases = Phases(student.model, crystal, options, student.compute, Journal(), watch, watch)
+                melt = phases.melt()
+                for share in SHARES:
+                    phases.liquid(
+                        melt, share * melt.temperature / SUPERHEATING, STEPS, student.compute.threads
+                    )
+                    phases.solid(share * melt.temperature / SUPERHEATING, STEPS, student.compute.threads)
+                self.fraction = 1.0
+                return True
+        except SimulationError as error:
+            self._cause = str(error)
+        return False

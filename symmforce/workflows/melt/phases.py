@@ -1,0 +1,177 @@
+"""The solid and the liquid at constant pressure: their enthalpies, their cells and some of their frames."""
+
+import logging
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from ase import Atoms, units
+
+from symmforce.backends.integrator import Motion
+from symmforce.backends.select import make_engine
+from symmforce.compute import Compute
+from symmforce.dynamics.defaults import vibrations_of
+from symmforce.dynamics.simulate import Observer, Simulation
+from symmforce.dynamics.thermo import Thermo
+from symmforce.errors import SimulationError
+from symmforce.options.declaring import CellFreedom
+from symmforce.options.dynamics import DynamicsOptions
+from symmforce.options.melting import MeltOptions
+from symmforce.potential import Potential
+from symmforce.runs.journal import Journal
+from symmforce.workflows.analyze.series import mean_of
+from symmforce.workflows.melt.order import Order, State, spacing_of
+from symmforce.workflows.structures import moved_to
+
+logger = logging.getLogger(__name__)
+
+# Lengths are in steps, since the timestep follows the atoms' own pace.
+HEATING_STEPS, SETTLING_STEPS, SAMPLE_INTERVAL = 600, 400, 10
+FRAMES = 12  # that a run keeps
+FIRST_AMPLITUDE = (
+    0.075  # of the atoms' spacing. Atoms on their own springs swing that far at the first temperature.
+)
+HEATING, MAX_HEATINGS = 1.12, 25  # the factor from one temperature to the next, and their number
+SUPERHEATING = 1.4  # A perfect crystal melts within such a run at about this many times its melting point.
+
+# Only the configurations count here, and they stay right at longer steps than md's: the radians of the
+# stiffest vibration in one, and the Å that the lightest atom moves at its thermal speed.
+STEP_PHASE, STEP_MOVE = 0.45, 0.05
+
+Watch = Callable[[Simulation], Observer]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """What one run has shown. Its figures are for one atom."""
+
+    temperature: float  # K
+    state: State
+    frames: list[Atoms]
+    enthalpy: float  # eV, with the kinetic energy
+    enthalpy_error: float
+    volume: float  # Å³
+    volume_error: float
+
+    @property
+    def mean_cell(self) -> np.ndarray:
+        cell = np.mean([frame.cell.array for frame in self.frames], 0)
+        return cell * (self.volume * len(self.frames[0]) / abs(np.linalg.det(cell))) ** (1 / 3)
+
+    def displacements(self, origin: Atoms) -> np.ndarray:
+        """(frames, atoms, 3) Å from the places in another frame, less any drift of the whole."""
+        moves = [
+            frame.get_scaled_positions(False) - origin.get_scaled_positions(False) for frame in self.frames
+        ]
+        return (moves - np.mean(moves, 1, keepdims=True)) @ self.mean_cell
+
+
+class Phases:
+    """Runs of one supercell.
+
+    `watch` gives each an observer, which may end it, and so does `watch_heating`.
+    """
+
+    def __init__(
+        self,
+        model: Potential,
+        crystal: Atoms,
+        options: MeltOptions,
+        compute: Compute,
+        journal: Journal,
+        watch: Watch,
+        watch_heating: Watch | None = None,
+    ) -> None:
+        self.model, self.crystal, self.options, self.compute, self.journal = (
+            model,
+            crystal,
+            options,
+            compute,
+            journal,
+        )
+        self._watch, self._watch_heating, self._order = watch, watch_heating, Order(crystal)
+        self._vibrations = vibrations_of(make_engine(model, compute), crystal)
+
+    def timestep(self, temperature: float) -> float:
+        """fs"""
+        speed = math.sqrt(3 * units.kB * temperature / self.crystal.get_masses().min()) * units.fs
+        return min(STEP_PHASE / self._vibrations.highest, STEP_MOVE / speed)
+
+    def seed_for(self, name: str) -> int:
+        return zlib.crc32(f"{self.options.seed} {name}".encode())
+
+    def melt(self, temperature: float | None = None) -> Phase:
+        """The liquid, from the crystal at ever higher temperatures.
+
+        They start well below its melting point.
+        """
+        temperature = temperature or self._first_temperature()
+        for _ in range(MAX_HEATINGS):
+            phase = self._run(
+                "heating", self.crystal, temperature, HEATING_STEPS, "isotropic", self.compute.threads
+            )
+            if phase.state is State.LIQUID:
+                return phase
+            temperature *= HEATING
+        raise SimulationError(f"the crystal has not melted at {phase.temperature:.0f} K")
+
+    def solid(self, temperature: float, steps: int, threads: int) -> Phase:
+        return self._run("solid", self.crystal, temperature, steps, "full", threads)
+
+    def liquid(self, melt: Phase, temperature: float, steps: int, threads: int) -> Phase:
+        return self._run("liquid", melt.frames[-1], temperature, steps, "isotropic", threads)
+
+    def _first_temperature(self) -> float:
+        """A spring of frequency ω gives ⟨u²⟩ = 3·kT / (m·ω²)."""
+        frequency = self._vibrations.rms / units.fs
+        mass = 1 / np.mean(1 / self.crystal.get_masses())
+        return mass * (frequency * FIRST_AMPLITUDE * spacing_of(self.crystal)) ** 2 / (3 * units.kB)
+
+    def _run(
+        self, kind: str, start: Atoms, temperature: float, steps: int, cell: CellFreedom, threads: int
+    ) -> Phase:
+        name = f"{kind} of {len(start)} atoms at {temperature:.0f} K for {steps} steps"
+        options = DynamicsOptions(
+            SETTLING_STEPS + steps,
+            timestep=self.timestep(temperature),
+            temperature=temperature,
+            pressure=self.options.pressure,
+            cell=cell,
+            seed=self.seed_for(name),
+        )
+        if kind == "heating":  # Its last frames tell.
+            options = replace(options, steps=steps)
+        watch = self._watch_heating if kind == "heating" else self._watch
+        found = self.journal.remember(name, lambda: self._simulate(start, options, watch, threads))
+        frames = [moved_to(self.crystal, *frame) for frame in found["frames"]]
+        state = self._order.state_of(frames[-FRAMES // 3 :])
+        return Phase(found["temperature"], state, frames, *found["means"])
+
+    def _simulate(
+        self, start: Atoms, options: DynamicsOptions, watch: Watch | None, threads: int
+    ) -> dict[str, Any]:
+        assert options.temperature
+        simulation = Simulation(self.model, start.copy(), options, replace(self.compute, threads=threads))
+        samples, frames = [], []
+        interval = (options.steps - SETTLING_STEPS) // FRAMES
+
+        def measure(motion: Motion, thermo: Thermo) -> None:
+            if motion.step > SETTLING_STEPS:
+                samples.append((thermo.potential_eV, thermo.volume_A3))
+
+        def keep(motion: Motion, _: Thermo) -> None:
+            frames.append((motion.atoms.positions.round(5), motion.atoms.cell.array.copy()))
+
+        observers = [Observer.every(SAMPLE_INTERVAL, measure), Observer.every(interval, keep)]
+        simulation.run([watch(simulation), *observers] if watch else observers)
+        energies, volumes = np.array(samples).T / len(start)
+        heat = 1.5 * units.kB * options.temperature
+        enthalpy, volume = (
+            mean_of(energies + self.options.pressure * units.GPa * volumes + heat),
+            mean_of(volumes),
+        )
+        means = enthalpy.value, enthalpy.error, volume.value, volume.error
+        return {"temperature": options.temperature, "means": means, "frames": frames[-FRAMES:]}

@@ -1,0 +1,216 @@
+"""From a model and a crystal to its melting point."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ase import Atoms, units
+
+from symmforce.compute import Compute
+from symmforce.data.geometry import counts_for
+from symmforce.data.reading import structures_of
+from symmforce.dynamics.observers import watcher
+from symmforce.dynamics.relaxation import minimize
+from symmforce.dynamics.simulate import Observer, Simulation
+from symmforce.errors import SimulationError
+from symmforce.files import FilePath
+from symmforce.inference.committee import Committee, scatter
+from symmforce.inference.evaluator import Evaluator
+from symmforce.inference.guard import Guard
+from symmforce.options.compute import ComputeOptions
+from symmforce.options.declaring import choose, refuse_unknown
+from symmforce.options.dynamics import GuardOptions
+from symmforce.options.melting import MeltOptions
+from symmforce.options.reading import ReadOptions
+from symmforce.options.relaxation import CrystalOptions, RelaxOptions
+from symmforce.potential import Potential, as_potential
+from symmforce.results import Estimate, Prediction
+from symmforce.runs.journal import Journal, journal_beside
+from symmforce.teachers.asking import Asker
+from symmforce.workflows.melt.curves import crossing
+from symmforce.workflows.melt.order import State
+from symmforce.workflows.melt.phases import HEATING, Phases
+from symmforce.workflows.melt.results import Curves, Melting
+from symmforce.workflows.melt.search import Search
+from symmforce.workflows.properties.symmetry import bulk_crystal, crystal_symmetry
+from symmforce.workflows.structures import bare_copy, digest_of
+
+logger = logging.getLogger(__name__)
+
+LEAST_ATOMS, TEACHER_ATOMS = 200, 64  # in the cell of the free energies, and in one that a teacher is given
+TEACHER_STEPS, TEACHER_FRAMES = 2400, 4  # for each phase
+
+Energies = Callable[
+    [Sequence[Atoms]], list[float]
+]  # a teacher's for some structures, or NaN where it has failed
+
+
+def melt(
+    model: Potential | FilePath,
+    crystal: Atoms | FilePath,
+    report: FilePath | None = None,
+    *,
+    calculator: Any = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    **options: Any,
+) -> Melting:
+    """What `symmforce melt --json` prints. `report` is an HTML page to write.
+
+    The options are that command's flags. With a `calculator`, eight of its calls correct the melting point.
+    """
+    refuse_unknown(options, (MeltOptions, GuardOptions, ReadOptions, ComputeOptions))
+    settings, compute = choose(MeltOptions, options), Compute.choose(**options)
+    with journal_beside(report, [model, crystal], overwrite, resume) as journal:
+        location, given = structures_of(crystal, choose(ReadOptions, options))[-1]
+        potential, cell = as_potential(model), unit_cell(given, location)
+        Evaluator(potential, compute).prepare(cell, location)  # This refuses what the model cannot take.
+        identity = {"crystal": (cell.numbers, cell.positions, cell.get_masses()), "model": potential.digest()}
+        journal.belongs_to(**identity, pressure=settings.pressure, seed=settings.seed)
+        teacher = None if calculator is None else partial(_energies, Asker(calculator), journal)
+        guard = choose(GuardOptions, options)
+        found, structures = find_melting_point(potential, cell, settings, guard, compute, journal, teacher)
+        if report:
+            from symmforce.report.html import write_page  # It brings matplotlib, which is slow to import.
+            from symmforce.workflows.melt.page import sections
+
+            write_page(report, Path(report).stem, sections(found, structures))
+    return found
+
+
+def unit_cell(crystal: Atoms, location: str) -> Atoms:
+    """Its conventional cell, whose supercells are compact."""
+    return crystal_symmetry(bulk_crystal(crystal, location), CrystalOptions().symprec, location).conventional
+
+
+def supercell(evaluator: Evaluator, cell: Atoms, pressure: float, atoms: int) -> Atoms:
+    (relaxed,) = minimize(evaluator, [("the crystal", cell)], RelaxOptions(1e-3, "full"), pressure)
+    return relaxed.atoms.repeat(counts_for(relaxed.atoms, atoms))
+
+
+def find_melting_point(
+    model: Potential,
+    cell: Atoms,
+    settings: MeltOptions,
+    guard: GuardOptions,
+    compute: Compute,
+    journal: Journal,
+    teacher: Energies | None = None,
+) -> tuple[Melting, dict[str, Atoms]]:
+    """The figures, and a frame of each phase."""
+
+    def watch(simulation: Simulation) -> Observer:
+        return watcher(simulation, Guard(model, guard))
+
+    def phases_of(atoms: int) -> Phases:
+        return Phases(
+            model, supercell(evaluator, cell, settings.pressure, atoms), settings, compute, journal, watch
+        )
+
+    evaluator = Evaluator(model, compute)
+    search = Search(phases_of(max(LEAST_ATOMS, round(1 / settings.precision))))
+    temperature, heat = search.melting_point, search.latent_heat
+    curves = {"solid": search.solid, "liquid": search.liquid}
+    solid, liquid = (curve.nearest(temperature) for curve in curves.values())
+    count, error = len(solid.frames[0]), math.hypot(*search.errors())
+
+    changes = None  # (phases, heads) of the free energies, which to first order are the mean δE
+    if committee := Committee.of(evaluator, [solid.frames[-1], liquid.frames[-1]]):
+        changes = (
+            np.mean([[committee.energies(each) for each in phase.frames] for phase in (solid, liquid)], 1)
+            / count
+        )
+    unsure = None if changes is None else float(scatter(changes[1] - changes[0]))
+    corrected, correction = temperature, None
+    if teacher:
+        shift, unsure = _teachers_shift(phases_of(TEACHER_ATOMS), search, evaluator, teacher)
+        corrected = crossing(search.solid, search.liquid, shift)
+        correction = Estimate(corrected - temperature, temperature * unsure / heat)
+
+    def prediction(value: float, error: float, slope: float) -> Prediction:
+        """`slope` is the figure's in the liquid's energy."""
+        return Prediction(value, error, model_error=None if unsure is None else slope * unsure)
+
+    heat_error, thermal_energy = (
+        math.hypot(solid.enthalpy_error, liquid.enthalpy_error),
+        units.kB * temperature,
+    )
+    free_energies = {
+        name: Prediction(
+            curve.free_energy(temperature),
+            math.hypot(curve.switching_error(temperature), curve.enthalpy_error(temperature)),
+            model_error=None if changes is None else float(scatter(changes[row])),
+        )
+        for row, (name, curve) in enumerate(curves.items())
+    }
+    volume_error = math.hypot(solid.volume_error, liquid.volume_error)
+    found = Melting(
+        formula=cell.get_chemical_formula("metal", empirical=True),
+        pressure=settings.pressure,
+        melting_point=prediction(corrected, temperature * error, temperature / heat),
+        latent_heat=prediction(heat, heat_error, 1),
+        entropy_of_fusion=prediction(heat / thermal_energy, heat_error / thermal_energy, 1 / thermal_energy),
+        volume_change=Estimate(100 * (liquid.volume / solid.volume - 1), 100 * volume_error / solid.volume),
+        free_energies=free_energies,
+        atoms=count,
+        curves=_curves(search),
+        teacher_correction=correction,
+        notes=[f"The error is still {error:.2%} of the melting point."]
+        if error > 1.2 * settings.precision
+        else [],
+    )
+    liquid.frames[-1].wrap()
+    return found, {"solid": solid.frames[-1], "liquid": liquid.frames[-1]}
+
+
+def _teachers_shift(
+    small: Phases, search: Search, evaluator: Evaluator, teacher: Energies
+) -> tuple[float, float]:
+    """eV for an atom, by which the teacher raises the liquid over the solid, and its error."""
+    logger.info("Asking the teacher for frames of %d atoms.", len(small.crystal))
+    temperature, threads = round(search.melting_point), small.compute.threads
+    melt = small.melt(search.melt.temperature * HEATING)
+    phases = (
+        small.solid(temperature, TEACHER_STEPS, threads),
+        small.liquid(melt, temperature, TEACHER_STEPS, threads),
+    )
+    if (phases[0].state, phases[1].state) != (State.CRYSTAL, State.LIQUID):
+        raise SimulationError("the teacher's small cells have changed their phase; try another --seed")
+    frames = [frame for phase in phases for frame in phase.frames[:: -len(phase.frames) // TEACHER_FRAMES]]
+    gaps = np.reshape(teacher(frames) - np.array([evaluator.of(frame).energy for frame in frames]), (2, -1))
+    if (counts := np.isfinite(gaps).sum(1)).min() < 2:
+        raise SimulationError("too few of the teacher's calls have worked. Mend it, and go on with --resume.")
+    variances = np.nanvar(gaps, 1, ddof=1)
+    solid, liquid = np.nanmean(gaps, 1) - variances / (2 * units.kB * temperature)
+    error = math.sqrt((variances / counts).sum())
+    return (liquid - solid) / len(small.crystal), error / len(small.crystal)
+
+
+def _energies(ask: Asker, journal: Journal, frames: Sequence[Atoms]) -> list[float]:
+    def energy(atoms: Atoms) -> float:
+        return ask(bare_copy(atoms)).info["energy"]
+
+    return [
+        journal.remember(f"teacher {ask.fingerprint} {digest_of(each)}", partial(energy, each))
+        for each in frames
+    ]
+
+
+def _curves(search: Search) -> Curves:
+    solid, liquid = search.solid, search.liquid
+    sampled = np.array([phase.temperature for phase in solid.phases])
+    span = np.append(sampled, search.melting_point)
+    temperatures = np.linspace(0.95 * span.min(), 1.05 * span.max(), 41)
+    return Curves(
+        temperatures,
+        np.array([liquid.free_energy(each) - solid.free_energy(each) for each in temperatures]),
+        (liquid.enthalpy() - solid.enthalpy())(temperatures),
+        sampled,
+        np.array(
+            [hot.enthalpy - cold.enthalpy for cold, hot in zip(solid.phases, liquid.phases, strict=True)]
+        ),
+    )

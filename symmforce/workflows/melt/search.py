@@ -1,0 +1,180 @@
+"""The runs that a melting point takes, each chosen from what those before it have shown."""
+
+import logging
+import math
+from dataclasses import replace
+
+import numpy as np
+from ase import units
+
+from symmforce.errors import SimulationError
+from symmforce.threads import side_by_side
+from symmforce.workflows.melt.curves import Curve, crossing
+from symmforce.workflows.melt.order import State, spacing_of
+from symmforce.workflows.melt.phases import SUPERHEATING, Phase, Phases
+from symmforce.workflows.melt.switching import Switch, einstein_crystal, simple_fluid
+
+logger = logging.getLogger(__name__)
+
+PHASE_STEPS, FIRST_SWITCH, LONGEST_SWITCH = 2400, 1500, 24_000
+MAX_TRIES, RETREAT = 6, 1.07  # for a temperature that suits both phases, and the factor from one to the next
+HOP = 0.9  # of the atoms' spacing. An atom whose mean place lies that far from its site has hopped.
+FLOW = 0.25  # of the spacing's square. A liquid's atoms move farther during a run.
+NEAR, LONGEST_STRIDE = (
+    0.025,
+    0.1,
+)  # as shares of a temperature: from a run to the melting point, and to the next run
+FAR = 0.08  # If the first guess is off by more than this share, the search begins again.
+MAX_ROUNDS = 24
+IRREVERSIBLE = 0.5  # kT for an atom, dissipated in a switch
+
+
+class Search:
+    """Once it is made, `solid` and `liquid` give the melting point to the precision, or as near as they got."""
+
+    def __init__(self, phases: Phases) -> None:
+        self._phases, self._threads = phases, phases.compute.threads
+        logger.info("Heating %d atoms until they melt.", len(phases.crystal))
+        self.melt = phases.melt()
+        guess = self.melt.temperature / SUPERHEATING
+        self._begin(guess)
+        # The references are best near the melting point, unless the phases have just refused that
+        # temperature.
+        if self.solid.reference.temperature == round(guess) and abs(self.melting_point / guess - 1) > FAR:
+            self._begin(self.melting_point)
+        for _ in range(MAX_ROUNDS):
+            if not self._improve():
+                break
+
+    @property
+    def melting_point(self) -> float:
+        return crossing(self.solid, self.liquid)
+
+    @property
+    def latent_heat(self) -> float:
+        """eV for an atom"""
+        return float((self.liquid.enthalpy() - self.solid.enthalpy())(self.melting_point))
+
+    def errors(self) -> tuple[float, float, float]:
+        """As shares of the melting point: from the switches, from the enthalpies and from the cell's size."""
+        temperature, curves = self.melting_point, (self.solid, self.liquid)
+        switching = math.hypot(*(curve.switching_error(temperature) for curve in curves))
+        enthalpies = math.hypot(*(curve.enthalpy_error(temperature) for curve in curves))
+        size = units.kB * temperature / 2 / len(self._phases.crystal)
+        return switching / self.latent_heat, enthalpies / self.latent_heat, size / self.latent_heat
+
+    def _begin(self, temperature: float) -> None:
+        (solid, liquid), pressure = self._first_phases(temperature), self._phases.options.pressure
+        self.solid = Curve(einstein_crystal(self._phases.crystal, solid), pressure, [solid])
+        self.liquid = Curve(simple_fluid(liquid), pressure, [liquid])
+        self._switch(FIRST_SWITCH)
+
+    def _improve(self) -> bool:
+        """Do what the result lacks most, and say whether it lacked anything."""
+        temperature, precision = self.melting_point, self._phases.options.precision
+        switching, enthalpies, size = self.errors()
+        logger.info("So far: %.0f ± %.0f K.", temperature, temperature * math.hypot(*self.errors()))
+        nearest = self.solid.nearest(temperature).temperature
+        wanted = math.sqrt(max(precision**2 - size**2, precision**2 / 4))
+        if abs(temperature / nearest - 1) > NEAR + switching:
+            self._add_phases(
+                float(np.clip(temperature, nearest / (1 + LONGEST_STRIDE), nearest * (1 + LONGEST_STRIDE)))
+            )
+        elif math.hypot(switching, enthalpies) <= wanted:
+            return False
+        elif enthalpies > wanted / 2:
+            self._add_phases(
+                (temperature + self.solid.reference.temperature) / 2, PHASE_STEPS * len(self.solid.phases)
+            )
+        else:
+            done = sum(each.steps for each in self.solid.switches)
+            lacking = done * (1.1 * switching**2 / (wanted**2 - enthalpies**2) - 1) / self._copies
+            self._switch(int(np.clip(round(lacking, -2), FIRST_SWITCH, min(LONGEST_SWITCH, 4 * done))))
+        return True
+
+    def _run_phases(self, temperature: float, steps: int) -> list[Phase]:
+        logger.info("Running the solid and the liquid at %.0f K.", temperature)
+
+        def run(is_solid: bool, threads: int) -> Phase:
+            if is_solid:
+                return self._phases.solid(temperature, steps, threads)
+            return self._phases.liquid(self.melt, temperature, steps, threads)
+
+        return side_by_side(run, [True, False], self._threads)
+
+    def _first_phases(self, temperature: float) -> list[Phase]:
+        """At a temperature where the liquid flows, and where the solid's atoms stay on their sites."""
+        for _ in range(MAX_TRIES):
+            solid, liquid = self._run_phases(round(temperature), PHASE_STEPS)
+            _refuse_another_crystal(solid)
+            places = solid.displacements(self._phases.crystal)[len(solid.frames) // 2 :].mean(0)
+            has_hopped = np.linalg.norm(places, axis=1).max() > HOP * spacing_of(solid.frames[0])
+            is_too_hot, is_too_cold = solid.state is State.LIQUID or has_hopped, not _flows(liquid)
+            if not is_too_hot and not is_too_cold:
+                return [solid, liquid]
+            if is_too_hot and is_too_cold:
+                break
+            logger.info("The liquid froze." if is_too_cold else "The solid's atoms left their sites.")
+            temperature *= RETREAT if is_too_cold else 1 / RETREAT
+        raise SimulationError(
+            f"near {solid.temperature:.0f} K, there is no temperature at which the liquid flows and the solid's atoms "
+            "keep their sites, as the free energies need; it may be a glass former or a superionic solid"
+        )
+
+    def _add_phases(self, temperature: float, steps: int = PHASE_STEPS) -> None:
+        solid, liquid = self._run_phases(round(temperature), steps)
+        _refuse_another_crystal(solid)
+        if solid.state is State.LIQUID:
+            raise SimulationError(
+                f"the solid melted at {temperature:.0f} K, where its free energy says it is stable"
+            )
+        if not _flows(liquid):
+            raise SimulationError(
+                f"the liquid froze at {temperature:.0f} K, so another solid is more stable than this"
+            )
+        self.solid.phases.append(solid)
+        self.liquid.phases.append(liquid)
+
+    @property
+    def _copies(self) -> int:
+        """Of each phase's switch, that run side by side."""
+        return max(1, self._threads // 2)
+
+    def _switch(self, steps: int) -> None:
+        logger.info("Switching both to their references and back, in %d steps each way.", steps)
+        phases, curves, done = (
+            self._phases,
+            {"solid": self.solid, "liquid": self.liquid},
+            len(self.solid.switches),
+        )
+
+        kelvins = self.solid.reference.temperature
+
+        def run(task: tuple[str, int], threads: int) -> Switch:
+            reference, name = (
+                curves[task[0]].reference,
+                f"switch {task[1]} of the {task[0]} at {kelvins:.0f} K in {steps} steps",
+            )
+            timestep, seed = phases.timestep(reference.temperature), phases.seed_for(name)
+            arguments = phases.model, replace(phases.compute, threads=threads), steps, timestep, seed
+            return Switch(*phases.journal.remember(name, lambda: reference.switch(*arguments)))
+
+        tasks = [(name, done + copy) for copy in range(self._copies) for name in curves]
+        for (name, _), switch in zip(tasks, side_by_side(run, tasks, self._threads), strict=True):
+            curves[name].switches.append(switch)
+            if switch.dissipation > IRREVERSIBLE * units.kB * kelvins * len(phases.crystal):
+                raise SimulationError(
+                    f"the {name} does not switch reversibly to its reference; it may hold molecules"
+                )
+
+
+def _flows(liquid: Phase) -> bool:
+    moved = np.square(liquid.displacements(liquid.frames[0])[-1]).sum(1).mean()
+    return liquid.state is State.LIQUID and moved > FLOW * spacing_of(liquid.frames[0]) ** 2
+
+
+def _refuse_another_crystal(solid: Phase) -> None:
+    if solid.state is State.OTHER_CRYSTAL:
+        raise SimulationError(
+            f"the solid changed its phase at {solid.temperature:.0f} K; give the crystal that is stable before melting"
+        )

@@ -1,0 +1,170 @@
+"""Free energies by nonequilibrium integration, from references whose own are known.
+
+The energy is switched slowly from one potential to another and back. Half of the difference between the two
+works is the difference in free energy, since what they dissipate cancels. The solid's reference is an Einstein
+crystal (Freitas, Asta and de Koning 2016), and the liquid's the Uhlenbeck–Ford fluid (Paula Leite and de
+Koning 2019).
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from ase import Atoms, units
+from scipy.special import betainc
+
+from symmforce.backends.cpu.loops.fluid import fluid_energy
+from symmforce.backends.integrator import Motion, take_step
+from symmforce.compute import Compute
+from symmforce.data.neighbors import find_neighbors
+from symmforce.dynamics.modes import HBAR
+from symmforce.dynamics.simulate import Simulation
+from symmforce.errors import SimulationError
+from symmforce.model.outputs import Outputs
+from symmforce.options.dynamics import DynamicsOptions
+from symmforce.potential import Potential
+from symmforce.threads import stop_if_interrupted
+from symmforce.workflows.melt.order import spacing_of
+from symmforce.workflows.melt.phases import Phase
+from symmforce.workflows.structures import moved_to
+
+RESTING_STEPS = 150  # at each end of a switch
+FRICTION = 0.03  # in one step
+# The fluid's σ is set to give it the density x = (π·σ²)^(3/2)·ρ / 2. At that strength in kT and that density,
+# its excess free energy in kT for an atom is known (Paula Leite and others, J. Chem. Phys. 145, 194101).
+STRENGTH, FLUID_DENSITY, FLUID_EXCESS = 50.0, 0.5, 10.15757
+CLOSE_NEIGHBORS = 0.1  # An atom has this many within the distance that stands for its pair's size.
+WIDTH_RANGE = 0.6, 1.25  # of a pair's σ, over the uniform fluid's
+
+Surface = Callable[[Atoms], tuple[float, np.ndarray]]  # from a structure to its energy and forces
+
+
+class Switch(NamedTuple):
+    """One way there and back. Its figures are in eV, for the whole cell."""
+
+    steps: int
+    difference: float  # the model's free energy over the reference's
+    dissipation: float  # on one way
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The way from a phase to a system whose free energy is known."""
+
+    start: Atoms  # in the phase's mean cell
+    temperature: float
+    surfaces: Sequence[Surface]  # that follow the model's
+    free_energy: float  # eV, Helmholtz's, of the last of them
+
+    def switch(self, model: Potential, compute: Compute, steps: int, timestep: float, seed: int) -> Switch:
+        options = DynamicsOptions(
+            steps, timestep, self.temperature, ensemble="langevin", friction=FRICTION / timestep, seed=seed
+        )
+        simulation = Simulation(model, self.start.copy(), options, compute)
+
+        def own(atoms: Atoms) -> tuple[float, np.ndarray]:
+            outputs = simulation.engine(atoms)
+            return outputs.energy, outputs.forces
+
+        legs = list(pairwise([own, *self.surfaces]))
+        away = sum(_work(simulation.motion, first, second, steps) for first, second in legs)
+        back = sum(_work(simulation.motion, second, first, steps) for first, second in reversed(legs))
+        return Switch(steps, (back - away) / 2, (back + away) / 2)
+
+
+def _work(motion: Motion, first: Surface, second: Surface, steps: int) -> float:
+    """eV. The switch starts and ends gently, where the two surfaces disagree most."""
+    shares = np.append(np.zeros(RESTING_STEPS), betainc(3, 3, np.linspace(0, 1, steps)))
+    work = last_share = 0.0
+
+    def blend(atoms: Atoms) -> Outputs[np.ndarray]:
+        nonlocal work, last_share
+        (old_energy, old_forces), (new_energy, new_forces) = first(atoms), second(atoms)
+        work += (share - last_share) * (new_energy - old_energy)
+        last_share = share
+        return replace(motion.outputs, forces=old_forces + share * (new_forces - old_forces))
+
+    for share in shares.tolist():  # noqa: B007
+        stop_if_interrupted()
+        if not take_step(motion, blend):
+            raise SimulationError("the model blew up on the way to the reference; train it on hotter frames")
+    return work
+
+
+def einstein_crystal(crystal: Atoms, solid: Phase) -> Reference:
+    """Each element's springs give its atoms the amplitude that they have in the solid."""
+    thermal_energy, masses, count = units.kB * solid.temperature, crystal.get_masses(), len(crystal)
+    element = np.unique(crystal.numbers, return_inverse=True)[1]
+    squares = np.square(solid.displacements(crystal)).sum(2).mean(0)
+    squares = (np.bincount(element, squares) / np.bincount(element))[element]
+    springs = 3 * thermal_energy / squares
+    sites = crystal.get_scaled_positions(False) @ solid.mean_cell
+
+    def on_springs(atoms: Atoms) -> tuple[float, np.ndarray]:
+        moves = atoms.positions - sites
+        forces = -springs[:, None] * moves
+        return -float(np.vdot(forces, moves)) / 2, forces
+
+    oscillators = 3 * np.log(HBAR * np.sqrt(springs / masses) / thermal_energy).sum()
+    # The centre of mass is held, and a finite cell lacks the longest sound waves. With Debye's relation
+    # between the amplitude and the speed of sound, these two terms take the result to an infinite crystal.
+    center = 1.5 * math.log(count * (masses / masses.sum()) ** 2 @ squares / squares.mean())
+    free_energy = thermal_energy * (oscillators + center - math.log(count))
+    moves = solid.displacements(crystal)[-1]
+    start = moved_to(crystal, sites + moves - masses @ moves / masses.sum(), solid.mean_cell)
+    return Reference(start, solid.temperature, [on_springs], free_energy)
+
+
+def simple_fluid(liquid: Phase) -> Reference:
+    """A compound goes first to a fluid whose pairs have its own sizes, and so much of its chemical order."""
+    start = liquid.frames[-1].copy()
+    start.set_cell(liquid.mean_cell, scale_atoms=True)
+    thermal_energy, cell, density = units.kB * liquid.temperature, liquid.mean_cell, 1 / liquid.volume
+    _, element, counts = np.unique(start.numbers, return_inverse=True, return_counts=True)
+    shares, inverse = counts / len(start), np.linalg.inv(cell)
+    width = (2 * FLUID_DENSITY / density) ** (1 / 3) / math.sqrt(math.pi)
+
+    def fluid(widths: np.ndarray) -> Surface:
+        def surface(atoms: Atoms) -> tuple[float, np.ndarray]:
+            forces = np.zeros((len(atoms), 3))
+            fractions = atoms.positions @ inverse
+            return fluid_energy(forces, fractions, cell, element, widths, STRENGTH * thermal_energy), forces
+
+        return surface
+
+    surfaces = [fluid(np.full((len(counts), len(counts)), width))]
+    if len(counts) > 1:
+        sizes = _pair_sizes(liquid.frames, element, shares)
+        sizes /= (shares @ sizes**3 @ shares) ** (1 / 3)
+        surfaces.insert(0, fluid(width * sizes.clip(*WIDTH_RANGE)))
+    wavelengths = HBAR * np.sqrt(2 * math.pi / (start.get_masses() * thermal_energy))
+    ideal_gas = (np.log(density * shares[element] * wavelengths**3) - 1).sum()
+    return Reference(
+        start, liquid.temperature, surfaces, thermal_energy * (ideal_gas + len(start) * FLUID_EXCESS)
+    )
+
+
+def _pair_sizes(frames: Sequence[Atoms], element: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """(elements, elements) Å, the inner edge of each pair's radial distribution."""
+    reach = 2 * spacing_of(frames[0])
+    center, neighbor, vectors = map(
+        np.concatenate, zip(*(find_neighbors(each, reach) for each in frames), strict=True)
+    )
+    distances, sizes = np.linalg.norm(vectors, axis=1), np.zeros((len(shares), len(shares)))
+    for a, b in np.ndindex(sizes.shape):
+        own = np.append(np.sort(distances[(element[center] == a) & (element[neighbor] == b)]), reach)
+        rank = int(CLOSE_NEIGHBORS * len(frames) * len(element) * shares[a] * shares[b])
+        sizes[a, b] = own[min(rank, len(own) - 1)]
+    return (sizes + sizes.T) / 2
+
+
+def combined(switches: Sequence[Switch], temperature: float) -> tuple[float, float]:
+    """The mean difference and its error. A work's variance is 2·kT times what it dissipates."""
+    steps, differences, dissipations = np.transpose(switches)
+    mean = float(np.average(differences, weights=steps))
+    expected = units.kB * temperature * max(0.0, np.mean(steps * dissipations))
+    observed = np.sum(steps * (differences - mean) ** 2)
+    return mean, math.sqrt((3 * expected + observed) / (len(steps) + 2) / steps.sum())

@@ -1,0 +1,213 @@
+"""A crystal's properties, and the model's errors in them."""
+
+import logging
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.data.geometry import counts_for
+from symmforce.dynamics.relaxation import Minimum
+from symmforce.dynamics.thermo import GRAMS_PER_CUBIC_CENTIMETRE
+from symmforce.errors import InputError
+from symmforce.inference.committee import Committee, scatter
+from symmforce.limits import MAX_HESSIAN_ATOMS
+from symmforce.options.relaxation import CrystalOptions
+from symmforce.results import as_plain
+from symmforce.workflows.properties import defects
+from symmforce.workflows.properties.bench import Workbench
+from symmforce.workflows.properties.mechanics import EquationOfState, elastic_constants, is_stable, moduli
+from symmforce.workflows.properties.phonons import Phonons, thermal_expansion
+from symmforce.workflows.properties.results import (
+    MODULI,
+    TEMPERATURE_STEP,
+    CrystalProperties,
+    HeatCapacity,
+    PhononSpectrum,
+    ThermalExpansion,
+)
+from symmforce.workflows.properties.symmetry import Symmetry, crystal_symmetry
+
+logger = logging.getLogger(__name__)
+
+EXPANDED, COMPRESSED = 1, 4  # the points of the equation of state whose phonons give the expansion
+RELAXED_SYMPREC = 1e-3  # Å, at most. A relaxed crystal's slight distortion is real.
+LEAST_SUPERCELL = 2.0  # cutoffs. In a narrower one, an atom sees a vacancy and its image at once.
+CELL_PARAMETERS = "a", "b", "c", "alpha", "beta", "gamma"
+
+
+# The figures that the members of the committee find again. The others are axes, or follow from their
+# energies.
+COMPARED = {
+    *("lattice", "conventional_cell", *CELL_PARAMETERS, "density", "elastic", *MODULI),
+    *("equation_of_state", "volume", "pressure_derivative", "phonons", "highest", "special_points"),
+    *("heat_capacity", "values", "thermal_expansion", "linear_coefficient"),
+}
+
+
+class Bulk(NamedTuple):
+    """The perfect crystal. `figures` has the fields of `CrystalProperties` up to the defects."""
+
+    symmetry: Symmetry
+    relaxed: Minimum
+    figures: dict[str, Any]
+
+
+def crystal_properties(
+    bench: Workbench, atoms: Atoms, settings: CrystalOptions, location: str
+) -> CrystalProperties:
+    before = crystal_symmetry(atoms, settings.symprec, location)
+    width = supercell_width(bench, before, settings.supercell)
+    copies = np.rint(atoms.cell.array @ np.linalg.inv(before.primitive_as_given.cell.array))
+
+    def bulk_by(bench: Workbench, start: Atoms, is_rough: bool) -> Bulk:
+        return _bulk(bench, start, copies, width, settings, is_rough)
+
+    logger.info(
+        "Relaxing %s, of space group %s, and finding its phonons.",
+        before.primitive.symbols.formula,
+        before.space_group,
+    )
+    symmetry, relaxed, figures = bulk_by(bench, before.primitive_as_given, is_rough=False)
+    if symmetry.number != before.number:
+        bench.notes.insert(
+            0, f"Relaxing took the space group from {before.space_group} to {symmetry.space_group}."
+        )
+    logger.info("Relaxing its vacancies and surfaces.")
+    committee = Committee.of(bench.evaluator, [symmetry.primitive.repeat(counts_for(symmetry.primitive, 32))])
+    crystal = defects.Perfect(symmetry, figures["energy_per_atom"], width, committee)
+    vacancy_energy, vacancies, vacancy_errors = defects.vacancies(bench, crystal)
+    surfaces, surface_errors = defects.surfaces(bench, crystal)
+    model_error = None
+    if committee:
+        logger.info("Finding the model's errors.")
+        own, *others = (
+            as_plain(bulk_by(Workbench(member), relaxed.atoms, is_rough=True).figures)
+            for member in (bench.evaluator, *committee.members())
+        )
+        model_error = _scatter_of(own, others, COMPARED) | vacancy_errors | surface_errors
+    else:
+        bench.notes.append("The model has no uncertainty, so no figure is checked against its data.")
+    return CrystalProperties(
+        **figures,
+        vacancy_energy=vacancy_energy,
+        vacancies=vacancies,
+        surfaces=surfaces,
+        outside_data={figure: bench.is_outside(value) for figure, value in bench.uncertainties.items()},
+        uncertainty={"limit": bench.limit, **bench.uncertainties},
+        model_error=model_error,
+        notes=bench.notes,
+    )
+
+
+def _scatter_of(own: Any, others: list[Any], keys: set[str] | None) -> Any:
+    """Of the figures under these keys, or all.
+
+    A member that lacks one, as for an unstable crystal, has no say.
+    """
+    if isinstance(own, dict):
+        return {
+            key: _scatter_of(
+                value,
+                [other.get(key) for other in others if other],
+                None if key == "special_points" else keys,
+            )
+            for key, value in own.items()
+            if keys is None or key in keys
+        }
+    others = [other for other in others if other is not None]
+    if own is None or len(others) < 2:
+        return None
+    if np.ndim(own) == 1:  # A curve may end sooner.
+        length = min(map(len, [own, *others]))
+        own, others = own[:length], [other[:length] for other in others]
+    return scatter(np.subtract(others, own))
+
+
+def _bulk(
+    bench: Workbench, start: Atoms, copies: np.ndarray, width: float, settings: CrystalOptions, is_rough: bool
+) -> Bulk:
+    """`copies` of the primitive cell `start` make the user's cell."""
+    (relaxed,) = bench.relax("lattice", [start], "full")
+    symmetry = crystal_symmetry(relaxed.atoms, min(settings.symprec, RELAXED_SYMPREC), "the relaxed crystal")
+    primitive, elastic, state = symmetry.primitive, elastic_constants(bench, relaxed.atoms), None
+    if is_stable(elastic):
+        state = EquationOfState.of(bench, primitive, 1 / np.linalg.inv(elastic)[:3, :3].sum())
+    else:
+        bench.notes.append(
+            "The crystal is elastically unstable, so of its moduli only Voigt's bulk modulus is given."
+        )
+    fitted = state.results() if state else None
+    bench.record("phonons", [relaxed])
+    phonons_of = partial(Phonons, bench.evaluator, counts=symmetry.supercell_counts(width), is_rough=is_rough)
+    spectrum, capacity, expansion = _vibrations(
+        bench, phonons_of, primitive, state if fitted else None, settings.max_temperature
+    )
+    figures = {
+        "formula": primitive.get_chemical_formula("metal", empirical=True),
+        "space_group": symmetry.space_group,
+        "lattice": copies @ relaxed.atoms.cell.array,
+        "conventional_cell": dict(zip(CELL_PARAMETERS, symmetry.conventional.cell.cellpar(), strict=True)),
+        "density": primitive.get_masses().sum() / primitive.cell.volume / GRAMS_PER_CUBIC_CENTIMETRE,
+        "energy_per_atom": relaxed.outputs.energy / len(relaxed.atoms),
+        "elastic": elastic,
+        **dict(zip(MODULI, moduli(elastic), strict=True)),
+        "equation_of_state": fitted,
+        "phonons": spectrum,
+        "heat_capacity": capacity,
+        "thermal_expansion": expansion,
+    }
+    return Bulk(symmetry, relaxed, figures)
+
+
+def supercell_width(bench: Workbench, symmetry: Symmetry, asked: float) -> float:
+    """In Å. One that is too narrow for right figures is widened, and one that is too wide is refused."""
+    width = max(asked, LEAST_SUPERCELL * bench.evaluator.model.cutoff)
+    if width > asked:
+        bench.notes.append(f"Supercells and slabs are {width:g} Å wide, since the model's cutoff needs that.")
+    if (count := len(symmetry.primitive) * math.prod(symmetry.supercell_counts(width))) > MAX_HESSIAN_ATOMS:
+        limit = f"past the limit of {MAX_HESSIAN_ATOMS:,}"
+        raise InputError(
+            f"a supercell of {width:g} Å has {count:,} atoms, which is {limit}; lower --supercell"
+        )
+    return width
+
+
+def _vibrations(
+    bench: Workbench,
+    phonons_of: Callable[[Atoms], Phonons],
+    primitive: Atoms,
+    state: EquationOfState | None,
+    max_temperature: float,
+) -> tuple[PhononSpectrum, HeatCapacity | None, ThermalExpansion | None]:
+    phonons = phonons_of(primitive)
+    spectrum = phonons.results()
+    if not spectrum.stable:
+        bench.notes.append(
+            "Some phonons are imaginary, so there is no heat capacity and no thermal expansion."
+        )
+        return spectrum, None, None
+    temperatures = np.arange(0, max_temperature + 1, TEMPERATURE_STEP)
+    free_energy, capacities = phonons.thermal(temperatures)
+    capacity = HeatCapacity(temperatures, capacities)
+    if state is None:
+        bench.notes.append("Without an equation of state there is no thermal expansion.")
+        return spectrum, capacity, None
+    bench.record("thermal_expansion", state.minima)
+    others = [phonons_of(state.minima[point].atoms) for point in (EXPANDED, COMPRESSED)]
+    if not all(other.is_stable for other in others):
+        bench.notes.append("At a nearby volume some phonons are imaginary, so there is no thermal expansion.")
+        return spectrum, capacity, None
+    volumes = [
+        primitive.cell.volume / len(primitive),
+        *state.volumes[[EXPANDED, COMPRESSED]],
+    ]
+    free_energies = [free_energy, *(other.thermal(temperatures)[0] for other in others)]
+    return (
+        spectrum,
+        capacity,
+        thermal_expansion(state, np.array(volumes), np.array(free_energies), temperatures),
+    )
