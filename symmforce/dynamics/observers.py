@@ -26,7 +26,6 @@ FOLLOWED_ATOMS, FOLLOWED_OF_EACH = 64, 4  # whose velocities are kept, and the f
 UNBROKEN_BURSTS = 32  # After these the bursts grow ever rarer, so their file grows as the run's logarithm.
 # A row of the dipole costs two force calls. So by default only one burst in DIPOLE_BURSTS is logged.
 DIPOLE_BURSTS, DIPOLE_SAMPLES = 12, 512
-KEPT_HEADS = 8  # of the committee, in the frames of a run with swaps
 CHECK_TIME = 5.0  # fs, at least, between the guard's checks while an atom is in doubt
 QUIET_STEPS, QUIET_ATOMS = 100, 64  # between its checks otherwise. Fewer atoms take more steps in that time.
 
@@ -81,13 +80,13 @@ def recorders(simulation: Simulation, model: Potential, trajectory: Trajectory) 
 
 def _swap_notes(simulation: Simulation, model: Potential) -> Callable[[Motion, Thermo], None]:
     """Frames say how many exchanges were accepted, and hold what `analyze` reweights the order with."""
-    committee = Committee.of(Evaluator(model, simulation.compute), [simulation.motion.atoms])
+    committee = Committee.of(Evaluator(model, simulation.compute))
 
     def note(motion: Motion, _: Thermo) -> None:
         assert simulation.swaps
         motion.atoms.info["swap_acceptance"] = simulation.swaps.accepted / max(1, simulation.swaps.attempted)
         if committee:
-            motion.atoms.info[COMMITTEE_KEY] = committee.energies(motion.atoms)[:KEPT_HEADS].round(5)
+            motion.atoms.info[COMMITTEE_KEY] = committee.energies(motion.atoms).round(5)
 
     return note
 

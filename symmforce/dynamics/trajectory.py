@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 # In the frames from the one at which a run was found to have left the data: the last time that is trusted.
 LOST_KEY = "outside_data_after_fs"
-COMMITTEE_KEY = "symmforce_committee"  # in the frames of a run with swaps: some of `Committee.energies`
+COMMITTEE_KEY = "symmforce_committee"  # in the frames of a run with swaps: `Committee.energies`
 
 
 class Trajectory:

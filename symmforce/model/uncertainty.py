@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from symmforce.data.batch import Batch
 
-HEADS = 32  # members of the committee
+HEADS = 32  # whose answers give the novelty
+DRAWS = 16  # of the committee
 MAX_SPAN = 2_000_000  # numbers in `Uncertainty.span`. Beyond that, only the leading directions of C are kept.
 DEFICIT_ONSET = 0.98  # An atom has a deficit below this share of the lowest neighbour count in the data.
 DEFICIT_SLOPE = 6.0  # times the RMS force. It puts a crystal's surface above the hottest of its liquid.
@@ -16,7 +17,7 @@ TINY = 1e-100  # It keeps the ratios finite for an atom with no neighbours.
 
 
 class Uncertainty(nn.Module):
-    """A committee of linear heads on the standardised features φ, drawn from the last layer's posterior.
+    """Linear heads on the standardised features φ, drawn from the last layer's posterior.
 
         novelty = Σ_h (φ · probe_h)²
         uncertainty² = (novelty + the neighbours' mean novelty) / 2 + (slope · deficit)²
@@ -36,6 +37,7 @@ class Uncertainty(nn.Module):
     neighbors: Tensor  # (elements, 2) the fewest and the most that an atom had
     sparsest: Tensor  # (elements,) the lowest `smooth_neighbor_count` that an atom had
     slope: Tensor  # eV/Å
+    committee: Tensor  # (elements, features + 1, DRAWS) eV, as `training.posterior` draws it, or else zeros
 
     def __init__(self, elements: int, features: int) -> None:
         super().__init__()
@@ -47,6 +49,7 @@ class Uncertainty(nn.Module):
         self.register_buffer("neighbors", torch.zeros(elements, 2))
         self.register_buffer("sparsest", torch.zeros(elements))
         self.register_buffer("slope", torch.zeros(()))
+        self.register_buffer("committee", torch.zeros(elements, features + 1, DRAWS))
 
     def forward(self, features: Tensor, element: Tensor) -> Tensor:
         """The answers of the heads to standardised features: (atoms, features) -> (atoms, HEADS)."""
@@ -60,6 +63,7 @@ class Uncertainty(nn.Module):
         """Give each element's uncertainty this size, in eV/Å for each unit of novelty."""
         factor = torch.as_tensor(factor).to(self.factor).clamp(min=1e-12)
         self.probe.mul_((factor / self.factor)[:, None, None])
+        self.committee.mul_((factor / self.factor).mean())
         self.factor.copy_(factor)
 
     def formula(self) -> "UncertaintyFormula":

@@ -67,7 +67,21 @@ def _version_3_to_4(contents: Contents) -> None:
         contents.model["sample_structures"] = contents.model.pop("sample")
 
 
-MIGRATIONS: list[Callable[[Contents], None]] = [_version_1_to_2, _version_2_to_3, _version_3_to_4]
+def _version_4_to_5(contents: Contents) -> None:
+    """Version 5 has the committee, which only the data can give. Zeros stand for none."""
+    for name in [name for name in contents.tensors if name.endswith("uncertainty.probe")]:
+        elements, features, _ = (probe := contents.tensors[name]).shape
+        contents.tensors[name.removesuffix("probe") + "committee"] = probe.new_zeros(
+            elements, features + 1, 16
+        )
+
+
+MIGRATIONS: list[Callable[[Contents], None]] = [
+    _version_1_to_2,
+    _version_2_to_3,
+    _version_3_to_4,
+    _version_4_to_5,
+]
 FORMAT_VERSION = len(MIGRATIONS) + 1
 
 

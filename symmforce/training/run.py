@@ -13,6 +13,7 @@ from symmforce.errors import DataWarning
 from symmforce.potential import Potential
 from symmforce.storage.outcome import shortcomings
 from symmforce.threads import torch_threads
+from symmforce.training import posterior
 from symmforce.training.cross_validation import second_fit, trial_of_baseline
 from symmforce.training.dataset import Dataset, with_training_frames
 from symmforce.training.finish import finish, label_warnings, write_results
@@ -58,6 +59,7 @@ def run(
                     else second_fit(loop, dataset)
                 )
                 finish(loop, dataset, second, fitted if borrowed and borrowed.trial_sums else None)
+                _draw_committee(model, dataset, plan)
                 write_results(model, dataset, plan)
                 if not _goes_on(loop):
                     break
@@ -94,6 +96,12 @@ def _start(plan: Plan, dataset: Dataset) -> Potential:
     return model
 
 
+def _draw_committee(model: Potential, dataset: Dataset, plan: Plan) -> None:
+    frames = dataset.training.thinned(posterior.MAX_ATOMS).map(lambda example: example.frame)
+    posterior.draw_committee(model, frames, plan.compute)
+    dataset.training.processes.copy_from_main([model.required_uncertainty().committee])
+
+
 def _goes_on(loop: Loop) -> bool:
     """Whether a run that has just written a model takes another leg."""
     if not loop.plan.is_open_ended or loop.model.metadata["training"]["outcome"] != "improved":
@@ -118,6 +126,7 @@ def _write_best_so_far(loop: Loop, dataset: Dataset, plan: Plan) -> None:
     # The other processes have stopped, each somewhere else, so this one's frames must do.
     dataset = dataset.shard_alone()
     finish(loop, dataset)
+    _draw_committee(loop.model, dataset, plan)
     write_results(loop.model, dataset, plan)
     state = shortcomings(loop.model.metadata) or "is finished"
     logger.warning("Stopped. The model in %s %s.", plan.files.model, state)

@@ -22,7 +22,7 @@ def enthalpies(columns: Columns, last: Atoms) -> np.ndarray:
 def heat_capacity(history: np.ndarray, last: Atoms, frames: np.ndarray, changes: np.ndarray) -> Prediction:
     """J/(K·mol of atoms), from a history of the `enthalpies`.
 
-    `frames` are those of the frames, and `changes` (frames, heads) what the committee adds to each, if any.
+    `frames` are those of the frames, and `changes` (frames, draws) what the committee adds to each, if any.
     """
     if ensemble_of(last) in (None, "nve") or not (temperature := last.info.get("md_temperature")):
         return Prediction(note="it needs a run of md with a thermostat")

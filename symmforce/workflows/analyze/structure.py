@@ -39,8 +39,8 @@ class RadialDistributions:
         self._stride = max(1, min(frames * len(example) // SAMPLE_ATOMS, frames // BLOCKS))
         self._counts = np.zeros((self._blocks, len(self._sizes), len(self._sizes), self._bins))
         self._samples, self._inverse_volumes = np.zeros((2, self._blocks))
-        self._changes: list[np.ndarray] = []  # of the energy by each head of the committee, in each frame
-        self._weighted_counts: Any = 0.0  # (heads, elements, elements, bins) the counts, times those
+        self._changes: list[np.ndarray] = []  # of the energy by each draw of the committee, in each frame
+        self._weighted_counts: Any = 0.0  # (draws, elements, elements, bins) the counts, times those
 
     def add(self, index: int, atoms: Atoms) -> None:
         if index % self._stride:

@@ -9,7 +9,7 @@ from ase import Atoms, units
 
 from symmforce.dynamics.modes import StationaryPoint
 from symmforce.dynamics.trajectory import with_results
-from symmforce.inference.committee import Committee, scatter
+from symmforce.inference.committee import LACKING, Committee, scatter
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import largest_uncertainty, limit_of_data
 from symmforce.model.outputs import Outputs
@@ -43,9 +43,11 @@ def crossing_of(
     vibrations = Vibrations.of(structures, [point.modes for point in points])
 
     energy_errors, unsure = np.full(3, np.nan), Vibrations(np.full(2, np.nan), np.full(2, np.nan), math.nan)
-    if committee := Committee.of(evaluator, structures):
+    if committee := Committee.of(evaluator):
         energy_errors = scatter((differences @ [committee.energies(atoms) for atoms in structures]).T)
         unsure = vibrations_errors(evaluator, committee, points)
+    else:
+        notes.append(LACKING)
     correction = None
     if corrections is not None:  # The part that rests on the model's Hessian is taken as half unknown.
         shifts, energy_errors = differences @ corrections.sum(0), abs(differences) @ abs(corrections[1]) / 2

@@ -13,7 +13,7 @@ from symmforce.inference.committee import Committee, scatter
 from symmforce.inference.evaluator import Evaluator
 
 ORDERS = 0, 1, 0  # the imaginary modes of the first end, the saddle and the last end
-MEMBER_ATOMS = 12  # that vibrate for a member of the committee. The others' errors cancel in a ratio.
+MEMBER_ATOMS = 24  # that vibrate for a member of the committee. The others' errors cancel in a ratio.
 
 
 class Vibrations(NamedTuple):

@@ -141,6 +141,7 @@ class Loop:
 
     def _finish(self, ending: Ending) -> Potential:
         student = self._student
+        student.draw_committee(self._labels)
         try:
             result = self._task.finish(self._labels)
         except SimulationError as error:

@@ -18,6 +18,7 @@ from symmforce.model.outputs import Outputs
 from symmforce.potential import Potential
 from symmforce.training.fit import fit, usual_steps_per_epoch
 from symmforce.training.plan import FINE_TUNING_LEARNING_RATE, Plan
+from symmforce.training.posterior import draw_committee
 from symmforce.workflows.borrow.baseline import Baseline
 from symmforce.workflows.learn.borrowing import Borrower
 
@@ -85,6 +86,12 @@ class Student:
             if "largest_uncertainty" in model.metadata:
                 model.metadata["largest_uncertainty"] *= float(uncertainty.factor.mean()) / before
         self.evaluator = Evaluator(model, self.compute)
+
+    def draw_committee(self, labels: Sequence[Atoms]) -> None:
+        """Only the last model needs one. A parent that has not been fitted keeps its own."""
+        if frames := self.data + self.frames_of(labels[: self.trained_on]):
+            draw_committee(self.model, frames, self.compute)
+            self.evaluator = Evaluator(self.model, self.compute)
 
     def predict(self, structures: Sequence[Atoms]) -> list[Outputs[np.ndarray]]:
         return list(self.evaluator(self.evaluator.prepare(atoms, "the structure") for atoms in structures))

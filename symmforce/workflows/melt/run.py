@@ -18,7 +18,7 @@ from symmforce.dynamics.relaxation import minimize
 from symmforce.dynamics.simulate import Observer, Simulation
 from symmforce.errors import SimulationError
 from symmforce.files import FilePath
-from symmforce.inference.committee import Committee, scatter
+from symmforce.inference.committee import LACKING, Committee, scatter
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import Guard
 from symmforce.options.compute import ComputeOptions
@@ -118,8 +118,8 @@ def find_melting_point(
     solid, liquid = (curve.nearest(temperature) for curve in curves.values())
     count, error = len(solid.frames[0]), math.hypot(*search.errors())
 
-    changes = None  # (phases, heads) of the free energies, which to first order are the mean δE
-    if committee := Committee.of(evaluator, [solid.frames[-1], liquid.frames[-1]]):
+    changes = None  # (phases, draws) of the free energies, which to first order are the mean δE
+    if committee := Committee.of(evaluator):
         changes = (
             np.mean([[committee.energies(each) for each in phase.frames] for phase in (solid, liquid)], 1)
             / count
@@ -147,6 +147,9 @@ def find_melting_point(
         )
         for row, (name, curve) in enumerate(curves.items())
     }
+    notes = [] if committee else [LACKING]
+    if error > 1.2 * settings.precision:
+        notes.append(f"The error is still {error:.2%} of the melting point.")
     volume_error = math.hypot(solid.volume_error, liquid.volume_error)
     found = Melting(
         formula=cell.get_chemical_formula("metal", empirical=True),
@@ -159,9 +162,7 @@ def find_melting_point(
         atoms=count,
         curves=_curves(search),
         teacher_correction=correction,
-        notes=[f"The error is still {error:.2%} of the melting point."]
-        if error > 1.2 * settings.precision
-        else [],
+        notes=notes,
     )
     liquid.frames[-1].wrap()
     return found, {"solid": solid.frames[-1], "liquid": liquid.frames[-1]}

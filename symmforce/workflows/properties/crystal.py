@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from ase import Atoms
 
-from symmforce.data.geometry import counts_for
 from symmforce.dynamics.relaxation import Minimum
 from symmforce.dynamics.thermo import GRAMS_PER_CUBIC_CENTIMETRE
 from symmforce.errors import InputError
-from symmforce.inference.committee import Committee, scatter
+from symmforce.inference.committee import LACKING, Committee, scatter
 from symmforce.limits import MAX_HESSIAN_ATOMS
 from symmforce.options.relaxation import CrystalOptions
 from symmforce.results import as_plain
@@ -77,7 +76,7 @@ def crystal_properties(
             0, f"Relaxing took the space group from {before.space_group} to {symmetry.space_group}."
         )
     logger.info("Relaxing its vacancies and surfaces.")
-    committee = Committee.of(bench.evaluator, [symmetry.primitive.repeat(counts_for(symmetry.primitive, 32))])
+    committee = Committee.of(bench.evaluator)
     crystal = defects.Perfect(symmetry, figures["energy_per_atom"], width, committee)
     vacancy_energy, vacancies, vacancy_errors = defects.vacancies(bench, crystal)
     surfaces, surface_errors = defects.surfaces(bench, crystal)
@@ -89,6 +88,8 @@ def crystal_properties(
             for member in (bench.evaluator, *committee.members())
         )
         model_error = _scatter_of(own, others, COMPARED) | vacancy_errors | surface_errors
+    elif bench.limit is not None:
+        bench.notes.append(LACKING)
     else:
         bench.notes.append("The model has no uncertainty, so no figure is checked against its data.")
     return CrystalProperties(

@@ -28,7 +28,7 @@ class Perfect(NamedTuple):
     committee: Committee | None
 
     def excess(self, atoms: Atoms, energy: float, perfect_atoms: int) -> np.ndarray:
-        """eV above that many atoms of the crystal: by the model, and then by each head of any committee."""
+        """eV above that many atoms of the crystal: by the model, and then by each draw of any committee."""
         own = energy - perfect_atoms * self.energy_per_atom
         if self.committee is None:
             return np.array([own])

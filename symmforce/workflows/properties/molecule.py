@@ -12,7 +12,7 @@ from scipy.special import logsumexp, softmax
 from symmforce.data.electrons import state_of
 from symmforce.dynamics.modes import HBAR, WAVENUMBERS, Modes, StationaryPoint, refine
 from symmforce.errors import SimulationError
-from symmforce.inference.committee import Committee, scatter
+from symmforce.inference.committee import LACKING, Committee, scatter
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import largest_uncertainty
 from symmforce.workflows.properties.bench import Workbench
@@ -119,7 +119,7 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
         bench.notes.append("Infrared intensities need a model with charges, which --charges gives.")
 
     model_error = None
-    if committee := Committee.of(evaluator, [point.atoms for point in points[:4]]):
+    if committee := Committee.of(evaluator):
         changes = np.transpose([committee.energies(point.atoms) for point in points])
         changes -= changes[:, [lowest]]
         frequencies, intensities, thermal_errors = _vibrations_errors(
@@ -132,6 +132,8 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
             intensities,
             *thermal_errors,
         )
+    else:
+        bench.notes.append(LACKING)
     return MoleculeProperties(
         formula=atoms.get_chemical_formula(),
         smiles=topology.smiles,

@@ -1,0 +1,91 @@
+"""Drawing a model's committee: changes w to the last layer, δE = Σ_i φ_i·w, that its data leave open.
+
+The forces hold w in as far as the features change when atoms move. So the draws have the covariance G⁻¹, with G
+the mean of ∇φ·∇φᵀ, at the size that makes their forces as large as the model's errors. They are then conditioned
+on each frame's energy, which they may change by no more than the model's error in it.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from ase import Atoms
+
+from symmforce.compute import Compute
+from symmforce.data.frame import Frame
+from symmforce.inference.evaluator import Evaluator
+from symmforce.inference.metrics import ErrorTable
+from symmforce.labels import ENERGY, FORCES
+from symmforce.model.uncertainty import DRAWS
+from symmforce.potential import Potential
+from symmforce.training.calibration import used_features
+
+MAX_ATOMS, MAX_FRAMES = 15_000, 500  # A larger set is thinned evenly.
+MOVED_ATOMS, MAX_MOVES, MOVE = 6000, 8, 0.003  # G is from this many atoms, or moves of each; and a move in Å
+RIDGE = 1e-3  # of G's median diagonal
+SPREAD = 1.5  # The last layer stands for the others too, whose errors make the tails heavy.
+USUAL_LENGTH = 0.02  # Å, an atom's energy error over its force error, where one of them is unknown
+
+
+@torch.no_grad()
+def draw_committee(model: Potential, frames: Sequence[Frame], compute: Compute) -> None:
+    """For a model whose uncertainty and errors are known. `frames` are its data, or an even sample."""
+    evaluator, elements, rng = Evaluator(model, compute), len(model.numbers), np.random.default_rng(0)
+    used = used_features(model, torch.Generator().manual_seed(0)).numpy()
+    frames = frames[
+        :: max(len(frames) // MAX_FRAMES, sum(frame.size for frame in frames) // (2 * MAX_ATOMS)) + 1
+    ]
+    moves_per_atom = min(MAX_MOVES, MOVED_ATOMS / sum(frame.size for frame in frames))
+
+    def features_of(atoms: Atoms) -> np.ndarray:
+        return evaluator.standard_features(evaluator.prepare(atoms, "the sample"))[:, used].astype(float)
+
+    gram, moved_atoms, variance = np.zeros((elements, len(used), len(used))), 0, 0.0
+    means, shares = [], []  # of each frame that has an energy: its features and its atoms, by element
+    for index, frame in enumerate(frames):
+        features, members = features_of(frame.atoms), np.equal.outer(model.numbers, frame.atoms.numbers)
+        if frame.weight_of(ENERGY.name):
+            means.append(members @ features / frame.size)
+            shares.append(members.mean(1))
+        for _ in range(int(np.ceil((index + 1) * moves_per_atom) - np.ceil(index * moves_per_atom))):
+            moved = frame.atoms.copy()
+            moved.positions += rng.normal(0, MOVE, moved.positions.shape)
+            slopes = (features_of(moved) - features) / MOVE
+            for element in np.flatnonzero(members.any(1)):
+                gram[element] += slopes[members[element]].T @ slopes[members[element]]
+            moved_atoms += frame.size
+            variance += float(np.square(np.asarray(evaluator.of(frame.atoms).uncertainty)).sum())
+    if not gram.any():  # No atom has a neighbour that moves.
+        return
+
+    values, vectors = np.linalg.eigh(gram / moved_atoms)
+    ridge = RIDGE * max(float(np.median(gram.mean(0).diagonal())) / moved_atoms, 1e-9)
+    force_error = SPREAD * np.sqrt(variance / moved_atoms)
+    deviations = force_error / np.sqrt((values.clip(0) + ridge) * (values / (values + ridge)).sum())
+    root = vectors * deviations[:, None]  # The draws are this times standard normal numbers.
+    normals, constants = rng.normal(size=(elements, len(used), DRAWS)), np.zeros((elements, DRAWS))
+    if means:
+        rows = np.einsum("nef,efk->nek", means, root, optimize=True).reshape(len(means), -1)
+        offsets = (
+            np.linalg.pinv(shares) @ rows
+        )  # The fit's offsets take up whatever goes with the composition.
+        noise = force_error * _length(model.metadata["errors"])
+        normals = _conditioned(normals.reshape(-1, DRAWS), (rows - shares @ offsets) / noise, rng)
+        constants, normals = -offsets @ normals, normals.reshape(elements, -1, DRAWS)
+    committee = model.required_uncertainty().committee.zero_()
+    committee[:, used] = torch.from_numpy(root @ normals).to(committee)
+    committee[:, -1] = torch.from_numpy(constants).to(committee)
+
+
+def _length(errors: dict[str, ErrorTable]) -> float:
+    table = errors.get("valid") or errors.get("train", {})
+    if not all(table.get(label.name, {}).get("rmse") for label in (ENERGY, FORCES)):
+        return USUAL_LENGTH
+    energy, force = (table[label.name]["rmse"] / label.error_scale for label in (ENERGY, FORCES))
+    return max(energy / (3**0.5 * force), USUAL_LENGTH / 10)
+
+
+def _conditioned(normals: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draws of the same numbers, once `rows` times them has been measured as 0 with an error of 1."""
+    misfits = rows @ normals + rng.normal(size=(len(rows), normals.shape[1]))
+    return normals - rows.T @ np.linalg.solve(rows @ rows.T + np.eye(len(rows)), misfits)
