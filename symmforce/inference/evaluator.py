@@ -11,7 +11,7 @@ from ase import Atoms
 
 from symmforce.backends.select import Work, choose_hardware, get_backend, make_engine
 from symmforce.compute import Compute
-from symmforce.data.batch import Batch, Neighborhoods, in_chunks
+from symmforce.data.batch import Batch, Neighborhoods, batches_of, in_chunks
 from symmforce.data.frame import Frame
 from symmforce.data.geometry import span
 from symmforce.inference.screening import is_screened
@@ -56,11 +56,13 @@ class Evaluator:
         with torch_threads(self.compute.torch_threads):
             return self._bound.predict(batch)
 
-    def standard_features(self, structure: Neighborhoods) -> np.ndarray:
-        """(atoms, features) what the local stage's MLP sees."""
+    def standard_features(self, *structures: Neighborhoods) -> np.ndarray:
+        """(atoms, features) what the local stage's MLP sees, with the structures end to end."""
         local = self.model.local_stage(self._backend.density)
         with torch.no_grad(), torch_threads(self.compute.torch_threads):
-            batches = (Batch.join([part], self.compute.device) for part in structure.in_parts())
+            batches = batches_of(
+                (part for each in structures for part in each.in_parts()), self.compute.device, 50_000
+            )
             return np.concatenate([local.standard_features(batch).cpu() for batch in batches])
 
 

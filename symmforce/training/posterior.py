@@ -5,13 +5,15 @@ the mean of ∇φ·∇φᵀ, at the size that makes their forces as large as the
 on each frame's energy, which they may change by no more than the model's error in it.
 """
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
-from ase import Atoms
 
 from symmforce.compute import Compute
+from symmforce.data.batch import Neighborhoods
 from symmforce.data.frame import Frame
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.metrics import ErrorTable
@@ -21,7 +23,7 @@ from symmforce.potential import Potential
 from symmforce.training.calibration import used_features
 
 MAX_ATOMS, MAX_FRAMES = 15_000, 500  # A larger set is thinned evenly.
-MOVED_ATOMS, MAX_MOVES, MOVE = 6000, 8, 0.003  # G is from this many atoms, or moves of each; and a move in Å
+MOVED_ATOMS, MAX_MOVES, MOVE = 5000, 4, 0.003  # G is from this many atoms, or moves of each; and a move in Å
 RIDGE = 1e-3  # of G's median diagonal
 SPREAD = 1.5  # The last layer stands for the others too, whose errors make the tails heavy.
 USUAL_LENGTH = 0.02  # Å, an atom's energy error over its force error, where one of them is unknown
@@ -35,32 +37,29 @@ def draw_committee(model: Potential, frames: Sequence[Frame], compute: Compute) 
     frames = frames[
         :: max(len(frames) // MAX_FRAMES, sum(frame.size for frame in frames) // (2 * MAX_ATOMS)) + 1
     ]
-    moves_per_atom = min(MAX_MOVES, MOVED_ATOMS / sum(frame.size for frame in frames))
+    structures = [evaluator.prepare(frame.atoms, frame.location) for frame in frames]
+    ends = np.cumsum([frame.size for frame in frames])
+    features = np.split(evaluator.standard_features(*structures)[:, used].astype(float), ends[:-1])
+    members = [each.element == np.arange(elements)[:, None] for each in structures]
+    labelled = [index for index, frame in enumerate(frames) if frame.weight_of(ENERGY.name)]
+    means = [members[index] @ features[index] / frames[index].size for index in labelled]
+    shares = np.array([members[index].mean(1) for index in labelled])
 
-    def features_of(atoms: Atoms) -> np.ndarray:
-        return evaluator.standard_features(evaluator.prepare(atoms, "the sample"))[:, used].astype(float)
-
-    gram, moved_atoms, variance = np.zeros((elements, len(used), len(used))), 0, 0.0
-    means, shares = [], []  # of each frame that has an energy: its features and its atoms, by element
-    for index, frame in enumerate(frames):
-        features, members = features_of(frame.atoms), np.equal.outer(model.numbers, frame.atoms.numbers)
-        if frame.weight_of(ENERGY.name):
-            means.append(members @ features / frame.size)
-            shares.append(members.mean(1))
-        for _ in range(int(np.ceil((index + 1) * moves_per_atom) - np.ceil(index * moves_per_atom))):
-            moved = frame.atoms.copy()
-            moved.positions += rng.normal(0, MOVE, moved.positions.shape)
-            slopes = (features_of(moved) - features) / MOVE
-            for element in np.flatnonzero(members.any(1)):
-                gram[element] += slopes[members[element]].T @ slopes[members[element]]
-            moved_atoms += frame.size
-            variance += float(np.square(np.asarray(evaluator.of(frame.atoms).uncertainty)).sum())
+    count = math.ceil(len(frames) * min(MAX_MOVES, MOVED_ATOMS / ends[-1]))
+    chosen = np.arange(count) * len(frames) // count
+    moved = evaluator.standard_features(*(_moved(structures[index], rng) for index in chosen))
+    slopes = (moved[:, used] - np.concatenate([features[index] for index in chosen])) / MOVE
+    is_member = np.concatenate([members[index] for index in chosen], 1)
+    gram = np.array([slopes[each].T @ slopes[each] for each in is_member]) / len(slopes)
     if not gram.any():  # No atom has a neighbour that moves.
         return
+    uncertainties = [
+        np.asarray(each.uncertainty) for each in evaluator(structures[index] for index in set(chosen))
+    ]
 
-    values, vectors = np.linalg.eigh(gram / moved_atoms)
-    ridge = RIDGE * max(float(np.median(gram.mean(0).diagonal())) / moved_atoms, 1e-9)
-    force_error = SPREAD * np.sqrt(variance / moved_atoms)
+    values, vectors = np.linalg.eigh(gram)
+    ridge = RIDGE * max(float(np.median(gram.mean(0).diagonal())), 1e-9)
+    force_error = SPREAD * np.sqrt(np.mean(np.concatenate(uncertainties) ** 2))
     deviations = force_error / np.sqrt((values.clip(0) + ridge) * (values / (values + ridge)).sum())
     root = vectors * deviations[:, None]  # The draws are this times standard normal numbers.
     normals, constants = rng.normal(size=(elements, len(used), DRAWS)), np.zeros((elements, DRAWS))
@@ -75,6 +74,11 @@ def draw_committee(model: Potential, frames: Sequence[Frame], compute: Compute) 
     committee = model.required_uncertainty().committee.zero_()
     committee[:, used] = torch.from_numpy(root @ normals).to(committee)
     committee[:, -1] = torch.from_numpy(constants).to(committee)
+
+
+def _moved(structure: Neighborhoods, rng: np.random.Generator) -> Neighborhoods:
+    moves = rng.normal(0, MOVE, structure.positions.shape).astype(structure.vectors.dtype)
+    return replace(structure, vectors=structure.vectors + moves[structure.neighbor] - moves[structure.center])
 
 
 def _length(errors: dict[str, ErrorTable]) -> float:

@@ -40,7 +40,10 @@ class Phonons:
             scaled_positions=primitive.get_scaled_positions(),
             cell=primitive.cell.array,
         )
-        self._phonopy = phonopy = Phonopy(cell, np.diag(counts), primitive_matrix=np.eye(3))
+        # The search for a supercell's symmetry would take longer than all that it saves.
+        self._phonopy = phonopy = Phonopy(
+            cell, np.diag(counts), primitive_matrix=np.eye(3), is_symmetry=False
+        )
         supercell = Atoms(
             phonopy.supercell.numbers, phonopy.supercell.positions, cell=phonopy.supercell.cell, pbc=True
         )

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+from ase.calculators.emt import EMT
+from helpers import ROOT, alloy
+
+import symmforce
+from symmforce.compute import Compute
+from symmforce.inference.committee import MEMBERS, Committee, scatter
+from symmforce.inference.evaluator import Evaluator
+
+COMPUTE = Compute.choose(device="cpu", dtype="float64")
+
+
+def test_a_member_is_the_model_with_its_draws_energy_added(trained):
+    evaluator, atoms = Evaluator(trained, COMPUTE), alloy(500)
+    committee = Committee.of(evaluator)
+    changes = [member.of(atoms).energy - evaluator.of(atoms).energy for member in committee.members()]
+    np.testing.assert_allclose(changes, committee.energies(atoms)[:MEMBERS], atol=1e-8)
+
+
+@pytest.mark.parametrize("rattle", [0.08, 0.11])
+def test_the_scatter_has_the_size_of_the_energies_errors_inside_the_data_and_beyond(trained, rattle):
+    evaluator = Evaluator(trained, COMPUTE)
+    scores = [
+        (evaluator.of(atoms).energy - EMT().get_potential_energy(atoms))
+        / scatter(Committee(evaluator).energies(atoms))
+        for atoms in (alloy(seed, rattle=rattle) for seed in range(500, 540))
+    ]
+    assert 0.1 < np.median(np.abs(scores)) < 1.5
+
+
+def test_a_model_of_an_earlier_release_has_none():
+    assert (
+        Committee.of(Evaluator(symmforce.load(ROOT / "tests/stored/v3/model.safetensors"), COMPUTE)) is None
+    )
