@@ -39,12 +39,8 @@ class BoundModel(ABC):
         """The outputs and each atom's novelty, for a model that has an uncertainty."""
 
     @abstractmethod
-    def edge_gradients(self, batch: Batch) -> Tensor:
-        """(edges, 3) eV/Å, the energy's derivative in each edge's vector, for a model without charges."""
-
-    @abstractmethod
     def edge_curvature(self, batch: Batch) -> Callable[[Tensor], Tensor]:
-        """A function from a change of the edges' vectors to that of the `edge_gradients`."""
+        """A function from a change of the edges' vectors to that of the energy's gradient in them."""
 
     def with_pullback(
         self, batch: Batch, meanwhile: Meanwhile = None

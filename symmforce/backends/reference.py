@@ -47,12 +47,6 @@ class AutogradModel(BoundModel):
         return self.model.stages(self._density)
 
     @torch.enable_grad()
-    def edge_gradients(self, batch: Batch) -> Tensor:
-        vectors = batch.vectors.detach().requires_grad_()
-        energies = self.model.run_stages(replace(batch, vectors=vectors), self._density)
-        return torch.autograd.grad(energies.sum(), vectors)[0]
-
-    @torch.enable_grad()
     def edge_curvature(self, batch: Batch) -> Callable[[Tensor], Tensor]:
         vectors = batch.vectors.detach().requires_grad_()
         energies = self.model.run_stages(replace(batch, vectors=vectors), self._density)

@@ -27,7 +27,6 @@ class ComputeOptions:
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """How LAMMPS will evaluate the model."""
+    """How an exported library evaluates the model."""
 
     dtype: Literal["float32", "float64"] = option("float32", "Precision. Total energies are always float64.")
-    threads: int = option(1, "CPU threads of each rank, unless SYMMFORCE_THREADS is set.", 1, 1024)

@@ -1,47 +1,23 @@
-"""The real `lmp`, from PATH or from the folder SYMMFORCE_LAMMPS_BIN. Its Python must be of this version."""
+"""The native pair style in the real `lmp`. SYMMFORCE_LAMMPS_SOURCE is the folder of its headers."""
 
-import json
 import os
-import pickle
-import pickletools
-import shutil
 import subprocess
-import sysconfig
-from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import ase.io
 import numpy as np
 import pytest
-from ase import Atoms
-from ase.calculators.lammps import Prism
+from ase import Atoms, units
 from ase.calculators.lj import LennardJones
-from ase.neighborlist import neighbor_list
-from helpers import DEEP_SIZES, ODD_SIZES, ROOT, alloy, random_model
+from ase.io.lammpsrun import construct_cell
+from helpers import CHARGED_SIZES, DEEP_SIZES, ODD_SIZES, ROOT, alloy, command_line, random_model
+from lammps_helpers import PATH, RECORD, assert_agrees, lmp, system, upright
 
+import symmforce
 from symmforce import InputError, SymmForceCalculator
-from symmforce.interfaces.lammps_export import export
-
-PATH = os.pathsep.join(filter(None, [os.environ.get("SYMMFORCE_LAMMPS_BIN"), os.environ["PATH"]]))
-needs_lammps = pytest.mark.skipif(
-    "SYMMFORCE_LAMMPS_BIN" not in os.environ and not shutil.which("lmp"),
-    reason="needs lmp from conda-forge; see docs/parallel.md",
-)
-BAR = 1.6021765e6  # LAMMPS's factor from eV/Å³
-VOIGT = [0, 1, 2, 5, 4, 3]  # ASE's order, in LAMMPS's xx yy zz xy xz yz
-
-RECORD = """
-compute energy all pe/atom
-compute stress all stress/atom NULL pair
-compute pressure all pressure NULL pair
-thermo_style custom step pe c_pressure[*]
-dump all all custom 1000 {name}.dump id x y z fx fy fz c_energy c_stress[*]
-dump_modify all sort id format float %.15g
-run 0
-print "$(pe:%.15g) $(c_pressure[1]) $(c_pressure[2]) $(c_pressure[3]) &
-  $(c_pressure[4]) $(c_pressure[5]) $(c_pressure[6])" file {name}.totals
-"""
+from symmforce.compute import Compute
+from symmforce.inference.heat import HeatCurrent
+from symmforce.workflows.export import export, export_plugin
 
 
 @pytest.fixture(autouse=True)
@@ -49,147 +25,190 @@ def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def lmp(ranks, text):
-    environment = os.environ | {
-        "PATH": PATH,
-        "PYTHONPATH": os.pathsep.join([str(ROOT), sysconfig.get_path("platlib")]),
-        "OMPI_ALLOW_RUN_AS_ROOT": "1",
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        "OMPI_MCA_btl": "self,sm",
-        "OMPI_MCA_mpi_yield_when_idle": "1",
-        "OMP_NUM_THREADS": "1",
-    }
-    Path("in.lammps").write_text(text)
-    command = ["mpirun", "--oversubscribe", "-np", str(ranks), "lmp", "-in", "in.lammps"]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+NPT = """
+velocity all create 300 1
+fix npt all npt temp 300 300 0.1 tri 0 0 10
+timestep 0.0002
+run 10
+unfix npt
+"""
+HEAT = """
+compute kinetic all ke/atom
+compute centroid all centroid/stress/atom NULL virial
+compute heat all heat/flux kinetic energy centroid
+thermo_style custom c_heat[*]
+dump velocities all custom 1 velocities.dump id vx vy vz
+dump_modify velocities sort id format float %.15g
+run 0
+print "$(c_heat[1]) $(c_heat[2]) $(c_heat[3])" file heat.txt
+"""
 
 
-def system(name, atoms, types, ranks):
-    """Input that reads the atoms, split along z."""
-    ase.io.write(f"{name}.data", atoms, "lammps-data", specorder=types, masses=True, force_skew=True)
-    return f"clear\nunits metal\nnewton on\nprocessors 1 1 {ranks}\nread_data {name}.data\n"
-
-
-def upright(atoms):
-    atoms.set_cell(Prism(atoms.cell).cell, scale_atoms=True)
-    atoms.wrap()
-    return atoms
+@pytest.fixture(scope="module")
+def load_plugin(tmp_path_factory):
+    if not (source := os.environ.get("SYMMFORCE_LAMMPS_SOURCE")):
+        pytest.skip("needs LAMMPS's headers; see .ci/run")
+    path = tmp_path_factory.mktemp("plugin") / "symmforceplugin.so"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", PATH)
+        export_plugin(path, source)
+    return f"plugin load {path}\n"
 
 
 def exported(model, **options):
+    """The printed lines from the pair style on."""
     model.save("model.safetensors")
-    return export("model.safetensors", "my $model #1.lammps", **options)
+    lines = export("model.safetensors", "my $model #1.so", **options)
+    return lines[lines.index("pair_style") :] + "\n"
 
 
-def assert_agrees(name, atoms, *calculators):
-    def expected(getter):
-        return sum(getattr(calculator, getter)(atoms) for calculator in calculators)
-
-    columns, totals = np.loadtxt(f"{name}.dump", skiprows=9, ndmin=2), np.loadtxt(f"{name}.totals")
-    atoms.positions = columns[:, 1:4]
-    for found, getter in (
-        (totals[0], "get_potential_energy"),
-        (-totals[1:][VOIGT] / BAR, "get_stress"),
-        (columns[:, 4:7], "get_forces"),
-        (columns[:, 7], "get_potential_energies"),
-        (columns[:, 8:][:, VOIGT] / BAR / atoms.get_volume(), "get_stresses"),
-    ):
-        np.testing.assert_allclose(found, expected(getter), rtol=1e-9, atol=1e-9, err_msg=f"{name}: {getter}")
+def run(ranks, text):
+    done = lmp(ranks, text)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
-@needs_lammps
-@pytest.mark.parametrize(("ranks", "messages"), [(1, 0), (2, 0), (1, 1), (2, 2)])
-def test_everything_agrees_with_the_calculator(ranks, messages):
-    model = random_model(
-        replace(DEEP_SIZES, messages=messages) if messages else ODD_SIZES, numbers=(1, 13, 29, 47, 79)
-    )
-    style = exported(model, dtype="float64").splitlines()[-2]
+def last_state(name, atoms):
+    """The atoms in the cell that the run ended with."""
+    atoms = atoms.copy()
+    bounds = np.loadtxt(f"{name}.dump", skiprows=5, max_rows=3)
+    atoms.cell = construct_cell(bounds[:, :2].ravel(), bounds[:, 2])[0]
+    return atoms
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    "sizes", [ODD_SIZES, DEEP_SIZES, CHARGED_SIZES], ids=["local", "messages", "charges"]
+)
+def test_a_triclinic_cell_under_npt_agrees_with_the_calculator(load_plugin, sizes, ranks, monkeypatch):
+    monkeypatch.setenv("SYMMFORCE_AVX512", str(ranks - 1))
+    model = random_model(sizes)
+    style = exported(model, dtype="float64").replace("1e-5", "1e-9\nkspace_modify order 7")
     crystal, slab = upright(alloy(0, model.numbers, (2, 2, 3))), upright(alloy(1, (29, 79), (2, 2, 1)))
     slab.cell[2, 2] = 40
-    slab.positions[:, 2] += 8  # the second rank has neither atoms nor ghosts
-    lone = Atoms("Cu", [[1, 1, 1]], cell=[20, 20, 20], pbc=True)
-    cases, types, text = (
-        {"crystal": crystal, "slab": slab, "lone": lone},
-        ["Au", "Fe", "H", "Ag", "Cu", "Al"],
-        "",
+    slab.positions[:, 2] += 8  # The second rank has neither atoms nor ghosts.
+    text = load_plugin
+    for name, atoms in {"slab": slab, "crystal": crystal}.items():
+        text += system(name, atoms, model.elements, ranks, "charge" if model.charges else "atomic") + style
+        text += (
+            NPT * (name == "crystal")
+            + "reset_timestep 0\n"
+            + RECORD.format(name=name).replace("NULL pair", "NULL virial")
+        )
+    run(ranks, text + HEAT * (not model.charges))
+    calculator, crystal = SymmForceCalculator(model, dtype="float64"), last_state("crystal", crystal)
+    for name, atoms in {"slab": slab, "crystal": crystal}.items():
+        assert_agrees(
+            name, atoms, calculator, error=2e-6 if model.charges else 1e-8, by_atom=not model.charges
+        )
+    if not model.charges:
+        velocities = np.loadtxt("velocities.dump", skiprows=9)[:, 1:] / (1000 * units.fs)
+        energies = (
+            calculator.get_potential_energies(crystal)
+            + model.offsets.numpy()[np.searchsorted(model.numbers, crystal.numbers)]
+        )
+        current = HeatCurrent(model, Compute.choose(device="cpu", dtype="float64"))(
+            crystal, velocities, energies
+        )
+        np.testing.assert_allclose(np.loadtxt("heat.txt"), 1000 * units.fs * current, rtol=1e-5)
+
+
+def test_it_shares_the_atoms_with_another_pair_style(load_plugin):
+    model = random_model()
+    style, crystal = (
+        exported(model, dtype="float64").splitlines()[0],
+        upright(alloy(0, model.numbers, (2, 2, 3))),
     )
-    for name, atoms in cases.items():
-        text += f"{system(name, atoms, types, ranks)}{style}\npair_coeff * * {' '.join(types)}\n"
-        text += RECORD.format(name=name)
-    text += system("overlay", crystal, types, ranks) + style.replace(
-        "mliap", "hybrid/overlay lj/cut 4.0 mliap"
+    text = (
+        load_plugin
+        + system("both", crystal, ["Au", "Fe", "H", "Cu"], 2)
+        + style.replace("symmforce", "hybrid/overlay lj/cut 4.0 symmforce")
     )
-    text += (
-        f"\npair_coeff * * mliap {' '.join(types)}\npair_coeff * * lj/cut 0.1 2.3\npair_modify shift yes\n"
+    text += "\npair_coeff * * symmforce Au NULL H Cu\npair_coeff * * lj/cut 0.1 2.3\npair_modify shift yes\n"
+    run(2, text + RECORD.format(name="both"))
+    assert_agrees(
+        "both",
+        crystal,
+        SymmForceCalculator(model, dtype="float64"),
+        LennardJones(epsilon=0.1, sigma=2.3, rc=4.0),
     )
-    done = lmp(ranks, text + RECORD.format(name="overlay"))
-    assert done.returncode == 0, done.stdout + done.stderr
-    calculator = SymmForceCalculator(model, dtype="float64")
-    for name, atoms in cases.items():
-        assert_agrees(name, atoms, calculator)
-    assert_agrees("overlay", crystal, calculator, LennardJones(epsilon=0.1, sigma=2.3, rc=4.0))
 
 
-@needs_lammps
-def test_npt_reaches_its_pressure_with_the_printed_lines(trained):
-    atoms, lines = upright(alloy(0, repeat=(3, 3, 3))), exported(trained).splitlines()
-    lines.insert(2, system("start", atoms, trained.elements, 2).splitlines()[-1])
-    text = """
-    velocity all create 300 1
-    timestep 0.004
-    fix npt all npt temp 300 300 0.1 iso 20000 20000 0.5
-    run 500
-    variable volume equal vol
-    fix mean all ave/time 1 500 1000 c_thermo_press v_volume file mean.txt
-    run 500
-    """
-    done = lmp(2, "\n".join(lines) + text)
-    assert done.returncode == 0, done.stdout + done.stderr
-    _, pressure, volume = np.loadtxt("mean.txt")
-    assert pressure == pytest.approx(20000, abs=1500)
-    assert abs(volume / atoms.get_volume() - 1) > 0.005
+def test_the_manuals_lines_dump_the_uncertainty_and_halt_on_it(load_plugin, trained):
+    manual = (ROOT / "docs" / "parallel.md").read_text(encoding="utf-8")
+    watch = manual[manual.index("fix uncertainty") :].partition("```")[0].replace("> 0.5", "> 0.001")
+    atoms = upright(alloy(0, repeat=(2, 2, 4)))
+    text = load_plugin + system("start", atoms, trained.elements, 2) + exported(trained) + watch
+    run(2, text + "velocity all create 300 1\nfix move all nve\nrun 1000\n")
+    frames = ase.io.read("run.lammpstrj", ":", specorder=trained.elements)
+    assert len(frames) == 2
+    for frame in frames:
+        (results,) = trained.predict([Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=True)])
+        np.testing.assert_allclose(frame.arrays["f_uncertainty"].ravel(), results["uncertainty"], rtol=5e-3)
+    assert symmforce.analyze("run.lammpstrj", elements=trained.elements, frame_time=100)["frames"] == 2
 
 
-@needs_lammps
-def test_an_unknown_element_on_one_rank_ends_the_job_with_its_cause():
-    atoms = Atoms("CuCuFe", [[1, 1, 8], [1, 1, 10], [1, 1, 30]], cell=[20, 20, 40], pbc=True)
-    style = exported(random_model()).splitlines()[-2]
-    done = lmp(2, f"{system('start', atoms, ['Cu', 'Fe'], 2)}{style}\npair_coeff * * Cu Fe\nrun 10\n")
-    assert done.returncode != 0
-    assert "the simulation holds Fe, which the model never saw; it knows H, Cu, Au" in done.stderr
+def test_each_mistake_ends_the_job_with_its_cause(load_plugin, trained):
+    good = (
+        load_plugin + system("start", upright(alloy()), trained.elements, 2) + exported(trained) + "run 1\n"
+    )
+    Path("other.c").write_text("int symmforce_version(void) { return 99; }")
+    subprocess.run(["cc", "-shared", "other.c", "-o", "other.so"], check=True)
+    for old, new, message in (
+        ("units metal", "units real", "needs `units metal`"),
+        ("units metal", "units metal\nnewton off", "needs `newton on`"),
+        ("* * Cu Au", "* * Cu", "an element for each of the 2 atom types"),
+        ("* * Cu Au", "* * Cu Fe", "never saw Fe; it knows Cu, Au"),
+        ('"my $model #1.so"', "other.so", "is of version 99"),
+    ):
+        done = lmp(2, good.replace(old, new))
+        assert done.returncode and message in done.stdout + done.stderr
 
 
-def test_the_file_is_one_call_around_the_models_own_bytes(tmp_path):
-    assert exported(random_model()).endswith('unified "my $model #1.lammps" 0\npair_coeff * * H Cu Au')
-    stub = (tmp_path / "my $model #1.lammps").read_bytes()
-    values = [value for _, value, _ in pickletools.genops(stub) if isinstance(value, str | bytes)]
-    model = (tmp_path / "model.safetensors").read_bytes()
-    assert values == ["symmforce.simulation.lammps", "pair_style", model, "dtype", "float32", "threads"]
+def test_the_two_files_compile_alone_as_in_the_source_of_lammps(load_plugin, monkeypatch, capsys):
+    assert "src/" in command_line(["export", "--plugin"], monkeypatch, capsys).out
+    headers = Path(os.environ["SYMMFORCE_LAMMPS_SOURCE"], "include", "lammps")
+    command = [
+        "mpicxx",
+        "-fsyntax-only",
+        "-std=c++17",
+        "-DOMPI_SKIP_MPICXX",
+        "-I",
+        headers,
+        "pair_symmforce.cpp",
+    ]
+    subprocess.run(command, env=os.environ | {"PATH": PATH}, check=True)
+
+
+def test_the_example_in_c_gives_the_calculators_results(trained):
+    trained.save("model.safetensors")
+    export("model.safetensors", "model.so")
+    cluster = alloy(repeat=(2, 2, 1))
+    cluster.pbc = False
+    cluster.write("cluster.xyz")
+    subprocess.run(["cc", ROOT / "docs" / "example.c", "-I.", "./model.so", "-o", "example"], check=True)
+    done = subprocess.run(
+        ["./example"], input=Path("cluster.xyz").read_text(), capture_output=True, text=True, check=True
+    )
+    (results,), (first, *rows) = trained.predict([cluster]), done.stdout.splitlines()
+    assert float(first.split()[0]) == pytest.approx(results["energy"], abs=1e-3)
+    np.testing.assert_allclose(
+        np.loadtxt(rows), np.column_stack([results["forces"], results["uncertainty"]]), rtol=1e-3, atol=1e-3
+    )
+
+
+def test_what_cannot_be_exported_is_refused(trained, monkeypatch):
+    trained.save("model.safetensors")
+    Path("taken.so").touch()
     for name, message in {
-        "a.pt": "misread",
         "a\nshell x": "misread",
         "model.safetensors": "is an input",
+        "taken.so": "exists already",
     }.items():
         with pytest.raises(InputError, match=message):
-            export("model.safetensors", name, overwrite=True)
-    with pytest.raises(InputError, match="exists already"):
-        export("model.safetensors", "my $model #1.lammps")
-
-
-@pytest.mark.parametrize("folder", sorted((ROOT / "tests" / "stored").glob("v*")), ids=lambda path: path.name)
-def test_the_stored_export_of_every_format_version_still_computes(folder):
-    style, atoms = pickle.loads((folder / "model.lammps").read_bytes()), ase.io.read(folder / "frames.xyz", 0)
-    element = np.array([style.element_types.index(symbol) for symbol in atoms.symbols], np.int32)
-    i, j, vectors = neighbor_list("ijD", atoms, 2 * style.rcutfac)
-    data = SimpleNamespace(
-        nlistatoms=len(atoms), vflag=0, npairs=len(i), ielems=element, jelems=element[j], rij=vectors
-    )
-    gradients = []
-    data.numneighs, data.update_pair_forces = np.bincount(i).astype(np.int32), gradients.append
-    style.compute_forces(data)
-    forces = np.zeros((len(atoms), 3))
-    np.add.at(forces, i, gradients[0])
-    np.subtract.at(forces, j, gradients[0])
-    expected = json.loads((folder / "expected.json").read_text())
-    assert data.energy == pytest.approx(expected["model"], abs=1e-5)
-    np.testing.assert_allclose(forces.ravel(), expected["forces"], atol=1e-5)
+            export("model.safetensors", name)
+    with pytest.raises(InputError, match=r"holds no pair\.h"):
+        export_plugin("plugin.so", ".")
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.raises(InputError, match="cannot be run"):
+        export("model.safetensors", "model.so")
+    assert not Path("model.so").exists()

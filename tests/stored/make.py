@@ -1,4 +1,4 @@
-"""Store a model, its export and a half-done checkpoint. Run it once for each new format version.
+"""Store a model and a half-done checkpoint. Run it once for each new format version.
 
 PYTHONPATH=tests python tests/stored/make.py
 """
@@ -11,7 +11,6 @@ import ase.io
 from helpers import alloy_frames
 
 import symmforce
-from symmforce.interfaces.lammps_export import export
 from symmforce.storage import FORMAT_VERSION
 from symmforce.training.checkpoint import read_checkpoint
 
@@ -35,7 +34,6 @@ with suppress(KeyboardInterrupt):
         **sizes,
     )
 (folder / "model.history.csv").unlink()
-export(folder / "model.safetensors", folder / "model.lammps")
 models = {
     "model": folder / "model.safetensors",
     "checkpoint": read_checkpoint(folder / "model.checkpoint").model,

@@ -148,7 +148,7 @@ def test_the_command_on_a_run_of_md(trained, monkeypatch, capsys, tmp_path):
     printed = command_line(["analyze", "<i>.xyz"], monkeypatch, capsys)
     assert "Langevin" in printed.err and "cut off" in printed.err and "diffusion of Au" in printed.out
     page = (tmp_path / "<i>.analysis.html").read_text(encoding="utf-8")
-    assert "<i>" not in page and page.count("data:image/png") == 5
+    assert "<i>" not in page and page.count("data:image/png") == 6
 
 
 @pytest.mark.parametrize("steps", [0, 1, 3, 40])
@@ -202,7 +202,7 @@ def test_the_error_of_diffusion_is_its_scatter_between_runs():
         displacements = Displacements(start, 120, 1.0, may_be_wrapped=False)
         for index, moves in enumerate(np.random.default_rng(seed).normal(0, 1, (120, 16, 3)).cumsum(0)):
             displacements.add(index, Atoms(start, positions=start.positions + moves))
-        found = displacements.results()[1]["Li"]
+        found = displacements.results(None)[1]["Li"]
         scores.append((found.value - 0.5 * 15 / 16) / found.error)
     assert 0.6 < np.sqrt(np.mean(np.square(scores))) < 1.4
 

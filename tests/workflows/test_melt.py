@@ -21,6 +21,7 @@ from symmforce.workflows.melt.phases import Phase, Phases
 from symmforce.workflows.melt.run import supercell
 from symmforce.workflows.melt.switching import combined, einstein_crystal
 
+EMT_MELTS = 830  # K, for aluminium, by coexistence of a model that is within 1 meV/atom of EMT
 ONE_THREAD = Compute.choose(device="cpu", threads=1)
 
 
@@ -36,17 +37,13 @@ def learned():
 def test_aluminium_is_learned_and_melts_where_emt_does(learned):
     record = learned.metadata["learning"]
     found = record["answer"]
-    print(record["table"], record["labels"])
     assert record["stopped"] == "converged" and record["labels"] <= 60
-    assert found["melting_point"]["value"] == pytest.approx(EMT_MELTS, rel=0.1)
+    assert found["melting_point"]["value"] == pytest.approx(EMT_MELTS, rel=0.09)
     assert found["melting_point"]["error"] < 0.035 * EMT_MELTS
     assert found["free_energies"]["solid"]["value"] == pytest.approx(
         found["free_energies"]["liquid"]["value"]
     )
     assert found["volume_change"]["value"] > 0 and found["teacher_correction"]["error"] > 0
-
-
-EMT_MELTS = 670
 
 
 def test_a_cold_crystal_has_the_free_energy_of_its_phonons(trained):

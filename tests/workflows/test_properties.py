@@ -18,7 +18,7 @@ from symmforce import InputError, SymmForceCalculator
 from symmforce.compute import Compute
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.coulomb import COULOMB
-from symmforce.workflows.properties.defects import _slabs
+from symmforce.workflows.properties.defects import slabs
 from symmforce.workflows.properties.phonons import Phonons
 from symmforce.workflows.properties.symmetry import Symmetry
 
@@ -137,7 +137,7 @@ def test_the_command_gives_the_same_for_a_turned_and_rattled_supercell(
     assert other["vacancy_energy"] == pytest.approx(found["vacancy_energy"], abs=2e-3)
     assert "outside the data" in command_line(words, monkeypatch, capsys).out
     page = tmp_path / "m.<b>.html"
-    assert page.read_text(encoding="utf-8").count("data:image/png") == 2
+    assert page.read_text(encoding="utf-8").count("data:image/png") == 3
     page.write_text("mine")
     assert "exists already" in command_line(words, monkeypatch, capsys, status=2).err
 
@@ -159,7 +159,7 @@ def test_slabs_of_any_symmetry_keep_the_composition(atoms, planes):
     symmetry = Symmetry.of(atoms, 1e-3, "test")
     assert len(symmetry.low_index_planes()) == planes
     for plane in symmetry.low_index_planes():
-        for slab in _slabs(symmetry.conventional, plane, 10):
+        for slab in slabs(symmetry.conventional, plane, 10):
             assert slab.symbols.formula.reduce()[0] == atoms.symbols.formula.reduce()[0]
             assert len(slab) * atoms.get_volume() / len(atoms) / slab.cell.area(2) >= 10
 
@@ -177,7 +177,7 @@ def test_charges_split_lo_from_to_as_the_born_charges_demand():
 
 def test_an_unstable_crystal_says_so_and_other_things_are_refused(trained, monkeypatch):
     monkeypatch.setattr(
-        "symmforce.workflows.properties.run.elastic_constants", lambda *_: np.diag([9] * 5 + [-1])
+        "symmforce.workflows.properties.crystal.elastic_constants", lambda *_: np.diag([9] * 5 + [-1])
     )
     found = symmforce.properties(trained, bulk("Cu", a=3.7), supercell=6)
     assert (found["shear_modulus"], found["thermal_expansion"]) == (None, None)

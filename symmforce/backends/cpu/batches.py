@@ -1,6 +1,6 @@
 """A model on the CPU's fused kernels, for batches and for training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 from symmforce.backends.cpu.charged_batch import BatchCharges, ChargeKernels
 from symmforce.backends.cpu.compiler.kernel import Call, compiled
 from symmforce.backends.cpu.kernels.forces import ForceForm, sum_forces
-from symmforce.backends.cpu.kernels.sites import passes
+from symmforce.backends.cpu.kernels.sites import curvature_passes, passes
 from symmforce.backends.cpu.packing import PackedNetwork
 from symmforce.backends.cpu.passes import TASKS_PER_THREAD, Passes, SiteInputs
 from symmforce.backends.interface import BoundModel, Meanwhile, Pullback
@@ -56,21 +56,24 @@ class FusedModel(BoundModel):
         return outputs.map(torch.from_numpy), torch.from_numpy(novelty)
 
     def edge_gradients(self, batch: Batch) -> Tensor:
+        """(edges, 3) eV/Å, the energy's derivative in each edge's vector, for a model without charges."""
         inputs, _ = self._prepare(batch)
         vectors_bar = np.zeros_like(inputs.vectors)
         self.evaluate_sites(inputs, vectors_bar)
         return torch.from_numpy(vectors_bar)
 
-    def edge_curvature(self, batch: Batch) -> Callable[[Tensor], Tensor]:
+    def edge_curvature(self, batch: Batch, lever: Sequence[float] = (0, 0, 0)) -> Callable[[Tensor], Tensor]:
+        """With a `lever`, each part of a gradient is added too, times its messages' way along that vector."""
         inputs, _ = self._prepare(batch)
-        forms = [form._replace(is_curvature=True) for form in passes(self.model.sizes, parts=2)]
-        dual = Passes(self.networks, forms)
 
         def product(change: Tensor) -> Tensor:
             results = np.zeros((len(self.networks), *inputs.vectors.shape), self.dtype)
             vectors = inputs.vectors, change.contiguous().numpy()
-            by_depth = [{"vectors": vectors, "vectors_bar": result} for result in results]
-            dual.run(inputs, TASKS_PER_THREAD * self.threads, by_depth)
+            by_depth = [
+                {"vectors": vectors, "vectors_bar": result, "lever": np.array(lever, self.dtype)}
+                for result in results
+            ]
+            self._curvature.run(inputs, TASKS_PER_THREAD * self.threads, by_depth)
             return torch.from_numpy(results.sum(0))
 
         return product
@@ -139,6 +142,10 @@ class FusedModel(BoundModel):
         for network in self.networks:
             network.add_gradient_arrays(by_name)
         return Passes(self.networks, passes(self.model.sizes, parts=2)), gradient, by_name
+
+    @cached_property
+    def _curvature(self) -> Passes:
+        return Passes(self.networks, curvature_passes(self.model.sizes))
 
     @cached_property
     def _sum_forces(self) -> Call:

@@ -25,7 +25,8 @@ ENERGY_LENGTH = 0.2  # Å. On a path, an error in the energy counts as a force t
 BAND_REACH = 1.5  # Å. The band stops once an atom has moved farther than this and than the path is long.
 # A probe is a thermal move from a stationary point at this many K. At the default tolerance, its forces must
 # be right to the share.
-PROBE_TEMPERATURE, PROBE_ERROR = 100.0, 0.02
+PROBE_TEMPERATURE, PROBE_ERROR = 200.0, 0.025
+NEARLY = 2.0  # times the tolerance. With probes as good as that, the next may pass.
 END, PROBE = (
     "learn_end",
     "learn_probe",
@@ -88,6 +89,12 @@ class Barrier(StationaryTask):
         ]
         is_near = band.converged and bool(tests) and tests[-1].get("learn_error", np.inf) < 3 * tolerance
         if is_near and (requests := self._final_test([path[0], inner[top], path[-1]])):
+            self.needs_long_fits = True
+            probes = [label.info.get("learn_error", np.inf) for label in labels if PROBE in label.info]
+            if max(probes[-len(ORDERS) :], default=np.inf) > NEARLY * tolerance:  # The saddle can wait.
+                return Attempt(
+                    [each for each in requests if PROBE in each.info][:labels_left], is_final_test=False
+                )
             return Attempt(requests[:labels_left], len(requests) <= labels_left)
         requests = [request(inner[top], TEST if band.converged else UNCERTAIN)]
         doubts = [-1 if k == top else np.asarray(each.uncertainty).max() for k, each in enumerate(outputs)]

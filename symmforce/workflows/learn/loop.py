@@ -136,7 +136,7 @@ class Loop:
 
     def _fit(self, is_long: bool = False) -> None:
         self.show_progress()
-        self._student.fit(self._labels, self._task.energy_weight, is_long)
+        self._student.fit(self._labels, self._task.energy_weight, is_long or self._task.needs_long_fits)
         self._save(None, None)
 
     def _finish(self, ending: Ending) -> Potential:

@@ -66,6 +66,7 @@ class Task(ABC):
     needs_stress = False
     closing_labels = 0  # that `finish` asks for
     ends_with_long_fit = False
+    needs_long_fits = False  # from now on
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting

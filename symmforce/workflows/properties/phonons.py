@@ -31,7 +31,9 @@ JOULES_PER_MOLE = units.kJ / 1000 / units.mol  # in eV
 class Phonons:
     """The phonons of a primitive cell, from a supercell with the given counts along its vectors."""
 
-    def __init__(self, evaluator: Evaluator, primitive: Atoms, counts: np.ndarray, is_rough: bool) -> None:
+    def __init__(
+        self, evaluator: Evaluator, primitive: Atoms, counts: np.ndarray, is_rough: bool = False
+    ) -> None:
         """Phonons that are rough have a coarser mesh, only the ends of the bands, and no density of states."""
         self._primitive, self._is_rough = primitive, is_rough
         cell = PhonopyAtoms(

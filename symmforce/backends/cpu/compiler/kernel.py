@@ -6,7 +6,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, pairwise, starmap
 from pathlib import Path
 from threading import Lock
 from types import SimpleNamespace
@@ -72,35 +72,48 @@ class Kernel:
     def __init__(self, function: Callable, form: Form, dtype: np.dtype) -> None:
         self.dtype = dtype
         self.declared = form.arguments()
-        widths = [kind.parts if isinstance(kind, Array) else 1 for kind in self.declared.values()]
-        self.entries = dict(zip(self.declared, accumulate(widths, initial=0), strict=False))
-        self.table_size = sum(widths)
-        cpu = machine()
-        code_digest = (
-            source_digest(function.__module__, type(form).__module__, __name__),
-            llvmlite.__version__,
-        )
-        digest = hashlib.sha256(repr((form, dtype.name, cpu, code_digest)).encode()).hexdigest()[:32]
-        file = cache_folder() / f"{function.__name__}-{digest}.kernel"
-        code = _read(file) or _write(file, _compile(self._trace(function, form, cpu), cpu))
-        self._engine = _load(code, cpu)  # It owns the code.
+        self.entries = {name: places.start for name, places in table_entries(self.declared).items()}
+        self.table_size = sum(map(len, table_entries(self.declared).values()))
+        self._engine = _load(object_code(function, form, dtype, machine()), machine())  # It owns the code.
         self.address = self._engine.get_function_address("kernel")
         self.run = ENTRY_POINT(self.address)
 
-    def _trace(self, function: Callable, form: Form, cpu: Machine) -> ir.Module:
-        logger.debug("Compiling the CPU kernel %s for %s.", function.__name__, form)
-        module = ir.Module()
-        entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [INT64] * 5), "kernel")
-        real = ir.FloatType() if self.dtype == np.float32 else ir.DoubleType()
-        with writing(
-            entry, Trace(ir.IRBuilder(), real, cpu.register_bytes // self.dtype.itemsize, cpu.registers)
-        ):
-            table = Grid.contiguous([builder().inttoptr(entry.args[0], INT64.as_pointer())], (0,))
-            arguments = SimpleNamespace()
-            for name, kind in self.declared.items():
-                setattr(arguments, name, _argument(table[self.entries[name] :], kind, real))
-            function(form, arguments, Work(*map(Index, entry.args[1:])))
-        return module
+
+def table_entries(declared: Declarations) -> dict[str, range]:
+    """The places that each argument has in a kernel's table."""
+    widths = [kind.parts if isinstance(kind, Array) else 1 for kind in declared.values()]
+    return dict(zip(declared, starmap(range, pairwise(accumulate(widths, initial=0))), strict=True))
+
+
+def object_code(function: Callable, form: Form, dtype: np.dtype, cpu: Machine, name: str = "kernel") -> bytes:
+    """An object file in which the kernel has this name."""
+    code_digest = source_digest(function.__module__, type(form).__module__, __name__), llvmlite.__version__
+    digest = hashlib.sha256(repr((form, dtype.name, cpu, name, code_digest)).encode()).hexdigest()[:32]
+    file = cache_folder() / f"{function.__name__}-{digest}.kernel"
+    return _read(file) or _write(file, _compile(_trace(function, form, dtype, cpu, name), cpu))
+
+
+def object_with_data(name: str, data: bytes, cpu: Machine) -> bytes:
+    """An object file with one constant array, which starts on a cache line."""
+    module, kind = ir.Module(), ir.ArrayType(ir.IntType(8), len(data))
+    array = ir.GlobalVariable(module, kind, name)
+    array.initializer, array.global_constant, array.align = kind(bytearray(data)), True, 64
+    return _compile(module, cpu)
+
+
+def _trace(function: Callable, form: Form, dtype: np.dtype, cpu: Machine, name: str) -> ir.Module:
+    logger.debug("Compiling the CPU kernel %s for %s.", function.__name__, form)
+    module, declared = ir.Module(), form.arguments()
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [INT64] * 5), name)
+    real = ir.FloatType() if dtype == np.float32 else ir.DoubleType()
+    with writing(entry, Trace(ir.IRBuilder(), real, cpu.register_bytes // dtype.itemsize, cpu.registers)):
+        table = Grid.contiguous([builder().inttoptr(entry.args[0], INT64.as_pointer())], (0,))
+        arguments = {
+            key: _argument(table[places.start :], declared[key], real)
+            for key, places in table_entries(declared).items()
+        }
+        function(form, SimpleNamespace(**arguments), Work(*map(Index, entry.args[1:])))
+    return module
 
 
 class Call:
@@ -161,7 +174,8 @@ def _compile(module: ir.Module, cpu: Machine) -> bytes:
     module.triple, module.data_layout = target.triple, str(target.target_data)
     # The loader puts the addresses of the C library's functions among the writable data, but reserves no
     # room for them. This one number makes it reserve a page.
-    ir.GlobalVariable(module, INT64, "writable").initializer = INT64(1)
+    writable = ir.GlobalVariable(module, INT64, "writable")
+    writable.initializer, writable.linkage = INT64(1), "weak"  # An export links several such modules.
     parsed = binding.parse_assembly(str(module), binding.create_context())
     # The kernels choose their own vectors and unrolling.
     tuning = binding.create_pipeline_tuning_options(speed_level=1)

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from llvmlite import binding
 
-YIELD = (
-    "SwitchToThread" if sys.platform == "win32" else "sched_yield"
-)  # It lets another thread have the core.
+# The function that lets another thread have the core.
+YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
 
 class Machine(NamedTuple):
@@ -28,3 +27,11 @@ def machine() -> Machine:
     is_arm = binding.get_process_triple().startswith(("aarch64", "arm64"))
     registers = 32 if is_arm or register_bytes == 64 else 16
     return Machine(binding.get_host_cpu_name(), features.flatten(), register_bytes, registers)
+
+
+def machines_of_a_cluster() -> list[Machine]:
+    """What an export holds code for: on x86, AVX2 and AVX-512."""
+    own = machine()
+    if not binding.get_process_triple().startswith("x86_64"):
+        return [own._replace(name="generic", features="")]
+    return [Machine("x86-64-v3", "", 32, 16), Machine("x86-64-v4", "", 64, 32)]

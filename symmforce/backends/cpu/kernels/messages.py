@@ -13,7 +13,7 @@ import numpy as np
 
 from symmforce.backends.cpu.compiler.grids import Grid, Span, carve, size_of, spans
 from symmforce.backends.cpu.compiler.kernel import Array, Declarations
-from symmforce.backends.cpu.compiler.lanes import Lanes, dot, multiply_add, sqrt, total, zeros
+from symmforce.backends.cpu.compiler.lanes import Lanes, dot, multiply_add, sqrt, total, widened, zeros
 from symmforce.backends.cpu.compiler.tracing import Index, Integer, Variable
 from symmforce.backends.cpu.kernels.algebra import matmul
 from symmforce.backends.cpu.kernels.edges import WEIGHT, AtomEdges, Chunk, EdgeScratch, gaussian
@@ -140,6 +140,11 @@ def gather_replies(
             radial = (
                 parameters[WEIGHT, k] * chunk.envelope[lane] * gaussian(parameters, chunk.distance[lane], k)
             )
+            if hasattr(
+                given, "lever"
+            ):  # For the heat current, a reply counts times the way that it has come.
+                way = dot((given.lever[axis], given.vectors[edge, axis]) for axis in range(3))
+                radial *= Lanes(widened(1.0, 1) + way.parts[:1])
             reply = outgoing[given.far_site[edge]].density_bar
             terms = [(chunk.harmonics[lm, lane], reply[lm, k]) for lm in range(len(is_odd))]
             even = dot((term for term, odd in zip(terms, is_odd, strict=True) if not odd))

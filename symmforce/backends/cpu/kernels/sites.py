@@ -124,7 +124,7 @@ class SiteForm(NamedTuple):
         if self.parts == 1 or self.is_curvature:
             declared |= {"repulsion": Array((0, REPULSION_COLUMNS)), "vectors_bar": Array((0, 3))}
         if self.is_curvature:
-            return declared
+            return declared | {"lever": Array((3,))}
         if self.parts == 1:
             return declared | {
                 "probe": Array((0, features, HEADS)),
@@ -154,6 +154,10 @@ def passes(sizes: Architecture, parts: int, is_timed: bool = False) -> list[Site
     return [form._replace(only_sends=True) for form in forms if form.sends or form.sizes.charges] + forms[
         ::-1
     ]
+
+
+def curvature_passes(sizes: Architecture) -> list[SiteForm]:
+    return [form._replace(is_curvature=True) for form in passes(sizes, parts=2)]
 
 
 def born_passes(sizes: Architecture, parts: int) -> list[SiteForm]:

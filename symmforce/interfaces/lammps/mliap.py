@@ -1,4 +1,4 @@
-"""A pair style for LAMMPS's `mliap unified`.
+"""What runs the exports of format versions 1 to 4, which are pickles for LAMMPS's `mliap unified`.
 
 Nothing that runs inside LAMMPS may use torch's batched matrix products: `lmp` brings its own BLAS, whose
 routine of the same name takes their place and crashes.
@@ -29,7 +29,7 @@ ATOM_VIRIAL = 4  # the bit of `data.vflag` that is set on steps with a per-atom 
 
 
 def pair_style(model: bytes, settings: dict[str, Any]) -> "PairStyle":
-    """From the bytes of a model's file, and its `ExportOptions`."""
+    """From the bytes of a model's file, and its dtype and threads."""
     if threads := os.environ.get("SYMMFORCE_THREADS"):
         settings = settings | {"threads": int(threads) if threads.isdecimal() else threads}
     with _ending_the_job_on_error(), torch_threads(1), tempfile.TemporaryDirectory() as folder:
@@ -37,10 +37,6 @@ def pair_style(model: bytes, settings: dict[str, Any]) -> "PairStyle":
         file.write_bytes(model)
         potential = restore_potential(*storage.read(file, "model"), file.name)
         return PairStyle(potential, Compute.choose(**settings, device="cpu"))
-
-
-# An exported file calls the function by this name, which every release must keep.
-pair_style.__module__ = "symmforce.simulation.lammps"
 
 
 class PairStyle:
@@ -59,9 +55,7 @@ class PairStyle:
         self._fused = FusedModel(model, compute.threads)
         self._domain = None
         if model.sizes.messages:
-            from symmforce.interfaces.lammps_messages import (
-                Domain,
-            )  # It brings numba, which is slow to import.
+            from symmforce.interfaces.lammps.mliap_messages import Domain  # It brings numba.
 
             self._domain = Domain(self._fused)
         self._known = model.elements
