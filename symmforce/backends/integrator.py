@@ -105,6 +105,10 @@ class Motion:
         kinetic = (self.masses * self.velocities).T @ self.velocities
         return (self.outputs.strain_gradients.sum(0) - as_voigt(kinetic)) / (self.atoms.cell.volume or 1)
 
+    def needs_stress_at(self, step: int) -> bool:
+        """Whether the barostat or the tape reads it."""
+        return len(self.bath.modes) > 0 or (self.tape.interval > 0 and step % self.tape.interval == 0)
+
     def record(self) -> None:
         """Add a sample to the tape, if one is due."""
         tape, row = self.tape, self.tape.filled[0]
@@ -193,7 +197,7 @@ def random_normals(seed: int, step: int, count: int, first: int = 0) -> np.ndarr
 
 
 def splitmix(count: np.ndarray) -> np.ndarray:
-    """The count-th number of SplitMix64, in uint64. The CPU engine compiles this function as it stands."""
+    """The count-th number of SplitMix64, in uint64."""
     bits = (count + np.uint64(1)) * np.uint64(SPLITMIX_INCREMENT)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(SPLITMIX_FIRST_FACTOR)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(SPLITMIX_SECOND_FACTOR)

@@ -63,8 +63,7 @@ def allowed_motion(
 
     The list was made in the cell `built`, with that `inverse_cell`. A pair outside it was over cutoff + skin
     apart, and D shrinks no vector by more than Gershgorin's bound on the eigenvalues of DᵀD allows. Each atom
-    may use half of what is left of the skin, which is negative if nothing is. The CPU engine compiles this
-    function as it stands.
+    may use half of what is left of the skin, which is negative if nothing is.
     """
     for a in range(3):
         for b in range(3):

@@ -1,6 +1,6 @@
 """How far an atom lies from what the model was trained on, in the units of its likely force error."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -77,14 +77,9 @@ class UncertaintyFormula(NamedTuple):
     slope: float
 
     def __call__(self, sums: np.ndarray, element: np.ndarray) -> np.ndarray:
-        return uncertainty_from(sums.T, self.sparsest[element], self.slope)
-
-
-def uncertainty_from(sums: np.ndarray, sparsest: Any, slope: float) -> Any:
-    """From the four `novelty_sums` of one atom or of many. The CPU engine compiles it as it stands."""
-    own, weighted, weights, count = sums[0], sums[1], sums[2], sums[3]
-    deficit = np.maximum(DEFICIT_ONSET - (count + TINY) / sparsest, 0.0)
-    return np.sqrt((own + weighted / (weights + TINY)) / 2 + (slope * deficit) ** 2)
+        own, weighted, weights, count = sums.T
+        deficit = np.maximum(DEFICIT_ONSET - (count + TINY) / self.sparsest[element], 0.0)
+        return np.sqrt((own + weighted / (weights + TINY)) / 2 + (self.slope * deficit) ** 2)
 
 
 def novelty_sums(novelty: Tensor, batch: Batch, cutoff: float) -> Tensor:

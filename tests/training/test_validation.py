@@ -11,9 +11,9 @@ from helpers import ROOT, TINY, alloy, labelled
 
 import symmforce
 from symmforce.data.reading import load_frames
-from symmforce.interfaces.lammps_export import export
 from symmforce.options.training import FitOptions
 from symmforce.training.split import split
+from symmforce.workflows.export import export
 
 
 def trajectory(count, steps_apart, seed):
@@ -74,10 +74,10 @@ def test_no_coordinate_and_no_folder_goes_into_a_model_or_an_export(tmp_path, tr
     model = symmforce.load(ROOT / "tests/stored/v3/deep.safetensors") if is_released else deepcopy(trained)
     model.metadata["learning"] = {"files": [str(tmp_path / "run.xyz")]}
     model.save(tmp_path / "model.safetensors")
-    export(tmp_path / "model.safetensors", tmp_path / "model.lammps")
-    for name in ("model.safetensors", "model.lammps"):
+    export(tmp_path / "model.safetensors", tmp_path / "model.so")
+    for name in ("model.safetensors", "model.so"):
         contents = (tmp_path / name).read_bytes()
-        assert b"positions" not in contents and tmp_path.name.encode() not in contents
+        assert b'"positions"' not in contents and tmp_path.name.encode() not in contents
     saved = symmforce.load(tmp_path / "model.safetensors").metadata
     assert saved["largest_uncertainty"] > 0
     assert {key for outline in saved["sample"] for key in outline} == {

@@ -8,6 +8,7 @@ from symmforce.backends.autograd import fused_density
 from symmforce.backends.cpu import density as density_kernels
 from symmforce.backends.cpu.batches import FusedModel
 from symmforce.backends.cpu.compiler.kernel import Form, compiled
+from symmforce.backends.cpu.engine import CpuEngine
 from symmforce.backends.cpu.kernels.density import DensityForm, density_sums
 from symmforce.backends.cpu.kernels.sites import passes, sites
 from symmforce.backends.interface import BoundModel, Engine
@@ -37,6 +38,4 @@ class CpuBackend(ReferenceBackend):
         return FusedModel(model, threads) if is_fused(model) else super().bind(model, threads)
 
     def engine(self, model: Model, compute: Compute) -> Engine:
-        from symmforce.backends.cpu.engine import CpuEngine  # It brings numba, which training does without.
-
         return CpuEngine(model, compute) if is_fused(model) else super().engine(model, compute)

@@ -1,5 +1,6 @@
 """What the CPU engine does for a model with charges, while its loop pauses between two passes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,6 @@ from ase import Atoms
 from symmforce.backends.cpu.born import BornCharges
 from symmforce.backends.cpu.charges import Electrostatics
 from symmforce.backends.cpu.coulomb import Meshes, Structures
-from symmforce.backends.cpu.loops.tiles import BORN_PASS, ChargeBuffers
 from symmforce.data.electrons import check_electrostatics, state_of
 from symmforce.model.charges import ChargeHead
 from symmforce.model.outputs import Outputs
@@ -16,23 +16,19 @@ from symmforce.model.sharing import READOUTS
 
 
 class EngineCharges:
-    """A call of the engine takes `begin`, then `before` at each pause, and then `complete`."""
+    """A call of the engine takes `begin`, then a step at each pause, and then `complete`.
+
+    The loop writes the `readouts`, and reads the other arrays: the cotangents, and the forces and strain gradient at fixed
+    charges.
+    """
 
     def __init__(self, head: ChargeHead, meshes: Meshes) -> None:
         self._head, self._meshes = head, meshes
         self._allocate(0)
 
-    def is_allocated_for(self, atoms: Atoms) -> bool:
-        """If not, `begin` replaces the `buffers` and the `arguments`."""
-        return len(atoms) == len(self._readouts)
-
-    def arguments(self) -> dict[str, np.ndarray]:
-        """The arguments that charges add to the kernel `sites`."""
-        return {"readouts": self._readouts, "readouts_bar": self._readouts_bar}
-
     def begin(self, atoms: Atoms, location: str, field: np.ndarray | None, wants_born: bool) -> None:
         check_electrostatics(atoms, location)
-        if not self.is_allocated_for(atoms):
+        if len(atoms) != len(self.readouts):
             self._allocate(len(atoms))
         charge, multiplicity = state_of(atoms)
         frames = slice(min(1, len(atoms)))
@@ -48,24 +44,24 @@ class EngineCharges:
         self._born_charges: np.ndarray | None = None
         self._electrostatics: Electrostatics | None = None
 
-    def before(self, kind_of_pass: int, needs_stress: bool) -> None:
-        """Write the cotangents that the pass pulls back."""
-        structures = self._structures.moved()
-        if kind_of_pass == BORN_PASS:
-            self._born = BornCharges(self._head, structures, self._readouts)
-            self._readouts_bar[:] = self._born.readouts_bar
-            self.buffers.moments.fill(0)
-            return
+    def before_born_pass(self) -> None:
+        self._born = BornCharges(self._head, self._structures.moved(), self.readouts)
+        self.readouts_bar[:] = self._born.readouts_bar
+
+    def before_pullback(self, needs_stress: bool, take_moments: Callable[[], np.ndarray]) -> None:
+        """`take_moments` gives what a pass for the Born charges has found."""
         self._electrostatics = None  # The next may need its memory.
-        self._electrostatics = Electrostatics(self._head, structures, self._readouts, self._meshes)
-        self._readouts_bar[:] = self._electrostatics.readouts_bar
-        self.buffers.forces[:] = self._electrostatics.forces
+        self._electrostatics = Electrostatics(
+            self._head, self._structures.moved(), self.readouts, self._meshes
+        )
+        self.readouts_bar[:] = self._electrostatics.readouts_bar
+        self.forces[:] = self._electrostatics.forces
         if needs_stress:
-            self.buffers.strain_gradient[:] = self._electrostatics.strain_gradients.sum(0)
+            self.strain_gradient[:] = self._electrostatics.strain_gradients.sum(0)
         if self.has_born_pass:
-            self._born_charges = self._born.from_moments(self.buffers.moments)
+            self._born_charges = self._born.from_moments(take_moments())
             if self._structures.has_periodic_field:
-                self.buffers.forces[:] += self._born.field_forces(self._born_charges)
+                self.forces[:] += self._born.field_forces(self._born_charges)
 
     def complete(self, outputs: Outputs[np.ndarray]) -> Outputs[np.ndarray]:
         """The loop's outputs, with what the last force call has found. Their forces are whole already."""
@@ -74,5 +70,5 @@ class EngineCharges:
         return replace(self._electrostatics.complete(outputs), born_charges=self._born_charges)
 
     def _allocate(self, atoms: int) -> None:
-        self._readouts, self._readouts_bar = np.zeros((2, atoms, READOUTS), self._meshes.dtype)
-        self.buffers = ChargeBuffers(np.zeros((atoms, 3)), np.zeros(6), np.zeros((atoms, 4, 3)))
+        self.readouts, self.readouts_bar = np.zeros((2, atoms, READOUTS), self._meshes.dtype)
+        self.forces, self.strain_gradient = np.zeros((atoms, 3)), np.zeros(6)

@@ -1,59 +1,24 @@
-"""The CPU engine: its workspaces, and the calls into its kernel."""
+"""The CPU engine: the calls into its loop, and what it does when that pauses."""
 
-from collections.abc import Callable
-from functools import partial
-from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from ase import Atoms
-from numba import typeof
 
 from symmforce.backends.cpu.batches import FusedModel
 from symmforce.backends.cpu.charged_engine import EngineCharges
-from symmforce.backends.cpu.compiler.kernel import Call
 from symmforce.backends.cpu.coulomb import Meshes
-from symmforce.backends.cpu.kernels.sites import SiteForm, born_passes, passes
-from symmforce.backends.cpu.loops import dynamics
-from symmforce.backends.cpu.loops.integrator import AWAITS_FORCES, NEXT_PASS, STEP, Integration
-from symmforce.backends.cpu.loops.tiles import (
+from symmforce.backends.cpu.engine_loop import AWAITS_FORCES, COINCIDE, NEXT_PASS, STEP, EngineLoop
+from symmforce.backends.cpu.stepping.arguments import (
     BORN_PASS,
-    FIRST_PULLBACK,
-    KIND,
-    LATER_PULLBACK,
-    SENDING,
-    STOP,
     TILE,
-    ChargeBuffers,
-    SharedState,
-    TileBuffers,
-    tile_buffers,
 )
-from symmforce.backends.cpu.passes import Passes
-from symmforce.backends.cpu.verlet_list import CpuVerletList
 from symmforce.backends.integrator import Motion
 from symmforce.backends.interface import Engine
-from symmforce.backends.totals import Totals
 from symmforce.compute import Compute
 from symmforce.data.neighbors import coincident
-from symmforce.limits import MIN_DISTANCE
 from symmforce.model.definition import Model
 from symmforce.model.outputs import Outputs
-from symmforce.model.uncertainty import UncertaintyFormula
-from symmforce.threads import in_parallel
-
-BUFFERS_PER_THREAD = 4  # tiles that a thread may finish before the main thread has added them up
-NO_CHARGES = ChargeBuffers(np.zeros((0, 3)), np.zeros(6), np.zeros((0, 4, 3)))
-
-
-class _Setup(NamedTuple):
-    """All that is made anew with a Verlet list."""
-
-    verlet: CpuVerletList
-    buffers: TileBuffers
-    threads: int
-    shared: dict[bool, SharedState]  # without and with a pass for the Born charges, each made on first use
-    calls: list[Call]  # They keep alive what `SharedState.calls` points to.
 
 
 class CpuEngine(Engine):
@@ -63,145 +28,96 @@ class CpuEngine(Engine):
     """
 
     def __init__(self, model: Model, compute: Compute) -> None:
-        self.numbers = model.numbers
-        self.cutoff = model.cutoff
         self.threads = compute.threads
         self.builds = 0
         self.clock: np.ndarray | None = None
         self._fused = FusedModel(model.frozen(compute), threads=1)
-        self._passes: dict[bool, Passes] = {}  # as `_Setup.shared`
         head = self._fused.model.charges
         self._charges = (
             EngineCharges(head, Meshes(head.smearing, self._fused.dtype, self.threads)) if head else None
         )
-        self._formula = (
-            model.uncertainty.formula() if model.uncertainty else UncertaintyFormula(np.zeros(0), 0.0)
-        )
-        self._setup: _Setup | None = None
-        self._loop: Callable | None = None
-        self._at_rest = Integration.at_rest()
+        self._loop: EngineLoop | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, perhaps in another process, finds the kernel and makes its list anew."""
-        return vars(self) | {"_setup": None, "_loop": None, "_passes": {}}
+        """A copy, perhaps in another process, finds its kernels and makes its list anew."""
+        return vars(self) | {"_loop": None}
 
     def __call__(
         self, atoms: Atoms, location: str = "the structure", stresses: bool = False, born: bool = False
     ) -> Outputs[np.ndarray]:
-        self._at_rest.progress[AWAITS_FORCES], self._at_rest.progress[NEXT_PASS] = 1, 0
-        return self._run(atoms, location, _totals(np.empty((len(atoms), 3)), stresses), self._at_rest, born)
+        loop = self._begin(atoms, location, born)
+        loop.set_mode(is_moving=0, last_step=0, wants_stresses=int(stresses))
+        loop.progress[AWAITS_FORCES] = 1
+        self._run(loop, atoms, location)
+        return self._outputs(loop, loop.take_sums("stress_sums") if stresses else None)
 
     def advance(self, motion: Motion, steps: int) -> None:
-        motion.velocities = _for_kernel(motion.velocities)
-        integration = Integration.of(motion, steps)
-        totals = _totals(_for_kernel(motion.outputs.forces).copy(), stresses=False)
-        outputs = self._run(motion.atoms, "the structure", totals, integration)
-        if integration.progress[STEP] > motion.step:
-            motion.step = int(integration.progress[STEP])
-            motion.outputs = outputs
+        atoms, bath, tape = motion.atoms, motion.bath, motion.tape
+        loop = self._begin(atoms, "the structure", born=False)
+        motion.velocities = np.require(motion.velocities, float, ["C", "W"])
+        loop.set_mode(is_moving=1, last_step=motion.step + steps, wants_stresses=0)
+        loop.call.set(
+            **bath._asdict()
+            | {"modes": np.ascontiguousarray(bath.modes, float), "mode_count": len(bath.modes)},
+            timestep=motion.timestep,
+            velocities=motion.velocities,
+            masses=np.ascontiguousarray(motion.masses, float),
+            inverse_mass=np.ascontiguousarray(motion.inverse_mass, float),
+            **{f"tape_{name}": value for name, value in tape._asdict().items()},
+            followed=len(tape.atoms),
+        )
+        loop.progress[STEP] = motion.step
+        loop.forces[:] = motion.outputs.forces
+        loop.strain_gradient[:] = motion.outputs.strain_gradients.sum(0)
+        loop.call.arguments["charge_strain_gradient"].fill(0)  # Those outputs have the charges' part.
+        self._run(loop, atoms, "the structure", motion)
+        if loop.progress[STEP] > motion.step:
+            motion.step, motion.outputs = int(loop.progress[STEP]), self._outputs(loop, None)
 
-    def _run(
-        self, atoms: Atoms, location: str, totals: Totals, integration: Integration, born: bool = False
-    ) -> Outputs:
-        """Call the kernel, and call it again with a new list whenever the atoms have outrun the old one."""
-        positions = atoms.arrays["positions"] = _for_kernel(atoms.positions)
-        cell = atoms.cell.array = _for_kernel(atoms.cell.array)
-        uncertainty = np.zeros(len(positions) if len(self._formula.sparsest) else 0)
-        progress = integration.progress
+    def _begin(self, atoms: Atoms, location: str, born: bool) -> EngineLoop:
+        loop = self._loop
+        if loop is None or len(atoms) != len(loop.positions):
+            loop = self._loop = None  # The new one may need its memory.
+            threads = max(1, min(self.threads, len(atoms) // TILE))
+            loop = self._loop = EngineLoop(self._fused, len(atoms), threads, self.clock)
         if self._charges:
-            if not self._charges.is_allocated_for(atoms):
-                self._setup = None  # Its calls point to the charges' arrays.
             self._charges.begin(atoms, location, self.electric_field, born)
-        while True:
-            if (setup := self._setup) and setup.verlet.is_for(atoms):
-                shared = self._shared_state(setup)
-                arguments = totals, shared, positions, cell, integration, self._formula, uncertainty
-                closest = self._call_loop(setup, *arguments)
-                while self._charges and progress[NEXT_PASS] and closest >= MIN_DISTANCE**2:
-                    self._charges.before(shared.calls[progress[NEXT_PASS], KIND], integration.needs_stress())
-                    closest = self._call_loop(setup, *arguments)
-                if not progress[AWAITS_FORCES] or progress[NEXT_PASS]:
-                    break
-            setup = self._setup = None  # The new list may need the old one's memory.
-            self._setup = self._build(atoms, location)
-        if closest < MIN_DISTANCE**2:
-            raise coincident(location, *setup.verlet.closest_atoms())
-        outputs = Outputs(*totals[:3], uncertainty if len(self._formula.sparsest) else None)
+            loop.take_charges(self._charges)
+        loop.positions[:], loop.cell[:] = atoms.positions, atoms.cell.array
+        loop.progress.fill(0)
+        return loop
+
+    def _run(self, loop: EngineLoop, atoms: Atoms, location: str, motion: Motion | None = None) -> None:
+        """Call the loop, and call it again after each pause, and whenever the atoms have outrun the list."""
+        progress, charges = loop.progress, self._charges
+        is_stale = not (loop.verlet and loop.verlet.is_for(atoms))
+        try:
+            while True:
+                if is_stale:
+                    loop.build(atoms, location)
+                    self.builds += 1
+                loop.run()
+                if motion:
+                    atoms.positions[:], atoms.cell.array[:] = loop.positions, loop.cell
+                if progress[COINCIDE]:
+                    assert loop.verlet
+                    raise coincident(location, *loop.verlet.closest_atoms())
+                if not progress[AWAITS_FORCES]:
+                    return
+                is_stale = not progress[NEXT_PASS]
+                if charges and not is_stale:
+                    needs_stress = motion is not None and motion.needs_stress_at(progress[STEP])
+                    if loop.kind_of_next_pass() == BORN_PASS:
+                        charges.before_born_pass()
+                    else:
+                        charges.before_pullback(needs_stress, lambda: loop.take_sums("moment_sums"))
+        except BaseException:
+            self._loop = None  # Its sums may hold a part of a force call.
+            raise
+
+    def _outputs(self, loop: EngineLoop, strain_gradients: np.ndarray | None) -> Outputs[np.ndarray]:
+        if strain_gradients is None:
+            strain_gradients = loop.strain_gradient[None].copy()
+        uncertainty = None if loop.uncertainty is None else loop.uncertainty.copy()
+        outputs = Outputs(loop.energies.copy(), loop.forces.copy(), strain_gradients, uncertainty)
         return self._charges.complete(outputs) if self._charges else outputs
-
-    def _call_loop(self, setup: _Setup, *arguments: Any) -> float:
-        """Run `dynamics.run` on every thread, and return the square of the shortest distance that it met."""
-        if self._loop is None:  # numba would work out the types on every call, in the time of ten atoms.
-            types = tuple(map(typeof, (*arguments, 0)))
-            self._loop = dynamics.run.compile(types)  # type: ignore[attr-defined]
-        counters = setup.buffers.counters
-        counters.fill(0)
-        if setup.threads == 1:
-            return self._loop(*arguments, 0)
-        work = partial(self._loop, *arguments)
-        return in_parallel(work, range(setup.threads), cancel=lambda: counters.put(STOP, 1))[0]
-
-    def _build(self, atoms: Atoms, location: str) -> _Setup:
-        verlet = CpuVerletList(atoms, self.numbers, self.cutoff, location)
-        threads = max(1, min(self.threads, len(atoms) // (2 * TILE)))
-        count = BUFFERS_PER_THREAD * threads if threads > 1 else 1
-        self.builds += 1
-        return _Setup(verlet, tile_buffers(count, verlet.most_candidates, self._fused.dtype), threads, {}, [])
-
-    def _shared_state(self, setup: _Setup) -> SharedState:
-        has_born_pass = bool(self._charges and self._charges.has_born_pass)
-        if has_born_pass not in setup.shared:
-            setup.shared[has_born_pass] = SharedState(
-                points=setup.verlet.points,
-                candidates=setup.verlet.candidates,
-                buffers=setup.buffers,
-                offsets=self._fused.offsets,
-                cutoff=float(self.cutoff),
-                calls=self._table_of_calls(setup, has_born_pass),
-                charges=self._charges.buffers if self._charges else NO_CHARGES,
-            )
-        return setup.shared[has_born_pass]
-
-    def _table_of_calls(self, setup: _Setup, has_born_pass: bool) -> np.ndarray:
-        """`SharedState.calls`, on the tiles' buffers."""
-        sizes, networks = self._fused.model.sizes, self._fused.networks
-        if has_born_pass not in self._passes:
-            forms = passes(sizes, parts=1, is_timed=self.clock is not None)
-            if has_born_pass:
-                forms.insert(sum(form.only_sends for form in forms), *born_passes(sizes, parts=1))
-            self._passes[has_born_pass] = Passes(networks, forms)
-        chosen = self._passes[has_born_pass]
-        chosen.allocate(len(setup.verlet.element), setup.verlet.most_candidates, setup.threads)
-        own = setup.buffers._asdict() | {"atoms": np.arange(len(setup.buffers.first), dtype=np.int64)}
-        own |= {"clock": self.clock} if self.clock is not None else {}
-        own |= self._charges.arguments() if self._charges else {}
-        rows = []
-        for form, call, wants_novelty in [
-            *zip(chosen.forms, chosen.calls, repeat(0)),
-            (chosen.forms[-1], chosen.calls[-1], 1),
-        ]:
-            taken = {name: array for name, array in own.items() if name in call.kernel.declared}
-            setup.calls.append(Call(call.kernel, **call.arguments | taken, wants_novelty=wants_novelty))
-            kind = _kind_of(form, sizes.messages)
-            pauses = sizes.charges and kind in (BORN_PASS, FIRST_PULLBACK)
-            rows.append((call.kernel.address, setup.calls[-1].table_address, kind, pauses))
-        return np.array(rows, np.int64)
-
-
-def _kind_of(form: SiteForm, rounds: int) -> int:
-    if form.only_sends:
-        return SENDING
-    if not form.has_energy:
-        return BORN_PASS
-    return FIRST_PULLBACK if form.depth == rounds else LATER_PULLBACK
-
-
-def _for_kernel(array: np.ndarray) -> np.ndarray:
-    """The one type of array that the kernel is compiled for. It does not check the type itself."""
-    plain = np.ascontiguousarray(array, float)
-    return plain if plain.flags.writeable else plain.copy()
-
-
-def _totals(forces: np.ndarray, stresses: bool) -> Totals[np.ndarray]:
-    atoms = len(forces)
-    return Totals(np.zeros(atoms), forces, np.zeros((atoms if stresses else 1, 6)), np.zeros((atoms, 4)))

@@ -16,6 +16,7 @@ from symmforce.backends.cpu.kernels.coulomb import MeshForm, gather, spread
 from symmforce.backends.splines import RESOLUTIONS, mesh_shape, spline_table
 from symmforce.model.coulomb import COULOMB, TAIL
 
+THREADED_POINTS = 200_000  # A smaller transform is done before other threads have woken.
 SIZE_STEP = 2.0  # Å. An open direction's extent is rounded up to this, so that a box lasts for many steps.
 
 
@@ -61,9 +62,10 @@ class Mesh:
     """A box with its points, and with the weight of each wave in E = ½ Σ_k weight(k) · |spectrum(k)|²."""
 
     def __init__(self, box: Box, smearing: float, dtype: np.dtype, threads: int) -> None:
-        self.box, self._smearing, self._dtype, self._threads = box, smearing, dtype, threads
+        self.box, self._smearing, self._dtype = box, smearing, dtype
         self._order = RESOLUTIONS[dtype.name][0]
         self._shape = mesh_shape(box.matrix, dtype.name, smearing)
+        self._threads = threads if self._shape.prod() > THREADED_POINTS else 1
         inverse = np.linalg.inv(box.matrix)
         self._to_points = inverse * self._shape
         self._reciprocal = 2 * math.pi * inverse  # k = reciprocal @ indices

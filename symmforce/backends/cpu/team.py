@@ -22,7 +22,10 @@ from symmforce.backends.cpu.compiler.tracing import (
     Index,
     Variable,
     builder,
+    call,
+    constant,
     external,
+    flag,
     when,
     while_loop,
 )
@@ -34,6 +37,7 @@ PATIENCE = 10_000  # A thread yields PATIENCE times, for a few ms, before it goe
 # The counters, each on a cache line of its own: the tasks that were claimed, posted and finished.
 CLAIMED, POSTED, FINISHED = 0, 8, 16
 FIRST_OF_JOB = POSTED + 1  # the number of the present job's first task
+IS_HELD = POSTED + 2  # 1 while compiled code posts the jobs, which cannot wake a thread
 
 POST, FINISH, HELP = range(3)  # what `serve` is asked to do, in place of a task's number
 
@@ -44,12 +48,13 @@ class Team:
     """Only the thread that made it may use it."""
 
     def __init__(self, threads: int) -> None:
-        self._tasks = np.zeros((MAX_TASKS, 5), np.int64)  # A row is a kernel and its first four arguments.
-        self._posted = 0
+        self.tasks = np.zeros((MAX_TASKS, 5), np.int64)  # A row is a kernel and its first four arguments.
+        self._counters = np.zeros(FINISHED + 8, np.int64)
         self._others: list[Future | None] = [None] * (threads - 1)
         if self._others:
-            counters = np.zeros(FINISHED + 8, np.int64)
-            self._serve = Call(compiled(serve, TeamForm(), np.float32), tasks=self._tasks, counters=counters)
+            self.serve = Call(
+                compiled(serve, TeamForm(), np.float32), tasks=self.tasks, counters=self._counters
+            )
 
     def run(self, tasks: Sequence[Task], meanwhile: Callable[[], Any] | None = None) -> None:
         """Do all tasks, in any order. The caller does `meanwhile` first, while the others begin."""
@@ -60,21 +65,31 @@ class Team:
             for (call, *_), (_, *row) in zip(tasks, rows, strict=True):
                 call.kernel.run(*row, 0)
             return
-        serve = self._serve.kernel.run
-        self._tasks[: len(rows)] = rows
-        self._posted += len(rows)
+        self.tasks[: len(rows)] = rows
         try:
-            serve(self._serve.table_address, self._posted - len(rows), self._posted, POST, 0)
-            for index, other in enumerate(self._others[: len(tasks) - 1]):
-                if other is None or other.done():
-                    self._others[index] = in_background(self._help, index + 1)
+            self.serve.kernel.run(self.serve.table_address, 0, len(rows), POST, 0)
+            self._wake(len(tasks) - 1)
             if meanwhile:
                 meanwhile()
         finally:  # The tasks write to arrays that the caller may be about to drop.
-            serve(self._serve.table_address, self._posted - len(rows), self._posted, FINISH, 0)
+            self.serve.kernel.run(self.serve.table_address, 0, 0, FINISH, 0)
+
+    def run_posting(self, call: Call) -> None:
+        """Run a kernel that posts jobs of its own, through `tasks` and `serve`."""
+        try:
+            self._counters[IS_HELD] = 1
+            self._wake(len(self._others))
+            call(0, 0)
+        finally:
+            self._counters[IS_HELD] = 0
+
+    def _wake(self, count: int) -> None:
+        for index, other in enumerate(self._others[:count]):
+            if other is None or other.done():
+                self._others[index] = in_background(self._help, index + 1)
 
     def _help(self, thread: int) -> None:
-        self._serve.kernel.run(self._serve.table_address, 0, 0, HELP, thread)
+        self.serve.kernel.run(self.serve.table_address, 0, 0, HELP, thread)
 
 
 def team(threads: int) -> Team:
@@ -92,19 +107,19 @@ class TeamForm(NamedTuple):
 
 
 def serve(form: TeamForm, given: Any, work: Work) -> None:
-    """The owner posts the tasks from `work.start` to `work.stop`. Then any thread claims and runs them."""
+    """The owner posts the first `work.stop` tasks. Then any thread claims and runs them."""
     claimed, posted, finished = (given.counters[index:].parts[0] for index in (CLAIMED, POSTED, FINISHED))
 
     def read(counter: ir.Value) -> Index:
         return Index(builder().load_atomic(counter, "acquire", 8))
 
-    with when(work.task < HELP), when(read(posted) < work.stop):
-        given.counters[FIRST_OF_JOB] = work.start
-        builder().store_atomic(work.stop.value, posted, "release", 8)
+    with when(work.task.equals(POST)):
+        given.counters[FIRST_OF_JOB] = first = read(posted)
+        builder().store_atomic((first + work.stop).value, posted, "release", 8)
     idle = Variable(0)
 
     def goes_on() -> ir.Value:
-        is_unfinished = builder().and_(work.task.equals(FINISH), read(finished) < work.stop)
+        is_unfinished = builder().and_(work.task.equals(FINISH), read(finished) < read(posted))
         return builder().select(work.task.equals(HELP), idle.value < PATIENCE, is_unfinished)
 
     for _ in while_loop(goes_on):
@@ -114,10 +129,9 @@ def serve(form: TeamForm, given: Any, work: Work) -> None:
                 outcome = builder().cmpxchg(claimed, number.value, (number + 1).value, "acq_rel", "acquire")
                 with when(builder().extract_value(outcome, 1)):
                     row = given.tasks[number - given.counters[FIRST_OF_JOB]]
-                    kernel = builder().inttoptr(row[0].value, builder().function.type)
-                    builder().call(kernel, [*(row[k].value for k in range(1, 5)), work.thread.value])
+                    call(*(row[k] for k in range(5)), work.thread)
                     builder().atomic_rmw("add", finished, INT64(1), "acq_rel")
-                    idle.value = Index(INT64(0))
+                    idle.value = constant(0)
             with otherwise:
                 external(YIELD, ir.IntType(32))
-                idle.value += 1
+                idle.value += flag(read(given.counters[IS_HELD:].parts[0]).equals(0))

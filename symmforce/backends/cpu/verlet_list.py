@@ -1,11 +1,16 @@
 """The CPU engine's Verlet list."""
 
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from ase import Atoms
 
-from symmforce.backends.cpu.loops.verlet import Built, Candidates, Points, search
+from symmforce.backends.cpu.compiler.kernel import Call, compiled
+from symmforce.backends.cpu.passes import TASKS_PER_THREAD
+from symmforce.backends.cpu.stepping.verlet import SearchForm, search
+from symmforce.backends.cpu.team import team
 from symmforce.backends.verlet import SKIN, inverse_cell, periodic_points
 from symmforce.data.batch import element_indices
 from symmforce.data.geometry import check_structure
@@ -14,50 +19,82 @@ from symmforce.limits import MAX_COORDINATE, MAX_NEIGHBORS
 
 SMALL_MOLECULE = 64  # A molecule of up to this many atoms lists every pair,
 SMALL_MOLECULE_SKIN = 2e3  # and its list then holds as one with a skin of this many Å would.
-SORTED_RUN = (
-    2048  # This many atoms near each other are sorted by element, so that the kernels' blocks are full.
-)
-FIRST_CAPACITY = 96  # candidates for each atom, at the first try. Pages that are not written cost nothing.
+SORTED_RUN = 2048  # atoms near each other, that are sorted by element so that the kernels' blocks are full
+FIRST_CAPACITY = 96  # candidates for each atom, at the first try
 
 
 class CpuVerletList:
-    """Each atom's `candidates` within cutoff + SKIN, as indices of `points`."""
+    """`arguments` are the engine's for it.
 
-    def __init__(self, atoms: Atoms, numbers: Sequence[int], cutoff: float, location: str) -> None:
+    Its points are the atoms and their periodic images, sorted so that those near in space are near in memory. Each
+    has an `owner`, a `shift` in cell vectors and a `place`. The `center`s are the points that are atoms, in runs of
+    one element, and each has a row of `candidates`: the points within cutoff + SKIN.
+    """
+
+    def __init__(
+        self, atoms: Atoms, numbers: Sequence[int], cutoff: float, location: str, threads: int, capacity: int
+    ) -> None:
+        """`capacity` is a guess at the longest row."""
         self.element = element_indices(atoms, numbers, location).astype(np.int32)
         check_structure(atoms, location)
         refuse_crowding(*compact_cell(atoms), atoms.pbc, cutoff, location)
         self._signature = _signature(atoms)
-        cell = atoms.cell.array.copy()
+        cell = np.array(atoms.cell.array, float, order="C")
         has_every_pair = len(atoms) <= SMALL_MOLECULE and not atoms.pbc.any()
         reach = 4 * MAX_COORDINATE if has_every_pair else cutoff + SKIN
-        skin = SMALL_MOLECULE_SKIN if has_every_pair else SKIN
-        built = Built(atoms.positions.copy(), cell, inverse_cell(cell, atoms.pbc), skin, np.empty((3, 3)))
 
         owner, shift = periodic_points(atoms.positions, cell, atoms.pbc, reach)
-        position = atoms.positions[owner] + shift @ cell
+        position = atoms.positions.take(owner, 0) + shift @ cell
         bins, shape = _bins(position, reach)
-        order = np.argsort(bins, kind="stable")
-        owner, shift, position, bins = owner[order], shift[order], position[order], bins[order]
-        self.points = Points(
-            owner.astype(np.uint32), shift, self.element[owner], position, np.empty_like(position)
-        )
+        order = np.argsort(
+            bins.astype(np.min_scalar_type(shape.prod())), kind="stable"
+        )  # Short keys sort in linear time.
+        owner, bins, place = owner[order].astype(np.int32), bins[order], np.zeros((len(order), 4))
+        place[:, :3] = position.take(order, 0)
+        center = np.flatnonzero(order < len(atoms)).astype(np.int32)  # The atoms came before their images.
+        if len(numbers) > 1:
+            groups = np.arange(len(atoms)) // SORTED_RUN * len(numbers) + self.element[owner[center]]
+            center = center[
+                np.argsort(groups.astype(np.min_scalar_type(groups.max(initial=0))), kind="stable")
+            ]
 
-        center = np.flatnonzero(order < len(atoms)).astype(np.uint32)  # The atoms came before their images.
-        groups = np.arange(len(atoms)) // SORTED_RUN * len(numbers) + self.points.element[center]
-        center = center[np.argsort(groups, kind="stable")]
-        first = np.zeros(len(atoms) + 1, np.int64)
-        bin_starts = np.concatenate([[0], np.bincount(bins, minlength=shape.prod()).cumsum()])
-        capacity = FIRST_CAPACITY * len(atoms)
+        lists: dict[str, np.ndarray] = {
+            "place": place,
+            "center": center,
+            "counts": np.zeros(len(atoms), np.int32),
+        }
+        starts = np.concatenate([[0], np.bincount(bins, minlength=shape.prod()).cumsum()])
+        call = Call(
+            compiled(search, SearchForm(), float), **lists, reach=reach, shape=shape, bins=bins, starts=starts
+        )
+        bounds = (
+            np.linspace(0, len(atoms), 1 if not len(atoms) else 2 + TASKS_PER_THREAD * (threads - 1))
+            .astype(int)
+            .tolist()
+        )
         while True:
-            self.candidates = Candidates(center, first, np.empty(capacity + 1, np.uint32), built)
-            found = search(self.candidates, position, bins, bin_starts, tuple(shape), reach)
-            self.most_candidates = int(np.diff(first).max(initial=0))
+            call.set(capacity=capacity, candidates=np.empty(len(atoms) * capacity, np.int32))
+            team(threads).run([(call, *share) for share in pairwise(bounds)])
+            self.most_candidates = int(lists["counts"].max(initial=0))
             if self.most_candidates > MAX_NEIGHBORS * (1 + SKIN / cutoff) ** 3:
                 raise too_crowded(location, cutoff)
-            if found <= capacity:
+            if self.most_candidates < capacity:
                 break
-            capacity = found
+            capacity = self.most_candidates + 1
+        self.arguments: dict[str, Any] = lists | {
+            name: call.arguments[name] for name in ("capacity", "candidates")
+        }
+        self.arguments |= {
+            "points": len(owner),
+            "owner": owner,
+            "shift": np.ascontiguousarray(shift.take(order, 0), float),
+            "point_element": self.element[owner],
+            "atom_element": self.element,
+            "built_positions": np.array(atoms.positions, float, order="C"),
+            "built_cell": cell,
+            "inverse_cell": np.ascontiguousarray(inverse_cell(cell, atoms.pbc)),
+            "skin": SMALL_MOLECULE_SKIN if has_every_pair else SKIN,
+        }
 
     def is_for(self, atoms: Atoms) -> bool:
         """Whether the elements and the periodicity are the same. The kernel checks the rest."""
@@ -65,11 +102,14 @@ class CpuVerletList:
 
     def closest_atoms(self) -> tuple[int, int]:
         """The two atoms that were closest in the last force call."""
-        points, candidates = self.points, self.candidates
-        center = candidates.center.repeat(np.diff(candidates.first))
-        other = candidates.point[: candidates.first[-1]]
-        closest = np.linalg.norm(points.position[center] - points.position[other], axis=1).argmin()
-        return points.owner[center[closest]], points.owner[other[closest]]
+        counts, place, owner = (self.arguments[name] for name in ("counts", "place", "owner"))
+        rows = self.arguments["candidates"].reshape(len(counts), -1)
+        center, other = (
+            self.arguments["center"].repeat(counts),
+            rows[np.arange(rows.shape[1]) < counts[:, None]],
+        )
+        closest = np.linalg.norm(place[center] - place[other], axis=1).argmin()
+        return owner[center[closest]], owner[other[closest]]
 
 
 def _signature(atoms: Atoms) -> tuple[bytes, bytes]:

@@ -10,10 +10,10 @@ from torch import Tensor
 from symmforce.backends.gpu.coulomb import fused_coulomb_potentials
 from symmforce.backends.gpu.messages import fused_message_density
 from symmforce.backends.gpu.pipeline import EdgeList, Pipeline
+from symmforce.backends.gpu.totals import Totals, to_outputs
 from symmforce.backends.gpu.transfer import download
 from symmforce.backends.gpu.verlet_list import atom_order
 from symmforce.backends.reference import AutogradModel
-from symmforce.backends.totals import Totals, to_outputs
 from symmforce.backends.weights import is_local
 from symmforce.data.batch import Batch
 from symmforce.model.charges import ChargeStage

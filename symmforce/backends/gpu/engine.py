@@ -11,11 +11,11 @@ from torch import Tensor
 from symmforce.backends.gpu.integrator import GpuIntegrator
 from symmforce.backends.gpu.pipeline import Pipeline
 from symmforce.backends.gpu.replay import Replay
+from symmforce.backends.gpu.totals import Totals, to_outputs
 from symmforce.backends.gpu.transfer import download, upload
 from symmforce.backends.gpu.verlet_list import Box, GpuVerletList, atom_order
 from symmforce.backends.integrator import Motion
 from symmforce.backends.interface import Engine
-from symmforce.backends.totals import Totals, to_outputs
 from symmforce.backends.weights import is_local
 from symmforce.compute import Compute
 from symmforce.data.batch import element_indices

@@ -16,8 +16,8 @@ from torch import Tensor
 from symmforce.backends.gpu.packing import Packing
 from symmforce.backends.gpu.pipeline import EdgeList, Pipeline
 from symmforce.backends.gpu.replay import Replay
+from symmforce.backends.gpu.totals import Totals
 from symmforce.backends.gpu.transfer import Staging
-from symmforce.backends.totals import Totals
 from symmforce.compute import Compute
 from symmforce.model.definition import Model
 from symmforce.model.density import Array

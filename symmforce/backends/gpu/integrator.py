@@ -5,10 +5,10 @@ import math
 import numpy as np
 from torch import Tensor
 
+from symmforce.backends.gpu.totals import Totals
 from symmforce.backends.gpu.transfer import upload
 from symmforce.backends.gpu.verlet_list import Box
 from symmforce.backends.integrator import Motion
-from symmforce.backends.totals import Totals
 from symmforce.triton_kernels import dynamics
 from symmforce.triton_kernels.dynamics import MOST_MODES, Factors, Particles, Settings, Sums
 from symmforce.triton_kernels.launchers import FUSION

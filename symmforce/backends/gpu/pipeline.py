@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from symmforce.backends.totals import Totals
+from symmforce.backends.gpu.totals import Totals
 from symmforce.backends.weights import Constants, Weights, pack_constants, pack_weights
 from symmforce.model.definition import Model
 from symmforce.model.envelopes import EXPONENT_FLOOR

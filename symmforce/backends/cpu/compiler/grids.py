@@ -46,7 +46,7 @@ def spans(columns: int) -> Iterator[Span]:
 class Grid:
     """An index on every axis reads an `Index` or a single lane, and a `Span` on the last reads `Lanes`.
 
-    Fewer indices, or slices, give a view. A first axis whose length is known only at run time has length 0.
+    Numbers that are stored narrower are widened as they are read. Fewer indices, or slices, give a view. A first axis whose length is known only at run time has length 0.
     """
 
     parts: list[ir.Value]  # pointers to the values and, if dual, to the tangents
@@ -86,17 +86,19 @@ class Grid:
         if isinstance(kind, ir.IntType):
             value = builder().load(view.parts[0])
             return Index(value if kind == INT64 else builder().zext(value, INT64))
-        return Lanes([builder().load(_to_vector(part, width), align=4) for part in view.parts])
+        parts = [builder().load(_to_vector(part, width), align=4) for part in view.parts]
+        return Lanes([builder().fpext(part, vector_type(width)) for part in parts])
 
     def __setitem__(self, key: Any, value: Real | Index) -> None:
         view, width = self._locate(key)
         if isinstance(value, Index):
-            builder().store(value.value, view.parts[0])
+            builder().store(builder().trunc(value.value, view.parts[0].type.pointee), view.parts[0])
             return
         parts = widened(value, width)
         assert not view.shape and len(parts) <= len(view.parts), "a tangent is never dropped in silence"
         for pointer, part in zip(view.parts, parts + zeros(width).parts, strict=False):
-            builder().store(part, _to_vector(pointer, width), align=4)
+            target = _to_vector(pointer, width)
+            builder().store(builder().fptrunc(part, target.type.pointee), target, align=4)
 
     def _locate(self, key: Any) -> tuple["Grid", int]:
         """The view that a key selects, and the lanes that it asks for."""
@@ -119,7 +121,8 @@ class Grid:
 
 
 def _to_vector(pointer: ir.Value, width: int) -> ir.Value:
-    return builder().bitcast(pointer, vector_type(width).as_pointer())
+    item = pointer.type.pointee
+    return builder().bitcast(pointer, (ir.VectorType(item, width) if width > 1 else item).as_pointer())
 
 
 def size_of(shapes: tuple[Shape, ...], parts: int) -> int:

@@ -17,6 +17,7 @@ import numpy as np
 from llvmlite import binding, ir
 
 from symmforce.backends.cpu.compiler.grids import Grid, Shape
+from symmforce.backends.cpu.compiler.lanes import Lanes
 from symmforce.backends.cpu.compiler.machine import Machine, machine
 from symmforce.backends.cpu.compiler.tracing import INT64, Index, Trace, builder, writing
 from symmforce.digests import source_digest
@@ -38,6 +39,7 @@ class Array(NamedTuple):
     shape: Shape  # A first axis of length 0 may have any length.
     parts: int = 1
     integer: type | None = None  # NumPy's type, if it does not hold reals
+    real: str | None = None  # the name of its reals' type, if that may be narrower than the kernel's
 
 
 class Work(NamedTuple):
@@ -49,7 +51,7 @@ class Work(NamedTuple):
     thread: Index  # No two calls with the same number run at once.
 
 
-Declarations = Mapping[str, Array | type[int]]
+Declarations = Mapping[str, Array | type[int] | type[float]]
 
 
 class Form(Protocol):
@@ -122,7 +124,7 @@ class Call:
     def __init__(self, kernel: Kernel, **arguments: Any) -> None:
         self.kernel = kernel
         self.table = np.zeros(kernel.table_size, np.int64)
-        self.table_address = self.table.ctypes.data
+        self.table_address, self._reals = self.table.ctypes.data, self.table.view(float)
         self.arguments: dict[str, Any] = {}  # This keeps the arrays alive.
         self.set(**arguments)
 
@@ -130,10 +132,13 @@ class Call:
         for name, value in arguments.items():
             kind, entry = self.kernel.declared[name], self.kernel.entries[name]
             if not isinstance(kind, Array):
-                self.table[entry] = value
+                (self.table if kind is int else self._reals)[entry] = value
                 continue
             for part, array in enumerate(value if kind.parts > 1 else [value]):
-                if array.dtype != (kind.integer or self.kernel.dtype) or not array.flags.c_contiguous:
+                if (
+                    array.dtype != (kind.integer or kind.real or self.kernel.dtype)
+                    or not array.flags.c_contiguous
+                ):
                     raise TypeError(f"the kernel's {name} has the wrong dtype, or is not contiguous")
                 self.table[entry + part] = array.ctypes.data
         self.arguments.update(arguments)
@@ -151,10 +156,12 @@ def aligned_zeros(shape: Shape, dtype: Any) -> np.ndarray:
     return memory[start : start + size].reshape(shape)
 
 
-def _argument(entries: Grid, kind: Array | type[int], real: ir.Type) -> Grid | Index:
+def _argument(entries: Grid, kind: Array | type[int] | type[float], real: ir.Type) -> Grid | Index | Lanes:
+    """A lone `float` is for a kernel in float64."""
     if not isinstance(kind, Array):
-        return entries[0]
+        return entries[0] if kind is int else Lanes([builder().bitcast(entries[0].value, real)])
     item = ir.IntType(8 * np.dtype(kind.integer).itemsize) if kind.integer else real
+    item = ir.FloatType() if kind.real == "float32" else item
     pointers = [builder().inttoptr(entries[part].value, item.as_pointer()) for part in range(kind.parts)]
     return Grid.contiguous(pointers, kind.shape)
 

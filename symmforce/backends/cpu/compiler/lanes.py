@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from llvmlite import ir
 
-from symmforce.backends.cpu.compiler.tracing import builder, external, trace
+from symmforce.backends.cpu.compiler.tracing import Index, builder, external, trace
 from symmforce.model.envelopes import EXPONENT_FLOOR
 
 FUSE = ("contract",)  # a·b + c may become one instruction; nothing is reordered
@@ -130,10 +130,18 @@ def add_tangent_of_product(a: Lanes, b: Lanes, addend: Lanes) -> Lanes:
 
 
 def sqrt(x: Lanes) -> Lanes:
-    value, *tangent = x.parts
-    suffix = (f"v{x.width}" if x.width > 1 else "") + trace().real.intrinsic_name
-    root = external(f"llvm.sqrt.{suffix}", value.type, value)
+    (root,), tangent = plain_function("sqrt", x).parts, x.parts[1:]
     return Lanes([root] + [builder().fdiv(part, builder().fadd(root, root)) for part in tangent])
+
+
+def plain_function(name: str, x: Lanes) -> Lanes:
+    """One of LLVM's, such as log or fabs, without a tangent."""
+    suffix = (f"v{x.width}" if x.width > 1 else "") + trace().real.intrinsic_name
+    return Lanes([external(f"llvm.{name}.{suffix}", x.parts[0].type, x.parts[0])])
+
+
+def as_real(number: Index) -> Lanes:
+    return Lanes([builder().sitofp(number.value, trace().real)])
 
 
 def clamp(x: Lanes, low: Real | None = None, high: Real | None = None) -> Lanes:

@@ -58,6 +58,9 @@ class Index:
     __sub__ = _arithmetic("sub", ("nsw",))
     __floordiv__ = _arithmetic("udiv")
     __mod__ = _arithmetic("urem")
+    __xor__, __and__, __rshift__, wrapping_sum, wrapping_product = map(
+        _arithmetic, ("xor", "and_", "lshr", "add", "mul")
+    )
     __lt__, __gt__, equals = _comparison("<"), _comparison(">"), _comparison("==")
 
     def __bool__(self) -> bool:
@@ -87,6 +90,27 @@ def choose(condition: ir.Value, if_true: Integer, if_false: Integer) -> Index:
 
 def when(condition: ir.Value) -> AbstractContextManager:
     return builder().if_then(condition)
+
+
+def leave_if(condition: ir.Value) -> None:
+    """Return from the function that is being written."""
+    with when(condition):
+        builder().ret_void()
+
+
+def flag(condition: ir.Value) -> Index:
+    """1 if it holds, and else 0."""
+    return Index(builder().zext(condition, INT64))
+
+
+def constant(number: int) -> Index:
+    return Index(INT64(number))
+
+
+def call(address: Index, *arguments: Integer) -> None:
+    """Run a kernel, with its table, start, stop, task and thread."""
+    kind = ir.FunctionType(ir.VoidType(), [INT64] * len(arguments))
+    builder().call(builder().inttoptr(address.value, kind.as_pointer()), list(map(as_value, arguments)))
 
 
 class Variable:

@@ -6,7 +6,7 @@ import numpy as np
 
 from symmforce.backends.cpu.compiler.grids import Span
 from symmforce.backends.cpu.compiler.kernel import Array, Declarations, Work
-from symmforce.backends.cpu.compiler.lanes import dot, picked, zeros
+from symmforce.backends.cpu.compiler.lanes import Lanes, dot, picked, zeros
 from symmforce.backends.cpu.compiler.tracing import Integer, Variable, loop
 from symmforce.model.outputs import VOIGT_COLUMNS, VOIGT_ROWS
 from symmforce.model.strain import VOIGT_INDEX
@@ -31,15 +31,20 @@ def sum_forces(form: ForceForm, given: Any, work: Work) -> None:
     for i in loop(work.stop, work.start):
         force, strain = Variable(zeros(3)), Variable(zeros(6))
         for edge in loop(given.first[i + 1], given.first[i]):
-            j, g, r = given.neighbor[edge], given.vectors_bar[edge, AXES], 0.25 * given.vectors[edge, AXES]
-            orders = (VOIGT_ROWS, VOIGT_COLUMNS), (VOIGT_COLUMNS, VOIGT_ROWS)
-            half = dot((picked(r, rows), picked(g, columns)) for rows, columns in orders)
+            j, g = given.neighbor[edge], given.vectors_bar[edge, AXES]
+            half = half_strain(given.vectors[edge, AXES], g)
             force.value += g
             strain.value += half
             given.forces[j, AXES] -= g
             given.strain[j, VOIGT] += half
         given.forces[i, AXES] += force.value
         given.strain[i, VOIGT] += strain.value
+
+
+def half_strain(vector: Lanes, g: Lanes) -> Lanes:
+    """Half of the symmetric part of vector ⊗ g, in Voigt order."""
+    orders = (VOIGT_ROWS, VOIGT_COLUMNS), (VOIGT_COLUMNS, VOIGT_ROWS)
+    return dot((picked(0.25 * vector, rows), picked(g, columns)) for rows, columns in orders)
 
 
 def spread_forces(given: Any, i: Integer) -> None:

@@ -1,1 +1,1 @@
-"""The scalar loops of the CPU engine, in numba: the Verlet list, the sums of the forces, and dynamics."""
+"""Scalar loops in numba, for work that few runs need."""

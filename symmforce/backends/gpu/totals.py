@@ -1,4 +1,4 @@
-"""What the compiled engines add up in a force call."""
+"""What the kernels add up in a force call."""
 
 from typing import Generic, NamedTuple
 

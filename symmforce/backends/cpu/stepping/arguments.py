@@ -1,0 +1,152 @@
+"""What the engine's kernels share: their arguments, and the state of a run."""
+
+from collections.abc import Iterator
+from enum import IntEnum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from symmforce.backends.cpu.compiler.grids import Grid, Span
+from symmforce.backends.cpu.compiler.kernel import Array, Declarations, Work
+from symmforce.backends.cpu.compiler.lanes import Lanes, dot, picked, zeros
+from symmforce.backends.cpu.compiler.tracing import Index, Integer, loop
+from symmforce.backends.cpu.kernels.mlp import BLOCK
+
+TILE = 2 * BLOCK  # atoms that go through the kernel `sites` together
+ROWS = (
+    2 * TILE
+)  # of each thread in the arrays by atom, with a gap that keeps threads on their own cache lines
+BATCH = 128  # atoms or points whose sums are formed together. So no sum depends on the number of threads.
+SUMS = 24  # numbers that a batch may sum, at most
+AXES = Span(0, 3)
+
+
+class Progress(IntEnum):
+    """The entries of `progress`."""
+
+    STEP = 0
+    AWAITS_FORCES = auto()  # 1 if that step's atoms have moved, but their forces are still to come
+    NEXT_PASS = auto()  # It is above 0 while the loop has paused, for the host to sum over the charges.
+    WANTS_NOVELTY = auto()  # 1 in the last pass of a force call whose uncertainty is needed
+    COINCIDE = auto()  # 1 once two atoms have been found in one place
+
+
+class Job(IntEnum):
+    """What threads share out."""
+
+    PLACE_POINTS = 0
+    RUN_TILES = auto()
+    COLLECT = auto()
+    PREPARE = auto()
+    MOVE = auto()
+
+
+# The columns of `calls`: the addresses of a kernel `sites` and of its table, what the pass does, and whether
+# the loop pauses before it.
+KERNEL, TABLE, KIND, PAUSES = range(4)
+SENDING, BORN_PASS, FIRST_PULLBACK, LATER_PULLBACK = range(4)
+
+
+class EngineForm(NamedTuple):
+    real: str  # the model's dtype
+
+    def arguments(self) -> Declarations:
+        numbers, vectors, matrix = Array((0,)), Array((0, 3)), Array((3, 3))
+        indices, long_indices = Array((0,), integer=np.int32), Array((0,), integer=np.int64)
+        own_numbers, own_vectors = Array((0,), real=self.real), Array((0, 3), real=self.real)
+        return {
+            # The structure and its results. `progress` says how far the loop has got.
+            **{"atoms": int, "positions": vectors, "cell": matrix, "progress": long_indices},
+            **{
+                "energies": numbers,
+                "forces": vectors,
+                "strain_gradient": Array((6,)),
+                "uncertainty": numbers,
+            },
+            # The model. `calls` has a row for each pass, and then one for the last with the novelty.
+            **{
+                "elements": int,
+                "cutoff": float,
+                "offsets": numbers,
+                "passes": int,
+                "calls": Array((0, 4), integer=np.int64),
+            },
+            **{"has_uncertainty": int, "sparsest": numbers, "deficit_slope": float, "atom_element": indices},
+            # The Verlet list, as `CpuVerletList` describes it.
+            **{
+                "points": int,
+                "owner": indices,
+                "shift": vectors,
+                "point_element": indices,
+                "place": Array((0, 4)),
+            },
+            **{"center": indices, "counts": indices, "capacity": int, "candidates": indices},
+            **{"built_positions": vectors, "built_cell": matrix, "inverse_cell": matrix, "skin": float},
+            # Each thread's tile, under the names of the kernel `sites`.
+            **{
+                "edge_room": int,
+                "first": long_indices,
+                "element": long_indices,
+                "site": indices,
+                "far_site": indices,
+            },
+            **{
+                "pair": indices,
+                "vectors": own_vectors,
+                "vectors_bar": own_vectors,
+                "energy": own_numbers,
+                "novelty": own_numbers,
+            },
+            # What each thread adds up for every atom, and what only an atom's own tile writes.
+            **{
+                "force_sums": Array((0, 4)),
+                "wants_stresses": int,
+                "stress_sums": Array((0, 6)),
+                "moment_sums": Array((0, 4, 3)),
+            },
+            **{"virials": Array((0, 3, 3)), "novelty_sums": Array((0, 4))},
+            # What the host has found for the charges.
+            **{"has_charges": int, "charge_forces": vectors, "charge_strain_gradient": Array((6,))},
+            # `Motion`, with its `Bath` and its `Tape`. A lone force call has no moving atoms.
+            **{
+                "is_moving": int,
+                "last_step": int,
+                "timestep": float,
+                "velocities": vectors,
+                "masses": numbers,
+            },
+            **{"inverse_mass": vectors, "noise": numbers, "mode_count": int, "modes": Array((0, 3, 3))},
+            **dict.fromkeys(
+                ("fixes_center", "rescales", "mixing_interval", "seed", "tape_interval", "followed"), int
+            ),
+            **dict.fromkeys(("damping", "thermal_energy", "heating", "pressure", "compliance"), float),
+            **dict.fromkeys(("tape_atoms", "tape_filled", "tape_steps"), long_indices),
+            **{"tape_stresses": Array((0, 6)), "tape_velocities": vectors},
+            # Each batch's sums, and what the conductor tells the threads for a job.
+            **{"sums": Array((0, SUMS)), "orders": Array((4, 3, 3))},
+            # The addresses of the kernel `do_job` and of this table, and the `Team`.
+            **dict.fromkeys(("do_job", "table", "threads", "serve", "serve_table"), int),
+            "tasks": Array((0, 5), integer=np.int64),
+        }
+
+
+def batches(work: Work, count: Index) -> Iterator[tuple[Integer, Index, Index]]:
+    """A loop over the work's batches, with the index, the first member and the end of each."""
+    for batch in loop(work.stop, work.start):
+        assert isinstance(batch, Index)
+        start = batch * BATCH
+        yield batch, start, (start + BATCH).at_most(count)
+
+
+def times(vector: Lanes, matrix: Any) -> Lanes:
+    """vector @ matrix, for a grid or for a list of rows."""
+    rows = rows_of(matrix) if isinstance(matrix, Grid) else matrix
+    return dot((picked(vector, [axis]), row) for axis, row in enumerate(rows))
+
+
+def rows_of(matrix: Grid) -> list[Lanes]:
+    return [matrix[row, AXES] for row in range(3)]
+
+
+def unit_vector(axis: int) -> Lanes:
+    return picked(zeros(3) + 1.0, [0 if k == axis else 3 for k in range(3)])
