@@ -132,5 +132,17 @@ def test_a_run_grows_its_cell_and_goes_on_until_it_is_precise(trained, tmp_path,
     )
     assert len(last) == 32 and ase.io.read(tmp_path / "a.xyz").info["step"] > 200
     assert symmforce.analyze(tmp_path / "a.xyz")["short_range_order"]["Cu-Au"][0]["error"] <= 0.01
+    cell.symbols[1] = "Cu"  # So cold, no swap is accepted, and the order has no error at all.
+    symmforce.md(
+        trained,
+        cell,
+        tmp_path / "b.xyz",
+        swap="Cu Au",
+        temperature=20,
+        precision=0.01,
+        interval=20,
+        steps=9000,
+    )
+    assert ase.io.read(tmp_path / "b.xyz").info["step"] < 9000
     with pytest.warns(DataWarning, match="no atom diffuses"):
         assert len(symmforce.md(trained, cell, temperature=[200, 300], threads=1)) == 2

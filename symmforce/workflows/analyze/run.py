@@ -58,8 +58,10 @@ def precision_reached(path: Path) -> tuple[int, float, bool]:
     survey = Survey(path, AnalysisOptions())
     found, steps = analysis_of(survey), int(survey.last.info["step"])
     if found.swap_acceptance is not None:
-        errors = [shells[0].error or math.inf for shells in (found.short_range_order or {}).values()]
-        return steps, max(errors, default=math.inf) if NOT_SETTLED not in found.notes else math.inf, False
+        firsts = [shells[0] for shells in (found.short_range_order or {}).values()]
+        if not firsts or firsts[0].note or NOT_SETTLED in found.notes:
+            return steps, math.inf, False
+        return steps, max(shell.error or 0.0 for shell in firsts), False
     fastest = found.diffusion[max(found.msd, key=lambda element: found.msd[element].value[-1:].sum())]
     if fastest.note is None and fastest.value and fastest.error:
         return steps, fastest.error / fastest.value, False
