@@ -1,4 +1,4 @@
-"""Barriers and prefactors of models that `learn` has made from EMT, against ASE's own NEB and vibrations on EMT.
+"""Barriers and prefactors of models that `learn` has made from EMT, against ASE's NEB and modes on EMT.
 
 python scripts/benchmark_barrier.py --seeds 3
 """

@@ -98,7 +98,8 @@ def by_coexistence(
         times, energies = np.transpose(rows[len(rows) // 10 :])
         melted = np.polyfit(times, energies, 1)[0] * np.ptp(times) / found["latent_heat"]["value"]
         print(
-            f"  at {share * kelvin:.0f} K, {melted:+.0f} of {len(atoms)} atoms melt in {np.ptp(times) / 1000:.0f} ps",
+            f"  at {share * kelvin:.0f} K, {melted:+.0f} of {len(atoms)} atoms melt "
+            f"in {np.ptp(times) / 1000:.0f} ps",
             flush=True,
         )
 

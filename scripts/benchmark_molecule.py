@@ -1,4 +1,4 @@
-"""The conformers and the spectrum of paracetamol, learned from xTB, against ASE's own on xTB. It needs tblite.
+"""The conformers and the spectrum of paracetamol, learned from xTB, against xTB's own. It needs tblite.
 
 python scripts/benchmark_molecule.py --max-labels 600
 """
@@ -56,7 +56,8 @@ def main() -> None:
         BFGS(teachers[-1], logfile=None).run(3e-4, 1000)
         energy = teachers[-1].get_potential_energy() - teachers[0].get_potential_energy()
         print(
-            f"  conformer at {1000 * conformer['energy']:.1f} ± {1000 * error:.1f} meV; xTB has {1000 * energy:.1f}"
+            f"  conformer at {1000 * conformer['energy']:.1f} ± {1000 * error:.1f} meV; "
+            f"xTB has {1000 * energy:.1f}"
         )
     with tempfile.TemporaryDirectory() as folder:
         infrared = Infrared(teachers[0], name=folder, delta=0.003)
@@ -64,7 +65,8 @@ def main() -> None:
         frequencies, intensities = infrared.get_frequencies()[6:].real, KM_PER_MOLE * infrared.intensities[6:]
     errors, stated = abs(found["frequencies"] - frequencies), np.array(found["model_error"]["frequencies"])
     print(
-        f"  frequencies: mean error {errors.mean():.1f} cm⁻¹, largest {errors.max():.1f}, {np.mean(errors < 5):.0%} within 5"
+        f"  frequencies: mean error {errors.mean():.1f} cm⁻¹, largest {errors.max():.1f}, "
+        f"{np.mean(errors < 5):.0%} within 5"
     )
     print(f"  {np.mean(errors < 2 * stated):.0%} lie within two model errors")
     is_strong = intensities > intensities.max() / 5

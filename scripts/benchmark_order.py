@@ -71,9 +71,8 @@ def main() -> None:
         began = perf_counter()
         while simulation.swaps.attempted < 4000:
             simulation.swaps(simulation.motion)
-        print(
-            f"{len(atoms)} atoms: {1e6 * (perf_counter() - began) / simulation.swaps.attempted:.0f} µs for an attempt"
-        )
+        seconds = (perf_counter() - began) / simulation.swaps.attempted
+        print(f"{len(atoms)} atoms: {1e6 * seconds:.0f} µs for an attempt")
 
 
 if __name__ == "__main__":

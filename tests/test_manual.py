@@ -35,7 +35,7 @@ def test_the_tutorial(tmp_path, monkeypatch, capsys):
     assert sum("atom with index" in each.err for each in printed) == 1
     before, after = re.findall(r"test +forces +10 of 10 +([\d.]+)", "".join(each.out for each in printed))
     assert float(after) < float(before) / 2
-    assert {"alloy.report.html", "better-on-slabs.html", "better.lammps"} <= {
+    assert {"alloy.report.html", "better-on-slabs.html", "better.so", "Al.melt.html"} <= {
         f.name for f in tmp_path.iterdir()
     }
 

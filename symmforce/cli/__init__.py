@@ -1,12 +1,16 @@
 """The command line. Commands import torch only when they run, so that `--help` answers at once."""
 
+import atexit
+import gc
 import signal
 import sys
 from io import TextIOWrapper
+from itertools import chain
 from types import FrameType
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from symmforce import __version__
 from symmforce.cli import (
@@ -28,25 +32,34 @@ from symmforce.cli import (
 from symmforce.cli.terminal import say, showing_messages
 from symmforce.errors import InputError, LostProcessError, SimulationError
 
+YOUNG_OBJECTS = 50_000
+COMMANDS = {
+    "Make a model": (train.train, learn.learn, select.select),
+    "Check it": (inspect.inspect, test.test, predict.predict, selftest.selftest),
+    "Simulate": (md.md, analyze.analyze, relax.relax, export.export),
+    "Get a number": (properties.properties, barrier.barrier, melt.melt),
+}
+
+
+class Grouped(TyperGroup):
+    """Its help lists the commands by what they are for."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for purpose, functions in COMMANDS.items():
+            with formatter.section(purpose):
+                formatter.write_dl(
+                    [(each.__name__, str(each.__doc__).split("\n\n")[0]) for each in functions]
+                )
+
+
 app = typer.Typer(
-    no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+    cls=Grouped,
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
 )
-for command in (
-    train.train,
-    learn.learn,
-    test.test,
-    predict.predict,
-    md.md,
-    analyze.analyze,
-    relax.relax,
-    properties.properties,
-    barrier.barrier,
-    melt.melt,
-    select.select,
-    export.export,
-    inspect.inspect,
-    selftest.selftest,
-):
+for command in chain(*COMMANDS.values()):
     app.command()(command)
 
 
@@ -67,6 +80,9 @@ def main() -> None:
         if len(stopped_by) == 1:  # a second signal must not cut short the saving that the first began
             raise KeyboardInterrupt
 
+    # Python would search torch's many objects for cycles again and again, as it imports and as it exits.
+    gc.set_threshold(YOUNG_OBJECTS)
+    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, TextIOWrapper):  # Windows's code pages lack letters such as ε.
             stream.reconfigure(errors="replace")

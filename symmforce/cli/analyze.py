@@ -22,7 +22,7 @@ def analyze(
     overwrite: Overwrite = False,
     **options: Any,
 ) -> None:
-    """Give a simulation's density, structure, diffusion, spectra and transport, or the activation energy of several."""
+    """Give a run's density, structure, transport and spectra, or several runs' activation energy."""
     from symmforce.workflows.analyze.run import analyze
 
     name = f"{runs[0].stem}.analysis" if len(runs) == 1 else f"{runs[0].stem.rsplit('-', 1)[0]}.arrhenius"

@@ -1,7 +1,7 @@
 """Monte Carlo exchanges of two atoms of unlike elements, between steps of dynamics.
 
-The two trade places, and each keeps its index, its mass and its velocity. A round has one neighbour list, and an
-attempt recomputes only the sites whose energies it changes, so its cost does not grow with the structure.
+The two trade places, and each keeps its index, its mass and its velocity. An attempt recomputes only the
+sites whose energies it changes, so its cost does not grow with the structure.
 """
 
 import math
@@ -27,18 +27,29 @@ ATTEMPTS = 0.25  # in a round, for each atom that may be exchanged
 Attempt = Callable[[int, int, float], bool]  # It exchanges two atoms if that costs less than an energy in eV.
 
 
-class Swaps:
-    """`names` are the elements, with commas between them."""
+def exchangeable(atoms: Atoms, names: str) -> np.ndarray:
+    """The indices of the atoms that may trade places. `names` are their elements, with commas between."""
+    symbols = names.replace(",", " ").split()
+    is_free = free_directions(atoms).all(1)
+    for symbol in symbols:
+        if not (is_free & (atoms.numbers == atomic_numbers.get(symbol))).any():
+            raise InputError(f"swap names {symbol}, and the structure has no such atom that is free")
+    if len(set(symbols)) < 2:
+        raise InputError("swap needs two different elements, as in --swap Cu Au")
+    return np.flatnonzero(is_free & np.isin(atoms.symbols, symbols))
 
+
+def mixed(source: Atoms, names: str, share: float, rng: np.random.Generator) -> Atoms:
+    """A copy in which this share of the exchangeable atoms have drawn lots for their places."""
+    atoms, members = source.copy(), exchangeable(source, names)
+    chosen = rng.choice(members, max(2, round(share * len(members))), replace=False)
+    atoms.positions[chosen] = atoms.positions[rng.permutation(chosen)]
+    return atoms
+
+
+class Swaps:
     def __init__(self, model: Potential, engine: Engine, compute: Compute, atoms: Atoms, names: str) -> None:
-        symbols = names.replace(",", " ").split()
-        is_free = free_directions(atoms).all(1)
-        for symbol in symbols:
-            if not (is_free & (atoms.numbers == atomic_numbers.get(symbol))).any():
-                raise InputError(f"swap names {symbol}, and the structure has no such atom that is free")
-        if len(set(symbols)) < 2:
-            raise InputError("swap needs two different elements, as in --swap Cu Au")
-        self._members = np.flatnonzero(is_free & np.isin(atoms.symbols, symbols))
+        self._members = exchangeable(atoms, names)
         self._engine, self._compute = engine, compute.on_cpu()
         has_local_energy = is_fused(model) and not model.charges
         self._fused = FusedModel(model.frozen(self._compute), threads=1) if has_local_energy else None

@@ -29,7 +29,7 @@ class Committee:
         return cls(evaluator) if uncertainty is not None and uncertainty.committee.any() else None
 
     def energies(self, atoms: Atoms) -> np.ndarray:
-        """(DRAWS,) eV, each δE. To first order, it is also the change of a minimum, a saddle or a free energy."""
+        """(DRAWS,) eV, each δE. To first order, a minimum, a saddle or a free energy changes by it."""
         structure = self._evaluator.prepare(atoms, "the structure")
         features = np.column_stack([self._evaluator.standard_features(structure), np.ones(len(atoms))])
         sums = (structure.element == np.arange(len(self._draws))[:, None]) @ features

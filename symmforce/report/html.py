@@ -65,9 +65,19 @@ def table(header: Iterable[str], rows: Sequence[Iterable[str]]) -> str:
 
 
 def findings(result: Result) -> str:
-    """A workflow's notes, and its table."""
-    header, *rows = result.table()
-    return "".join(tag("strong", note) + "<br>" for note in result.notes) + table(header, rows)
+    """A workflow's notes, and the columns of its table that hold anything."""
+    cells = result.table()
+    header, *rows = zip(*(column for column in zip(*cells, strict=True) if any(column[1:])), strict=True)
+    fine = (
+        "Mind the notes beside the figures."
+        if header[-1] == "note"
+        else "No check speaks against these figures."
+    )
+    return verdict(result.notes, fine) + table(header, rows)
+
+
+def verdict(doubts: Iterable[str], otherwise: str) -> str:
+    return "".join(tag("strong", doubt) + "<br>" for doubt in doubts) or tag("p", otherwise)
 
 
 def image(figure: Figure, description: str) -> str:

@@ -10,12 +10,15 @@ from symmforce.compute import Compute
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.metrics import error_sums, label_pairs, sums_of, tabulate
-from symmforce.labels import FORCES, LABELS, labels_to_show
+from symmforce.labels import FORCES, LABELS
 from symmforce.potential import Potential
 from symmforce.report import plots
-from symmforce.report.html import heading, image, table, tag, write_page
+from symmforce.report.html import heading, image, table, tag, verdict, write_page
 from symmforce.report.plots import Sets
+from symmforce.report.structures import drawn
+from symmforce.storage.outcome import shortcomings
 
+ROUGH = 0.15  # of the forces' size
 WORST = 10  # frames that are listed for each label
 COLUMNS = {name: f"{name}, {label.error_unit}" for name, label in LABELS.items()}
 
@@ -27,9 +30,11 @@ def write_report(path: FilePath, title: str, model: Potential, sets: Sets, compu
 def _sections(model: Potential, sets: Sets, compute: Compute) -> Iterator[str]:
     evaluator = Evaluator(model, compute)
     sizes = f"cutoff {model.cutoff:g} Å; {model.summary()['parameters']:,} weights"
-    yield tag(
-        "p",
-        f"{' '.join(model.elements)}; {sizes}. SymmForce {__version__}.",
+    yield _verdict(model, sets)
+    yield tag("p", f"{' '.join(model.elements)}; {sizes}. SymmForce {__version__}.")
+    yield image(
+        drawn({"the first frame": next(frame.atoms for members in sets.values() for frame, _ in members)}),
+        "A frame",
     )
     if (learning := model.metadata.get("learning")) and learning["tests"]:
         yield heading("Errors on new labels", "Each is of the model that had not seen that label yet.")
@@ -57,8 +62,9 @@ def _sections(model: Potential, sets: Sets, compute: Compute) -> Iterator[str]:
     )
     yield heading("Errors by element", "RMSE / MAE of the force components.")
     yield _by_element(model, sets)
-    yield heading("Errors by config_type", "RMSE / MAE.")
-    yield _by_group(sets, by_type=True)
+    if any(frame.config_type for members in sets.values() for frame, _ in members):
+        yield heading("Errors by config_type", "RMSE / MAE.")
+        yield _by_group(sets, by_type=True)
     yield heading("Worst frames", "By RMSE. The index counts from 0, as in ASE. Look here for faulty labels.")
     yield from _worst(sets)
     if figure := plots.uncertainty(sets):
@@ -76,9 +82,32 @@ def _sections(model: Potential, sets: Sets, compute: Compute) -> Iterator[str]:
     yield image(plots.radial_functions(evaluator, distances), "Radial functions")
 
 
+def _verdict(model: Potential, sets: Sets) -> str:
+    """The force error to expect, and whatever speaks against the model."""
+    doubts = [f"The model {shortcoming}."] if (shortcoming := shortcomings(model.metadata)) else []
+    if model.metadata.get("learning", {}).get("stopped") == "max_labels":
+        doubts.append("Learning stopped at --max-labels, before it had converged.")
+    tested = tabulate(error_sums(*pair) for pair in sets.get("test", ()))
+    expected = tested if FORCES.name in tested else model.metadata.get("errors", {}).get("valid", {})
+    forces = [frame.forces for members in sets.values() for frame, _ in members if frame.forces is not None]
+    if (
+        FORCES.name not in expected
+        or not forces
+        or not (size := np.sqrt(np.mean(np.concatenate(forces) ** 2)))
+    ):
+        return verdict(doubts, "No frame with forces was held out, so the error on new ones is unknown.")
+    error = expected[FORCES.name]["rmse"]
+    share = error / FORCES.error_scale / size
+    if share > ROUGH:
+        doubts.append("That is rough. More frames, or a --baseline, would lower it.")
+    amount = f"{_number(error)} {FORCES.error_unit}, or {share:.1%} of their size"
+    answer = f"Forces on new frames like these are off by {amount}."
+    return tag("h3", answer) + verdict(doubts, "No check speaks against the model.")
+
+
 def _columns(sets: Sets) -> dict[str, str]:
-    present = (name for members in sets.values() for frame, _ in members for name in frame.labels)
-    return {name: COLUMNS[name] for name in labels_to_show(present)}
+    present = {name for members in sets.values() for frame, _ in members for name in frame.labels}
+    return {name: column for name, column in COLUMNS.items() if name in present}
 
 
 def _by_group(sets: Sets, by_type: bool) -> str:

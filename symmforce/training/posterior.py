@@ -1,8 +1,8 @@
 """Drawing a model's committee: changes w to the last layer, δE = Σ_i φ_i·w, that its data leave open.
 
-The forces hold w in as far as the features change when atoms move. So the draws have the covariance G⁻¹, with G
-the mean of ∇φ·∇φᵀ, at the size that makes their forces as large as the model's errors. They are then conditioned
-on each frame's energy, which they may change by no more than the model's error in it.
+The forces hold w in as far as the features change when atoms move. So the draws have the covariance G⁻¹,
+with G the mean of ∇φ·∇φᵀ, at the size that makes their forces as large as the model's errors. They are then
+conditioned on each frame's energy, which they may change by no more than the model's error in it.
 """
 
 import math

@@ -31,7 +31,7 @@ def export(model: FilePath, output: FilePath, overwrite: bool = False, **options
 
 
 def export_plugin(output: FilePath, lammps_source: FilePath | None, overwrite: bool = False) -> list[Path]:
-    """Write the pair style's two files beside the `output` and, given LAMMPS's headers, build the plugin there."""
+    """Write the pair style's two files beside the `output` and, given LAMMPS's headers, build it."""
     headers = None if lammps_source is None else plugin.headers_in(Path(lammps_source))
     sources = {Path(output).with_name(name): text for name, text in plugin.sources().items()}
     texts, built = _not_yet_written(sources), [Path(output)] if headers else []

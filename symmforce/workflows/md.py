@@ -29,10 +29,8 @@ from symmforce.threads import side_by_side
 
 logger = logging.getLogger(__name__)
 
-DIFFUSION_PRECISION, ORDER_PRECISION = (
-    0.1,
-    0.005,
-)  # the defaults: a share of the first, and of the second itself
+DIFFUSION_PRECISION = 0.1  # by default, as a share of the coefficient
+ORDER_PRECISION = 0.005
 UNIT_CELL, LEAST_ATOMS = 100, 250  # A start with fewer atoms than the first is repeated up to the second.
 FIRST_STEPS, FIRST_STEPS_WITH_SWAPS, MOST_STEPS = 20_000, 4000, 1_000_000
 BOUND_STEPS = 160_000  # If no atom has begun to diffuse by then, the run ends.
@@ -118,9 +116,8 @@ def _until_precise(
     options: dict[str, Any],
 ) -> Atoms:
     """It goes on in legs, each as long as the error so far suggests. Any given `steps` are the most."""
-    from symmforce.workflows.analyze.run import (
-        precision_reached,  # It brings scipy.signal, which is slow to import.
-    )
+    # The analysis brings scipy.signal, which is slow to import.
+    from symmforce.workflows.analyze.run import precision_reached
 
     location, atoms = read_start(start, choose(ReadOptions, options))
     settings = choose(DynamicsOptions, options)

@@ -18,8 +18,8 @@ from symmforce.model.sharing import READOUTS
 class EngineCharges:
     """A call of the engine takes `begin`, then a step at each pause, and then `complete`.
 
-    The loop writes the `readouts`, and reads the other arrays: the cotangents, and the forces and strain gradient at fixed
-    charges.
+    The loop writes the `readouts`, and reads the other arrays: the cotangents, and the forces and strain
+    gradient at fixed charges.
     """
 
     def __init__(self, head: ChargeHead, meshes: Meshes) -> None:

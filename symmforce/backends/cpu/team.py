@@ -62,8 +62,8 @@ class Team:
         if not self._others or not 1 < len(tasks) <= MAX_TASKS:
             if meanwhile:
                 meanwhile()
-            for (call, *_), (_, *row) in zip(tasks, rows, strict=True):
-                call.kernel.run(*row, 0)
+            for (job, *_), (_, *row) in zip(tasks, rows, strict=True):
+                job.kernel.run(*row, 0)
             return
         self.tasks[: len(rows)] = rows
         try:

@@ -26,9 +26,9 @@ FIRST_CAPACITY = 96  # candidates for each atom, at the first try
 class CpuVerletList:
     """`arguments` are the engine's for it.
 
-    Its points are the atoms and their periodic images, sorted so that those near in space are near in memory. Each
-    has an `owner`, a `shift` in cell vectors and a `place`. The `center`s are the points that are atoms, in runs of
-    one element, and each has a row of `candidates`: the points within cutoff + SKIN.
+    Its points are the atoms and their periodic images, sorted so that those near in space are near in
+    memory. Each has an `owner`, a `shift` in cell vectors and a `place`. The `center`s are the points that
+    are atoms, in runs of one element. Each has a row of `candidates`: the points within cutoff + SKIN.
     """
 
     def __init__(

@@ -1,1 +1,1 @@
-"""LAMMPS: the pair style that loads an exported library, and what runs the ML-IAP exports of earlier releases."""
+"""LAMMPS: the pair style that loads an exported library, and what runs stored ML-IAP exports."""

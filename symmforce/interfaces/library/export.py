@@ -119,7 +119,8 @@ def _constants(model: Potential, fused: FusedModel) -> Iterator[str]:
     shared = size_of((row_shapes(sizes).message,), 2), size_of((row_shapes(sizes).density_bar,), 2)
     described = model.cutoff, sizes.smearing * bool(sizes.charges), limit_of_data(model) or 0
     most = (max(shared) if sizes.messages else 1) * fused.dtype.itemsize
-    yield f"static const symmforce_model MODEL = {{ELEMENTS, SYMBOLS, {', '.join(map(repr, map(float, described)))}, {most}}};"
+    numbers = ", ".join(repr(float(value)) for value in described)
+    yield f"static const symmforce_model MODEL = {{ELEMENTS, SYMBOLS, {numbers}, {most}}};"
 
 
 def _caller(name: str, form: SiteForm, fused: FusedModel, weights: bytearray, machines: int) -> Iterator[str]:
@@ -160,4 +161,5 @@ def _form(kind: str, forms: list[SiteForm], model: Potential) -> Iterator[str]:
         yield f"  {{{kind.lower()}{index}, {form.depth}, {form.only_sends:d}, {scratch}, {member}, {chunk}}},"
     yield "  {0}};"
     row = MessageRow(*(size_of((shape,), 1 + (kind == "DUAL")) for shape in row_shapes(model.sizes)))
-    yield f"static const Form {kind} = {{{kind}_PASSES, {sum(row)}, {row.message}, {row.message + row.context}, {row.density_bar}}};"
+    widths = f"{sum(row)}, {row.message}, {row.message + row.context}, {row.density_bar}"
+    yield f"static const Form {kind} = {{{kind}_PASSES, {widths}}};"

@@ -75,7 +75,7 @@ def arrhenius(temperatures: list[float], runs: list[Analysis]) -> Arrhenius:
         for note in run.notes
     ]
     notes += [
-        f"The Arrhenius plot of {name} bends: its mechanism or the phase changes, so the extrapolation is unsafe."
+        f"The Arrhenius plot of {name} bends: the mechanism or the phase changes, so do not extrapolate."
         for name, line in lines.items()
         if line.bends
     ]

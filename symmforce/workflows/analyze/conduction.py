@@ -52,7 +52,7 @@ def conduction(
         return None
     counts = {symbol: atoms.symbols.count(symbol) for symbol in ions}
     if len(mobile) == len(diffusion) and abs(sum(counts[symbol] * ions[symbol] for symbol in ions)) > 0.5:
-        return "The liquid's known ions are not neutral together, so it has no conductivity; name them with --ions."
+        return "The known ions are not neutral together, so there is no conductivity; name all with --ions."
     factor = 10 * units._e**2 * 1e-8 / (volume * 1e-30 * units._k * temperature)  # to mS/cm
     weights = factor * np.array([counts[symbol] * charge**2 for symbol, charge in ions.items()])
     figures = np.array(

@@ -133,7 +133,7 @@ class Displacements:
         return self._spacing * np.array(list(self._column))
 
     def _squares_by_group(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """(blocks, lags, elements, groups) their sums, (elements, groups) their atoms, and which elements are bound."""
+        """(blocks, lags, elements, groups) sums, (elements, groups) atoms, and which elements are bound."""
         group_sizes = np.bincount(self._group, minlength=self._squares.shape[2]).reshape(-1, GROUPS)
         squares = self._squares.reshape(BLOCKS, len(self._column), len(self._sizes), GROUPS)
         is_bound = self._bound_elements(squares)
@@ -173,7 +173,7 @@ class Displacements:
         return (overlaps @ shares)[..., None] - 2 * overlaps
 
     def _framework_shares(self, is_bound: np.ndarray) -> np.ndarray:
-        """(elements,) each one's share in the mass that moves count from, or zeros if they count as they are."""
+        """(elements,) the shares in the centre of mass that moves count from, or zeros for none."""
         masses = is_bound * (self._members @ self._masses)
         return masses / masses.sum() if masses.any() and not self._has_anchor else 0 * masses
 

@@ -1,4 +1,4 @@
-"""The heat capacity, from the fluctuations of a canonical run:  C = var(E + P·V) / kT² + 3k/2 for each atom."""
+"""The heat capacity, from a canonical run's fluctuations:  C = var(E + P·V) / kT² + 3k/2 for each atom."""
 
 import numpy as np
 from ase import Atoms, units

@@ -70,8 +70,8 @@ def _arrhenius(found: Arrhenius) -> Figure:
 
 
 def _sections(found: Analysis) -> Iterator[str]:
-    yield tag("p", f"From {found.frames:,} frames. Each ± and each band is one standard error.")
     yield findings(found)
+    yield tag("p", f"From {found.frames:,} frames. Each ± and each band is one standard error.")
     for name in SPECTRA:
         if (spectrum := getattr(found, name)) and spectrum.curves:
             yield heading(name.replace("_", " ").capitalize(), "Of classical nuclei.")

@@ -9,6 +9,7 @@ from symmforce.results import FIGURE_COLUMNS, Estimate, Prediction, Result, figu
 MEANS = {"temperature": "K", "pressure": "GPa", "potential_energy": "eV", "volume": "Å³", "density": "g/cm³"}
 TRANSPORT = {"viscosity": "mPa·s", "thermal_conductivity": "W/(m·K)"}
 SPECTRA = "vibrational_spectrum", "infrared_spectrum"
+PEAKS_PER_ROW = 4
 MAX_PAIRS = 21  # that get a panel, and rows of the table
 ROOM_TEMPERATURE = 300.0  # K
 TOO_SHORT = "the run is too short"
@@ -68,6 +69,7 @@ class Spectrum:
     wavenumbers: np.ndarray | None = optional()  # cm⁻¹
     curves: dict[str, Curve] | None = optional()
     unit: str | None = optional()
+    peaks: np.ndarray | None = optional()  # cm⁻¹, of the strongest bands
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,8 +123,12 @@ class Analysis(Result):
             if figure := getattr(self, name):
                 rows.append(figure_row(name, figure, unit))
         for name in SPECTRA:
-            if spectrum := getattr(self, name):
-                rows.append([name.replace("_", " "), "", "", "", spectrum.note or "on the page"])
+            if (spectrum := getattr(self, name)) and self.swap_acceptance is None:
+                peaks = [] if spectrum.peaks is None else [f"{peak:.0f}" for peak in spectrum.peaks]
+                for line in range(0, len(peaks) or 1, PEAKS_PER_ROW):
+                    title = "" if line else f"peaks of the {name.replace('_', ' ')}"
+                    shown = " ".join(peaks[line : line + PEAKS_PER_ROW])
+                    rows.append([title, shown, "", "cm⁻¹" if peaks else "", spectrum.note or ""])
         return rows
 
     def order_rows(self) -> list[list[str]]:

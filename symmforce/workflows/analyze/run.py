@@ -74,7 +74,8 @@ def _at_several_temperatures(surveys: Sequence[Survey]) -> Arrhenius:
         formulas = [each.last.get_chemical_formula(empirical=True) for each in (surveys[0], survey)]
         if formulas[0] != formulas[1]:
             raise InputError(
-                f"{survey.path}: is of {formulas[1]}, and {surveys[0].path} of {formulas[0]}; analyze each alone"
+                f"{survey.path}: is of {formulas[1]}, and {surveys[0].path} of {formulas[0]}; "
+                "analyze each alone"
             )
         found = analysis_of(survey)
         if found.temperature.value is None:

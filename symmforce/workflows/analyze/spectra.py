@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 from ase import Atoms, units
 from ase.data import chemical_symbols
-from scipy import fft
+from scipy import fft, signal
 
 from symmforce.dynamics.logs import Columns, vector_columns
 from symmforce.workflows.analyze.results import TOO_SHORT, Curve, Spectrum, Transport
@@ -16,6 +16,7 @@ from symmforce.workflows.analyze.series import BLOCKS, green_kubo, is_aliased, o
 
 SHORTEST_SEGMENT, LONGEST_SEGMENT = 32, 1024  # samples
 SAMPLE_ATOMS = 200  # of each element, whose velocities are kept for one segment
+MAX_PEAKS, FAINTEST_PEAK = 12, 0.04
 WAVENUMBER = 1e15 / (100 * units._c)  # cm⁻¹ in 1/fs
 
 
@@ -82,7 +83,14 @@ def density_of_states(spectrum: Spectrum) -> Spectrum:
     curves = {
         name: _scaled(curve, 3 / (curve.value.sum() * width or 1)) for name, curve in spectrum.curves.items()
     }
-    return replace(spectrum, curves=curves)
+    return replace(spectrum, curves=curves, peaks=_peaks(spectrum.wavenumbers, curves.values()))
+
+
+def _peaks(wavenumbers: np.ndarray, curves: Iterable[Curve]) -> np.ndarray:
+    """Those of the curves' sum that stand out of its noise, and of the strongest band's height."""
+    values, errors = np.sum([(curve.value, np.nan_to_num(curve.error)) for curve in curves], 0)
+    places, found = signal.find_peaks(values, prominence=np.maximum(3 * errors, FAINTEST_PEAK * values.max()))
+    return wavenumbers[np.sort(places[np.argsort(-found["prominences"])[:MAX_PEAKS]])]
 
 
 def infrared(log: Columns, spacing: float, temperature: float, volume: float | None) -> Spectrum:
@@ -110,7 +118,13 @@ def infrared(log: Columns, spacing: float, temperature: float, volume: float | N
         factor, unit = square_metres * 1e20, "Å²"
     else:
         factor, unit = square_metres / (volume * 1e-30) / 100, "cm⁻¹"
-    return replace(spectrum, curves={"all": _scaled(curve, factor)}, unit=unit)
+    assert spectrum.wavenumbers is not None
+    return replace(
+        spectrum,
+        curves={"all": _scaled(curve, factor)},
+        unit=unit,
+        peaks=_peaks(spectrum.wavenumbers, [curve]),
+    )
 
 
 def viscosity(stresses: np.ndarray, spacing: float, temperature: float, volume: float) -> Transport:

@@ -87,7 +87,7 @@ class RadialDistributions:
     def short_range_order(self, temperature: float | None) -> dict[str, list[Shell]]:
         """α = 1 - P(b beside a) / P(b), for the shells between the minima of all atoms' distribution.
 
-        A member of the committee weighs each frame by exp(-δE/kT), which to first order gives the model's error.
+        A member of the committee weighs each frame by exp(-δE/kT), which gives the model's error.
         """
         total = self._counts.sum(0)
         smooth = gaussian_filter1d(total.sum((0, 1)) / np.arange(1, self._bins + 1) ** 2, SMOOTHING / BIN)

@@ -33,7 +33,7 @@ BOND = 1.25  # times the covalent radii
 
 
 def matched_ends(given: Sequence[Atoms]) -> list[Atoms]:
-    """Two ends, or all images of a path, each in the order of the first and as near the one before as can be."""
+    """Two ends or all images, each in the order of the first and as near the one before as can be."""
     first, *others = (unboxed(atoms) if free_directions(atoms).all() else atoms.copy() for atoms in given)
     found = [first]
     for atoms in others:

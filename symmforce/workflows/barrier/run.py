@@ -152,7 +152,7 @@ def _relaxed_ends(evaluator: Evaluator, path: Sequence[Atoms], notes: list[str])
 
 
 def _corrections(ask: Asker | None, points: Sequence[StationaryPoint], journal: Journal) -> np.ndarray | None:
-    """(2, points) eV. The teacher's energy over the model's, and what it gains on the way to its own point."""
+    """(2, points) eV. The teacher's energy over the model's, and what it gains in moving to its own point."""
     if ask is None:
         return None
 

@@ -67,7 +67,7 @@ class Barrier(StationaryTask):
         return float(TOLERANCE * share / PROBE_ERROR)
 
     def attempt(self, labels: Sequence[Atoms], labels_left: int) -> Attempt:
-        """It asks for the ends until they are relaxed, then for the highest image, and last for probes too."""
+        """It asks for the ends until they are relaxed, then for the highest image, and last for probes."""
         setting, evaluator, tolerance = self.setting, self.setting.student.evaluator, self.tolerance(labels)
         path, requests = self._path(labels)
         if requests:
@@ -134,7 +134,7 @@ class Barrier(StationaryTask):
         return path, requests
 
     def _final_test(self, structures: list[Atoms]) -> list[Atoms]:
-        """The saddle and a probe at each stationary point, or nothing if the model has no such points here."""
+        """The saddle and a probe at each stationary point, or nothing if the model has no such points."""
         evaluator, active, requests = self._precise(), nearest_atoms(structures, VIBRATING_ATOMS), []
         for atoms, order in zip(structures, ORDERS, strict=True):
             point = refine(evaluator, atoms, order, self._options.precision, active)

@@ -12,6 +12,7 @@ from symmforce.backends.integrator import Motion
 from symmforce.dynamics.run import record
 from symmforce.dynamics.simulate import Observer, Origin, Simulation
 from symmforce.dynamics.start import refuse_contradictions, repeated
+from symmforce.dynamics.swaps import mixed
 from symmforce.dynamics.thermo import Thermo
 from symmforce.dynamics.trajectory import Trajectory
 from symmforce.errors import SimulationError
@@ -20,7 +21,7 @@ from symmforce.limits import MAX_MOLECULE_ATOMS
 from symmforce.options.dynamics import DynamicsOptions
 from symmforce.potential import Potential
 from symmforce.workflows.learn.sampling import Interruption, SamplingTask
-from symmforce.workflows.learn.task import SEED, Setting, TaskResult
+from symmforce.workflows.learn.task import HEAVY_ENERGIES, SEED, Setting, TaskResult
 from symmforce.workflows.properties.conformers import Topology
 from symmforce.workflows.structures import request, shaken
 
@@ -29,6 +30,14 @@ KEEP_INTERVAL = 100  # steps between states to go back to
 # A leg is as long as all before it, from this many steps up to this part of the run.
 FIRST_LEG, LEGS = 100, 6
 OTHER_CONFORMERS = 8  # among the seeds
+MIXED_SHARES = (
+    0.1,
+    0.2,
+    0.4,
+    0.7,
+    1.0,
+    1.0,
+)  # of the atoms that change places, in the seeds of a run with swaps
 
 
 @dataclass
@@ -61,11 +70,13 @@ class Dynamics(SamplingTask):
             path = setting.file("md.xyz" if len(pairs) == 1 else f"md-{number}.xyz")
             options = replace(options, seed=options.seed + number - 1)
             self._runs.append(Run(start, options, path, self._first_atoms(start, options)))
+        if setting.dynamics[0].swap:  # Exchanges feel the energies alone.
+            self.energy_weight = HEAVY_ENERGIES
         self._records = False
         self._recorded_with: Potential | None = None
 
     def seeds(self) -> list[Atoms]:
-        """A molecule's include other conformers, since dynamics does not cross a stiff torsion."""
+        """They include what a run avoids while its model is wrong: other conformers, and other orders."""
         seeds = [repeated(atoms, self.setting.dynamics[0].repeat, "the start") for atoms in super().seeds()]
         for index, start in enumerate(self.setting.starts):
             if not start.pbc.any() and "move_mask" not in start.arrays and len(start) <= MAX_MOLECULE_ATOMS:
@@ -73,6 +84,12 @@ class Dynamics(SamplingTask):
                 seeds += [
                     request(shaken(atoms, 0.3, False, self.setting.rng), SEED, index) for atoms in others
                 ]
+        if names := self.setting.dynamics[0].swap:
+            for number, share in enumerate(MIXED_SHARES):
+                index = number % len(self.setting.starts)
+                start = self._first_atoms(index, self.setting.dynamics[0])
+                atoms = mixed(start, names, share, self.setting.rng)
+                seeds.append(request(shaken(atoms, 0.0, False, self.setting.rng), SEED, index))
         return seeds
 
     def start_over(self) -> None:

@@ -17,7 +17,7 @@ from symmforce.options.melting import MeltOptions
 from symmforce.runs.journal import Journal
 from symmforce.workflows.learn.dynamics import WATCH_INTERVAL
 from symmforce.workflows.learn.sampling import SEEDS, Interruption, SamplingTask
-from symmforce.workflows.learn.task import SEED, TEST, Attempt, Setting, TaskResult
+from symmforce.workflows.learn.task import HEAVY_ENERGIES, SEED, TEST, Attempt, Setting, TaskResult
 from symmforce.workflows.melt.phases import SUPERHEATING, Phases
 from symmforce.workflows.melt.run import (
     TEACHER_ATOMS,
@@ -33,7 +33,7 @@ SHARES = 0.9, 1.1  # of the likely melting point, at which both phases are run
 
 
 class Melting(SamplingTask):
-    energy_weight = 300.0  # A meV for each atom moves the melting point by about 1%.
+    energy_weight = HEAVY_ENERGIES  # A meV for each atom moves the melting point by about 1%.
     closing_labels = 2 * TEACHER_FRAMES
 
     def __init__(self, setting: Setting) -> None:

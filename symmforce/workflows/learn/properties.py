@@ -1,4 +1,4 @@
-"""The task `properties`: the structures that a crystal's or a molecule's figures rest on, and others nearby."""
+"""The task `properties`: the structures that the figures rest on, and others nearby."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from symmforce.inference.evaluator import Evaluator
 from symmforce.model.outputs import Outputs
 from symmforce.options.relaxation import CrystalOptions, MoleculeOptions
 from symmforce.workflows.learn.sampling import SEEDS, Interruption, SamplingTask
-from symmforce.workflows.learn.task import SEED, Attempt, Setting, TaskResult
+from symmforce.workflows.learn.task import HEAVY_ENERGIES, SEED, Attempt, Setting, TaskResult
 from symmforce.workflows.properties import defects
 from symmforce.workflows.properties.bench import LOOSE, Workbench
 from symmforce.workflows.properties.conformers import Topology, distinct
@@ -44,7 +44,7 @@ def properties_task(setting: Setting) -> SamplingTask:
 class Visits(SamplingTask):
     """Its frames come from no dynamics, so each attempt draws them anew."""
 
-    energy_weight = 300.0
+    energy_weight = HEAVY_ENERGIES
     relative_tolerance = 0.02  # Curvatures need more than dynamics does.
 
     def __init__(self, setting: Setting, atoms: Atoms) -> None:
@@ -53,7 +53,7 @@ class Visits(SamplingTask):
 
     @abstractmethod
     def _frames(self) -> Iterator[Atoms]:
-        """Those that need no model come first, so a model knows the others' surroundings before it relaxes."""
+        """Those that need no model come first, so a model knows something before it relaxes the others."""
 
     def attempt(self, labels: Sequence[Atoms], labels_left: int) -> Attempt:
         self.start_over()

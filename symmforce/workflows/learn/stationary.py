@@ -13,6 +13,7 @@ from symmforce.model.outputs import Outputs
 from symmforce.model.strain import as_voigt
 from symmforce.options.relaxation import RelaxOptions
 from symmforce.workflows.learn.task import (
+    HEAVY_ENERGIES,
     SEED,
     TEST,
     UNCERTAIN,
@@ -28,7 +29,7 @@ TRUSTED_MOVE, TRUSTED_STRAIN = 0.4, 0.05  # from a label to the next; the first 
 
 
 class StationaryTask(Task):
-    energy_weight = 300.0  # A few meV in the whole structure count here.
+    energy_weight = HEAVY_ENERGIES
 
     def tolerance(self, labels: Sequence[Atoms]) -> float:
         return self.setting.learning.tolerance or TOLERANCE

@@ -30,7 +30,7 @@ IRREVERSIBLE = 0.5  # kT for an atom, dissipated in a switch
 
 
 class Search:
-    """Once it is made, `solid` and `liquid` give the melting point to the precision, or as near as they got."""
+    """Once it is made, `solid` and `liquid` give the melting point to the precision, or the best so far."""
 
     def __init__(self, phases: Phases) -> None:
         self._phases, self._threads = phases, phases.compute.threads
@@ -117,8 +117,9 @@ class Search:
             logger.info("The liquid froze." if is_too_cold else "The solid's atoms left their sites.")
             temperature *= RETREAT if is_too_cold else 1 / RETREAT
         raise SimulationError(
-            f"near {solid.temperature:.0f} K, there is no temperature at which the liquid flows and the solid's atoms "
-            "keep their sites, as the free energies need; it may be a glass former or a superionic solid"
+            f"near {solid.temperature:.0f} K, there is no temperature at which the liquid flows and the "
+            "solid's atoms keep their sites, as the free energies need; it "
+            "may be a glass former or a superionic solid"
         )
 
     def _add_phases(self, temperature: float, steps: int = PHASE_STEPS) -> None:
@@ -176,5 +177,5 @@ def _flows(liquid: Phase) -> bool:
 def _refuse_another_crystal(solid: Phase) -> None:
     if solid.state is State.OTHER_CRYSTAL:
         raise SimulationError(
-            f"the solid changed its phase at {solid.temperature:.0f} K; give the crystal that is stable before melting"
+            f"the solid changed its phase at {solid.temperature:.0f} K; give the crystal that melts"
         )

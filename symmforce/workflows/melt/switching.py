@@ -1,9 +1,9 @@
 """Free energies by nonequilibrium integration, from references whose own are known.
 
 The energy is switched slowly from one potential to another and back. Half of the difference between the two
-works is the difference in free energy, since what they dissipate cancels. The solid's reference is an Einstein
-crystal (Freitas, Asta and de Koning 2016), and the liquid's the Uhlenbeck–Ford fluid (Paula Leite and de
-Koning 2019).
+works is the difference in free energy, since what they dissipate cancels. The solid's reference is an
+Einstein crystal (Freitas, Asta and de Koning 2016), and the liquid's the Uhlenbeck–Ford fluid (Paula
+Leite and de Koning 2019).
 """
 
 import math

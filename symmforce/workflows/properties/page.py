@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from symmforce.data.geometry import counts_for
 from symmforce.files import FilePath
-from symmforce.report.html import findings, heading, image, table, tag, write_page
+from symmforce.report.html import findings, heading, image, table, tag, verdict, write_page
 from symmforce.report.panels import panels
 from symmforce.report.structures import drawn
 from symmforce.workflows.properties.results import (
@@ -38,9 +38,16 @@ def _of_molecule(found: MoleculeProperties, atoms: Atoms) -> Iterator[str]:
         + ("" if each.population is None else f", {each.population:.0%}"): moved_to(atoms, each.positions)
         for number, each in enumerate(found.conformers[:SHOWN_CONFORMERS], 1)
     }
+    count, best = len(found.conformers), max(each.population or 0 for each in found.conformers)
+    yield tag(
+        "h3",
+        f"{count} conformer{'s' * (count > 1)}; the commonest has {best:.0%} at {found.temperature:g} K.",
+    )
+    yield verdict(found.notes, "No check speaks against these figures.")
     yield image(drawn(shown), "The lowest conformers")
     yield image(_harmonic_spectrum(found), "The harmonic spectrum of the conformers together")
-    yield findings(found)
+    header, *rows = found.table()
+    yield table(header, rows)
 
 
 def _harmonic_spectrum(found: MoleculeProperties) -> Figure:

@@ -34,7 +34,7 @@ class Phonons:
     def __init__(
         self, evaluator: Evaluator, primitive: Atoms, counts: np.ndarray, is_rough: bool = False
     ) -> None:
-        """Phonons that are rough have a coarser mesh, only the ends of the bands, and no density of states."""
+        """Rough phonons have a coarser mesh, only the ends of the bands, and no density of states."""
         self._primitive, self._is_rough = primitive, is_rough
         cell = PhonopyAtoms(
             primitive.get_chemical_symbols(),

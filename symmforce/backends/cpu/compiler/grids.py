@@ -46,7 +46,8 @@ def spans(columns: int) -> Iterator[Span]:
 class Grid:
     """An index on every axis reads an `Index` or a single lane, and a `Span` on the last reads `Lanes`.
 
-    Numbers that are stored narrower are widened as they are read. Fewer indices, or slices, give a view. A first axis whose length is known only at run time has length 0.
+    Numbers that are stored narrower are widened as they are read. Fewer indices, or slices, give a view.
+    A first axis whose length is known only at run time has length 0.
     """
 
     parts: list[ir.Value]  # pointers to the values and, if dual, to the tangents

@@ -1,4 +1,4 @@
-"""The parts of `integrator.take_step`: the jobs on the atoms, and what the conductor works out between them."""
+"""The parts of `integrator.take_step`: the jobs on the atoms, and what the conductor does between them."""
 
 import math
 from typing import Any

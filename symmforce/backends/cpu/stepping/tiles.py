@@ -1,8 +1,8 @@
 """One pass of a force call, shared among threads so that its bits do not depend on their number.
 
 A thread takes a tile of atoms, picks their neighbours from the Verlet list, runs the kernel `sites`, and adds
-g = ∂E/∂(edge vector) to sums of its own. Each term is first rounded to a multiple of one power of two. The sums
-are then exact, so it does not matter which thread has added which.
+g = ∂E/∂(edge vector) to sums of its own. Each term is first rounded to a multiple of one power of two. The
+sums are then exact, so it does not matter which thread has added which.
 """
 
 from typing import Any

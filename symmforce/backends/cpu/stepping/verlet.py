@@ -37,7 +37,7 @@ class SearchForm(NamedTuple):
 def search(form: SearchForm, given: Any, work: Work) -> None:
     """List the points within `reach` of each centre, and count them even if they do not fit into its row.
 
-    `shape` is the number of bins along each axis. Bins are at least `reach` wide, and wrap around along x and y.
+    `shape` counts the bins along each axis. They are at least `reach` wide, and wrap around along x and y.
     """
     nx, ny, nz = (given.shape[axis] for axis in range(3))
     for center in loop(work.stop, work.start):
