@@ -66,13 +66,12 @@ def table(header: Iterable[str], rows: Sequence[Iterable[str]]) -> str:
 
 def findings(result: Result) -> str:
     """A workflow's notes, and the columns of its table that hold anything."""
-    cells = result.table()
-    header, *rows = zip(*(column for column in zip(*cells, strict=True) if any(column[1:])), strict=True)
-    fine = (
-        "Mind the notes beside the figures."
-        if header[-1] == "note"
-        else "No check speaks against these figures."
-    )
+    columns = [column for column in zip(*result.table(), strict=True) if any(column[1:])]
+    if not columns:
+        return verdict(result.notes, "There are no figures.")
+    header, *rows = zip(*columns, strict=True)
+    has_notes = header[-1] == "note"
+    fine = "Mind the notes beside the figures." if has_notes else "No check speaks against these figures."
     return verdict(result.notes, fine) + table(header, rows)
 
 

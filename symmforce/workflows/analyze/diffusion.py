@@ -29,9 +29,8 @@ RISING, LINEAR, BALLISTIC = 0.85, (0.95, 1.15), 1.5
 BOUND, LEFT_ITS_CAGE, SEVERAL_JUMPS = 1.0, 1.5, 9.0
 TOO_FAR = 0.2  # of the cell: an RMS move between frames at which wrapped positions are ambiguous
 COLLECTIVE_PRECISION = 0.15  # as a share of the charges' collective diffusion
-JUMP_LENGTH = (
-    0.25  # Å. The error of a jump's barrier is about the work of an atom's uncertainty over this length.
-)
+# The error of a jump's barrier is about the work of an atom's uncertainty over this many Å.
+JUMP_LENGTH = 0.25
 YEH_HUMMER = 2.837297  # for a cube; J. Phys. Chem. B 108, 15873 (2004)
 
 
@@ -51,9 +50,7 @@ class Displacements:
             example.numbers[is_free], return_inverse=True, return_counts=True
         )
         self.symbols = [chemical_symbols[number] for number in numbers]
-        self._variances = np.zeros(
-            len(numbers)
-        )  # the squared uncertainties, summed over the atoms and the frames
+        self._variances = np.zeros(len(numbers))  # squared uncertainties, summed over atoms and frames
         self._masses = example.get_masses()[is_free]
         self._members = (self._element == np.arange(len(self._sizes))[:, None]).astype(float)
         rank = (self._members.cumsum(1) * self._members).sum(0).astype(int) - 1

@@ -182,8 +182,9 @@ class Arrhenius(Result):
         rows += at(ROOM_TEMPERATURE, extrapolated)
         for temperature, run in zip(self.temperatures, self.runs, strict=True):
             own = [
-                figure_row(f"diffusion of {name}", run.diffusion[name], "Å²/ps")
-                for name in self.activation_energy
+                figure_row(f"diffusion of {name}", diffusion, "Å²/ps")
+                for name, diffusion in run.diffusion.items()
+                if name in self.activation_energy or diffusion.value is None or diffusion.note is None
             ]
             if run.ionic_conductivity:
                 own += run.ionic_conductivity.rows()
