@@ -2,7 +2,7 @@
 
     OMP_NUM_THREADS=1 python scripts/benchmark_lammps.py LAMMPS_SOURCE POTENTIALS MODEL...
 
-Each MODEL is of silicon. POTENTIALS is LAMMPS's folder of that name, for Si.tersoff and Si_Zuo_JPCA2020.snap*.
+Each MODEL is of silicon. POTENTIALS is LAMMPS's folder with Si.tersoff and Si_Zuo_JPCA2020.snap*.
 `lmp`, `mpirun` and `mpicxx` must be on PATH.
 """
 

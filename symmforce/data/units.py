@@ -51,9 +51,8 @@ class Conversion:
     energy: float = 1.0
     length: float = 1.0
     stress: float = 1.0
-    declared: Mapping[str, float] = field(
-        default_factory=dict
-    )  # a file's own by key or quantity, or a dipole's
+    # A file's own by key or quantity, or a dipole's.
+    declared: Mapping[str, float] = field(default_factory=dict)
 
     def factor(self, key: str, form: str) -> float:
         """The factor for the field `key`, which holds the quantity `form`."""

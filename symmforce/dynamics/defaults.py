@@ -12,25 +12,8 @@ from symmforce.data.geometry import filled_directions
 from symmforce.dynamics.start import free_directions
 from symmforce.options.dynamics import DynamicsOptions
 
-TIMESTEPS = (
-    0.001,
-    0.002,
-    0.005,
-    0.01,
-    0.02,
-    0.05,
-    0.1,
-    0.2,
-    0.25,
-    0.4,
-    0.5,
-    0.8,
-    1.0,
-    1.25,
-    2.0,
-    2.5,
-    4.0,
-)  # fs
+# The steps that a run may be given by default, in fs.
+TIMESTEPS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.4, 0.5, 0.8, 1.0, 1.25, 2.0, 2.5, 4.0)
 MAX_PHASE = 0.4  # radians of the stiffest vibration in one step
 MAX_COOLING = 0.009  # A step of dt lowers the kinetic temperature by the share ⟨ω²⟩·dt² / 4.
 # Hot atoms meet stiffer walls than the start shows. So a step's move is bounded too, in Å: that of the

@@ -101,9 +101,8 @@ class Guard:
         uncertainty = outputs.uncertainty
         if self.limit is None or uncertainty is None or not len(uncertainty):
             return False
-        return (
-            not uncertainty[uncertainty.argmax()] <= self.limit
-        )  # `max` would slow a molecule's call by 3%.
+        # `max` would slow a molecule's call by 3%.
+        return not uncertainty[uncertainty.argmax()] <= self.limit
 
     def check(self, atoms: Atoms, outputs: Outputs[np.ndarray], when: str = "") -> None:
         """Warn once of a structure that is past the limit, or raise if the options say so.

@@ -5,9 +5,8 @@ from typing import Any, Literal
 
 Outcome = Literal["improved", "unimproved", "diverged"]
 
-IMPROVEMENT = (
-    0.95  # A model is better than its start if its validation loss is under this share of the first.
-)
+# A model is better than its start if its validation loss is under this share of the first.
+IMPROVEMENT = 0.95
 
 
 def shortcomings(metadata: Mapping[str, Any]) -> str | None:

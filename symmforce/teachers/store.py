@@ -20,10 +20,8 @@ from symmforce.files import writing
 from symmforce.teachers.teacher import FAILURE, RESULT, STRUCTURE, Teacher, record_failure
 
 FILED = "label.xyz"  # A result's name once it is in the labels' file, from which the user may then remove it.
-CHECKED, SET_ASIDE = (
-    "check.xyz",
-    "set-aside.xyz",
-)  # its name if it only checks something, or has failed a check
+# A call's file has these names if it only checks something, or has failed a check.
+CHECKED, SET_ASIDE = ("check.xyz", "set-aside.xyz")
 CHECK_KEY = "learn_check"  # in a structure whose result is no label
 
 

@@ -70,9 +70,8 @@ def calibrate(model: Potential, dataset: Dataset, compute: Compute) -> None:
         if correction is not None:
             uncertainty.set_factor(uncertainty.factor * correction)
     uncertainty.slope.fill_(DEFICIT_SLOPE * statistics.force_scale)
-    dataset.training.processes.copy_from_main(
-        list(uncertainty.buffers())
-    )  # Unlike machines round differently.
+    # Unlike machines round differently.
+    dataset.training.processes.copy_from_main(list(uncertainty.buffers()))
 
 
 def scale_uncertainty(model: Potential, examples: ExampleSet, force_rmse: float, compute: Compute) -> None:

@@ -22,9 +22,8 @@ from symmforce.training.trainer import Drawn, Trainer
 from symmforce.triton_kernels.launchers import ELEMENTS, FUSION
 from symmforce.triton_kernels.parameters import root_kernel
 
-RESIDENT_SHARE = (
-    0.25  # of the device's memory, for the examples' edges. Any others are sent with their batch.
-)
+# The share of the device's memory for the examples' edges. Any others are sent with their batch.
+RESIDENT_SHARE = 0.25
 FRAME_COLUMNS = {ENERGY.name: slice(0, 1), STRESS.name: slice(1, 7)}  # of `Table.frame_targets`
 FUSED_LABELS = {FORCES.name, *FRAME_COLUMNS}
 
@@ -82,9 +81,8 @@ class GpuTrainer(Trainer):
                 break
             self._residents[id(example)] = _Placed.at(edges, structure)
             edges += len(structure.pair)
-        vectors = torch.zeros(
-            edges + 1, 3, dtype=self._plan.compute.dtype, device=device
-        )  # It is never empty.
+        # It is never empty.
+        vectors = torch.zeros(edges + 1, 3, dtype=self._plan.compute.dtype, device=device)
         resident = EdgeList(vectors, *(vectors.new_zeros(edges + 1, dtype=torch.int32) for _ in range(2)))
         start = 0
         for chunk in in_chunks(

@@ -96,9 +96,8 @@ def make_plan(
     Whatever can be refused without reading the data is refused here. The outputs stay locked until `locks`
     is closed.
     """
-    borrows = bool(
-        given.keys() & {"baseline", "baseline_data", "time"}
-    )  # Time to spare is spent on borrowing.
+    # Time to spare is spent on borrowing.
+    borrows = bool(given.keys() & {"baseline", "baseline_data", "time"})
     files = (
         RunFiles(given["output"], choose(OutputOptions, given).report, borrows)
         if given.get("output")

@@ -65,9 +65,8 @@ def draw_committee(model: Potential, frames: Sequence[Frame], compute: Compute) 
     normals, constants = rng.normal(size=(elements, len(used), DRAWS)), np.zeros((elements, DRAWS))
     if means:
         rows = np.einsum("nef,efk->nek", means, root, optimize=True).reshape(len(means), -1)
-        offsets = (
-            np.linalg.pinv(shares) @ rows
-        )  # The fit's offsets take up whatever goes with the composition.
+        # The fit's offsets take up whatever goes with the composition.
+        offsets = np.linalg.pinv(shares) @ rows
         noise = force_error * _length(model.metadata["errors"])
         normals = _conditioned(normals.reshape(-1, DRAWS), (rows - shares @ offsets) / noise, rng)
         constants, normals = -offsets @ normals, normals.reshape(elements, -1, DRAWS)

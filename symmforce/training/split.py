@@ -41,9 +41,8 @@ class CrossSplit(NamedTuple):
     """What a cross-validation holds out."""
 
     fold: Split
-    groups: (
-        np.ndarray
-    )  # (training frames,) for each frame of the real fit, the group that it is left out with
+    # (training frames,) for each frame of the real fit, the group that it is left out with
+    groups: np.ndarray
 
 
 def split(frames: list[Frame], options: FitOptions, cutoff: float) -> tuple[Split, CrossSplit | None]:

@@ -31,13 +31,8 @@ from symmforce.runs.outputs import claim
 logger = logging.getLogger(__name__)
 
 MAX_NAMED = 10  # frames in a message
-STALE_PREFIXES = (
-    "symmforce_",
-    "md_",
-    "time_fs",
-    "momenta",
-    "outside_data",
-)  # of fields that belong to the positions before
+# These fields belong to the positions before.
+STALE_PREFIXES = ("symmforce_", "md_", "time_fs", "momenta", "outside_data")
 
 
 def relax(

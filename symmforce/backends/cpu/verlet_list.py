@@ -46,9 +46,8 @@ class CpuVerletList:
         owner, shift = periodic_points(atoms.positions, cell, atoms.pbc, reach)
         position = atoms.positions.take(owner, 0) + shift @ cell
         bins, shape = _bins(position, reach)
-        order = np.argsort(
-            bins.astype(np.min_scalar_type(shape.prod())), kind="stable"
-        )  # Short keys sort in linear time.
+        # Short keys sort in linear time.
+        order = np.argsort(bins.astype(np.min_scalar_type(shape.prod())), kind="stable")
         owner, bins, place = owner[order].astype(np.int32), bins[order], np.zeros((len(order), 4))
         place[:, :3] = position.take(order, 0)
         center = np.flatnonzero(order < len(atoms)).astype(np.int32)  # The atoms came before their images.

@@ -88,9 +88,8 @@ def _quantity_of(name: str) -> str | None:
     if name.lower() in _LENGTHS:
         return "length"
     meaning = meaning_of(name)
-    return (
-        meaning.form if meaning and meaning.form != "born_charges" else None
-    )  # Those have no unit to convert.
+    # Those have no unit to convert.
+    return meaning.form if meaning and meaning.form != "born_charges" else None
 
 
 def _pairs_in(value: Any) -> dict[str, str]:

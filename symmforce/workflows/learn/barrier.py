@@ -27,10 +27,8 @@ BAND_REACH = 1.5  # Å. The band stops once an atom has moved farther than this 
 # be right to the share.
 PROBE_TEMPERATURE, PROBE_ERROR = 200.0, 0.025
 NEARLY = 2.0  # times the tolerance. With probes as good as that, the next may pass.
-END, PROBE = (
-    "learn_end",
-    "learn_probe",
-)  # keys of a label: the index of the end that it is, and that it is a probe
+# Keys of a label: the index of the end that it is, and that it is a probe.
+END, PROBE = ("learn_end", "learn_probe")
 
 
 class Barrier(StationaryTask):

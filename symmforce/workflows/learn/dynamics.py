@@ -30,14 +30,8 @@ KEEP_INTERVAL = 100  # steps between states to go back to
 # A leg is as long as all before it, from this many steps up to this part of the run.
 FIRST_LEG, LEGS = 100, 6
 OTHER_CONFORMERS = 8  # among the seeds
-MIXED_SHARES = (
-    0.1,
-    0.2,
-    0.4,
-    0.7,
-    1.0,
-    1.0,
-)  # of the atoms that change places, in the seeds of a run with swaps
+# The shares of the atoms that change places, in the seeds of a run with swaps.
+MIXED_SHARES = (0.1, 0.2, 0.4, 0.7, 1.0, 1.0)
 
 
 @dataclass

@@ -87,11 +87,11 @@ class Melting(SamplingTask):
             with suppress(Interruption):
                 phases = Phases(student.model, crystal, options, student.compute, Journal(), watch, watch)
                 melt = phases.melt()
-                for share in SHARES:
-                    phases.liquid(
-                        melt, share * melt.temperature / SUPERHEATING, STEPS, student.compute.threads
-                    )
-                    phases.solid(share * melt.temperature / SUPERHEATING, STEPS, student.compute.threads)
+                for done, share in enumerate(SHARES, 1):
+                    self.fraction = max(self.fraction, done / (1 + len(SHARES)))
+                    temperature = share * melt.temperature / SUPERHEATING
+                    phases.liquid(melt, temperature, STEPS, student.compute.threads)
+                    phases.solid(temperature, STEPS, student.compute.threads)
                 self.fraction = 1.0
                 return True
         except SimulationError as error:

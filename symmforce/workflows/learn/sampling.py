@@ -18,9 +18,8 @@ SEEDS = 6  # in all, but at least two of each start
 LEAST_TOLERANCE = 0.005  # eV/Å, by default
 NEW = 10.0  # An atom is new at an uncertainty of NEW times the tolerance, and at least the default one.
 WILD = 3.0  # At WILD times that, its frame is labelled only if there is no other.
-ONE_ATOM = (
-    3.0  # A frame is worth a label if its error should pass the tolerance, or an atom's this multiple of it.
-)
+# A frame is worth a label if its error should pass the tolerance, or an atom's this multiple of it.
+ONE_ATOM = 3.0
 BATCH_SHARE = 0.15  # A round asks for up to this share of the labels so far.
 FINAL_TESTS = 4  # drawn at random from the whole task
 LEG_FRAMES, TASK_FRAMES = 150, 600  # that are kept as a sample

@@ -31,9 +31,8 @@ logger = logging.getLogger(__name__)
 # Lengths are in steps, since the timestep follows the atoms' own pace.
 HEATING_STEPS, SETTLING_STEPS, SAMPLE_INTERVAL = 600, 400, 10
 FRAMES = 12  # that a run keeps
-FIRST_AMPLITUDE = (
-    0.075  # of the atoms' spacing. Atoms on their own springs swing that far at the first temperature.
-)
+# At the first temperature, atoms on their own springs swing by this share of their spacing.
+FIRST_AMPLITUDE = 0.075
 HEATING, MAX_HEATINGS = 1.12, 25  # the factor from one temperature to the next, and their number
 SUPERHEATING = 1.4  # A perfect crystal melts within such a run at about this many times its melting point.
 

@@ -13,9 +13,8 @@ from symmforce.backends.cpu.compiler.tracing import Index, Integer, loop
 from symmforce.backends.cpu.kernels.mlp import BLOCK
 
 TILE = 2 * BLOCK  # atoms that go through the kernel `sites` together
-ROWS = (
-    2 * TILE
-)  # of each thread in the arrays by atom, with a gap that keeps threads on their own cache lines
+# Each thread's place in the arrays by atom. A gap keeps threads on their own cache lines.
+ROWS = 2 * TILE
 BATCH = 128  # atoms or points whose sums are formed together. So no sum depends on the number of threads.
 SUMS = 24  # numbers that a batch may sum, at most
 AXES = Span(0, 3)

@@ -12,10 +12,8 @@ from symmforce.data.formats.extxyz import read_extxyz
 from symmforce.data.formats.text import numbered_lines, open_text, parse_reals
 from symmforce.errors import InputError
 
-COMMENT_KEYS = (
-    ("i", "time", "E"),
-    ("Step", "Time", "Energy"),
-)  # the step, fs and Hartree, in xyz and in extxyz
+# The step, fs and Hartree, in xyz and in extxyz.
+COMMENT_KEYS = (("i", "time", "E"), ("Step", "Time", "Energy"))
 _SMALLEST_MOLECULE = 0.4  # Å along the longest axis; forces in atomic units spread less than this
 
 Cells = dict[int, list[tuple[float, np.ndarray]]]  # for each step, the time in fs and the cell of each row

@@ -15,9 +15,8 @@ from symmforce.errors import InputError
 FULL = 0.995  # An occupancy from this on is 1.
 SITES = 64, 2000  # the fewest and the most in the supercell
 ROUNDING = 0.005  # The supercell grows until whole numbers of atoms give each occupancy this closely.
-TOO_CLOSE = (
-    0.7  # times the sum of the covalent radii. Of two such places, as of a split site, one stays empty.
-)
+# As a share of the covalent radii's sum. Of two such places, as of a split site, one stays empty.
+TOO_CLOSE = 0.7
 ATTEMPTS = 20
 
 
