@@ -124,6 +124,7 @@ def test_an_oscillator_peaks_at_its_wavenumber():
     assert np.average(spectrum["wavenumbers"], weights=spectrum["curves"]["H"]["value"]) == pytest.approx(
         1667.8, abs=2
     )
+    assert spectrum["peaks"] == pytest.approx([1667.8], abs=spectrum["wavenumbers"][1])
     assert found["density"]["value"] is found["diffusion"]["H"]["value"] is None
 
 

@@ -214,3 +214,14 @@ def test_learn_fits_a_pool_and_keeps_it_apart_from_the_labels(monkeypatch):
 def test_the_limit_of_labels_follows_the_teachers_cost():
     limits = [affordable_labels([Atoms(info={"learn_seconds": seconds})]) for seconds in (600, 1.0, 0.01)]
     assert (affordable_labels([]), *limits) == (300, 300, 900, 2000)
+
+
+def test_time_to_spare_goes_into_labels_from_the_mean_of_several_fits(monkeypatch):
+    for name, value in {"STEPS": 120, "MEMBERS": 2, "POOL_PER_ATOM": 3}.items():
+        monkeypatch.setattr(f"symmforce.workflows.borrow.averaging.{name}", value)
+    monkeypatch.setattr("symmforce.workflows.train.MAX_EPOCHS", 15)
+    frames, tests = alloy_frames(16)[:10], alloy_frames(16)[10:]
+    model = symmforce.train(frames, output="m.safetensors", preset="fast", threads=1, time=600, report=False)
+    assert len(ase.io.read("m.borrowed.xyz", ":")) >= 2 * len(frames)
+    size = 1000 * np.sqrt(np.mean([atoms.get_forces() ** 2 for atoms in tests]))
+    assert force_error(model, tests) < 0.2 * size

@@ -22,6 +22,7 @@ from helpers import TINY, alloy, alloy_frames, command_line, labelled
 
 import symmforce
 from symmforce import DataWarning, InputError, SimulationError
+from symmforce.dynamics.swaps import mixed
 from symmforce.teachers.store import Calling, LabelStore
 from symmforce.teachers.teacher import Teacher
 from symmforce.workflows.learn import student
@@ -318,3 +319,25 @@ def test_a_wrong_energy_fails_a_test_whose_forces_are_right(trained):
     assert model.predict(alloy())[0]["energy"] == pytest.approx(
         labelled(alloy()).get_potential_energy() + 4, abs=0.2
     )
+
+
+def test_a_cold_alloy_that_accepts_no_swap_is_still_learned_in_other_orders():
+    ordered = bulk("Cu", a=3.71, cubic=True)
+    ordered.symbols[0] = "Au"
+    ordered *= 2
+    model = symmforce.learn(ordered, EMT, **MD | {"swap": "Cu,Au", "temperature": 100, "steps": 100})
+    pair = [ordered, mixed(ordered, "Cu,Au", 1.0, np.random.default_rng(5))]
+    cost = np.diff([labelled(atoms).get_potential_energy() for atoms in pair])
+    assert np.diff([found["energy"] for found in model.predict(pair)]) == pytest.approx(cost, rel=0.15)
+
+
+def test_a_crystals_properties_are_learned_in_the_conventional_axes():
+    turned = bulk("Cu")
+    turned.rotate(25, [1, 2, 3], rotate_cell=True)
+    model = symmforce.learn(
+        turned, EMT, task="properties", preset="fast", cutoff=5, tolerance=0.03, threads=1
+    )
+    found = model.metadata["learning"]["answer"]
+    c11, c12, c44 = np.array(found["standard_elastic"])[[0, 0, 3], [0, 1, 3]]
+    assert (c11, c12, c44) == pytest.approx((172, 115, 90), rel=0.15)  # EMT's own
+    assert found["conventional_cell"]["a"] == pytest.approx(3.590, abs=0.01)

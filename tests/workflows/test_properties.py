@@ -134,6 +134,7 @@ def test_the_command_gives_the_same_for_a_turned_and_rattled_supercell(
     np.testing.assert_allclose(other["lattice"], np.diag([1, 2, 1]) @ found["lattice"] @ turn, atol=1e-4)
     elastic = np.array(found["elastic"])
     assert other["elastic"][5][5] == pytest.approx((elastic[0, 0] - elastic[0, 1]) / 2, rel=0.01)
+    np.testing.assert_allclose(other["standard_elastic"], elastic, atol=0.01 * elastic.max())
     assert other["vacancy_energy"] == pytest.approx(found["vacancy_energy"], abs=2e-3)
     assert "outside the data" in command_line(words, monkeypatch, capsys).out
     page = tmp_path / "m.<b>.html"

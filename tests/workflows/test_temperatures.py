@@ -146,3 +146,9 @@ def test_a_run_grows_its_cell_and_goes_on_until_it_is_precise(trained, tmp_path,
     assert ase.io.read(tmp_path / "b.xyz").info["step"] < 9000
     with pytest.warns(DataWarning, match="no atom diffuses"):
         assert len(symmforce.md(trained, cell, temperature=[200, 300], threads=1)) == 2
+
+
+def test_runs_that_are_too_short_say_how_long_they_must_be(tmp_path):
+    paths = [write_walk(tmp_path / f"{kelvin}.xyz", kelvin, 0.06, frames=100) for kelvin in (600, 800)]
+    found = symmforce.analyze(paths, tmp_path / "page.html", temperature=[600, 800])
+    assert not found.activation_energy and "the atoms need at least" in (tmp_path / "page.html").read_text()

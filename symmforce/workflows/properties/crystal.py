@@ -18,7 +18,13 @@ from symmforce.options.relaxation import CrystalOptions
 from symmforce.results import as_plain
 from symmforce.workflows.properties import defects
 from symmforce.workflows.properties.bench import Workbench
-from symmforce.workflows.properties.mechanics import EquationOfState, elastic_constants, is_stable, moduli
+from symmforce.workflows.properties.mechanics import (
+    EquationOfState,
+    elastic_constants,
+    is_stable,
+    moduli,
+    turned,
+)
 from symmforce.workflows.properties.phonons import Phonons, thermal_expansion
 from symmforce.workflows.properties.results import (
     MODULI,
@@ -41,7 +47,7 @@ CELL_PARAMETERS = "a", "b", "c", "alpha", "beta", "gamma"
 # The figures that the members of the committee find again. The others are axes, or follow from their
 # energies.
 COMPARED = {
-    *("lattice", "conventional_cell", *CELL_PARAMETERS, "density", "elastic", *MODULI),
+    *("lattice", "conventional_cell", *CELL_PARAMETERS, "density", "elastic", "standard_elastic", *MODULI),
     *("equation_of_state", "volume", "pressure_derivative", "phonons", "highest", "special_points"),
     *("heat_capacity", "values", "thermal_expansion", "linear_coefficient"),
 }
@@ -155,6 +161,7 @@ def _bulk(
         "density": primitive.get_masses().sum() / primitive.cell.volume / GRAMS_PER_CUBIC_CENTIMETRE,
         "energy_per_atom": relaxed.outputs.energy / len(relaxed.atoms),
         "elastic": elastic,
+        "standard_elastic": turned(elastic, symmetry.to_standard),
         **dict(zip(MODULI, moduli(elastic), strict=True)),
         "equation_of_state": fitted,
         "phonons": spectrum,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from ase import Atoms, units
+from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
 from numpy.polynomial import Polynomial
 
 from symmforce.dynamics.relaxation import Minimum
@@ -13,6 +14,12 @@ from symmforce.workflows.properties.results import BirchMurnaghan
 
 STRAIN = 0.005  # of the central differences
 PRESSURES = np.linspace(-0.06, 0.1, 9)  # times the bulk modulus
+
+
+def turned(elastic: np.ndarray, rotation: np.ndarray) -> np.ndarray:
+    """The (6, 6) constants of the crystal once the rotation has acted on it."""
+    of_stresses = full_3x3_to_voigt_6_stress(rotation @ voigt_6_to_full_3x3_stress(np.eye(6)) @ rotation.T)
+    return of_stresses.T @ elastic @ of_stresses
 
 
 def elastic_constants(bench: Workbench, crystal: Atoms) -> np.ndarray:

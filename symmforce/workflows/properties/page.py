@@ -75,9 +75,10 @@ def _of_crystal(found: CrystalProperties, atoms: Atoms) -> Iterator[str]:
             "p", f"A figure that is {OUTSIDE} rests on structures unlike those that the model was trained on."
         )
     yield image(drawn({found.formula: atoms.repeat(counts_for(atoms, 32))}), "The crystal")
-    yield heading("Elastic constants", "In GPa and in the axes of the given cell, with the atoms relaxed.")
+    yield heading("Elastic constants", "In GPa and in the conventional axes, with the atoms relaxed.")
     rows = [
-        [name, *(f"{value:z.1f}" for value in row)] for name, row in zip(VOIGT, found.elastic, strict=True)
+        [name, *(f"{value:z.1f}" for value in row)]
+        for name, row in zip(VOIGT, found.standard_elastic, strict=True)
     ]
     yield table(["", *VOIGT], rows)
     splitting = "With" if found.phonons.lo_to_splitting else "The model has no charges, so without"

@@ -97,6 +97,7 @@ class CrystalProperties(Result):
     density: float
     energy_per_atom: float
     elastic: np.ndarray
+    standard_elastic: np.ndarray  # in the axes of the conventional cell, as tables give them
     bulk_modulus: float
     shear_modulus: float | None
     youngs_modulus: float | None
@@ -129,8 +130,8 @@ class CrystalProperties(Result):
         for name in self.conventional_cell:
             add(name, ("conventional_cell", name), "Å" if len(name) == 1 else "degrees", "lattice", 5)
         add("density", ("density",), "g/cm³", "lattice")
-        for a, b in _distinct_constants(self.elastic):
-            add(f"C{a + 1}{b + 1}", ("elastic", a, b), "GPa", "elastic")
+        for a, b in _distinct_constants(self.standard_elastic):
+            add(f"C{a + 1}{b + 1}", ("standard_elastic", a, b), "GPa", "elastic")
         for key, (name, unit) in MODULI.items():
             add(name, (key,), unit, "elastic")
         add("equation of state: B", ("equation_of_state", "bulk_modulus"), "GPa", "equation_of_state")

@@ -26,6 +26,7 @@ class Symmetry:
     conventional: Atoms
     primitive: Atoms  # with its shortest cell vectors
     primitive_as_given: Atoms  # in the axes of the structure that it was found in
+    to_standard: np.ndarray  # (3, 3) It turns a vector from those axes into the standard ones.
     rotations: np.ndarray  # (operations, 3, 3) on fractions of the conventional cell
     sites: list[int]  # one atom of the primitive cell for each set of equivalent ones
     multiplicities: list[int]
@@ -55,6 +56,7 @@ class Symmetry:
             dataset.international,
             dataset.number,
             *cells,
+            dataset.std_rotation_matrix,
             of_conventional.rotations,
             sites.tolist(),
             counts.tolist(),
