@@ -19,10 +19,11 @@ from symmforce.training.checkpoint import read_checkpoint
 STORED = ROOT / "tests" / "stored"
 
 
-def test_every_released_flag_remains(monkeypatch, capsys):
+def test_every_released_flag_remains_or_has_its_upgrade_step(monkeypatch, capsys):
     for command, flags in json.loads((STORED / "v2" / "flags.json").read_text()).items():
         shown = command_line([command, "--help"], monkeypatch, capsys).out
-        assert set(flags.split()) <= set(re.findall(r"--?[a-z][a-z-]*", shown))
+        gone = set(flags.split()) - set(re.findall(r"--?[a-z][a-z-]*", shown))
+        assert all(f"`{command} {flag}`" in (ROOT / "CHANGELOG.md").read_text("utf-8") for flag in gone)
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

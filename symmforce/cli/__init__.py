@@ -32,7 +32,6 @@ from symmforce.cli import (
 from symmforce.cli.terminal import say, showing_messages
 from symmforce.errors import InputError, LostProcessError, SimulationError
 
-YOUNG_OBJECTS = 50_000
 COMMANDS = {
     "Make a model": (train.train, learn.learn, select.select),
     "Check it": (inspect.inspect, test.test, predict.predict, selftest.selftest),
@@ -80,9 +79,7 @@ def main() -> None:
         if len(stopped_by) == 1:  # a second signal must not cut short the saving that the first began
             raise KeyboardInterrupt
 
-    # Python would search torch's many objects for cycles again and again, as it imports and as it exits.
-    gc.set_threshold(YOUNG_OBJECTS)
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # Python would search torch's many objects for cycles as it exits.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, TextIOWrapper):  # Windows's code pages lack letters such as ε.
             stream.reconfigure(errors="replace")

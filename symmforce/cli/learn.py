@@ -62,7 +62,10 @@ def learn(
     if record.get("set_aside"):
         counts += f"; {record['set_aside']} more did not hold up, and were set aside"
     say(f"{ENDINGS[record['stopped']]}, with {counts}.")
-    if errors := [f"{test['error']:.3g}" for test in record["tests"] if test.get("is_of_this_model")]:
+    tests = [
+        test for test in record["tests"] if test.get("is_of_this_model") and test["reason"] != "correction"
+    ]
+    if errors := [f"{test['error']:.3g}" for test in tests]:
         tolerance = f"at a tolerance of {record['tolerance']:.3g}"
         say(f"The model's errors on labels that it has not seen: {', '.join(errors[-4:])} eV/Å, {tolerance}.")
     if "answer" in record:

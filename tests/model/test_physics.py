@@ -84,7 +84,8 @@ def test_a_neighbour_leaves_smoothly_at_the_cutoff(evaluate):
 
     outside, forces = trimer(4.6), [abs(trimer(r)["forces"][2, 0]) for r in (4.2, 4.4, 4.45)]
     assert trimer(4.5 - 1e-3)["energy"] == pytest.approx(outside["energy"], abs=1e-13)
-    assert forces[0] > 1e3 * forces[1] > 1e9 * forces[2] > 0 == outside["forces"][2, 0]
+    # The CPU's engine rounds forces to 10⁻¹² eV/Å, so the last may be 0.
+    assert forces[0] > 1e3 * forces[1] > 1e9 * forces[2] >= 0 == outside["forces"][2, 0]
 
 
 def test_a_batch_gives_each_structure_its_own_result(backend, device):

@@ -38,22 +38,8 @@ def test_it_holds_every_plot_finds_the_faulty_frame_and_keeps_names_as_text(trai
     trained.save(model := tmp_path / "&lt;b.safetensors")
     errors = score(model, data, tmp_path / "report.html")[1]
     page = Page(tmp_path / "report.html")
-    assert page.tags <= {
-        "html",
-        "meta",
-        "style",
-        "title",
-        "h1",
-        "h2",
-        "h3",
-        "p",
-        "img",
-        "div",
-        "table",
-        "tr",
-        "th",
-        "td",
-    }
+    ours = "html meta style title h1 h2 h3 p strong br img div table tr th td"
+    assert page.tags <= set(ours.split())
     assert len(page.images) == 5
     assert all(source.startswith("data:image/png;base64,iVBOR") for source in page.images.values())
     worst = next(row for row in page.rows if row[:1] == [str(data)])
@@ -74,11 +60,22 @@ def test_training_on_energies_alone_writes_one_and_replaces_none(tmp_path):
         symmforce.train(frames, output=tmp_path / "mine.safetensors", epochs=2, **TINY)
     symmforce.train(frames, output=tmp_path / "model.safetensors", epochs=2, **TINY)
     page = Page(tmp_path / "model.report.html")
-    assert set(page.images) == {"Learning curves", "Parity plots", "Dimer curves", "Radial functions"}
+    assert set(page.images) == {
+        "A frame",
+        "Learning curves",
+        "Parity plots",
+        "Dimer curves",
+        "Radial functions",
+    }
     assert [row[:2] for row in page.rows[1:3]] == [["train", "19"], ["valid", "1"]]
 
 
 def test_a_model_with_no_history_on_an_atom_with_no_neighbours(tmp_path):
     random_model().save(tmp_path / "model.safetensors")
     score(tmp_path / "model.safetensors", labelled(Atoms("Cu")), tmp_path / "report.html")
-    assert set(Page(tmp_path / "report.html").images) == {"Parity plots", "Dimer curves", "Radial functions"}
+    assert set(Page(tmp_path / "report.html").images) == {
+        "A frame",
+        "Parity plots",
+        "Dimer curves",
+        "Radial functions",
+    }

@@ -218,11 +218,8 @@ def test_every_command_takes_it_or_says_why_not(model, tmp_path, monkeypatch, ca
         ["select", "model.safetensors", "data.xyz", "-n", "2", "-o", "picked.xyz"], monkeypatch, capsys
     )
     assert [atoms.info["charge"] for atoms in ase.io.read("picked.xyz", ":")] == [0, 0]
-    refusal = command_line(
-        ["export", "model.safetensors", "-o", "model.lammps"], monkeypatch, capsys, status=2
-    )
-    assert "charges" in refusal.err
-    assert not (tmp_path / "model.lammps").exists()
+    lines = command_line(["export", "model.safetensors"], monkeypatch, capsys).out
+    assert "kspace_style pppm" in lines and (tmp_path / "model.so").exists()
 
 
 def test_options_of_charges_need_charges():

@@ -17,7 +17,7 @@ from symmforce.options.melting import MeltOptions
 from symmforce.runs.journal import Journal
 from symmforce.workflows.learn.dynamics import WATCH_INTERVAL
 from symmforce.workflows.learn.sampling import SEEDS, Interruption, SamplingTask
-from symmforce.workflows.learn.task import HEAVY_ENERGIES, SEED, TEST, Attempt, Setting, TaskResult
+from symmforce.workflows.learn.task import CORRECTION, HEAVY_ENERGIES, SEED, Attempt, Setting, TaskResult
 from symmforce.workflows.melt.phases import SUPERHEATING, Phases
 from symmforce.workflows.melt.run import (
     TEACHER_ATOMS,
@@ -65,7 +65,7 @@ class Melting(SamplingTask):
         return TaskResult([self.setting.write_page("melt", sections(found, structures))], answer=found)
 
     def _energies(self, frames: Sequence[Atoms]) -> list[float]:
-        labels = [self.setting.ask([request(atoms, TEST)]) for atoms in frames]
+        labels = [self.setting.ask([request(atoms, CORRECTION)]) for atoms in frames]
         return [found[0].info["energy"] if found else np.nan for found in labels]
 
     def _run(self) -> bool:

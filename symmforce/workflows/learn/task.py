@@ -16,7 +16,7 @@ from symmforce.workflows.learn.student import Student
 from symmforce.workflows.structures import Plausibility
 
 # Why a label was asked for, as its `learn_reason` says.
-SEED, UNCERTAIN, TEST = "seed", "uncertain", "test"
+SEED, UNCERTAIN, TEST, CORRECTION = "seed", "uncertain", "test", "correction"
 HEAVY_ENERGIES = 300.0  # the energies' weight in the loss, for a task whose answer turns on a few meV
 
 
