@@ -102,7 +102,11 @@ def main() -> None:
         frames = thermal_frames(metal, right["a"], max(options.frames))
         for count in options.frames:
             found = figures(symmforce.train(frames[:count], epochs=120), metal, right["a"])
-            own = {name: (value - right[name]) / error for name, (value, error) in found.items() if value}
+            own = {
+                name: (value - right[name]) / error
+                for name, (value, error) in found.items()
+                if value and np.isfinite(right[name])  # One of EMT's saddles has no prefactor.
+            }
             print(
                 metal, count, *(f"{name} {score:+.1f}" for name, score in own.items()), sep=" | ", flush=True
             )

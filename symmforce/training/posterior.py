@@ -26,6 +26,7 @@ MAX_ATOMS, MAX_FRAMES = 15_000, 500  # A larger set is thinned evenly.
 MOVED_ATOMS, MAX_MOVES, MOVE = 5000, 4, 0.003  # G is from this many atoms, or moves of each; and a move in Å
 RIDGE = 1e-3  # of G's median diagonal
 SPREAD = 1.5  # The last layer stands for the others too, whose errors make the tails heavy.
+INDEPENDENT = 10  # Like frames have like errors, so all energies together tell no more than this many.
 USUAL_LENGTH = 0.02  # Å, an atom's energy error over its force error, where one of them is unknown
 
 
@@ -67,7 +68,7 @@ def draw_committee(model: Potential, frames: Sequence[Frame], compute: Compute) 
         rows = np.einsum("nef,efk->nek", means, root, optimize=True).reshape(len(means), -1)
         # The fit's offsets take up whatever goes with the composition.
         offsets = np.linalg.pinv(shares) @ rows
-        noise = force_error * _length(model.metadata["errors"])
+        noise = force_error * _length(model.metadata["errors"]) * max(1, len(rows) / INDEPENDENT) ** 0.5
         normals = _conditioned(normals.reshape(-1, DRAWS), (rows - shares @ offsets) / noise, rng)
         constants, normals = -offsets @ normals, normals.reshape(elements, -1, DRAWS)
     committee = model.required_uncertainty().committee.zero_()

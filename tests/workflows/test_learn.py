@@ -100,7 +100,7 @@ def test_a_hop_gets_the_teachers_barrier_from_few_labels(monkeypatch):
         BFGS(atoms, logfile=None).run(1e-3)
     model = symmforce.learn(points[::2], EMT, "m.safetensors", task="neb", images=3, **TINY)
     record, path = model.metadata["learning"], ase.io.read("m.neb.xyz", ":")
-    assert record["stopped"] == "converged" and record["labels"] < 30
+    assert record["stopped"] == "converged" and record["labels"] < 50  # Half are for the curvatures.
     barrier = points[1].get_potential_energy() - points[0].get_potential_energy()
     assert record["barrier"] == pytest.approx(barrier, abs=0.015)
     energies = [results["energy"] for results in model.predict(path)]
