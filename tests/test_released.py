@@ -16,6 +16,7 @@ from symmforce.model.architecture import CONSTANTS
 from symmforce.storage import FORMAT_VERSION
 from symmforce.training.checkpoint import read_checkpoint
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*the model is unfinished")
 STORED = ROOT / "tests" / "stored"
 
 

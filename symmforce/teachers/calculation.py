@@ -71,7 +71,9 @@ def _switch_on(calculator: Any, asked: Sequence[str]) -> None:
     """These two print forces and stresses as their input says, whatever they are asked for."""
     kinds = {kind.__name__ for kind in type(calculator).__mro__}
     if "Espresso" in kinds:
-        calculator.parameters |= {"tprnfor": True} | ({"tstress": True} if "stress" in asked else {})
+        switches = {"tprnfor": True} | ({"tstress": True} if "stress" in asked else {})
+        others = {name: value for name, value in calculator.parameters.items() if name not in switches}
+        calculator.parameters = others | {"input_data": {**(others.get("input_data") or {}), **switches}}
     if "Castep" in kinds and "stress" in asked:
         calculator.param.calculate_stress = True
 

@@ -44,6 +44,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("sample", ["alloy", "CuAgAu", "ethanol"])
 @pytest.mark.parametrize("reason", FAULTS)
+@pytest.mark.filterwarnings("ignore:.*name the file's unit")
 def test_one_or_two_bad_frames_in_forty_are_named_with_their_reason(sample, reason):
     frames = forty(sample)
     for bad in ([7], [7, 22]):

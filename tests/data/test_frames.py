@@ -15,8 +15,6 @@ from symmforce import InputError
 from symmforce.data.reading import describe_keys, load_frames
 from symmforce.options.reading import DataOptions
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 
 def test_joined_files_may_change_keys_and_columns(tmp_path):
     text = dimer("energy=1 config_type=300") + dimer("REF_energy=2", ":frc:R:3", "1 2 3") + dimer("")

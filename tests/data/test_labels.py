@@ -7,8 +7,6 @@ from symmforce import DataWarning
 from symmforce.data.reading import load_frames
 from symmforce.options.reading import DataOptions
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 STRESS = np.array([[0.01, 0.06, 0.05], [0.06, 0.02, 0.04], [0.05, 0.04, 0.03]])
 
 

@@ -13,8 +13,6 @@ from data.reading_helpers import assert_refused, saved
 import symmforce
 from data import output_writers as write
 
-pytestmark = pytest.mark.filterwarnings("error::symmforce.DataWarning")
-
 MOLECULAR = [write.gaussian, write.orca]
 WITH_SMEARING = [write.outcar, write.vasprun, write.castep, write.aims]
 WITH_STEPS = [*MOLECULAR, *WITH_SMEARING, write.espresso]

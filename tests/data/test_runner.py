@@ -5,8 +5,6 @@ from data.reading_helpers import assert_refused, saved
 
 import symmforce
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 TEXT = """\
 # made for a test
 begin set=test

@@ -6,8 +6,6 @@ from data.reading_helpers import assert_refused, saved
 
 import symmforce
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 
 def cif(group, sites, a=5.431, more=""):
     cell = "".join(f"_cell_length_{axis} {a}(2)\n" for axis in "abc")

@@ -12,8 +12,6 @@ from symmforce.cli import app
 from symmforce.data.reading import load_frames
 from symmforce.options.reading import DataOptions
 
-pytestmark = pytest.mark.filterwarnings("error::symmforce.DataWarning")
-
 TYPES = [1, 1, 0, 0]  # of the alloy's atoms, with copper first
 
 

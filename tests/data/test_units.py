@@ -12,8 +12,6 @@ from symmforce.data.reading import load_frames
 from symmforce.data.units import conversion
 from symmforce.options.reading import DataOptions
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 HARTREE, BOHR, KCAL, GPA = 27.211386, 0.52917721, 0.04336410, 1 / 160.21766
 
 

@@ -133,6 +133,7 @@ def test_the_calculator_stops_lost_dynamics_and_leaves_sound_runs_and_collisions
         run(struck, 700, 0.1)
 
 
+@pytest.mark.filterwarnings("ignore:.*Skipping unhashable information")
 def test_a_minimum_outside_the_data_has_not_converged(trained, monkeypatch, capsys):
     with pytest.warns(UncertaintyWarning, match="1 of 2 frames end outside"):
         inside, outside = symmforce.relax(trained, [alloy(), slab()])

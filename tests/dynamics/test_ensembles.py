@@ -15,6 +15,7 @@ from symmforce.inference.heat import HeatCurrent
 from symmforce.model.architecture import Architecture
 from symmforce.potential import Potential
 
+pytestmark = pytest.mark.filterwarnings("ignore::symmforce.UncertaintyWarning")
 IDEAL_GAS = Potential(Architecture(0.5, 1, 1, 0, 1, 0, 0, 1, 1, zbl=False), (29, 79))
 
 

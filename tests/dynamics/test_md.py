@@ -13,6 +13,7 @@ import symmforce
 from symmforce import DataWarning, InputError, SimulationError, SymmForceCalculator
 from symmforce.data.formats.writing import append_structure
 
+pytestmark = pytest.mark.filterwarnings("ignore::symmforce.UncertaintyWarning")
 ENGINES = {"fused": {}, "plain": {"neighbor_list": "ase"}}
 
 
@@ -167,6 +168,7 @@ def test_a_kill_in_the_first_frame_does_not_block_a_resume(run, tmp_path):
     assert [frame.info["step"] for frame in ase.io.read("run.xyz", ":")] == list(log()["step"]) == [0, 10]
 
 
+@pytest.mark.filterwarnings("ignore:.*was trained on charge 0")
 def test_constraints_moments_and_charge_are_passed_on(run):
     atoms = alloy()
     atoms.set_constraint([FixAtoms([1]), FixCartesian([2], [True, False, False])])
@@ -228,6 +230,7 @@ def test_selective_dynamics_holds_along_the_axes_and_is_refused_across_them(run)
         run("POSCAR", overwrite=True)
 
 
+@pytest.mark.filterwarnings("ignore:.*was trained on charge 0")
 def test_a_resumed_run_keeps_its_guard_its_precision_and_its_charge(run, trained):
     atoms = alloy()
     atoms.info["total_charge"] = -1

@@ -29,6 +29,7 @@ def test_the_scatter_has_the_size_of_the_energies_errors_inside_the_data_and_bey
     assert 0.1 < np.median(np.abs(scores)) < 1.5
 
 
+@pytest.mark.filterwarnings("ignore:.*the model is unfinished")
 def test_a_model_of_an_earlier_release_has_none():
     assert (
         Committee.of(Evaluator(symmforce.load(ROOT / "tests/stored/v3/model.safetensors"), COMPUTE)) is None

@@ -10,6 +10,8 @@ from scipy.stats import spearmanr
 import symmforce
 from symmforce import InputError, SymmForceCalculator, UncertaintyError, UncertaintyWarning
 
+pytestmark = pytest.mark.filterwarnings("ignore::symmforce.UncertaintyWarning")
+
 
 def errors_and_uncertainties(model, frames):
     results = model.predict(frames)

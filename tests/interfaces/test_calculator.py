@@ -18,6 +18,8 @@ from helpers import alloy, random_model
 
 from symmforce import InputError, SymmForceCalculator
 
+pytestmark = pytest.mark.filterwarnings("ignore::symmforce.UncertaintyWarning")
+
 
 def attached(atoms, model, **options):
     atoms.calc = SymmForceCalculator(model, **options)

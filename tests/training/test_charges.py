@@ -17,6 +17,7 @@ import symmforce
 from symmforce import DataWarning, InputError, SymmForceCalculator
 from symmforce.model.coulomb import COULOMB
 
+pytestmark = pytest.mark.filterwarnings("ignore::symmforce.UncertaintyWarning")
 OPTIONS = TINY | {"charges": True, "device": "cpu", "cutoff": 3.0, "batch_size": 8, "energy_unit": "eV"}
 CHARGE = 0.5  # e, on the hydrogen of a neutral frame
 

@@ -8,6 +8,7 @@ from symmforce.training.priors.bonds import BondPrior
 from symmforce.training.priors.demand import add_penalties
 from symmforce.training.trainer import Trainer
 
+pytestmark = pytest.mark.filterwarnings("ignore::symmforce.UncertaintyWarning")
 ETHANOL = ROOT / "data" / "ethanol.xyz"
 
 

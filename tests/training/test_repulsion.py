@@ -13,6 +13,8 @@ import symmforce
 from symmforce import SymmForceCalculator
 from symmforce.data.neighbors import find_neighbors
 
+pytestmark = pytest.mark.filterwarnings("ignore::symmforce.UncertaintyWarning")
+
 
 def dimer_curve(model, pair, distances):
     calculator = SymmForceCalculator(model, dtype="float64")

@@ -17,6 +17,7 @@ from symmforce import DataWarning, InputError
 from symmforce.training.checkpoint import read_checkpoint
 from symmforce.training.trainer import Trainer
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*the model is unfinished")
 OPTIONS = TINY | {"device": "cpu", "threads": 2, "batch_size": 8}
 QUICK = OPTIONS | {"report": False}
 

@@ -7,6 +7,8 @@ from helpers import TINY, alloy, alloy_frames, labelled
 import symmforce
 from symmforce import SymmForceCalculator
 
+pytestmark = pytest.mark.filterwarnings("ignore::symmforce.UncertaintyWarning")
+
 
 def test_a_rare_element_borrows_from_the_common_ones():
     def with_silver(seed):

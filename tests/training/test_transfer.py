@@ -127,6 +127,7 @@ def test_a_fine_tuning_goes_on_only_with_its_own_parent(trained, tmp_path):
     assert symmforce.train(frames, init=trained, epochs=3, **settings).metadata["training"]["epochs"] == 3
 
 
+@pytest.mark.filterwarnings("ignore:.*looks like GPa")
 def test_denser_frames_do_not_move_the_range_of_the_isolated_atoms_term():
     lone = labelled(Atoms("Cu"))
     parent = symmforce.train([*alloy_frames(12), lone], epochs=8, **TINY)

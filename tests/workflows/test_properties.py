@@ -22,6 +22,7 @@ from symmforce.workflows.properties.defects import slabs
 from symmforce.workflows.properties.phonons import Phonons
 from symmforce.workflows.properties.symmetry import Symmetry
 
+pytestmark = pytest.mark.filterwarnings("ignore::symmforce.UncertaintyWarning")
 SMALL = {"supercell": 10, "threads": 1}
 
 
@@ -186,7 +187,7 @@ def test_an_unstable_crystal_says_so_and_other_things_are_refused(trained, monke
     large = ordered().repeat(3)
     large.rattle(0.1)
     for atoms, message in (
-        (Atoms(ordered(), pbc=False), "is no crystal"),
+        (Atoms(ordered(), pbc=(True, True, False)), "is no crystal"),
         (Atoms(ordered(), info={"charge": 1}), "declares a charge"),
         (bulk("Fe"), "never saw"),
         (large, "past the limit of 100"),

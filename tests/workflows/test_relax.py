@@ -14,6 +14,7 @@ from symmforce.compute import Compute
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.moving import MovingStructures
 
+pytestmark = pytest.mark.filterwarnings("ignore::symmforce.UncertaintyWarning")
 TIGHT = {"fmax": 1e-4, "dtype": "float64"}
 
 

@@ -25,7 +25,7 @@ ENERGY_LENGTH = 0.2  # Å. On a path, an error in the energy counts as a force t
 BAND_REACH = 1.5  # Å. The band stops once an atom has moved farther than this and than the path is long.
 # A probe is a thermal move from a stationary point at this many K. At the default tolerance, its forces must
 # be right to the share.
-PROBE_TEMPERATURE, PROBE_ERROR = 200.0, 0.025
+PROBE_TEMPERATURE, PROBE_ERROR = 100.0, 0.02
 NEARLY = 2.0  # times the tolerance. With probes as good as that, the next may pass.
 # Keys of a label: the index of the end that it is, and that it is a probe.
 END, PROBE = ("learn_end", "learn_probe")
