@@ -1,6 +1,6 @@
 """What `learn` needs and reaches with its defaults. Errors are on frames of the teacher's own dynamics.
 
-    python scripts/benchmark_learning.py alloy hop --seeds 3
+    python scripts/benchmark_learning.py alloy --seeds 3
     python scripts/benchmark_learning.py aspirin --data DATA      # needs tblite, and DATA/aspirin/test.xyz
     python scripts/benchmark_learning.py salt                     # needs chgnet
     python scripts/benchmark_learning.py dft                      # needs pyscf
@@ -18,16 +18,13 @@ from time import process_time
 import ase.io
 import numpy as np
 from ase import Atoms, units
-from ase.build import add_adsorbate, bulk, fcc100, molecule
+from ase.build import bulk, molecule
 from ase.calculators.calculator import Calculator
 from ase.calculators.emt import EMT
 from ase.calculators.singlepoint import SinglePointCalculator
-from ase.constraints import FixAtoms
 from ase.data import covalent_radii
 from ase.md.langevin import Langevin
 from ase.md.nptberendsen import NPTBerendsen
-from ase.mep import NEB
-from ase.optimize import BFGS
 
 import symmforce
 
@@ -111,30 +108,6 @@ def alloy(options: argparse.Namespace) -> None:
         )
         print(f"  in the last 10 ps, atoms moved by {moved:.1f} Å along each axis")
         compare(model, frames, options)
-
-
-def hop(options: argparse.Namespace) -> None:
-    initial = fcc100("Al", (2, 2, 3))
-    add_adsorbate(initial, "Au", 1.7, "hollow")
-    initial.center(axis=2, vacuum=4.0)
-    initial.set_constraint(FixAtoms(mask=initial.get_tags() > 1))
-    final = initial.copy()
-    final.positions[-1, 0] += final.cell[0, 0] / 2
-    for atoms in (initial, final):
-        atoms.calc = EMT()
-        BFGS(atoms, logfile=None).run(0.005)
-    band = NEB([initial, *(initial.copy() for _ in range(3)), final], climb=True, method="improvedtangent")
-    band.interpolate()
-    for atoms in band.images:
-        atoms.calc = EMT()
-    BFGS(band, logfile=None).run(0.005)
-    barrier = band.images[2].get_potential_energy() - initial.get_potential_energy()
-    for seed in range(options.seeds):
-        model, _ = learned(seed, [initial, final], EMT, task="neb")
-        print(
-            f"  {1000 * (model.metadata['learning']['barrier'] - barrier):.1f} meV from {barrier:.4f} eV",
-            flush=True,
-        )
 
 
 def aspirin(options: argparse.Namespace) -> None:
@@ -229,7 +202,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    cases = {case.__name__: case for case in (alloy, hop, aspirin, salt, dft, borrowing)}
+    cases = {case.__name__: case for case in (alloy, aspirin, salt, dft, borrowing)}
     parser.add_argument("cases", nargs="+", choices=cases)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--even", type=int, default=300, help="epochs of the fit to even labels; 0 skips it")

@@ -42,6 +42,7 @@ run 400
 unfix half
 fix all all npt temp {kelvin} {kelvin} 0.1 aniso 0 0 1
 run 400
+unfix all
 fix all all nph aniso 0 0 1
 run 6000
 variable kelvin equal temp
