@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from symmforce.errors import DataWarning
+from symmforce.errors import DataWarning, UncertaintyWarning
 from symmforce.labels import LABELS
 
 if TYPE_CHECKING:
@@ -66,6 +66,7 @@ def showing_messages() -> Iterator[None]:
     logger.addHandler(handler)
     try:
         with warnings.catch_warnings(action="default", category=DataWarning):
+            warnings.simplefilter("default", UncertaintyWarning)
             warnings.showwarning = lambda message, *_: say(f"Warning: {message}", sys.stderr)  # type: ignore[assignment]
             yield
     finally:

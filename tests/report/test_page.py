@@ -40,7 +40,7 @@ def test_it_holds_every_plot_finds_the_faulty_frame_and_keeps_names_as_text(trai
     page = Page(tmp_path / "report.html")
     ours = "html meta style title h1 h2 h3 p strong br img div table tr th td"
     assert page.tags <= set(ours.split())
-    assert len(page.images) == 5
+    assert len(page.images) == 6
     assert all(source.startswith("data:image/png;base64,iVBOR") for source in page.images.values())
     worst = next(row for row in page.rows if row[:1] == [str(data)])
     assert worst[1:4] == ["11", "test", frames[11].info["config_type"]]
