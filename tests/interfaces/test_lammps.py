@@ -1,6 +1,7 @@
 """The native pair style in the real `lmp`. SYMMFORCE_LAMMPS_SOURCE is the folder of its headers."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -145,6 +146,14 @@ def test_the_manuals_lines_dump_the_uncertainty_and_halt_on_it(load_plugin, trai
         (results,) = trained.predict([Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=True)])
         np.testing.assert_allclose(frame.arrays["f_uncertainty"].ravel(), results["uncertainty"], rtol=5e-3)
     assert symmforce.analyze("run.lammpstrj", elements=trained.elements, frame_time=100)["frames"] == 2
+
+
+def test_the_printed_lines_find_a_plugin_beside_the_input(load_plugin, trained):
+    shutil.copy(load_plugin.split(maxsplit=2)[2].strip(), ".")
+    trained.save("model.safetensors")
+    lines = export("model.safetensors", "model.so").splitlines()
+    start = system("start", upright(alloy()), trained.elements, 1).removeprefix("clear\n")
+    run(1, "\n".join([lines[0], start, *lines[2:], "run 0\n"]))
 
 
 def test_each_mistake_ends_the_job_with_its_cause(load_plugin, trained):

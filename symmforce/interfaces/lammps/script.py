@@ -13,7 +13,7 @@ PLUGIN = "symmforceplugin.so"
 
 
 def input_lines(model: Potential, library: FilePath) -> str:
-    lines = [f"plugin load {PLUGIN}", "units metal", *["atom_style charge"] * bool(model.charges)]
+    lines = [f"plugin load ./{PLUGIN}", "units metal", *["atom_style charge"] * bool(model.charges)]
     lines.append("# ... read_data, with the atom types in this order, then:")
     for kind, (symbol, number) in enumerate(zip(model.elements, model.numbers, strict=True), 1):
         lines.append(f"mass {kind} {atomic_masses[number]:g}  # {symbol}")
