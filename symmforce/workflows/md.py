@@ -102,8 +102,13 @@ def output_at(output: FilePath, temperature: float) -> Path:
     return Path(output).with_stem(f"{Path(output).stem}-{temperature:g}")
 
 
+def _is_steady_bulk(atoms: Atoms, options: dict[str, Any]) -> bool:
+    """Only such a run has a figure whose error falls as it goes on."""
+    return bool(filled_directions(atoms).any()) and "final_temperature" not in options
+
+
 def _default_precision(atoms: Atoms, options: dict[str, Any]) -> float | None:
-    if not filled_directions(atoms).any() or "final_temperature" in options:
+    if not _is_steady_bulk(atoms, options):
         return None
     return ORDER_PRECISION if "swap" in options else DIFFUSION_PRECISION
 
@@ -121,7 +126,7 @@ def _until_precise(
 
     location, atoms = read_start(start, choose(ReadOptions, options))
     settings = choose(DynamicsOptions, options)
-    if not filled_directions(atoms).any() or settings.final_temperature is not None:
+    if not _is_steady_bulk(atoms, options):
         raise InputError(f"{location}: precision is for bulk matter at a steady temperature; give --steps")
     if len(atoms) < UNIT_CELL:
         options.setdefault("repeat", counts_for(atoms, LEAST_ATOMS))
@@ -145,9 +150,8 @@ def _until_precise(
                 reached,
                 precision,
             )
-            steps = int(
-                steps * np.clip(1.1 * (reached / precision) ** 2 if reached < math.inf else 2, *GROWTH)
-            )
+            growth = 1.1 * (reached / precision) ** 2 if reached < math.inf else 2
+            steps = int(steps * np.clip(growth, *GROWTH))
     cause = "no atom diffuses" if is_bound else f"its error is still {reached:.2g}"
     message = f"{path.name}: ends after {steps:,} steps, and {cause}; --resume with more --steps goes on"
     warnings.warn(message, DataWarning, stacklevel=2)

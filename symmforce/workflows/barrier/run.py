@@ -158,9 +158,8 @@ def _corrections(ask: Asker | None, points: Sequence[StationaryPoint], journal: 
 
     def correction(point: StationaryPoint, order: int) -> tuple[float, float]:
         label = ask(bare_copy(point.atoms))
-        return label.info["energy"] - point.outputs.energy, point.modes.step(label.arrays["forces"], order)[
-            1
-        ].sum()
+        _, gains = point.modes.step(label.arrays["forces"], order)
+        return label.info["energy"] - point.outputs.energy, gains.sum()
 
     logger.info("Asking the teacher for the ends and the saddle.")
     return np.transpose(

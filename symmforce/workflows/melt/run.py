@@ -44,9 +44,8 @@ logger = logging.getLogger(__name__)
 LEAST_ATOMS, TEACHER_ATOMS = 200, 64  # in the cell of the free energies, and in one that a teacher is given
 TEACHER_STEPS, TEACHER_FRAMES = 2400, 4  # for each phase
 
-Energies = Callable[
-    [Sequence[Atoms]], list[float]
-]  # a teacher's for some structures, or NaN where it has failed
+# A teacher's energies of some structures, with NaN where it has failed.
+Energies = Callable[[Sequence[Atoms]], list[float]]
 
 
 def melt(
