@@ -1,12 +1,13 @@
 """Test errors from few real frames, with and without a baseline, and a run that is hotter.
 
-    python scripts/benchmark_borrowing.py DATA aspirin Li6PS5Cl Si useless --seeds 3
+    python scripts/benchmark_borrowing.py DATA aspirin Li6PS5Cl Si useless --seeds 0 1 2
     python scripts/benchmark_borrowing.py DATA aspirin --frames 10 50 200 --plot docs/borrowing.svg
 
 The real frames are spaced evenly through the training file. DATA holds the sets in CASES.
 """
 
 import argparse
+import itertools
 import logging
 import warnings
 from pathlib import Path
@@ -82,7 +83,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("cases", nargs="+", choices=CASES)
     parser.add_argument("--frames", type=int, nargs="+", help="in place of the case's own number")
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--time", type=float, help="seconds of a run with a baseline")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--picoseconds", type=float, default=100, help="of the hot run")
@@ -95,9 +96,7 @@ def main() -> None:
     for name in options.cases:
         case = CASES[name]
         everything, test = (symmforce.read(options.data / file) for file in (case.training, case.test))
-        for count, seed in (
-            (count, seed) for count in options.frames or [case.frames] for seed in range(options.seeds)
-        ):
+        for count, seed in itertools.product(options.frames or [case.frames], options.seeds):
             real = [everything[index] for index in np.linspace(0, len(everything) - 1, count).astype(int)]
             fits = {
                 "plain": {"time": PLAIN_SECONDS},
