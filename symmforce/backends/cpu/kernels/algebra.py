@@ -82,12 +82,18 @@ def matmul(out: Grid, a: Grid, b: Grid, rows: Integer, depth: Integer, accumulat
         targets = [out[first + r] for r in range(height)]
         sum_products(targets, depth, lambda r, step: (left[r, step], b[step]), accumulate)
 
+    vectors = min(2, math.ceil(out.shape[1] / trace().lanes))
+    most_rows = min(MAX_TILE_ROWS, _sums_in_registers(out) // vectors)
     if isinstance(rows, Index):
-        for first in loop(rows, step=ROW_TILE):
+        # High tiles read `b` less often, and it seldom fits into the first-level cache.
+        height = _even_share(MAX_TILE_ROWS, most_rows)
+        in_high_tiles = (rows + (ROW_TILE - 1)) // MAX_TILE_ROWS * MAX_TILE_ROWS if height > ROW_TILE else 0
+        for first in loop(in_high_tiles, step=height):
+            rows_from(first, height)
+        for first in loop(rows, in_high_tiles, ROW_TILE):
             rows_from(first, ROW_TILE)
         return
-    vectors = min(2, math.ceil(out.shape[1] / trace().lanes))
-    height = _even_share(rows, min(MAX_TILE_ROWS, _sums_in_registers(out) // vectors))
+    height = _even_share(rows, most_rows)
     for first in loop(rows - rows % height, step=height):
         rows_from(first, height)
     if rows % height:
@@ -110,14 +116,27 @@ def add_linear_gradient(weights_bar: Grid, x: Grid, out_bar: Grid) -> None:
         matmul(weights_bar[degree], x[first:].T, out_bar[first:], x.shape[1], 2 * degree + 1, True)
 
 
+class RunningSum:
+    """The sum over a row that is taken span by span. Its lanes are added up only once, at the end."""
+
+    def __init__(self, columns: int, parts: int) -> None:
+        widths = {min(trace().lanes, columns), columns % trace().lanes} - {0}
+        self._by_width = {width: Variable(zeros(width, parts)) for width in widths}
+
+    def add(self, terms: Lanes) -> None:
+        self._by_width[terms.width].value += terms
+
+    def total(self) -> Lanes:
+        first, *others = (total(running.value) for running in self._by_width.values())
+        return sum(others, first)
+
+
 def sum_over(columns: int, parts: int, terms: Callable[[Span], Lanes]) -> Lanes:
     """The sum over a row of what `terms` gives for each span of it."""
-    lanes = trace().lanes
-    sums = {width: Variable(zeros(width, parts)) for width in {min(lanes, columns), columns % lanes} if width}
+    running = RunningSum(columns, parts)
     for span in spans(columns):
-        sums[span.width].value += terms(span)
-    first, *others = (total(running.value) for running in sums.values())
-    return sum(others, first)
+        running.add(terms(span))
+    return running.total()
 
 
 def inner_product(a: Grid, b: Grid) -> Lanes:

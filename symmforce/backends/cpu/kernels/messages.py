@@ -15,7 +15,7 @@ from symmforce.backends.cpu.compiler.grids import Grid, Span, carve, size_of, sp
 from symmforce.backends.cpu.compiler.kernel import Array, Declarations
 from symmforce.backends.cpu.compiler.lanes import Lanes, dot, multiply_add, sqrt, total, widened, zeros
 from symmforce.backends.cpu.compiler.tracing import Index, Integer, Variable
-from symmforce.backends.cpu.kernels.algebra import matmul
+from symmforce.backends.cpu.kernels.algebra import RunningSum, matmul
 from symmforce.backends.cpu.kernels.edges import WEIGHT, AtomEdges, Chunk, EdgeScratch, gaussian
 from symmforce.model.architecture import Architecture
 from symmforce.model.harmonics import degrees
@@ -217,16 +217,19 @@ class ReceivingEdges(AtomEdges):
     ) -> None:
         orders, message = self._orders, self._message(edge)
         parameters = self.given.radial[self.given.pair[edge]]
-        for k in spans(self.received.sizes.radial):
+        radial_count = self.received.sizes.radial
+        sums = [RunningSum(radial_count, self.received.parts) for _ in range(1, orders if turns else 1)]
+        for k in spans(radial_count):
             weighted_bar = scratch.radial_bar[lane, k]
             passed_on = [(density_bar[lm, k], message[orders + lm - 1, k]) for lm in range(1, orders)]
             scratch.radial_bar[lane, k] = dot(
                 [(weighted_bar, self._weight(message, chunk, lane, k)), *passed_on]
             )
-            if turns and orders > 1:
-                radial = parameters[WEIGHT, k] * chunk.envelope[lane] * chunk.gaussians[lane, k]
-                for lm in range(1, orders):
-                    scratch.harmonics_bar[lm, lane] += total(weighted_bar * radial * message[lm, k])
+            weight_bar = weighted_bar * (parameters[WEIGHT, k] * chunk.envelope[lane] * chunk.gaussians[lane, k])
+            for lm, running in enumerate(sums, 1):
+                running.add(weight_bar * message[lm, k])
+        for lm, running in enumerate(sums, 1):
+            scratch.harmonics_bar[lm, lane] += running.total()
 
     @property
     def _orders(self) -> int:
