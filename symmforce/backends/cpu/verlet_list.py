@@ -19,7 +19,8 @@ from symmforce.limits import MAX_COORDINATE, MAX_NEIGHBORS
 
 SMALL_MOLECULE = 64  # A molecule of up to this many atoms lists every pair,
 SMALL_MOLECULE_SKIN = 2e3  # and its list then holds as one with a skin of this many Å would.
-SORTED_RUN = 2048  # atoms near each other, that are sorted by element so that the kernels' blocks are full
+COLUMN_BINS = 3  # the width of the columns that the centres are taken in
+RUN_PER_ELEMENT = 120  # atoms
 FIRST_CAPACITY = 96  # candidates for each atom, at the first try
 
 
@@ -46,16 +47,11 @@ class CpuVerletList:
         owner, shift = periodic_points(atoms.positions, cell, atoms.pbc, reach)
         position = atoms.positions.take(owner, 0) + shift @ cell
         bins, shape = _bins(position, reach)
-        # Short keys sort in linear time.
-        order = np.argsort(bins.astype(np.min_scalar_type(shape.prod())), kind="stable")
+        order = _sorting(bins)
         owner, bins, place = owner[order].astype(np.int32), bins[order], np.zeros((len(order), 4))
         place[:, :3] = position.take(order, 0)
         center = np.flatnonzero(order < len(atoms)).astype(np.int32)  # The atoms came before their images.
-        if len(numbers) > 1:
-            groups = np.arange(len(atoms)) // SORTED_RUN * len(numbers) + self.element[owner[center]]
-            center = center[
-                np.argsort(groups.astype(np.min_scalar_type(groups.max(initial=0))), kind="stable")
-            ]
+        center = center[_working_order(bins[center], shape, self.element[owner[center]], len(numbers))]
 
         lists: dict[str, np.ndarray] = {
             "place": place,
@@ -113,6 +109,23 @@ class CpuVerletList:
 
 def _signature(atoms: Atoms) -> tuple[bytes, bytes]:
     return atoms.numbers.tobytes(), atoms.pbc.tobytes()
+
+
+def _working_order(bins: np.ndarray, shape: np.ndarray, element: np.ndarray, elements: int) -> np.ndarray:
+    """The order in which to take atoms.
+
+    It goes up one thick column after another, so that the neighbours' messages are still in the cache. Each
+    run of atoms is then sorted by element, so that the kernels' blocks are full.
+    """
+    x, y, z = np.unravel_index(bins, shape)
+    order = _sorting(np.ravel_multi_index((x // COLUMN_BINS, y // COLUMN_BINS, z), shape))
+    run = np.arange(len(order)) // (RUN_PER_ELEMENT * elements)
+    return order[_sorting(run * elements + element[order])]
+
+
+def _sorting(keys: np.ndarray) -> np.ndarray:
+    """A stable argsort. NumPy takes linear time for one if the keys are short."""
+    return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
 
 
 def _bins(position: np.ndarray, width: float) -> tuple[np.ndarray, np.ndarray]:
