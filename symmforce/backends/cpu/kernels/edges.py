@@ -42,19 +42,27 @@ class EdgeScratch(NamedTuple):
     """What the pullback of one chunk works in."""
 
     radial_bar: Any
-    radial_by_k: Any
+    density_bar_by_k: Any  # This and the next are transposed, and have only the harmonics that turn.
+    harmonics_bar_by_edge: Any
     harmonics_bar: Any
     vectors_bar: Any
 
 
 def chunk_shapes(l_max: int, radial: int) -> Chunk:
-    by_k = CHUNK, _whole_chunks(radial)
+    by_k = CHUNK, radial
     row = (CHUNK,)
     return Chunk((3, CHUNK), row, row, row, row, row, ((l_max + 1) ** 2, CHUNK), by_k, by_k)
 
 
 def edge_scratch_shapes(l_max: int, radial: int) -> EdgeScratch:
-    return EdgeScratch((CHUNK, radial), (_whole_chunks(radial), CHUNK), ((l_max + 1) ** 2, CHUNK), (3, CHUNK))
+    harmonics, turning = (l_max + 1) ** 2, _turning_harmonics(l_max)
+    return EdgeScratch((CHUNK, radial), (radial, turning), (CHUNK, turning), (harmonics, CHUNK), (3, CHUNK))
+
+
+def _turning_harmonics(l_max: int) -> int:
+    """How many of the last harmonics get a cotangent. The constant one needs none, but may fill a vector."""
+    harmonics = (l_max + 1) ** 2
+    return min(harmonics, _whole_chunks(harmonics - 1))
 
 
 def size_of_edges(count: int, l_max: int, radial: int, parts: int) -> int:
@@ -144,11 +152,16 @@ class AtomEdges:
         self, density_bar: Grid, scratch: EdgeScratch, vectors_bar: Grid | None, radial_bar: Grid | None
     ) -> None:
         """Write the gradient in the vectors and add that in the radial parameters, whichever is given."""
+        turns = vectors_bar is not None and self.l_max > 0
+        first_turning = density_bar.shape[0] - _turning_harmonics(self.l_max)
+        if turns:
+            transpose(scratch.density_bar_by_k, density_bar[first_turning:])
         for chunk, first, count in self.chunks():
             matmul(scratch.radial_bar, chunk.harmonics.T, density_bar, CHUNK, density_bar.shape[0], False)
-            turns = vectors_bar is not None and self.l_max > 0
             if turns:
-                _pull_harmonics(chunk, density_bar, scratch)
+                by_edge, by_k = scratch.harmonics_bar_by_edge, scratch.density_bar_by_k
+                matmul(by_edge, chunk.radial, by_k, CHUNK, density_bar.shape[1], False)
+                transpose(scratch.harmonics_bar[first_turning:], by_edge)
             for lane in loop(count):
                 self._pull_weights(chunk, lane, first + lane, density_bar, scratch, turns)
                 pair = self.given.pair[first + lane]
@@ -239,12 +252,6 @@ class AtomEdges:
                 if terms:
                     unit_bar[axis] = dot([(dot(terms), chunk.harmonics[lower, EDGES])], unit_bar[axis])
         return unit_bar
-
-
-def _pull_harmonics(chunk: Chunk, density_bar: Grid, scratch: EdgeScratch) -> None:
-    harmonics, radial = density_bar.shape
-    transpose(scratch.radial_by_k, chunk.radial)
-    matmul(scratch.harmonics_bar[1:], density_bar[1:], scratch.radial_by_k, harmonics - 1, radial, False)
 
 
 def _pull_radial(
