@@ -105,7 +105,8 @@ def main() -> None:
             for kind, own in fits.items():
                 started = perf_counter()
                 model = symmforce.train(real, preset=case.preset, seed=seed, threads=options.threads, **own)
-                seconds, (mae, rmse, energy) = perf_counter() - started, errors(model, test)
+                seconds = perf_counter() - started
+                (mae, rmse, energy) = errors(model, test)
                 stated = model.metadata["errors"]["valid"]["forces"]["rmse"]
                 hot = stability(model, real[0], case.hot, options.picoseconds) if "baseline" in own else ""
                 cells = *(f"{value:.3g}" for value in (mae, rmse, stated, energy, seconds)), hot

@@ -65,7 +65,8 @@ def spectrum(options: argparse.Namespace) -> None:
     start = symmforce.read(options.data / "water/test")[0]
     settled = symmforce.md(model, start, steps=6000, timestep=TIMESTEP, temperature=300)
     with tempfile.TemporaryDirectory() as folder:
-        run, steps = Path(folder, "run.xyz"), round(1000 * options.picoseconds / TIMESTEP)
+        run = Path(folder, "run.xyz")
+        steps = round(1000 * options.picoseconds / TIMESTEP)
         symmforce.md(model, settled, run, steps=steps, timestep=TIMESTEP, dipole_interval=STRIDE)
         totals = np.genfromtxt(run.with_suffix(".energies.csv"), delimiter=",", names=True)["total_eV"]
         found = symmforce.analyze(run, skip=0)

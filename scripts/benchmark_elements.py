@@ -42,7 +42,9 @@ def force_error(model: symmforce.Potential, frames: list[Atoms], element: str | 
 def costs(frames: list[Atoms]) -> np.ndarray:
     """Seconds for an epoch, and for the quickest force call on 2,048 atoms."""
     model = symmforce.train(frames, epochs=6, cutoff=CUTOFF)
-    atoms, calculator, calls = frames[0].repeat(4), symmforce.SymmForceCalculator(model, threads=1), []
+    atoms = frames[0].repeat(4)
+    calculator = symmforce.SymmForceCalculator(model, threads=1)
+    calls = []
     for seed in range(10):
         atoms.rattle(1e-3, seed=seed)
         started = perf_counter()
@@ -65,7 +67,8 @@ def main() -> None:
     print(f"seven elements: force RMSE {force_error(symmforce.train(frames, time=seconds), test):.2f}%")
 
     common = [symbol for symbol in EMT_LATTICE if symbol != "Pd"]
-    few, others = list(alloy(rng, list(EMT_LATTICE), 4)), list(alloy(rng, common, 200))
+    few = list(alloy(rng, list(EMT_LATTICE), 4))
+    others = list(alloy(rng, common, 200))
     alone, borrowing = (
         symmforce.train(data, epochs=epochs) for data, epochs in ((few, 200), (few + others, 40))
     )

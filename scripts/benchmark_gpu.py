@@ -41,7 +41,8 @@ def labelled(copies: int, count: int) -> list[Atoms]:
     for _ in range(count):
         moves = rng.normal(0, rng.uniform(0.03, 0.15), (len(ideal), 3))
         vectors = rest + moves[neighbor] - moves[center]
-        distances, forces = np.linalg.norm(vectors, axis=1), np.zeros_like(moves)
+        distances = np.linalg.norm(vectors, axis=1)
+        forces = np.zeros_like(moves)
         np.add.at(forces, center, (stiffness * (1 - lengths / distances))[:, None] * vectors)
         frames.append(atoms := Atoms(ideal, positions=ideal.positions + moves))
         atoms.calc = SinglePointCalculator(
@@ -85,10 +86,8 @@ def training_rate(frames: list[Atoms], steps: int, **options: object) -> float:
 
 
 def layer_gain(l_max: int, atoms: int, device: str) -> float:
-    steps, seconds = (
-        [make_step(fused, l_max, atoms, device, "triton") for fused in (True, False)],
-        np.full(2, np.inf),
-    )
+    steps = [make_step(fused, l_max, atoms, device, "triton") for fused in (True, False)]
+    seconds = np.full(2, np.inf)
     for _, index in np.ndindex(4, 2):
         began = perf_counter()
         steps[index]()
@@ -111,7 +110,8 @@ def main() -> None:
     print(f"| Work | {name} | {torch.get_num_threads()} CPU threads | Ratio |\n| --- | --- | --- | --- |")
 
     def row(work: str, rate: Callable[..., float], on_gpu: tuple, on_cpu: tuple, **shared: object) -> None:
-        ours, peer = rate(*on_gpu, **gpu, **shared), rate(*on_cpu, **CPU, **shared)
+        ours = rate(*on_gpu, **gpu, **shared)
+        peer = rate(*on_cpu, **CPU, **shared)
         print(f"| {work} | {ours:.3g} | {peer:.3g} | {ours / peer:.3g}× |", flush=True)
 
     def dynamics(kind: str, model: symmforce.Potential, copies: int, steps: int, **shared: object) -> None:

@@ -107,7 +107,8 @@ def main() -> None:
     )
     for l_max in (0, 4):
         cases = [(fused, l_max, options.atoms, options.device) for fused in (True, False)]
-        steps, seconds = [make_step(*case) for case in cases], np.full(2, np.inf)
+        steps = [make_step(*case) for case in cases]
+        seconds = np.full(2, np.inf)
         np.testing.assert_allclose(steps[0](), steps[1](), rtol=1e-3)
         for _ in range(options.repeats):
             for index, step in enumerate(steps):

@@ -34,7 +34,9 @@ def teachers_run(
 ) -> list[Atoms]:
     """200 frames, on a ramp between the two temperatures."""
     if not path.exists():
-        atoms, frames, rng = start.copy(), [], np.random.default_rng(99)
+        atoms = start.copy()
+        frames = []
+        rng = np.random.default_rng(99)
         atoms.set_velocities(
             rng.normal(size=(len(atoms), 3)) * np.sqrt(units.kB * kelvins[0] / atoms.get_masses())[:, None]
         )
@@ -114,7 +116,8 @@ def aspirin(options: argparse.Namespace) -> None:
     from tblite.ase import TBLite
 
     found = symmforce.read(options.data / "aspirin/test.xyz")[0]
-    start, teacher = Atoms(found.numbers, found.positions), TBLite(method="GFN2-xTB", verbosity=0)
+    start = Atoms(found.numbers, found.positions)
+    teacher = TBLite(method="GFN2-xTB", verbosity=0)
     frames = teachers_run(options.cache / "aspirin.xyz", start, teacher, 4000, 1, (500, 500), npt=False)
     radii = covalent_radii[start.numbers] + covalent_radii[start.numbers][:, None]
     bonds = (start.get_all_distances() < 1.25 * radii) & ~np.eye(len(start), dtype=bool)
@@ -134,10 +137,8 @@ def salt(options: argparse.Namespace) -> None:
     """Molten NaCl. Both densities are of the second half of a run from the same liquid."""
     from chgnet.model import CHGNetCalculator
 
-    teacher, crystal = (
-        CHGNetCalculator(use_device="cpu"),
-        bulk("NaCl", "rocksalt", a=6.4, cubic=True).repeat(2),
-    )
+    teacher = CHGNetCalculator(use_device="cpu")
+    crystal = bulk("NaCl", "rocksalt", a=6.4, cubic=True).repeat(2)
     state = {"temperature": 1300, "pressure": 0, "timestep": 4}
     for seed in range(options.seeds):
         model, liquid = learned(seed, crystal, teacher, lambda run: run[-1], steps=10_000, **state)

@@ -118,7 +118,8 @@ def main() -> None:
     parser.add_argument("--timestep", type=float, default=4, help="of coexistence, in fs")
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(relativeCreated)7d ms  %(message)s")
-    crystal, began = symmforce.read(options.crystal)[-1], perf_counter()
+    crystal = symmforce.read(options.crystal)[-1]
+    began = perf_counter()
     if options.case == "eam":
         teacher = partial(EAM, potential=str(options.file.absolute()))
         record = symmforce.learn(crystal, teacher, task="melt", precision=options.precision).metadata[

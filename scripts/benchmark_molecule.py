@@ -63,7 +63,8 @@ def main() -> None:
         infrared = Infrared(teachers[0], name=folder, delta=0.003)
         infrared.run()
         frequencies, intensities = infrared.get_frequencies()[6:].real, KM_PER_MOLE * infrared.intensities[6:]
-    errors, stated = abs(found["frequencies"] - frequencies), np.array(found["model_error"]["frequencies"])
+    errors = abs(found["frequencies"] - frequencies)
+    stated = np.array(found["model_error"]["frequencies"])
     print(
         f"  frequencies: mean error {errors.mean():.1f} cm⁻¹, largest {errors.max():.1f}, "
         f"{np.mean(errors < 5):.0%} within 5"

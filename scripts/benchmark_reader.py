@@ -33,7 +33,8 @@ def write_sample(path: Path, frame_size: int, frames: int) -> None:
     sites = np.indices((side,) * 3).reshape(3, -1).T[:frame_size]
     positions = 2.5 * sites + random.normal(0, 0.05, sites.shape)
     atoms = Atoms(numbers=[29] * frame_size, positions=positions, cell=[2.5 * side] * 3, pbc=True)
-    forces, stress = random.normal(size=sites.shape), random.normal(0, 0.01, 6)
+    forces = random.normal(size=sites.shape)
+    stress = random.normal(0, 0.01, 6)
     atoms.calc = SinglePointCalculator(atoms, energy=-3.5 * frame_size, forces=forces, stress=stress)
     text = io.StringIO()
     ase.io.write(text, atoms, "extxyz")

@@ -87,7 +87,8 @@ def dynamics_time(file: str, charges: bool) -> float:
 
     import symmforce
 
-    frames, model = frames_of(file), structure_with_calculator(file, charges).calc.model
+    frames = frames_of(file)
+    model = structure_with_calculator(file, charges).calc.model
     atoms = bulk("Si", a=5.47, cubic=True).repeat(3) if frames[0].pbc.all() else frames[0]
     steps = 200_000 // len(atoms) // (1 + 2 * charges)
     with tempfile.TemporaryDirectory() as folder:

@@ -91,10 +91,8 @@ def interleaved(timers: dict[str, Timer], rounds: int = 5) -> dict[str, float]:
 
 def replay(calculator: Calculator, start: Atoms, path: list[np.ndarray], calls: int) -> Timer:
     """Force calls through ASE along a trajectory, forth and back."""
-    atoms, positions = (
-        Atoms(start.numbers, start.positions, cell=start.cell, pbc=start.pbc),
-        cycle(path + path[-2:0:-1]),
-    )
+    atoms = Atoms(start.numbers, start.positions, cell=start.cell, pbc=start.pbc)
+    positions = cycle(path + path[-2:0:-1])
     atoms.calc = calculator
 
     def timer() -> float:
@@ -134,7 +132,8 @@ def silicon(options: argparse.Namespace) -> None:
 
 
 def molecule(options: argparse.Namespace) -> None:
-    start, torchani = symmforce.read(options.data / FILES["acac"][0])[0], ani()
+    start = symmforce.read(options.data / FILES["acac"][0])[0]
+    torchani = ani()
     entries = {"balanced": (partial(ours, options, "acac"), 2000), "NEP": (nep(options, "acac"), 400)}
     path = trajectory(model_file(options, "acac"), start, temperature=300, timestep=0.5)
     race(options, "acac", start, path, entries | {"TorchANI": (lambda: torchani, 40)})
@@ -188,9 +187,11 @@ def startup(options: argparse.Namespace) -> None:
 
 
 def stages(options: argparse.Namespace) -> None:
-    path, matrix = trajectory(model_file(options, "Si"), crystal(8), **HOT), np.ones((1024, 1024), np.float32)
+    path = trajectory(model_file(options, "Si"), crystal(8), **HOT)
+    matrix = np.ones((1024, 1024), np.float32)
     for preset in ("balanced", "fast"):
-        calculator, clock = ours(options, "Si", preset), np.zeros(len(Phase) + 1, np.int64)
+        calculator = ours(options, "Si", preset)
+        clock = np.zeros(len(Phase) + 1, np.int64)
         calculator.engine.clock = clock
         timer = replay(calculator, crystal(8), path, 200)
         timer()

@@ -84,7 +84,8 @@ def melt(atoms: Atoms, seed: int) -> tuple[bool, str]:
 
 def recoil(atoms: Atoms, seed: int) -> tuple[bool, str]:
     """One atom gets 1 keV, roughly towards a nearest neighbour. No atom moves over 0.02 Å in a step."""
-    direction, velocities = 1 + np.random.default_rng(seed).normal(0, 0.1, 3), np.zeros((len(atoms), 3))
+    direction = 1 + np.random.default_rng(seed).normal(0, 0.1, 3)
+    velocities = np.zeros((len(atoms), 3))
     velocities[0] = direction / np.linalg.norm(direction) * np.sqrt(2000 / atoms.get_masses()[0])
     atoms.set_velocities(velocities)
     totals, closest, elapsed = [atoms.get_total_energy()], [], 0.0
@@ -107,9 +108,12 @@ def search(calculator: symmforce.SymmForceCalculator) -> tuple[bool, str]:
         BFGS(UnitCellFilter(atoms), logfile=None).run(fmax=0.01, steps=300)
         return atoms.get_potential_energy() / len(atoms)
 
-    rng, energies, diamond = np.random.default_rng(0), [], relaxed(bulk("Si"))
+    rng = np.random.default_rng(0)
+    energies = []
+    diamond = relaxed(bulk("Si"))
     while len(energies) < 100:
-        count, cell = rng.integers(2, 9), np.eye(3) + rng.uniform(-0.3, 0.3, (3, 3))
+        count = rng.integers(2, 9)
+        cell = np.eye(3) + rng.uniform(-0.3, 0.3, (3, 3))
         cell *= (count * rng.uniform(15, 25) / np.linalg.det(cell)) ** (1 / 3)
         atoms = Atoms(f"Si{count}", scaled_positions=rng.random((count, 3)), cell=cell, pbc=True)
         if shortest_distance(atoms) > 1.7:

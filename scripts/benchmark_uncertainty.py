@@ -31,7 +31,8 @@ def ranking(options: argparse.Namespace) -> None:
     for test in tests:
         errors, uncertainties = map(np.array, errors_and_uncertainties(model, symmforce.read(test)))
         rank = spearmanr(errors.max(1), uncertainties.max(1)).statistic
-        ratio, covered = np.sqrt(np.mean((errors / uncertainties) ** 2)), np.mean(errors < 2 * uncertainties)
+        ratio = np.sqrt(np.mean((errors / uncertainties) ** 2))
+        covered = np.mean(errors < 2 * uncertainties)
         print(f"{test.stem}: Spearman {rank:.3f}; error / uncertainty: RMS {ratio:.2f}, {covered:.1%} < 2")
 
 

@@ -66,7 +66,8 @@ def launch_all(preset: str, elements: int, dtype: str) -> None:
         evaluator = Evaluator(model, plan.compute)
         list(evaluator([evaluator.prepare(atoms, "the structure")]))
         return
-    engine, zeros = make_engine(model, plan.compute), np.zeros((elements, 3))
+    engine = make_engine(model, plan.compute)
+    zeros = np.zeros((elements, 3))
     engine.advance(Motion(atoms, zeros, engine(atoms), 0, 1.0, zeros, Bath()), 1)
     trainer = GpuTrainer(model, dataset, plan)
     trainer.compute_gradient(0, 0)

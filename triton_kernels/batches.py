@@ -28,9 +28,11 @@ def gather_kernel(
     """
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     atom = tl.load(order + row)
-    start, shift = tl.load(first + atom, atom >= 0, 0), tl.load(base + atom, atom >= 0, 0)
+    start = tl.load(first + atom, atom >= 0, 0)
+    shift = tl.load(base + atom, atom >= 0, 0)
     count = (tl.load(last + atom, atom >= 0, 0) - start).to(tl.int32)
-    slot, remaining = 0 * row + tl.arange(0, SLOTS)[None, :], tl.max(count)
+    slot = 0 * row + tl.arange(0, SLOTS)[None, :]
+    remaining = tl.max(count)
     while remaining > 0:
         live, source, target = slot < count, start + slot, row * capacity + slot
         here, there = live & (source < residents), live & (source >= residents)
@@ -61,10 +63,13 @@ def loss_kernel(
     A frame's targets and weights are rows of 8: its energy, its six strain gradients, and nothing.
     """
     frame = tl.program_id(0)
-    start, end = tl.load(table.frames + 2 * frame), tl.load(table.frames + 2 * frame + 1)
-    lane, column = tl.arange(0, ATOMS)[:, None], tl.arange(0, 8)[None, :]
+    start = tl.load(table.frames + 2 * frame)
+    end = tl.load(table.frames + 2 * frame + 1)
+    lane = tl.arange(0, ATOMS)[:, None]
+    column = tl.arange(0, 8)[None, :]
     is_strain = (column > 0) & (column < 7)
-    sums, squares = tl.zeros((ATOMS, 8), tl.float64), tl.zeros((ATOMS, 8), tl.float64)
+    sums = tl.zeros((ATOMS, 8), tl.float64)
+    squares = tl.zeros((ATOMS, 8), tl.float64)
     first = start
     while first < end:
         atom = first + lane

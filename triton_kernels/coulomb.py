@@ -25,20 +25,17 @@ def pairs_kernel(
     Everything is float64. `constants` holds 1 / width, and the limit of that function at r = 0.
     """
     atom = tl.program_id(0).to(tl.int64) * ATOMS + tl.arange(0, ATOMS)[:, None]
-    start, end = (
-        tl.load(partners + 2 * atom, atom < atoms, 0),
-        tl.load(partners + 2 * atom + 1, atom < atoms, 0),
-    )
+    start = tl.load(partners + 2 * atom, atom < atoms, 0)
+    end = tl.load(partners + 2 * atom + 1, atom < atoms, 0)
     own = load_triple(positions + 3 * atom, 1, atom < atoms)
     steepness, at_zero = tl.load(constants), tl.load(constants + 1)
     potential = tl.zeros((ATOMS, SLOTS), tl.float64)
     x_sum, y_sum, z_sum = potential, potential, potential
-    partner, remaining = start + tl.arange(0, SLOTS)[None, :], tl.max(end - start)
+    partner = start + tl.arange(0, SLOTS)[None, :]
+    remaining = tl.max(end - start)
     while remaining > 0:
-        other, charge = (
-            load_triple(positions + 3 * partner, 1, partner < end),
-            tl.load(charges + partner, partner < end, 0),
-        )
+        other = load_triple(positions + 3 * partner, 1, partner < end)
+        charge = tl.load(charges + partner, partner < end, 0)
         x, y, z = own[0] - other[0], own[1] - other[1], own[2] - other[2]
         is_apart = (partner < end) & (partner != atom)
         distance = tl.sqrt(tl.where(is_apart, x * x + y * y + z * z, 1))
@@ -120,7 +117,8 @@ def plane_of(
 ) -> tl.tuple:
     """The program's atoms, their points in a plane with a mask, and the splines along y and z."""
     atom = tl.program_id(0).to(tl.int64) * ATOMS + tl.arange(0, ATOMS)[:, None, None]
-    down, across = tl.arange(0, WIDTH)[None, :, None], tl.arange(0, WIDTH)[None, None, :]
+    down = tl.arange(0, WIDTH)[None, :, None]
+    across = tl.arange(0, WIDTH)[None, None, :]
     row, y, y_slope = along(points, splines, shape, atom, atoms, 1, down, ORDER)
     column, z, z_slope = along(points, splines, shape, atom, atoms, 2, across, ORDER)
     inside = (atom < atoms) & (down < ORDER) & (across < ORDER)
@@ -139,7 +137,8 @@ def along(
     ORDER: tl.constexpr,
 ) -> tl.tuple:
     """The index `step` points past an atom's corner along an axis, and the spline's weight and slope."""
-    point, count = tl.load(points + 3 * atom + AXIS, atom < atoms, 0), tl.load(shape + AXIS)
+    point = tl.load(points + 3 * atom + AXIS, atom < atoms, 0)
+    count = tl.load(shape + AXIS)
     fraction = (point - tl.floor(point)).to(splines.dtype.element_ty)
     weight = 0 * fraction + tl.load(splines + (ORDER - 1) * ORDER + step, step < ORDER, 0)
     slope = 0 * weight

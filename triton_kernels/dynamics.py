@@ -83,7 +83,8 @@ def kick_kernel(
     if (tl.load(status + HALTED) != 0) | (tl.load(status + STALE) != 0):
         return
     index, live = components(atoms, ATOMS)
-    timestep, damping = tl.load(settings.timestep), tl.load(settings.damping)
+    timestep = tl.load(settings.timestep)
+    damping = tl.load(settings.damping)
     kick = 0.5 * timestep * acceleration(forces, particles.inverse_mass, index, live)
     velocity = tl.load(particles.velocities + index, live, 0)
     if closing != 0:
@@ -98,7 +99,8 @@ def kick_kernel(
     noise = tl.sqrt(variance) * normal(seed, step, index)
     tl.store(particles.noise + index, noise, live)
 
-    mass, axis = tl.load(particles.masses + index // 3, live, 0), tl.arange(0, 4)
+    mass = tl.load(particles.masses + index // 3, live, 0)
+    axis = tl.arange(0, 4)
     tl.atomic_add(sums.momenta + axis, tl.sum(mass * before, 0), axis < 3)
     tl.atomic_add(sums.momenta + 3 + axis, tl.sum(mass * noise, 0), axis < 3)
     entry, inside = entries()
@@ -120,11 +122,10 @@ def bath_kernel(
         return
     axis = tl.arange(0, 4)
     entry, inside = entries()
-    share, damping = tl.load(settings.center_share), tl.load(settings.damping)
-    momentum, of_noise = (
-        tl.load(sums.momenta + axis, axis < 3, 0),
-        tl.load(sums.momenta + 3 + axis, axis < 3, 0),
-    )
+    share = tl.load(settings.center_share)
+    damping = tl.load(settings.damping)
+    momentum = tl.load(sums.momenta + axis, axis < 3, 0)
+    of_noise = tl.load(sums.momenta + 3 + axis, axis < 3, 0)
     tl.store(factors.drifts + axis, share * momentum, axis < 3)
     tl.store(factors.drifts + 3 + axis, share * of_noise, axis < 3)
     kinetic = tl.load(sums.kinetic + entry, inside, 0) - share * momentum[:, None] * momentum[None, :]
@@ -250,7 +251,8 @@ def product(rows: tl.tensor, matrix: tl.tensor) -> tl.tensor:
 @triton.jit
 def components(atoms: tl.tensor, ATOMS: tl.constexpr) -> tl.tuple:
     """The program's indices in an (atoms, 3) array, and their mask."""
-    atom, axis = tl.program_id(0) * ATOMS + tl.arange(0, ATOMS)[:, None], tl.arange(0, 4)[None, :]
+    atom = tl.program_id(0) * ATOMS + tl.arange(0, ATOMS)[:, None]
+    axis = tl.arange(0, 4)[None, :]
     return 3 * atom + axis, (atom < atoms) & (axis < 3)
 
 

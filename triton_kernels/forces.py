@@ -77,7 +77,8 @@ def forces_kernel(
             distance_bar += tl.where(live, 0.5 * potential_slope, 0)
         g = vector_gradient(distance, unit, distance_bar, unit_bar)
 
-        neighbor, outer = tl.load(edges.neighbor + edge, live, 0), symmetric_product(distance, unit, g)
+        neighbor = tl.load(edges.neighbor + edge, live, 0)
+        outer = symmetric_product(distance, unit, g)
         scatter(forces, neighbor, g, -1, live)
         if stresses != 0:
             scatter(strain, neighbor, outer, 0.5, live)

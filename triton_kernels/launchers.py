@@ -107,7 +107,8 @@ def _launch_density(
     shape = edges.atoms, (edges.l_max + 1) ** 2, radial.shape[2]
     if len(vectors) == 0:
         return radial.new_zeros(shape)
-    result, tile = radial.new_empty(shape), choose_tile(radial, edges.atoms, edges.l_max)
+    result = radial.new_empty(shape)
+    tile = choose_tile(radial, edges.atoms, edges.l_max)
     arguments = _arguments(vectors, radial, direction, edges, tile)
     with torch.cuda.device_of(vectors):
         density_kernel[tile.grid(radial, edges.atoms, edges.l_max)](result, **arguments)

@@ -30,7 +30,8 @@ def multiply(
             target, inside = out + row * OUTPUTS + column, (row < rows) & (column < OUTPUTS)
             total = tl.load(target, inside & (row < kept), 0)
             for first in range(0, INPUTS, INNER):
-                across, down = first + tl.arange(0, INNER)[None, :], first + tl.arange(0, INNER)[:, None]
+                across = first + tl.arange(0, INNER)[None, :]
+                down = first + tl.arange(0, INNER)[:, None]
                 values = tl.load(x + row * INPUTS + across, (row < rows) & (across < INPUTS), 0)
                 index = column * INPUTS + down if TRANSPOSED else down * OUTPUTS + column
                 weights = tl.load(matrix + index, (down < INPUTS) & (column < OUTPUTS), 0)
@@ -100,9 +101,11 @@ def add_outer(
             while start < rows:
                 of_x = (start + tl.arange(0, 16)[None, :]) * INPUTS + down
                 of_y = (start + tl.arange(0, 16)[:, None]) * OUTPUTS + column
-                a, b = tl.load(x + of_x, down < INPUTS, 0), tl.load(d_y + of_y, column < OUTPUTS, 0)
+                a = tl.load(x + of_x, down < INPUTS, 0)
+                b = tl.load(d_y + of_y, column < OUTPUTS, 0)
                 total = tl.dot(a, b, total, input_precision="ieee", out_dtype=total.dtype)
-                a, b = tl.load(d_x + of_x, down < INPUTS, 0), tl.load(y + of_y, column < OUTPUTS, 0)
+                a = tl.load(d_x + of_x, down < INPUTS, 0)
+                b = tl.load(y + of_y, column < OUTPUTS, 0)
                 total = tl.dot(a, b, total, input_precision="ieee", out_dtype=total.dtype)
                 start += 16
             inside = (down < INPUTS) & (column < OUTPUTS)

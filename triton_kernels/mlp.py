@@ -173,7 +173,8 @@ def standardise_pullback(
     for left in range(0, LAYOUT.features, COLUMNS):
         index, column, mask = tile(left, LAYOUT.features, LAYOUT.atoms)
         own = element * LAYOUT.features + column
-        skip, gain = tl.load(weights.skip + own, mask, 0), tl.load(constants.gain + own, mask, 0)
+        skip = tl.load(weights.skip + own, mask, 0)
+        gain = tl.load(constants.gain + own, mask, 0)
         tl.store(features_bar + index, (tl.load(standard_bar + index, mask, 0) + seed * skip) * gain, mask)
     tl.debug_barrier()
 
@@ -223,7 +224,8 @@ def row_products(
     x: tl.tensor, y: tl.tensor, Y_STRIDE: tl.constexpr, WIDTH: tl.constexpr, ATOMS: tl.constexpr
 ) -> tl.tensor:
     """Σ x·y along each atom's row. With a stride of 0, y is one row for all."""
-    atom, total = tl.arange(0, ATOMS)[:, None], tl.full((ATOMS, COLUMNS), 0, x.dtype.element_ty)
+    atom = tl.arange(0, ATOMS)[:, None]
+    total = tl.full((ATOMS, COLUMNS), 0, x.dtype.element_ty)
     for left in range(0, WIDTH, COLUMNS):
         index, column, mask = tile(left, WIDTH, ATOMS)
         total += tl.load(x + index, mask, 0) * tl.load(y + atom * Y_STRIDE + column, mask, 0)

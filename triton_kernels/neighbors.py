@@ -40,11 +40,13 @@ def search_kernel(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     center = tl.load(own_point + row)
     origin = load_triple(points + 3 * center.to(tl.int64), 1, center >= 0)
-    limit, found = tl.load(reach) * tl.load(reach), tl.full((ROWS, 1), 0, tl.int32)
+    limit = tl.load(reach) * tl.load(reach)
+    found = tl.full((ROWS, 1), 0, tl.int32)
     for run in range(RUNS):
         start = tl.load(starts + row * RUNS + run, center >= 0, 0)
         end = tl.load(ends + row * RUNS + run, center >= 0, 0)
-        point, remaining = start + tl.arange(0, SLOTS)[None, :], tl.max(end - start)
+        point = start + tl.arange(0, SLOTS)[None, :]
+        remaining = tl.max(end - start)
         while remaining > 0:
             _vector, square = separation(points, point, origin, point < end)
             near = (point < end) & (point != center) & (square < limit)
@@ -79,7 +81,8 @@ def move_kernel(
     live = point < count
     owner = tl.load(owners + point, live, 0)
     position = load_triple(positions + 3 * owner, 1, live)
-    anchor, shift = load_triple(anchors + 3 * owner, 1, live), load_triple(shifts + 3 * point, 1, live)
+    anchor = load_triple(anchors + 3 * owner, 1, live)
+    shift = load_triple(shifts + 3 * point, 1, live)
     square = 0.0
     for axis in tl.static_range(3):
         tl.store(points + 3 * point + axis, position[axis] + times_column(shift, box.cell + axis), live)

@@ -61,8 +61,10 @@ def unpack_kernel(
 
 @triton.jit
 def load_term(parameters: tl.tensor, recipe: tl.tuple, index: tl.tensor, live: tl.tensor) -> tl.tuple:
-    left, right = tl.load(recipe.left + index, live, -1), tl.load(recipe.right + index, live, -1)
-    x, y = tl.load(parameters + left, left >= 0, 1), tl.load(parameters + right, right >= 0, 1)
+    left = tl.load(recipe.left + index, live, -1)
+    right = tl.load(recipe.right + index, live, -1)
+    x = tl.load(parameters + left, left >= 0, 1)
+    y = tl.load(parameters + right, right >= 0, 1)
     return tl.load(recipe.factor + index, live, 0), left, right, x, y
 
 
@@ -117,14 +119,17 @@ def products_kernel(
         return
     down = tl.load(row + TOP) + tl.arange(0, TILE)[:, None]
     across = tl.load(row + SIDE) + tl.arange(0, TILE)[None, :]
-    height, width, depth = tl.load(row + HEIGHT), tl.load(row + WIDTH), tl.load(row + DEPTH)
+    height = tl.load(row + HEIGHT)
+    width = tl.load(row + WIDTH)
+    depth = tl.load(row + DEPTH)
     left = arena + tl.load(row + LEFT) + down * tl.load(row + LEFT_ROW)
     right = arena + tl.load(row + RIGHT) + across * tl.load(row + RIGHT_COLUMN)
     inside = (down < height) & (across < width)
     total = tl.load(right + down * tl.load(row + RIGHT_DEPTH), inside & (0 * down + depth == 0), 0)
     done = 0
     while done < depth:
-        k, j = done + tl.arange(0, TILE)[None, :], done + tl.arange(0, TILE)[:, None]
+        k = done + tl.arange(0, TILE)[None, :]
+        j = done + tl.arange(0, TILE)[:, None]
         a = tl.load(left + k * tl.load(row + LEFT_DEPTH), (down < height) & (k < depth), 0)
         b = tl.load(right + j * tl.load(row + RIGHT_DEPTH), (j < depth) & (across < width), 0)
         total = tl.dot(a, b, total, input_precision="ieee", out_dtype=total.dtype)
@@ -139,7 +144,9 @@ def products_kernel(
 def adam_kernel(arrays: tl.tuple, settings: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     """Update the moments with the rotated gradient, and replace that by Adam's direction."""
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    live, momentum, memory = index < count, tl.load(settings + MOMENTUM), tl.load(settings + MEMORY)
+    live = index < count
+    momentum = tl.load(settings + MOMENTUM)
+    memory = tl.load(settings + MEMORY)
     rotated = tl.load(arrays.gradient + index, live, 0)
     mean = momentum * tl.load(arrays.mean + index, live, 0) + (1 - momentum) * rotated
     square = memory * tl.load(arrays.square + index, live, 0) + (1 - memory) * rotated * rotated

@@ -226,7 +226,9 @@ def harmonics_pullback(
             d_value = d_value * factor + value * d_factor
         x, y, z = x * factor + value * a, y * factor + value * b, z * factor + value * c
         value *= factor
-    x, y, z = tl.sum(x, 2, keep_dims=True), tl.sum(y, 2, keep_dims=True), tl.sum(z, 2, keep_dims=True)
+    x = tl.sum(x, 2, keep_dims=True)
+    y = tl.sum(y, 2, keep_dims=True)
+    z = tl.sum(z, 2, keep_dims=True)
     if DUAL:
         d_x = tl.sum(d_x, 2, keep_dims=True)
         d_y = tl.sum(d_y, 2, keep_dims=True)

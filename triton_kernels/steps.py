@@ -147,7 +147,9 @@ def linear_factor(
 ) -> tl.tuple:
     """One factor a·x + b·y + c·z + constant of each harmonic, and its gradient (a, b, c)."""
     row, mask = factors + lm, lm < LM
-    a, b, c = tl.load(row, mask, 0), tl.load(row + LM, mask, 0), tl.load(row + 2 * LM, mask, 0)
+    a = tl.load(row, mask, 0)
+    b = tl.load(row + LM, mask, 0)
+    c = tl.load(row + 2 * LM, mask, 0)
     factor = tl.load(row + 3 * LM, mask, 0) + a * unit[0] + b * unit[1] + c * unit[2]
     d_factor = 0.0
     if DUAL:

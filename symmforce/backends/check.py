@@ -31,7 +31,8 @@ def tiny_structure(numbers: Sequence[int], cutoff: float, copies: int = 1) -> At
 
 @torch.no_grad()
 def random_model(sizes: Architecture, numbers: Sequence[int]) -> Model:
-    model, generator = Model(sizes, numbers).double(), torch.Generator().manual_seed(0)
+    model = Model(sizes, numbers).double()
+    generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         parameter.normal_(0, 0.1, generator=generator)
     for network in model.networks:

@@ -87,5 +87,6 @@ class _Lines:
 
     def __call__(self, fraction: float, text: str, is_new: bool) -> None:
         if self.twentieth < 0 or (is_new and (int(20 * fraction) > self.twentieth or monotonic() > self.due)):
-            self.twentieth, self.due = int(20 * fraction), monotonic() + 60
+            self.twentieth = int(20 * fraction)
+            self.due = monotonic() + 60
             say(f"{fraction:4.0%}  {text}", sys.stderr)

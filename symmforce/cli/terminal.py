@@ -61,7 +61,8 @@ class _ToStandardError(logging.Handler):
 @contextmanager
 def showing_messages() -> Iterator[None]:
     """Show the library's log and warnings as plain lines on standard error."""
-    logger, handler = logging.getLogger("symmforce"), _ToStandardError()
+    logger = logging.getLogger("symmforce")
+    handler = _ToStandardError()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:

@@ -58,7 +58,8 @@ def load_frames(
     Once the frames take `max_bytes` bytes, the rest keep their atoms and labels on disk. `watch` sees each
     frame as soon as it is read. With `charges`, dipoles and Born charges are labels too.
     """
-    labeller, spool = Labeller(options, charges), Spool(("atoms", "labels"), max_bytes)
+    labeller = Labeller(options, charges)
+    spool = Spool(("atoms", "labels"), max_bytes)
 
     def spooled(frame: Frame) -> Frame:
         watch(frame)

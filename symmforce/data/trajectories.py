@@ -32,7 +32,8 @@ ID_COLUMNS = "id", "ids", "particle_identifier"
 def read_trajectory(path: str, options: AnalysisOptions) -> Iterator[Atoms]:
     """Each frame is in eV and Å, and has `time_fs`. What a file leaves out, the options must give."""
     file_format = format_of(path)
-    clock, cells = _Clock(options.frame_time), _Cells(path, file_format, options.cell)
+    clock = _Clock(options.frame_time)
+    cells = _Cells(path, file_format, options.cell)
     first = None
     for index, atoms in enumerate(stream_structures(path, file_format, options)):
         location = location_of(path, index)

@@ -33,7 +33,8 @@ def climb(evaluator: Evaluator, path: Sequence[Atoms], fmax: float, reach: float
     """The ends stay. It gives up once an atom is `reach` Å from its first place."""
     structures = MovingStructures(evaluator, [("an image of the path", atoms) for atoms in path])
     first = np.array([atoms.positions for atoms in path])
-    positions, cells = first.copy(), np.array([atoms.cell.array for atoms in path])
+    positions = first.copy()
+    cells = np.array([atoms.cell.array for atoms in path])
     rows, free = np.arange(len(path)), free_directions(path[0])
     energies = structures(rows, positions, cells).energies.sum(1)
     optimizer, converged = _Fire(), False
@@ -84,12 +85,10 @@ class _Fire:
     """Damped dynamics (Bitzek and others, 2006). It needs no energy, and the nudged forces have none."""
 
     def __init__(self) -> None:
-        self._velocities, self._timestep, self._turn, self._downhill = (
-            np.zeros(()),
-            FIRST_TIMESTEP,
-            FIRST_TURN,
-            0,
-        )
+        self._velocities = np.zeros(())
+        self._timestep = FIRST_TIMESTEP
+        self._turn = FIRST_TURN
+        self._downhill = 0
 
     def step(self, forces: np.ndarray) -> np.ndarray:
         velocities = self._velocities

@@ -101,7 +101,8 @@ def refine(
     """
     atoms = start.copy()
     for _ in range(MAX_HESSIANS):
-        modes, before = Modes.of(evaluator, atoms, active), atoms.positions.copy()
+        modes = Modes.of(evaluator, atoms, active)
+        before = atoms.positions.copy()
         if modes.imaginary > order:
             atoms.positions += _trusted(1e3 * modes.vectors[order])
         last_error = math.inf

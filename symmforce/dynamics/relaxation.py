@@ -175,7 +175,9 @@ def _descend(landscape: _Landscape, settings: RelaxOptions) -> Iterator[tuple[in
     everyone = np.arange(len(coordinates))
     enthalpies, gradients, outputs = landscape(everyone, coordinates)
     residuals = landscape.residuals(everyone, outputs, gradients)
-    hessians, caution, calls = _InverseHessians(len(everyone)), np.ones((len(everyone), 1)), 0 * everyone
+    hessians = _InverseHessians(len(everyone))
+    caution = np.ones((len(everyone), 1))
+    calls = 0 * everyone
     rows = everyone
     while True:
         is_done = ~(residuals[rows] > settings.fmax) | (calls[rows] == settings.steps)
@@ -184,7 +186,8 @@ def _descend(landscape: _Landscape, settings: RelaxOptions) -> Iterator[tuple[in
             for row, positions, cell, _ in zip(
                 done, *landscape.geometry(done, coordinates[done]), strict=True
             ):
-                atoms, residual = landscape.starts[row].copy(), float(residuals[row])
+                atoms = landscape.starts[row].copy()
+                residual = float(residuals[row])
                 atoms.positions, atoms.cell = positions, cell
                 found = outputs.map(itemgetter(row))
                 yield row, Minimum(atoms, found, int(calls[row]), residual, residual <= settings.fmax)

@@ -129,7 +129,8 @@ def _going_on_from(last: Atoms, given: Values, file: str) -> tuple[dict[str, Any
         outdated += ["sample_interval"]
     stored = {name: value for name, value in stored.items() if name not in outdated}
     options = resumed_options(given, stored, GROUPS, file)
-    step, steps = int(last.info["step"]), choose(DynamicsOptions, options, f"{file}: ").steps
+    step = int(last.info["step"])
+    steps = choose(DynamicsOptions, options, f"{file}: ").steps
     logger.info("Resuming from step %d of %s, up to step %d.", step, file, max(step, steps))
     return options, Origin(step, float(last.info["time_fs"]), stored.get("present_temperature"))
 

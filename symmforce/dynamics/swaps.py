@@ -65,7 +65,8 @@ class Swaps:
         if self._fused:
             attempt: Attempt = _Sites(self._fused, atoms, self._compute).attempt
         else:  # Charges reach every atom, so each attempt takes a whole force call.
-            attempt, count = _WholeStructure(self._engine, motion).attempt, min(count, INTERVAL)
+            attempt = _WholeStructure(self._engine, motion).attempt
+            count = min(count, INTERVAL)
         while count:
             first, second = self._members[rng.integers(len(self._members), size=2)]
             if atoms.numbers[first] != atoms.numbers[second]:
@@ -100,7 +101,8 @@ class _Sites:
         self._fused, self._atoms = fused, atoms
         self._structure = structure = fused.model.neighborhoods(atoms, compute, "the structure")
         self._first = structure.counts.cumsum() - structure.counts
-        self._element, self._site_of = structure.element.copy(), np.arange(len(atoms))
+        self._element = structure.element.copy()
+        self._site_of = np.arange(len(atoms))
         self._energies = self._energies_of(np.arange(len(atoms)))
 
     def attempt(self, first: int, second: int, allowed: float) -> bool:

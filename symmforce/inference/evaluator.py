@@ -70,7 +70,8 @@ def evaluate_frames(
     model: Model, compute: Compute, frames: Sequence[Frame], wants_born: Callable[[Frame], bool]
 ) -> Iterator[Outputs[np.ndarray]]:
     """On a GPU in batches, and on a CPU with the engine, which needs less memory for a large frame."""
-    largest, total = max(frame.size for frame in frames), sum(frame.size for frame in frames)
+    largest = max(frame.size for frame in frames)
+    total = sum(frame.size for frame in frames)
     compute = choose_hardware(compute, model.sizes, model.numbers, Work(largest, total / max(1, largest)))
     if compute.device.type == "cpu" or largest > BATCHED_ATOMS:
         engine = make_engine(model, compute)

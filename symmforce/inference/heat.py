@@ -5,7 +5,8 @@
 U_i is atom i's potential energy, and E_i adds its kinetic energy. The per-atom stress does not give the
 second sum, because it shares each edge evenly between its ends. In that sum, each way from j to i is a chain
 of edges. Its first edge gives minus its vector times the power that flows along it. Messages carry that power
-further, and the dual kernels weigh it with the way that they take it.
+further, and the dual kernels weigh it with the way that they take it. Charges pass energy on through the
+Coulomb sum, whose part comes from the mesh.
 """
 
 import numpy as np
@@ -23,20 +24,26 @@ class HeatCurrent:
     """Energies count from the elements' offsets, since any constant for each element carries no heat."""
 
     def __init__(self, model: Model, compute: Compute) -> None:
-        if model.charges or not is_fused(model):
-            raise InputError(
-                "the heat current is not exact for a model with charges, whose energy reaches every atom; "
-                "train one without --charges"
-            )
+        if not is_fused(model):
+            raise InputError("the heat current needs a model with the usual list of stages")
         self._compute = compute.on_cpu()
         self._fused = FusedModel(model.frozen(self._compute), compute.threads)
 
     def __call__(self, atoms: Atoms, velocities: np.ndarray, site_energies: np.ndarray) -> np.ndarray:
         """(3,) eV·Å in a unit of time, for velocities in Å in that of ASE."""
         fused = self._fused
+        if fused.model.charges and not atoms.pbc.all():
+            raise InputError(
+                "the heat current of a model with charges needs a cell that is periodic throughout"
+            )
         structure = fused.model.neighborhoods(atoms, self._compute, "the structure")
         batch, far = Batch.join([structure], self._compute.device), velocities[structure.neighbor]
-        flow = -np.einsum("ex,ex->e", fused.edge_gradients(batch).numpy(), far) @ structure.vectors
+        inputs, charges = fused.prepare(batch)
+        gradients = np.zeros_like(inputs.vectors)
+        fused.evaluate_sites(inputs, gradients, charges)
+        flow = -np.einsum("ex,ex->e", gradients, far) @ structure.vectors
+        if charges:
+            flow += charges.heat_flow(velocities)
         for axis, lever in enumerate(np.eye(3).tolist() if fused.model.sizes.messages else ()):
             carried = fused.edge_curvature(batch, lever)(0 * batch.vectors).numpy()
             flow[axis] += np.vdot(carried, far - velocities[structure.center])

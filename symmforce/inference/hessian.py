@@ -36,7 +36,8 @@ def hessian(
     compute = replace(compute.on_cpu() if compute.is_auto else compute, dtype=torch.float64)
     structure = replace(model.neighborhoods(atoms, compute, "the structure"), field=field)
     batch = Batch.join([structure], compute.device)
-    model, backend = model.frozen(compute), get_backend(compute.backend, compute.device)
+    model = model.frozen(compute)
+    backend = get_backend(compute.backend, compute.device)
     rows = list(range(len(atoms))) if of_atoms is None else of_atoms.tolist()
     with torch_threads(compute.torch_threads):
         if not is_fused(model) or model.charges:

@@ -52,10 +52,8 @@ class MovingStructures:
                 failed.append(index)
         if failed:  # They stand in as they were at their last search.
             positions, cells = positions.copy(), cells.copy()
-            positions[failed], cells[failed] = (
-                self._built_positions[rows[failed]],
-                self._built_cells[rows[failed]],
-            )
+            positions[failed] = self._built_positions[rows[failed]]
+            cells[failed] = self._built_cells[rows[failed]]
         outputs = self._evaluator.of_batch(self._batch(rows, positions, cells))
         outputs = outputs.map(lambda values: values.reshape(len(rows), -1, *values.shape[1:]))
         outputs.energies[failed] = np.inf
@@ -68,20 +66,17 @@ class MovingStructures:
         )
         if (length := len(center)) > self._center.shape[1]:
             padding = (0, 0), (0, length + length // 8 - self._center.shape[1])
-            self._center, self._neighbor = np.pad(self._center, padding), np.pad(self._neighbor, padding)
+            self._center = np.pad(self._center, padding)
+            self._neighbor = np.pad(self._neighbor, padding)
             self._shifts = np.pad(self._shifts, (*padding, (0, 0)))
         positions, inverse = atoms.positions, inverse_cell(atoms.cell.array, atoms.pbc)
-        self._lengths[row], self._center[row, :length], self._neighbor[row, :length] = (
-            length,
-            center,
-            neighbor,
-        )
+        self._lengths[row] = length
+        self._center[row, :length] = center
+        self._neighbor[row, :length] = neighbor
         self._shifts[row, :length] = np.rint((vectors - positions[neighbor] + positions[center]) @ inverse)
-        self._built_positions[row], self._built_cells[row], self._inverse_cells[row] = (
-            positions,
-            atoms.cell.array,
-            inverse,
-        )
+        self._built_positions[row] = positions
+        self._built_cells[row] = atoms.cell.array
+        self._inverse_cells[row] = inverse
 
     def _still_hold(self, rows: np.ndarray, positions: np.ndarray, cells: np.ndarray) -> np.ndarray:
         """As `verlet.allowed_motion`, with the deformation's exact least singular value."""
@@ -93,7 +88,8 @@ class MovingStructures:
     def _batch(self, rows: np.ndarray, positions: np.ndarray, cells: np.ndarray) -> Batch:
         model, compute = self._evaluator.model, self._evaluator.compute
         count, size, _ = positions.shape
-        positions, element = positions.reshape(-1, 3), self._element[rows].ravel()
+        positions = positions.reshape(-1, 3)
+        element = self._element[rows].ravel()
         starts = size * np.arange(count, dtype=np.int32)[:, None]
         center, neighbor = self._center[rows] + starts, self._neighbor[rows] + starts
         vectors = self._shifts[rows] @ cells

@@ -184,7 +184,8 @@ class SymmForceCalculator(Calculator):
             for old, new in zip(self._copied_state, _state(atoms), strict=True):
                 old[:] = new
         else:
-            self._copy, self._declared = atoms.copy(), declared_state(atoms)
+            self._copy = atoms.copy()
+            self._declared = declared_state(atoms)
             self._copied_state = _state(self._copy)
             self._watch.check(atoms)
         return self._copy

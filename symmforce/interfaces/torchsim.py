@@ -27,8 +27,10 @@ class SymmForceModel(ModelInterface):
     def __init__(self, model: Potential | FilePath, **options: Any) -> None:
         super().__init__()
         refuse_unknown(options, [ComputeOptions])
-        potential, compute = as_potential(model), Compute.choose(**options)
-        self._evaluator, self._watch = Evaluator(potential, compute), potential.state_watch()
+        potential = as_potential(model)
+        compute = Compute.choose(**options)
+        self._evaluator = Evaluator(potential, compute)
+        self._watch = potential.state_watch()
         self._device, self._dtype = self._evaluator.compute.device, compute.dtype
         self._compute_forces = self._compute_stress = True
 

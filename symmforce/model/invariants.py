@@ -40,7 +40,8 @@ class Invariants(nn.Module):
         if not self.sizes.l_max:
             return density[:, 0]
         degree = self._degree.to(density.device)
-        to_grid, from_grid = self._to_grid.to(density), self._from_grid.to(density)
+        to_grid = self._to_grid.to(density)
+        from_grid = self._from_grid.to(density)
         by_degree = one_hot(degree, self.sizes.l_max + 1).T.to(density)
 
         def linear(x: Tensor, weights: Tensor) -> Tensor:

@@ -137,7 +137,8 @@ def dimers(evaluator: Evaluator, distances: Mapping[int, np.ndarray]) -> Figure:
 def radial_functions(evaluator: Evaluator, distances: Mapping[int, np.ndarray]) -> Figure:
     model = evaluator.model
     figure, boxes = panels(len(distances))
-    table, fade = model.radial(model.mixing.own()).cpu(), model.repulsion.fade.cpu()
+    table = model.radial(model.mixing.own()).cpu()
+    fade = model.repulsion.fade.cpu()
     r = torch.linspace(0, model.cutoff, 200, dtype=table.dtype)[:, None]
     for axes, (pair, seen) in zip(boxes, distances.items(), strict=True):
         weight, eta, centers = table[:, pair]

@@ -33,7 +33,8 @@ def drawn(structures: Mapping[str, Atoms], marked: np.ndarray | None = None) -> 
         )
         balls.set(facecolor=jmol_colors[numbers], edgecolor="0.2", linewidth=0.4, alpha=opacity)
         axes.add_collection(balls)
-        low, high = places.min(0) - sizes.max(), places.max(0) + sizes.max()
+        low = places.min(0) - sizes.max()
+        high = places.max(0) + sizes.max()
         axes.set(title=title, aspect="equal", xlim=(low[0], high[0]), ylim=(low[1], high[1]))
         axes.set_axis_off()
     return figure

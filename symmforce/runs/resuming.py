@@ -21,7 +21,8 @@ def resumed_options(given: Values, stored: Values, groups: Iterable[type], run: 
     for entry, rule in _rules(groups):
         if rule is not OnResume.FIXED or given.get(entry.name) is None:
             continue
-        now, before = checked_value(entry, given[entry.name]), stored.get(entry.name)
+        now = checked_value(entry, given[entry.name])
+        before = stored.get(entry.name)
         before = entry.default if before is None else checked_value(entry, before, f"{run}: ")
         if now != before:
             was = "the default" if before is None else f"{entry.name} = {before!r}"

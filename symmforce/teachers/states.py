@@ -42,7 +42,8 @@ def own_state(calculator: Any) -> dict[str, float]:
 def implied_state(atoms: Atoms) -> dict[str, float]:
     """What the initial charges and moments add up to. A crystal's moments are only a guess to start from."""
     implied = {}
-    charge, unpaired = atoms.get_initial_charges().sum(), abs(atoms.get_initial_magnetic_moments().sum())
+    charge = atoms.get_initial_charges().sum()
+    unpaired = abs(atoms.get_initial_magnetic_moments().sum())
     if round(charge) and abs(charge - round(charge)) < WHOLE:
         implied["charge"] = float(round(charge))
     if round(unpaired) and abs(unpaired - round(unpaired)) < WHOLE and not atoms.pbc.any() and len(atoms) > 1:

@@ -54,7 +54,8 @@ class Workers:
         if not self._all:
             yield from (answer(self._teacher, atoms) for atoms in structures)
             return
-        idle, pending = SimpleQueue[_Worker](), deque[Future[Answer]]()
+        idle = SimpleQueue[_Worker]()
+        pending = deque[Future[Answer]]()
         for worker in self._all:
             idle.put(worker)
 

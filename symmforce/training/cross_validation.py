@@ -48,7 +48,8 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, model: Potential, examples: ExampleSet, compute: Compute) -> "Moments":
-        elements, used = len(model.numbers), used_features(model, torch.Generator().manual_seed(0))
+        elements = len(model.numbers)
+        used = used_features(model, torch.Generator().manual_seed(0))
         with torch.no_grad():
             products = examples.sum(
                 lambda some: feature_products(model, (each.neighborhoods for each in some), used, compute)

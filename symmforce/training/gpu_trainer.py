@@ -121,7 +121,8 @@ class GpuTrainer(Trainer):
             starts.repeat(ends - starts),
         )
 
-        force_targets, force_weights = np.zeros((len(element), 3)), np.zeros(len(element))
+        force_targets = np.zeros((len(element), 3))
+        force_weights = np.zeros(len(element))
         frame_targets, frame_weights = np.zeros((2, len(frames), 8))
         for term in drawn.terms:
             weights = term.weights * term.share(drawn.frames, fraction_done)

@@ -56,7 +56,8 @@ def training_error(plan: Plan, sizes: Architecture, numbers: Sequence[int]) -> f
     plan = replace(plan, fit=FitOptions(), processes=SINGLE_PROCESS, lineage=None)
     plain = replace(plan.compute.on_cpu(), backend="reference")
     dataset = _tiny_dataset(sizes, numbers, plain)
-    model, generator = random_start(dataset, plain, seed=0), torch.Generator().manual_seed(0)
+    model = random_start(dataset, plain, seed=0)
+    generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
     tested = trainer_for(deepcopy(model).to(plan.compute.device), dataset, plan)
@@ -86,7 +87,8 @@ def _moments_and_weights(trainer: Trainer) -> list[np.ndarray]:
 
 def _tiny_dataset(sizes: Architecture, numbers: Sequence[int], compute: Compute) -> Dataset:
     """One frame with random labels."""
-    atoms, rng = tiny_structure(numbers, sizes.cutoff), np.random.default_rng(0)
+    atoms = tiny_structure(numbers, sizes.cutoff)
+    rng = np.random.default_rng(0)
     labels = {
         "energy": np.array(1.0),
         "forces": rng.normal(size=(len(atoms), 3)),

@@ -55,7 +55,8 @@ def made_up_structures(model: Potential, outlines: Sequence[Outline], compute: C
     if model.uncertainty is None:
         return structures
     _descend(model, structures, compute, model.uncertainty)
-    engine, limit = make_engine(model, compute), limit_of_data(model) or math.inf
+    engine = make_engine(model, compute)
+    limit = limit_of_data(model) or math.inf
     warmed = [
         _warmed(engine, atoms, force_scale(model), limit, seed) for seed, atoms in enumerate(structures)
     ]
@@ -127,7 +128,8 @@ def _warmed(engine: Engine, start: Atoms, rms_force: float, limit: float, seed: 
     atoms, last_known = start.copy(), None
     atoms.set_masses(np.full(len(atoms), MASS))
     bath = Bath(damping=DAMPING, thermal_energy=300 * units.kB, seed=seed)
-    at_rest, inverse_mass = np.zeros((len(atoms), 3)), np.full((len(atoms), 3), 1 / MASS)
+    at_rest = np.zeros((len(atoms), 3))
+    inverse_mass = np.full((len(atoms), 3), 1 / MASS)
     motion = Motion(atoms, at_rest, engine(atoms), 0, TIMESTEP * units.fs, inverse_mass, bath)
     for leg in range(1, LEGS + 1):
         try:

@@ -33,7 +33,9 @@ USUAL_LENGTH = 0.02  # Å, an atom's energy error over its force error, where on
 @torch.no_grad()
 def draw_committee(model: Potential, frames: Sequence[Frame], compute: Compute) -> None:
     """For a model whose uncertainty and errors are known. `frames` are its data, or an even sample."""
-    evaluator, elements, rng = Evaluator(model, compute), len(model.numbers), np.random.default_rng(0)
+    evaluator = Evaluator(model, compute)
+    elements = len(model.numbers)
+    rng = np.random.default_rng(0)
     used = used_features(model, torch.Generator().manual_seed(0)).numpy()
     frames = frames[
         :: max(len(frames) // MAX_FRAMES, sum(frame.size for frame in frames) // (2 * MAX_ATOMS)) + 1
@@ -63,7 +65,8 @@ def draw_committee(model: Potential, frames: Sequence[Frame], compute: Compute) 
     force_error = SPREAD * np.sqrt(np.mean(np.concatenate(uncertainties) ** 2))
     deviations = force_error / np.sqrt((values.clip(0) + ridge) * (values / (values + ridge)).sum())
     root = vectors * deviations[:, None]  # The draws are this times standard normal numbers.
-    normals, constants = rng.normal(size=(elements, len(used), DRAWS)), np.zeros((elements, DRAWS))
+    normals = rng.normal(size=(elements, len(used), DRAWS))
+    constants = np.zeros((elements, DRAWS))
     if means:
         rows = np.einsum("nef,efk->nek", means, root, optimize=True).reshape(len(means), -1)
         # The fit's offsets take up whatever goes with the composition.

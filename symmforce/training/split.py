@@ -116,7 +116,8 @@ def _place(atoms: Atoms) -> np.ndarray:
     """A point whose distance from another frame's is the RMS move of a few atoms, wrapped or not."""
     positions = atoms.positions[:: max(1, len(atoms) // FOLLOWED_ATOMS)]
     cell = atoms.cell.complete()
-    fractions, lengths = cell.scaled_positions(positions), cell.lengths()
+    fractions = cell.scaled_positions(positions)
+    lengths = cell.lengths()
     circles = lengths / (2 * np.pi) * np.exp(2j * np.pi * fractions)
     points = np.where(atoms.pbc, circles, lengths * fractions)
     return np.concatenate([points.real, points.imag]).ravel() / len(positions) ** 0.5

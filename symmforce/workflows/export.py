@@ -19,7 +19,8 @@ from symmforce.runs.outputs import claim
 def export(model: FilePath, output: FilePath, overwrite: bool = False, **options: Any) -> str:
     """Write the library with its C header beside it, and return the lines of LAMMPS's input that use it."""
     refuse_unknown(options, [ExportOptions])
-    dtype, potential = choose(ExportOptions, options).dtype, load(model)
+    dtype = choose(ExportOptions, options).dtype
+    potential = load(model)
     lines = input_lines(potential, output)
     if not is_fused(potential):
         raise InputError(f"{model}: has a stage that the kernels do not compute")
@@ -34,7 +35,8 @@ def export_plugin(output: FilePath, lammps_source: FilePath | None, overwrite: b
     """Write the pair style's two files beside the `output` and, given LAMMPS's headers, build it."""
     headers = None if lammps_source is None else plugin.headers_in(Path(lammps_source))
     sources = {Path(output).with_name(name): text for name, text in plugin.sources().items()}
-    texts, built = _not_yet_written(sources), [Path(output)] if headers else []
+    texts = _not_yet_written(sources)
+    built = [Path(output)] if headers else []
     with claim([*built, *texts], [], overwrite):
         if headers:
             plugin.build_plugin(headers, output)

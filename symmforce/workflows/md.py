@@ -80,7 +80,8 @@ def md(
         files = Trajectory(path, resume).files
         with claim(files, [model, start], overwrite, resume, files[:1]):
             pass
-    potential, fractions = as_potential(model), np.zeros(len(settings))
+    potential = as_potential(model)
+    fractions = np.zeros(len(settings))
 
     def run_at(index: int, threads: int) -> Atoms:
         def report(latest: DynamicsProgress) -> None:

@@ -130,10 +130,8 @@ def _training_error(compute: Compute, sizes: Architecture) -> float:
 
 
 def _timed(compute: Compute, sizes: Architecture, copies: tuple[int, ...]) -> dict[int, float]:
-    engine, found = (
-        get_backend(compute.backend, compute.device).engine(random_model(sizes, NUMBERS), compute),
-        {},
-    )
+    engine = get_backend(compute.backend, compute.device).engine(random_model(sizes, NUMBERS), compute)
+    found = {}
     for atoms in (tiny_structure(NUMBERS, CUTOFF, count) for count in copies):
         engine(atoms)
         began, calls = perf_counter(), 0

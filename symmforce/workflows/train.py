@@ -57,7 +57,8 @@ def train(
     given |= without_none(options | {"valid": valid, "output": output, "init": init})
     given |= without_none({"baseline": baseline, "baseline_data": baseline_data, "pool_start": pool_start})
     _refuse_contradictions(given, processes)
-    training, sources = listed(data), {name: listed(given.get(name, [])) for name in FILE_LISTS}
+    training = listed(data)
+    sources = {name: listed(given.get(name, [])) for name in FILE_LISTS}
     inputs = [*training, *(item for items in sources.values() for item in items), config, given.get("init")]
     with ExitStack() as stack:
         plan = make_plan(given, processes, resume, overwrite, inputs, stack)

@@ -6,12 +6,10 @@ import pytest
 from ase import Atoms, units
 from ase.build import bulk, fcc111
 from ase.constraints import FixAtoms
-from helpers import CHARGED_SIZES, DEEP_SIZES, ODD_SIZES, alloy, random_model
+from helpers import CHARGED_SIZES, alloy, random_model
 
 import symmforce
 from symmforce import InputError, SymmForceCalculator
-from symmforce.compute import Compute
-from symmforce.inference.heat import HeatCurrent
 from symmforce.model.architecture import Architecture
 from symmforce.potential import Potential
 
@@ -177,7 +175,7 @@ def test_options_that_contradict_each_other_are_refused(run):
         "past the limit": {"repeat": 1000},
         "three whole numbers": {"repeat": (2, 2)},
         "needs a model with charges": {"dipole_interval": 1},
-        "not exact for a model with charges": {"model": random_model(CHARGED_SIZES), "heat_interval": 1},
+        "periodic throughout": {"model": random_model(CHARGED_SIZES), "start": molecule, "heat_interval": 1},
     }.items():
         with pytest.raises(InputError, match=message):
             run(**options)
@@ -190,32 +188,3 @@ def test_the_logged_current_is_the_dipoles_rate_and_no_log_outlives_its_run(run,
     np.testing.assert_allclose(rows[1, 5:], (rows[2, 2:5] - rows[0, 2:5]) / 0.02, rtol=1e-4)
     run(steps=1, overwrite=True)
     assert not (tmp_path / "run.dipole.csv").exists()
-
-
-@pytest.mark.parametrize("sizes", [ODD_SIZES, DEEP_SIZES], ids=["local", "messages"])
-def test_the_heat_current_is_the_rate_of_the_energys_moment(sizes, backend, device):
-    model, atoms = random_model(sizes), Atoms(alloy(), pbc=False)
-    calculator = SymmForceCalculator(model, "cpu", "float64")
-    heat_current = HeatCurrent(model, Compute.choose(device=device, dtype="float64", backend=backend))
-    masses, velocities = atoms.get_masses()[:, None], np.random.default_rng(0).normal(0, 0.05, (8, 3))
-    accelerations = calculator.get_forces(atoms) / masses
-    offsets = model.offsets.numpy()[np.searchsorted(model.numbers, atoms.numbers)]
-
-    def moment(time):
-        moved = Atoms(atoms, positions=atoms.positions + time * velocities)
-        kinetic = (masses * (velocities + time * accelerations) ** 2).sum(1) / 2
-        return (calculator.get_potential_energies(moved) - offsets + kinetic) @ moved.positions
-
-    found = heat_current(atoms, velocities, calculator.get_potential_energies(atoms))
-    np.testing.assert_allclose(found, (moment(1e-5) - moment(-1e-5)) / 2e-5, rtol=1e-6)
-
-
-def test_a_supercell_has_the_heat_current_of_its_copies():
-    model, atoms = random_model(DEEP_SIZES), alloy(repeat=(1, 1, 1))
-    atoms.set_velocities(np.random.default_rng(0).normal(0, 0.05, (4, 3)))
-    heat_current = HeatCurrent(model, Compute.choose(device="cpu", dtype="float64"))
-    one, three = (
-        heat_current(each, each.get_velocities(), model.predict(each)[0]["energies"])
-        for each in (atoms, atoms.repeat((1, 3, 1)))
-    )
-    np.testing.assert_allclose(three, 3 * one, rtol=1e-9)

@@ -37,7 +37,7 @@ class FusedModel(BoundModel):
         self._charge_kernels = ChargeKernels(model, self.networks[0]) if model.charges else None
         self._lone_atoms = None
         if model.lone_range.any():
-            self._lone_atoms = self._prepare(Batch.lone_atoms(len(model.numbers), model.isolated))
+            self._lone_atoms = self.prepare(Batch.lone_atoms(len(model.numbers), model.isolated))
         self._repack()
 
     def __reduce__(self) -> tuple:
@@ -46,33 +46,27 @@ class FusedModel(BoundModel):
 
     def __call__(self, batch: Batch) -> Outputs[Tensor]:
         if not torch.is_grad_enabled():
-            return self.evaluate(*self._prepare(batch))[0].map(torch.from_numpy)
+            return self.evaluate(*self.prepare(batch))[0].map(torch.from_numpy)
         outputs, pullback = self.with_pullback(batch)
         tensors = _FusedFunction.apply(outputs, pullback, *self.model.parameters())
         return Outputs(**dict(zip(vars(outputs), tensors, strict=True)))
 
     def with_novelty(self, batch: Batch) -> tuple[Outputs[Tensor], Tensor]:
-        outputs, novelty = self.evaluate(*self._prepare(batch), wants_novelty=True)
+        outputs, novelty = self.evaluate(*self.prepare(batch), wants_novelty=True)
         return outputs.map(torch.from_numpy), torch.from_numpy(novelty)
 
-    def edge_gradients(self, batch: Batch) -> Tensor:
-        """(edges, 3) eV/Å, the energy's derivative in each edge's vector, for a model without charges."""
-        inputs, _ = self._prepare(batch)
-        vectors_bar = np.zeros_like(inputs.vectors)
-        self.evaluate_sites(inputs, vectors_bar)
-        return torch.from_numpy(vectors_bar)
-
     def edge_curvature(self, batch: Batch, lever: Sequence[float] = (0, 0, 0)) -> Callable[[Tensor], Tensor]:
-        """With a `lever`, each part of a gradient is added too, times its messages' way along that vector."""
-        inputs, _ = self._prepare(batch)
+        """With a `lever`, each part of a gradient is added too, times its messages' way along that vector.
+
+        The curvature of the charges' energy is left out.
+        """
+        inputs, charges = self.prepare(batch)
+        shared = {"lever": np.array(lever, self.dtype)} | (charges.arguments(parts=2) if charges else {})
 
         def product(change: Tensor) -> Tensor:
             results = np.zeros((len(self.networks), *inputs.vectors.shape), self.dtype)
             vectors = inputs.vectors, change.contiguous().numpy()
-            by_depth = [
-                {"vectors": vectors, "vectors_bar": result, "lever": np.array(lever, self.dtype)}
-                for result in results
-            ]
+            by_depth = [shared | {"vectors": vectors, "vectors_bar": result} for result in results]
             self._curvature.run(inputs, TASKS_PER_THREAD * self.threads, by_depth)
             return torch.from_numpy(results.sum(0))
 
@@ -82,7 +76,7 @@ class FusedModel(BoundModel):
         self, batch: Batch, meanwhile: Meanwhile = None
     ) -> tuple[Outputs[np.ndarray], Pullback]:
         self._repack()
-        inputs, charges = self._prepare(batch)
+        inputs, charges = self.prepare(batch)
         outputs = self.evaluate(inputs, charges, meanwhile=meanwhile)[0]
         return outputs, lambda cotangents: torch.from_numpy(self._backward(inputs, charges, cotangents))
 
@@ -127,7 +121,7 @@ class FusedModel(BoundModel):
             vectors_bar += gradient
         return energies.sum(0), novelty
 
-    def _prepare(self, batch: Batch) -> tuple[SiteInputs, BatchCharges | None]:
+    def prepare(self, batch: Batch) -> tuple[SiteInputs, BatchCharges | None]:
         tensors = batch.vectors, batch.first, batch.pair, batch.element, batch.neighbor
         inputs = SiteInputs(*(tensor.contiguous().numpy() for tensor in tensors))
         return inputs, BatchCharges(self._charge_kernels, batch, inputs) if self._charge_kernels else None

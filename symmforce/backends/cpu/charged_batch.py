@@ -37,7 +37,7 @@ class ChargeKernels:
 
 
 class BatchCharges:
-    """Its methods are called in the order in which they stand here."""
+    """Its public methods are called in the order in which they stand here."""
 
     def __init__(self, kernels: ChargeKernels, batch: Batch, inputs: SiteInputs) -> None:
         self._kernels, self._inputs = kernels, inputs
@@ -62,15 +62,18 @@ class BatchCharges:
         self._dipoles = outputs.dipoles
         if not self._wants_born:
             return outputs
-        self._born = BornCharges(self._kernels.head, self._structures, self._readouts[0])
-        self._readouts_bar[0] = self._born.readouts_bar
-        inputs, gradients = self._inputs, np.zeros_like(self._inputs.vectors)
-        given = {"vectors": inputs.vectors, "vectors_bar": gradients, "wants_novelty": 0}
-        self._kernels.born.run(inputs, TASKS_PER_THREAD * self._kernels.threads, [given | self.arguments(1)])
-        self._born_charges = born_charges = self._born.from_moments(moments_of(gradients, inputs))
+        moments = moments_of(self._charge_gradients(), self._inputs)
+        self._born_charges = born_charges = self._born.from_moments(moments)
         if self._structures.has_periodic_field:
             outputs.forces[:] += self._born.field_forces(born_charges)
         return replace(outputs, born_charges=born_charges)
+
+    def heat_flow(self, velocities: np.ndarray) -> np.ndarray:
+        """(3,) the charges' part of a crystal's heat current, after `solve`."""
+        center = np.arange(len(velocities)).repeat(np.diff(self._inputs.first))
+        stretching = velocities[self._inputs.neighbor] - velocities[center]
+        by_edge = np.einsum("ex,ex->e", self._charge_gradients(), stretching)
+        return self._electrostatics.heat_flow(np.bincount(center, by_edge, len(velocities)), velocities)
 
     def solve_dual(self, cotangents: Outputs[np.ndarray]) -> None:
         self._readouts_bar[0] = self._electrostatics.readouts_bar
@@ -102,3 +105,12 @@ class BatchCharges:
             screened = self._born_charges - self._structures.mean(self._born_charges)
             by_atom += np.einsum("iab,iab->i", cotangents.born_charges, screened)
         return self._structures.sum_by_frame(by_atom)[self._structures.pbc.all(1)].sum()
+
+    def _charge_gradients(self) -> np.ndarray:
+        """(edges, 3) e/Å, the derivative of each centre's charge in its edges, at a fixed excess charge."""
+        self._born = BornCharges(self._kernels.head, self._structures, self._readouts[0])
+        self._readouts_bar[0] = self._born.readouts_bar
+        inputs, gradients = self._inputs, np.zeros_like(self._inputs.vectors)
+        given = {"vectors": inputs.vectors, "vectors_bar": gradients, "wants_novelty": 0}
+        self._kernels.born.run(inputs, TASKS_PER_THREAD * self._kernels.threads, [given | self.arguments(1)])
+        return gradients

@@ -26,6 +26,11 @@ class EngineCharges:
         self._head, self._meshes = head, meshes
         self._allocate(0)
 
+    def __reduce__(self) -> tuple:
+        """The meshes' calls hold addresses, so a copy starts with none."""
+        meshes = self._meshes
+        return EngineCharges, (self._head, Meshes(meshes.smearing, meshes.dtype, meshes.threads))
+
     def begin(self, atoms: Atoms, location: str, field: np.ndarray | None, wants_born: bool) -> None:
         check_electrostatics(atoms, location)
         if len(atoms) != len(self.readouts):
@@ -71,4 +76,5 @@ class EngineCharges:
 
     def _allocate(self, atoms: int) -> None:
         self.readouts, self.readouts_bar = np.zeros((2, atoms, READOUTS), self._meshes.dtype)
-        self.forces, self.strain_gradient = np.zeros((atoms, 3)), np.zeros(6)
+        self.forces = np.zeros((atoms, 3))
+        self.strain_gradient = np.zeros(6)

@@ -81,6 +81,19 @@ class Electrostatics:
             dipoles=sharing.dipoles(screening_of(self._head, structures)),
         )
 
+    def heat_flow(self, charge_rates: np.ndarray, velocities: np.ndarray) -> np.ndarray:
+        """(3,) what the edges and the site energies do not carry of a crystal's heat current.
+
+        The total charge and spin are shared out over the whole cell, in no direction. So a site's energy
+        counts without μ·q + ν·spin, where μ and ν are the derivatives of the energy in those totals.
+        """
+        sharing, potentials = self.sharing, self._sum.potentials
+        a, b, c, d = sharing.readouts[:, RESPONSE:].T
+        mu = sharing.share @ (potentials + a + 2 * b * sharing.shift)
+        nu = sharing.share @ (c + 2 * d * sharing.spin)
+        carried = sharing.charges * (potentials / 2 - mu) - nu * sharing.spin
+        return carried @ velocities + self._sum.energy_flow(charge_rates, velocities)
+
     def readouts_bar_tangents(self, tangents: np.ndarray, cotangents: Outputs[np.ndarray]) -> np.ndarray:
         """What the dual pullback needs, given the readouts' tangents and the cotangents of a loss."""
         structures, charges = self.structures, self.sharing.charges

@@ -86,7 +86,7 @@ class Meshes:
     """It keeps the last mesh, which serves for as long as the box stays the same, and the pairs' kernels."""
 
     def __init__(self, smearing: float, dtype: np.dtype, threads: int) -> None:
-        self.smearing, self.dtype, self._threads = smearing, dtype, threads
+        self.smearing, self.dtype, self.threads = smearing, dtype, threads
         self._last: Mesh | None = None
         self._pair_sums: dict[int, Call] = {}
 
@@ -112,7 +112,7 @@ class Meshes:
                 return None
         if self._last is None or self._last.box != box:
             self._last = None  # The new one may need its memory.
-            self._last = Mesh(box, self.smearing, self.dtype, self._threads)
+            self._last = Mesh(box, self.smearing, self.dtype, self.threads)
         return self._last
 
 
@@ -184,6 +184,11 @@ class CoulombSum:
             tangents[atoms] = part.mesh.tangents(part.placement, part.spectrum, dual, moves[atoms], strain)
             tangents[atoms] += np.einsum("ix,ix->i", self.gradients[atoms], moves[atoms])
         return tangents
+
+    def energy_flow(self, charge_rates: np.ndarray, velocities: np.ndarray) -> np.ndarray:
+        """`Mesh.energy_flow`, for a single crystal."""
+        (part,) = self._on_mesh
+        return part.mesh.energy_flow(part.placement, part.spectrum, (self._charges, charge_rates), velocities)
 
     def _sum_pairs(self, moves: np.ndarray | None = None, charges: np.ndarray | None = None) -> np.ndarray:
         """(atoms, 4) the results of `sum_pairs`, in its dual form if tangents are given."""

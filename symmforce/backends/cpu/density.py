@@ -67,7 +67,9 @@ def _launch(
     inputs = [(vectors, radial)] + ([direction] if direction else [])
     all_vectors = [part.numpy() for part, _ in inputs]
     by_pair = [part.transpose(0, 1).contiguous().numpy() for _, part in inputs]
-    dtype, first, threads = by_pair[0].dtype, edges.first.contiguous().numpy(), _threads(edges)
+    dtype = by_pair[0].dtype
+    first = edges.first.contiguous().numpy()
+    threads = _threads(edges)
     form = DensityForm(edges.l_max, radial.shape[2], vectors.shape[1], len(inputs))
     workspace = aligned_zeros((threads, form.workspace_size(int(np.diff(first).max(initial=0)))), dtype)
     call = Call(

@@ -72,7 +72,8 @@ class CpuEngine(Engine):
         loop.call.arguments["charge_strain_gradient"].fill(0)  # Those outputs have the charges' part.
         self._run(loop, atoms, "the structure", motion)
         if loop.progress[STEP] > motion.step:
-            motion.step, motion.outputs = int(loop.progress[STEP]), self._outputs(loop, None)
+            motion.step = int(loop.progress[STEP])
+            motion.outputs = self._outputs(loop, None)
 
     def _begin(self, atoms: Atoms, location: str, born: bool) -> EngineLoop:
         loop = self._loop

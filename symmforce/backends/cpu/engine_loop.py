@@ -45,7 +45,9 @@ class EngineLoop:
         self._fused, self._threads, self._clock, model = fused, threads, clock, fused.model
         self.verlet: CpuVerletList | None = None
         self.positions, self.forces = np.zeros((2, atoms, 3))
-        self.cell, self.strain_gradient, self.energies = np.zeros((3, 3)), np.zeros(6), np.zeros(atoms)
+        self.cell = np.zeros((3, 3))
+        self.strain_gradient = np.zeros(6)
+        self.energies = np.zeros(atoms)
         self.progress = np.zeros(len(Progress), np.int64)
         self.uncertainty = None if model.uncertainty is None else np.zeros(atoms)
         form = EngineForm(fused.dtype.name)
@@ -92,10 +94,8 @@ class EngineLoop:
 
     def take_charges(self, charges: EngineCharges) -> None:
         if not self._of_charges or charges.readouts is not self._of_charges["readouts"]:
-            self._of_charges, self._tables = (
-                {"readouts": charges.readouts, "readouts_bar": charges.readouts_bar},
-                {},
-            )
+            self._of_charges = {"readouts": charges.readouts, "readouts_bar": charges.readouts_bar}
+            self._tables = {}
             self.call.set(
                 has_charges=1, charge_forces=charges.forces, charge_strain_gradient=charges.strain_gradient
             )

@@ -72,6 +72,7 @@ class Mesh:
         x, y, z = self._shape
         indices = np.ix_(fft.fftfreq(x, 1 / x), fft.fftfreq(y, 1 / y), fft.rfftfreq(z, 1 / z))
         self._indices = [index.astype(dtype) for index in indices]
+        self._calls: dict[tuple[Callable, int], Call] = {}
         self._weights, self._slopes = self._weights_and_slopes()
 
     def place(self, positions: np.ndarray) -> Placement:
@@ -115,12 +116,34 @@ class Mesh:
 
         The charges also go along `moves`, and the periodic directions of the box along `strain`.
         """
-        fraction = placement.fraction, (moves @ self._to_points).astype(self._dtype)
-        dual = tuple(part.astype(self._dtype) for part in charges)
-        waves = self._transform(placement, fraction=fraction, charges=dual) * self._weights
+        waves = self._spectrum_tangent(placement, charges, moves) * self._weights
         if strain.any():
             waves += spectrum * (self._slopes * self._form(strain) - float(strain.trace()) * self._weights)
         return self._at_atoms(placement, waves)[:, 0]
+
+    def energy_flow(
+        self,
+        placement: Placement,
+        spectrum: np.ndarray,
+        charges: tuple[np.ndarray, np.ndarray],
+        velocities: np.ndarray,
+    ) -> np.ndarray:
+        """(3,) the energy that flows between the charges, given those with their rates, times its way.
+
+        For the interaction G and the charge density n, it is
+        ½ ∫∫ n(r) · ∂n(r')/∂t · (r - r') · G(r - r').
+        """
+        rates = self._spectrum_tangent(placement, charges, velocities)
+        power = (spectrum.conj() * rates).imag * self._slopes
+        power[:, :, 1:] *= 2  # These also stand for the opposite waves.
+        return self._reciprocal @ [(power * index).sum(dtype=float) for index in self._indices] / 2
+
+    def _spectrum_tangent(
+        self, placement: Placement, charges: tuple[np.ndarray, np.ndarray], moves: np.ndarray
+    ) -> np.ndarray:
+        fraction = placement.fraction, (moves @ self._to_points).astype(self._dtype)
+        dual = tuple(part.astype(self._dtype) for part in charges)
+        return self._transform(placement, fraction=fraction, charges=dual)
 
     def _transform(self, placement: Placement, **sources: np.ndarray | tuple) -> np.ndarray:
         x, y, z = self._shape
@@ -140,11 +163,14 @@ class Mesh:
     def _run(
         self, function: Callable, parts: int, placement: Placement, **arrays: np.ndarray | tuple
     ) -> None:
-        kernel = compiled(function, MeshForm(self._order, parts), self._dtype)
-        splines = spline_table(self._order).astype(self._dtype)
-        Call(kernel, **placement._asdict() | arrays, splines=splines, shape=self._shape)(
-            0, len(placement.atoms)
-        )
+        if (function, parts) not in self._calls:
+            kernel = compiled(function, MeshForm(self._order, parts), self._dtype)
+            splines = spline_table(self._order).astype(self._dtype)
+            self._calls[function, parts] = Call(kernel, splines=splines, shape=self._shape)
+        call = self._calls[function, parts]
+        call.set(**placement._asdict() | arrays)
+        call(0, len(placement.atoms))
+        del call.arguments["mesh"]  # Its memory is needed for the transform.
 
     def _form(self, matrix: np.ndarray) -> np.ndarray:
         """k · matrix · k for every wave, for a symmetric matrix."""

@@ -48,7 +48,9 @@ class CpuVerletList:
         position = atoms.positions.take(owner, 0) + shift @ cell
         bins, shape = _bins(position, reach)
         order = _sorting(bins)
-        owner, bins, place = owner[order].astype(np.int32), bins[order], np.zeros((len(order), 4))
+        owner = owner[order].astype(np.int32)
+        bins = bins[order]
+        place = np.zeros((len(order), 4))
         place[:, :3] = position.take(order, 0)
         center = np.flatnonzero(order < len(atoms)).astype(np.int32)  # The atoms came before their images.
         center = center[_working_order(bins[center], shape, self.element[owner[center]], len(numbers))]
@@ -99,10 +101,8 @@ class CpuVerletList:
         """The two atoms that were closest in the last force call."""
         counts, place, owner = (self.arguments[name] for name in ("counts", "place", "owner"))
         rows = self.arguments["candidates"].reshape(len(counts), -1)
-        center, other = (
-            self.arguments["center"].repeat(counts),
-            rows[np.arange(rows.shape[1]) < counts[:, None]],
-        )
+        center = self.arguments["center"].repeat(counts)
+        other = rows[np.arange(rows.shape[1]) < counts[:, None]]
         closest = np.linalg.norm(place[center] - place[other], axis=1).argmin()
         return owner[center[closest]], owner[other[closest]]
 

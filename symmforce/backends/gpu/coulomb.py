@@ -47,12 +47,14 @@ def _on_mesh(
         torch.fft.fftfreq(y, 1 / y, **like),
         torch.arange(z // 2 + 1, **like),
     )
-    indices, counts = torch.cartesian_prod(*axes).round(), box.new_tensor(shape)
+    indices = torch.cartesian_prod(*axes).round()
+    counts = box.new_tensor(shape)
     weights, uniform = wave_weights(indices[1:], box, half_height, smearing)
     weights = torch.cat([box.new_tensor([uniform]), weights]) * COULOMB / box.det().abs()
     # Both the spreading and the interpolation smooth by a spline, which this undoes.
     weights = weights / torch.sinc(indices / counts).prod(1) ** (2 * RESOLUTIONS[name][0])
-    points, splines = positions @ box.inverse() * counts, _splines(dtype, box.device)
+    points = positions @ box.inverse() * counts
+    splines = _splines(dtype, box.device)
     spectrum = torch.fft.rfftn(_Spread.apply(points, charges, splines, shape))
     mesh = torch.fft.irfftn(spectrum * weights.view(spectrum.shape).to(dtype), shape, norm="forward")
     return _Interpolate.apply(points, mesh, splines)
@@ -92,7 +94,8 @@ class _Spread(torch.autograd.Function):
 class _Interpolate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, points: Tensor, mesh: Tensor, splines: Tensor) -> Tensor:
-        results, ctx.shape = _interpolate(points, mesh, splines), list(mesh.shape)
+        results = _interpolate(points, mesh, splines)
+        ctx.shape = list(mesh.shape)
         ctx.save_for_backward(points, splines, results[:, 1:].clone())
         return results[:, 0].clone()
 

@@ -53,10 +53,8 @@ class _MessageDensity(torch.autograd.Function):
         )
         sizes = _Sizes(radial.shape[2], (edges.l_max + 1) ** 2, degree, u.shape[1], EXPONENT_FLOOR[u.dtype])
         tile = choose_tile(radial, max(1, edges.atoms), degree)
-        ctx.grid, ctx.arguments = (
-            tile.grid(radial, edges.atoms, degree),
-            (inputs, edges.atoms, radial.shape[1], sizes, tile),
-        )
+        ctx.grid = tile.grid(radial, edges.atoms, degree)
+        ctx.arguments = (inputs, edges.atoms, radial.shape[1], sizes, tile)
         ctx.options, ctx.v_shape = {"num_warps": 8, **register_limit(), **FUSION}, v.shape
         density = u.new_zeros(edges.atoms, sizes.lm, sizes.radial)
         if len(vectors):
@@ -69,7 +67,8 @@ class _MessageDensity(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor) -> tuple:
         inputs = ctx.arguments[0]
         vectors_bar = torch.zeros_like(inputs.vectors, dtype=torch.float64)
-        u_bar, v_bar = torch.zeros_like(inputs.u), inputs.u.new_zeros(ctx.v_shape)
+        u_bar = torch.zeros_like(inputs.u)
+        v_bar = inputs.u.new_zeros(ctx.v_shape)
         if len(vectors_bar):
             bars = vectors_bar, u_bar, v_bar if v_bar.numel() else u_bar
             with torch.cuda.device_of(u_bar):

@@ -63,7 +63,8 @@ class Packing:
                 for column, values in zip(table, term, strict=True):
                     column[row, span] = np.broadcast_to(values, shape).ravel()
         factor, *indices = (torch.from_numpy(column).to(parameters.device) for column in table)
-        radial, plane = starts[Weights._fields.index("radial")], self.weights.radial[0].numel()
+        radial = starts[Weights._fields.index("radial")]
+        plane = self.weights.radial[0].numel()
         sizes = starts[-1], radial + plane, radial + 2 * plane, most, ELEMENTS
         self._arguments = parameters, Recipe(factor.to(parameters.dtype), *indices), *sizes
         self._grid = (math.ceil(starts[-1] / ELEMENTS),)

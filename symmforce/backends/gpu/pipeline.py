@@ -85,10 +85,8 @@ class Pipeline:
         self.reserved_for = None
         self.capacity = capacity
         self.tile = choose_tile(radial, rows, l_max)
-        density, scratch = (
-            BLOCK * (l_max + 1) ** 2 * self.sizes.radial,
-            self.layout.parts * self.layout.at.size,
-        )
+        density = BLOCK * (l_max + 1) ** 2 * self.sizes.radial
+        scratch = self.layout.parts * self.layout.at.size
         block_bytes = (density + scratch + BLOCK * capacity * 3) * radial.element_size() + BLOCK * (
             capacity + 1
         ) * 8

@@ -53,7 +53,8 @@ def bond_stiffness(frames: Sequence[Frame]) -> float | None:
     directions = bonds.vector / lengths[:, None]
     usual = (np.bincount(kind, lengths) / np.bincount(kind))[kind]
 
-    tensions, stretches = np.zeros((len(forces), len(kinds), 3)), np.zeros_like(forces)
+    tensions = np.zeros((len(forces), len(kinds), 3))
+    stretches = np.zeros_like(forces)
     np.add.at(tensions, (bonds.atom, kind), directions)
     np.add.at(stretches, bonds.atom, directions * (bonds.factor * (lengths - usual) / usual**4)[:, None])
 

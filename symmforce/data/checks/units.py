@@ -118,7 +118,8 @@ def _all_electron_ratio(frames: list[Frame]) -> float:
 
 
 def _energy_doubt(frames: list[Frame], reactive: list[Frame], is_compressed: bool) -> UnitDoubt | None:
-    forces, all_electron_ratio = _force_sizes(frames), _all_electron_ratio(frames)
+    forces = _force_sizes(frames)
+    all_electron_ratio = _all_electron_ratio(frames)
     stiffness = bond_stiffness(_evenly_spaced([frame for frame in reactive if frame.weight_of("forces")]))
     is_large_set = sum(frame.size for frame in reactive) >= _MANY_ATOMS
     large_units = "which looks like kcal/mol, kJ/mol or meV"

@@ -20,7 +20,8 @@ def doubts_about(
         is_overruled = abs(getattr(units, quantity) / getattr(named, quantity) - 1) > 1e-6
         if getattr(options, f"{quantity}_unit") and is_overruled:
             yield f"declares its own unit of {quantity}, so --{quantity}-unit was not applied to it"
-    energy, forces = findings.chosen.get("energy"), findings.chosen.get("forces")
+    energy = findings.chosen.get("energy")
+    forces = findings.chosen.get("forces")
     # Energies in Hartree come with forces in Hartree/Bohr as often as in Hartree/Å.
     if energy and forces and units.factor(energy.key, "energy") != named.energy:
         is_settled = {forces.key.lower(), "forces", "length"}.intersection(declared.factors)

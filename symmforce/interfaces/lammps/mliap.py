@@ -92,7 +92,9 @@ class PairStyle:
 
     def _add_local_forces(self, data: Any, element: np.ndarray, other: np.ndarray) -> np.ndarray:
         """Give LAMMPS the forces of a model without messages, and return the site energies."""
-        counts, pairs, dtype = data.numneighs[: len(element)], len(other), self._vectors.dtype
+        counts = data.numneighs[: len(element)]
+        pairs = len(other)
+        dtype = self._vectors.dtype
         if pairs > len(self._vectors):  # The arrays are kept, because new pages are slow to touch.
             self._vectors, self._gradient = np.empty((2, pairs * 9 // 8, 3), dtype)
             self._forces = np.empty(self._vectors.shape)

@@ -79,7 +79,8 @@ def _tally_virial(data: Any, atom_of_site: np.ndarray, strain_gradients: np.ndar
     rows = np.concatenate([tensors.reshape(-1, 3), tensors.sum(0)])
     data.pair_i[:] = atom_of_site[0]
     for start in range(0, len(rows), data.npairs):
-        part, count = slice(start, start + data.npairs), min(data.npairs, len(rows) - start)
+        part = slice(start, start + data.npairs)
+        count = min(data.npairs, len(rows) - start)
         forces = np.zeros((data.npairs, 3))
         data.jatoms[:count], data.rij[:count], forces[:count] = ends[part], levers[part], rows[part]
         data.update_pair_forces(forces)

@@ -50,7 +50,8 @@ ARGUMENTS = {
 
 def write_library(model: Potential, path: FilePath, dtype: str) -> None:
     compute = Compute.choose(device="cpu", dtype=dtype)
-    fused, machines = FusedModel(model.frozen(compute), threads=1), machines_of_a_cluster()
+    fused = FusedModel(model.frozen(compute), threads=1)
+    machines = machines_of_a_cluster()
     has_dual = model.sizes.messages and not model.charges  # It is for the heat that messages carry.
     forms = {"PLAIN": passes(model.sizes, parts=1), "DUAL": curvature_passes(model.sizes) if has_dual else []}
     kernels = {f"{kind.lower()}{index}": form for kind in forms for index, form in enumerate(forms[kind])}
@@ -156,7 +157,8 @@ def _place_of(data: bytes, weights: bytearray) -> int:
 def _form(kind: str, forms: list[SiteForm], model: Potential) -> Iterator[str]:
     yield f"static const Pass {kind}_PASSES[] = {{"
     for index, form in enumerate(forms):
-        member, chunk = form.member_size(0), form.member_size(CHUNK) - form.member_size(0)
+        member = form.member_size(0)
+        chunk = form.member_size(CHUNK) - form.member_size(0)
         scratch = form.workspace_size(0) - BLOCK * member
         yield f"  {{{kind.lower()}{index}, {form.depth}, {form.only_sends:d}, {scratch}, {member}, {chunk}}},"
     yield "  {0}};"

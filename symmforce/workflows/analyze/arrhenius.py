@@ -43,7 +43,8 @@ def fit_line(temperatures: Sequence[float], figures: Sequence[Prediction], power
     inverse = (1 / kelvins - 1 / ROOM_TEMPERATURE) / units.kB
     logs, weights = np.log(values * (kelvins / ROOM_TEMPERATURE) ** power), values / errors
     (slope, intercept), covariance = np.polyfit(inverse, logs, 1, w=weights, cov="unscaled")
-    misfit, freedom = np.sum((weights * (logs - slope * inverse - intercept)) ** 2), len(rows) - 2
+    misfit = np.sum((weights * (logs - slope * inverse - intercept)) ** 2)
+    freedom = len(rows) - 2
     bends = bool(chi2.sf(misfit, freedom) < BENT) if freedom else None
     slope_error, spread = np.sqrt(covariance.diagonal() * (misfit / freedom if bends else 1))
     value = math.exp(intercept)
@@ -112,7 +113,8 @@ def _conduction(temperatures: list[float], runs: list[Analysis]) -> Extrapolated
     assert own.value and own.error
     values, errors = np.array(ratios, float).T
     weights = (values / errors) ** 2
-    ratio, ratio_spread = math.exp(np.average(np.log(values), weights=weights)), weights.sum() ** -0.5
+    ratio = math.exp(np.average(np.log(values), weights=weights))
+    ratio_spread = weights.sum() ** -0.5
     value, spread = own.value / ratio, math.hypot(own.error / own.value, ratio_spread)
     interval = value * math.exp(-1.96 * spread), value * math.exp(1.96 * spread)
     model_error = own.model_error and own.model_error / ratio

@@ -58,11 +58,9 @@ def conduction(
     figures = np.array(
         [(mobile[name].value, mobile[name].error, mobile[name].model_error) for name in ions], float
     )
-    value, error, model_error = (
-        weights @ figures[:, 0],
-        math.hypot(*weights * figures[:, 1]),
-        weights @ figures[:, 2],
-    )
+    value = weights @ figures[:, 0]
+    error = math.hypot(*weights * figures[:, 1])
+    model_error = weights @ figures[:, 2]
     latest = min(window[0] for symbol in ions if (window := mobile[symbol].window))
     share = displacements.collective_share(
         np.array([ions.get(name, 0) for name in displacements.symbols]), latest

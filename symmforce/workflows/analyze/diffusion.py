@@ -65,7 +65,8 @@ class Displacements:
         ]
         lags = {back << level for level in range(len(self._levels)) for back in _lags_on(level)}
         self._column = {lag: k for k, lag in enumerate(sorted(lag for lag in lags if lag <= longest))}
-        shape, elements = (BLOCKS, len(self._column)), len(self._sizes)
+        shape = (BLOCKS, len(self._column))
+        elements = len(self._sizes)
         self._counts = np.zeros(shape)
         self._squares = np.zeros((*shape, elements * GROUPS))  # summed over each group's atoms
         self._drifts = np.zeros((*shape, elements, elements))  # products of the elements' mean displacements
@@ -141,11 +142,9 @@ class Displacements:
 
         That sum is a single random walker. So the window is the last up to the lag `latest` that is precise.
         """
-        (squares, _, is_bound), lags, duration = (
-            self._squares_by_group(),
-            self._lags,
-            self._frames * self._spacing,
-        )
+        (squares, _, is_bound) = self._squares_by_group()
+        lags = self._lags
+        duration = self._frames * self._spacing
         weights = charges * self._sizes
         weights = weights - weights.sum() * self._framework_shares(is_bound)
         own, joint = squares.sum(3) @ charges**2, self._drifts @ weights @ weights

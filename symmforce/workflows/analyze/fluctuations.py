@@ -33,7 +33,8 @@ def heat_capacity(history: np.ndarray, last: Atoms, frames: np.ndarray, changes:
     value = variance.value + (free.sum() + 3 * free.all()) / 2
     unit, model_error = MOLAR / free.any(1).sum(), None
     if changes.size:  # A member changes the energy itself, and the weight of each frame.
-        own, shifts = (frames - frames.mean()) / thermal_energy, (changes - changes.mean(0)) / thermal_energy
+        own = (frames - frames.mean()) / thermal_energy
+        shifts = (changes - changes.mean(0)) / thermal_energy
         model_error = unit * float(scatter((2 * own - own**2) @ shifts / len(own)))
     return Prediction(
         unit * value, variance.error and unit * variance.error, variance.note, model_error=model_error

@@ -30,7 +30,8 @@ def settling_index(values: np.ndarray) -> tuple[int, bool]:
     """
     if len(values) < 2 * LEAST_SAMPLES:
         return len(values) // 4, True
-    backwards, counts = (values - values[len(values) // 2 :].mean())[::-1], np.arange(1, len(values) + 1)
+    backwards = (values - values[len(values) // 2 :].mean())[::-1]
+    counts = np.arange(1, len(values) + 1)
     variances = np.cumsum(backwards**2) / counts - (np.cumsum(backwards) / counts) ** 2
     scores = (variances / counts)[::-1]
     cut = int(scores[: len(values) // 2 + 1].argmin())

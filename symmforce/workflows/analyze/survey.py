@@ -122,7 +122,9 @@ def _energy(atoms: Atoms) -> float:
 
 def _temperature(atoms: Atoms) -> float:
     """K, over the free directions, less those of a centre of mass that is at rest."""
-    masses, velocities, free = atoms.get_masses()[:, None], atoms.get_velocities(), free_directions(atoms)
+    masses = atoms.get_masses()[:, None]
+    velocities = atoms.get_velocities()
+    free = free_directions(atoms)
     if "velocities_assumed" in atoms.info:
         return math.nan
     is_centred = free.all() and len(atoms) > 1 and not has_drift(masses, velocities, 1e-6)

@@ -42,7 +42,8 @@ def crossing_of(
     errors = abs(differences) @ [point.error for point in points]
     vibrations = Vibrations.of(structures, [point.modes for point in points])
 
-    energy_errors, unsure = np.full(3, np.nan), Vibrations(np.full(2, np.nan), np.full(2, np.nan), math.nan)
+    energy_errors = np.full(3, np.nan)
+    unsure = Vibrations(np.full(2, np.nan), np.full(2, np.nan), math.nan)
     if committee := Committee.of(evaluator):
         energy_errors = scatter((differences @ [committee.energies(atoms) for atoms in structures]).T)
         unsure = vibrations_errors(evaluator, committee, points)
@@ -50,7 +51,8 @@ def crossing_of(
         notes.append(LACKING)
     correction = None
     if corrections is not None:  # The part that rests on the model's Hessian is taken as half unknown.
-        shifts, energy_errors = differences @ corrections.sum(0), abs(differences) @ abs(corrections[1]) / 2
+        shifts = differences @ corrections.sum(0)
+        energy_errors = abs(differences) @ abs(corrections[1]) / 2
         energies, correction = energies + shifts, Estimate(shifts[0], energy_errors[0])
 
     thermal_energy = units.kB * settings.temperature
@@ -62,7 +64,8 @@ def crossing_of(
     def harmonic(values: Any, errors: Any, model_errors: Any) -> list[Prediction]:
         return [Prediction(note=flaw)] * len(values) if flaw else _predictions(values, errors, model_errors)
 
-    outputs, limit = [evaluator.of(atoms) for atoms in images], limit_of_data(model)
+    outputs = [evaluator.of(atoms) for atoms in images]
+    limit = limit_of_data(model)
     is_outside = None if limit is None else max(map(largest_uncertainty, outputs)) > limit
     if is_outside:
         notes.append("The path leaves the model's data; `learn --task neb` teaches it such a path.")

@@ -144,7 +144,8 @@ def _reordered(before: Atoms, after: Atoms, positions: np.ndarray) -> np.ndarray
     for _ in range(3 if _is_free_molecule(before) else 1):
         order = np.empty(len(before), int)
         for number in np.unique(numbers):
-            own, others = np.flatnonzero(before.numbers == number), np.flatnonzero(numbers == number)
+            own = np.flatnonzero(before.numbers == number)
+            others = np.flatnonzero(numbers == number)
             distances = get_distances(before.positions[own], positions[others], before.cell, before.pbc)[1]
             order[own] = others[linear_sum_assignment(distances**2)[1]]
         positions, numbers = _placed(before, positions[order]), before.numbers

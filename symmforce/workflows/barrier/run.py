@@ -58,7 +58,8 @@ def barrier(
     The options are that command's flags. With a `calculator`, three of its calls correct the energies.
     """
     refuse_unknown(options, (BarrierOptions, ReadOptions, ComputeOptions))
-    settings, path_file = choose(BarrierOptions, options), beside(report, "path.xyz")
+    settings = choose(BarrierOptions, options)
+    path_file = beside(report, "path.xyz")
     with journal_beside(report, [model, initial, final], overwrite, resume, path_file) as journal:
         located = [read_start(end, choose(ReadOptions, options)) for end in (initial, final)]
         potential = as_potential(model)

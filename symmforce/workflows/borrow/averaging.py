@@ -24,7 +24,8 @@ POOL_PER_ATOM, FRAMES_PER_RUN = 30, 10  # atoms in the pool for each real one, a
 
 
 def borrow_from_the_mean(dataset: Dataset, seconds: float, plan: Plan) -> tuple[list[Frame], Record]:
-    began, real = monotonic(), dataset.training.map(lambda example: example.frame)
+    began = monotonic()
+    real = dataset.training.map(lambda example: example.frame)
     logger.info(
         "The frames limit this fit, and not its time. So the mean of several fits labels more of them."
     )
@@ -32,7 +33,8 @@ def borrow_from_the_mean(dataset: Dataset, seconds: float, plan: Plan) -> tuple[
         [Pair(frame, _blank(frame)) for frame in real], 0.0, plan, STEPS, MEMBERS, MEMBERS_SHARE * seconds
     )
     explorer = fit(real, with_steps(plan, real, STEPS, POOL_SHARE * seconds))
-    rng, compute = np.random.default_rng(plan.fit.seed), plan.compute.on_cpu()
+    rng = np.random.default_rng(plan.fit.seed)
+    compute = plan.compute.on_cpu()
     frames = explore(
         explorer, [frame.atoms for frame in real], 0.0, FRAMES_PER_RUN, INTERVALS[0], compute, rng
     )

@@ -67,7 +67,9 @@ def best_scale(pairs: Sequence[Pair]) -> float:
         np.concatenate([frame.labels["forces"] for frame in frames])
         for frames in zip(*with_forces, strict=True)
     )
-    overlap, real_square, cheap_square = np.vdot(real, cheap), np.vdot(real, real), np.vdot(cheap, cheap)
+    overlap = np.vdot(real, cheap)
+    real_square = np.vdot(real, real)
+    cheap_square = np.vdot(cheap, cheap)
     if overlap <= math.sqrt(MIN_EXPLAINED * real_square * cheap_square):
         return 0.0
     return float(overlap / cheap_square)

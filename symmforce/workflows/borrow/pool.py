@@ -46,7 +46,8 @@ def explore(
     ]
     if not starts:
         return
-    engine, is_unphysical = make_engine(model, compute), Plausibility(starts)
+    engine = make_engine(model, compute)
+    is_unphysical = Plausibility(starts)
     conditions: dict[int, tuple[float, float]] = {}
     frames: list[Atoms] = []
 

@@ -118,7 +118,9 @@ class Barrier(StationaryTask):
 
     def _path(self, labels: Sequence[Atoms]) -> tuple[list[Atoms], list[Atoms]]:
         """With each end at its lowest label, and the requests that the ends need to become minima."""
-        path, requests, free = list(self._given), [], free_directions(self._given[0])
+        path = list(self._given)
+        requests = []
+        free = free_directions(self._given[0])
         for index in (0, -1):
             if not (own := [label for label in labels if label.info.get(END) == index]):
                 requests.append(_end(path[index], SEED, index))
@@ -133,7 +135,9 @@ class Barrier(StationaryTask):
 
     def _final_test(self, structures: list[Atoms]) -> list[Atoms]:
         """The saddle and a probe at each stationary point, or nothing if the model has no such points."""
-        evaluator, active, requests = self._precise(), nearest_atoms(structures, VIBRATING_ATOMS), []
+        evaluator = self._precise()
+        active = nearest_atoms(structures, VIBRATING_ATOMS)
+        requests = []
         for atoms, order in zip(structures, ORDERS, strict=True):
             point = refine(evaluator, atoms, order, self._options.precision, active)
             probe = moved_to(

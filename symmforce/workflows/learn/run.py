@@ -86,7 +86,8 @@ def learn(
     refuse_unknown(options, LEARNING_GROUPS)
     if resume and output is None:
         raise InputError("resume needs the output of the run to go on with")
-    sources, frames = listed(start), [] if data is None else listed(data)
+    sources = listed(start)
+    frames = [] if data is None else listed(data)
     with ExitStack() as stack:
         files = LearningFiles(
             Path(output or Path(stack.enter_context(tempfile.TemporaryDirectory()), "model"))
@@ -106,7 +107,8 @@ def learn(
         identity["baseline"] = baseline is not None
         _refuse_another_run(identity, stored, files)
 
-        settings, student = choose(LearnOptions, given), _student(given, init, frames)
+        settings = choose(LearnOptions, given)
+        student = _student(given, init, frames)
         teacher = Teacher(calculator, student.has_charges, choose(DataOptions, given).free_energy)
         has_workers = executor is None and (settings.workers or 1) > 1
         is_apart = has_workers or settings.timeout is not None

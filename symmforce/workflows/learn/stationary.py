@@ -71,7 +71,8 @@ class Relaxation(StationaryTask):
         for index, (origin, minimum) in enumerate(zip(origins, self._minima(origins), strict=True)):
             if any(_is_confirmed(label, index, tolerance) for label in labels):
                 continue
-            share, atoms = trusted_share(origin, minimum.atoms), origin.copy()
+            share = trusted_share(origin, minimum.atoms)
+            atoms = origin.copy()
             while True:
                 atoms.positions = origin.positions + share * (minimum.atoms.positions - origin.positions)
                 atoms.cell = origin.cell + share * (minimum.atoms.cell - origin.cell)

@@ -69,7 +69,8 @@ class Student:
     def recall(self, model: Potential, labels: Sequence[Atoms]) -> None:
         """Go on from the model that a run has saved."""
         record = model.metadata.get("learning", {})
-        self.trained_on, self.started_with = record.get("trained_on", 0), record.get("started_with", 0)
+        self.trained_on = record.get("trained_on", 0)
+        self.started_with = record.get("started_with", 0)
         self.take(model, labels)
 
     def take(self, model: Potential, labels: Sequence[Atoms]) -> None:

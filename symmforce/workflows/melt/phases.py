@@ -84,13 +84,11 @@ class Phases:
         watch: Watch,
         watch_heating: Watch | None = None,
     ) -> None:
-        self.model, self.crystal, self.options, self.compute, self.journal = (
-            model,
-            crystal,
-            options,
-            compute,
-            journal,
-        )
+        self.model = model
+        self.crystal = crystal
+        self.options = options
+        self.compute = compute
+        self.journal = journal
         self._watch, self._watch_heating, self._order = watch, watch_heating, Order(crystal)
         self._vibrations = vibrations_of(make_engine(model, compute), crystal)
 
@@ -168,9 +166,7 @@ class Phases:
         simulation.run([watch(simulation), *observers] if watch else observers)
         energies, volumes = np.array(samples).T / len(start)
         heat = 1.5 * units.kB * options.temperature
-        enthalpy, volume = (
-            mean_of(energies + self.options.pressure * units.GPa * volumes + heat),
-            mean_of(volumes),
-        )
+        enthalpy = mean_of(energies + self.options.pressure * units.GPa * volumes + heat)
+        volume = mean_of(volumes)
         means = enthalpy.value, enthalpy.error, volume.value, volume.error
         return {"temperature": options.temperature, "means": means, "frames": frames[-FRAMES:]}

@@ -63,10 +63,12 @@ def melt(
     The options are that command's flags. With a `calculator`, eight of its calls correct the melting point.
     """
     refuse_unknown(options, (MeltOptions, GuardOptions, ReadOptions, ComputeOptions))
-    settings, compute = choose(MeltOptions, options), Compute.choose(**options)
+    settings = choose(MeltOptions, options)
+    compute = Compute.choose(**options)
     with journal_beside(report, [model, crystal], overwrite, resume) as journal:
         location, given = structures_of(crystal, choose(ReadOptions, options))[-1]
-        potential, cell = as_potential(model), unit_cell(given, location)
+        potential = as_potential(model)
+        cell = unit_cell(given, location)
         Evaluator(potential, compute).prepare(cell, location)  # This refuses what the model cannot take.
         identity = {"crystal": (cell.numbers, cell.positions, cell.get_masses()), "model": potential.digest()}
         journal.belongs_to(**identity, pressure=settings.pressure, seed=settings.seed)
@@ -134,10 +136,8 @@ def find_melting_point(
         """`slope` is the figure's in the liquid's energy."""
         return Prediction(value, error, model_error=None if unsure is None else slope * unsure)
 
-    heat_error, thermal_energy = (
-        math.hypot(solid.enthalpy_error, liquid.enthalpy_error),
-        units.kB * temperature,
-    )
+    heat_error = math.hypot(solid.enthalpy_error, liquid.enthalpy_error)
+    thermal_energy = units.kB * temperature
     free_energies = {
         name: Prediction(
             curve.free_energy(temperature),

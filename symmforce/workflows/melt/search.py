@@ -141,20 +141,17 @@ class Search:
 
     def _switch(self, steps: int) -> None:
         logger.info("Switching both to their references and back, in %d steps each way.", steps)
-        phases, curves, done = (
-            self._phases,
-            {"solid": self.solid, "liquid": self.liquid},
-            len(self.solid.switches),
-        )
+        phases = self._phases
+        curves = {"solid": self.solid, "liquid": self.liquid}
+        done = len(self.solid.switches)
 
         kelvins = self.solid.reference.temperature
 
         def run(task: tuple[str, int], threads: int) -> Switch:
-            reference, name = (
-                curves[task[0]].reference,
-                f"switch {task[1]} of the {task[0]} at {kelvins:.0f} K in {steps} steps",
-            )
-            timestep, seed = phases.timestep(reference.temperature), phases.seed_for(name)
+            reference = curves[task[0]].reference
+            name = f"switch {task[1]} of the {task[0]} at {kelvins:.0f} K in {steps} steps"
+            timestep = phases.timestep(reference.temperature)
+            seed = phases.seed_for(name)
             arguments = phases.model, replace(phases.compute, threads=threads), steps, timestep, seed
             return Switch(*phases.journal.remember(name, lambda: reference.switch(*arguments)))
 

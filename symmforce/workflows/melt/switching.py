@@ -82,7 +82,8 @@ def _work(motion: Motion, first: Surface, second: Surface, steps: int) -> float:
 
     def blend(atoms: Atoms) -> Outputs[np.ndarray]:
         nonlocal work, last_share
-        (old_energy, old_forces), (new_energy, new_forces) = first(atoms), second(atoms)
+        (old_energy, old_forces) = first(atoms)
+        (new_energy, new_forces) = second(atoms)
         work += (share - last_share) * (new_energy - old_energy)
         last_share = share
         return replace(motion.outputs, forces=old_forces + share * (new_forces - old_forces))
@@ -96,7 +97,9 @@ def _work(motion: Motion, first: Surface, second: Surface, steps: int) -> float:
 
 def einstein_crystal(crystal: Atoms, solid: Phase) -> Reference:
     """Each element's springs give its atoms the amplitude that they have in the solid."""
-    thermal_energy, masses, count = units.kB * solid.temperature, crystal.get_masses(), len(crystal)
+    thermal_energy = units.kB * solid.temperature
+    masses = crystal.get_masses()
+    count = len(crystal)
     element = np.unique(crystal.numbers, return_inverse=True)[1]
     squares = np.square(solid.displacements(crystal)).sum(2).mean(0)
     squares = (np.bincount(element, squares) / np.bincount(element))[element]
@@ -153,7 +156,8 @@ def _pair_sizes(frames: Sequence[Atoms], element: np.ndarray, shares: np.ndarray
     center, neighbor, vectors = map(
         np.concatenate, zip(*(find_neighbors(each, reach) for each in frames), strict=True)
     )
-    distances, sizes = np.linalg.norm(vectors, axis=1), np.zeros((len(shares), len(shares)))
+    distances = np.linalg.norm(vectors, axis=1)
+    sizes = np.zeros((len(shares), len(shares)))
     for a, b in np.ndindex(sizes.shape):
         own = np.append(np.sort(distances[(element[center] == a) & (element[neighbor] == b)]), reach)
         rank = int(CLOSE_NEIGHBORS * len(frames) * len(element) * shares[a] * shares[b])

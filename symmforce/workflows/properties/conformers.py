@@ -97,7 +97,8 @@ class PointGroup(NamedTuple):
     @classmethod
     def of(cls, atoms: Atoms) -> "PointGroup":
         """An operation is fixed by where it takes two atoms, and by its handedness."""
-        arms, masses = atoms.positions - atoms.get_center_of_mass(), atoms.get_masses()
+        arms = atoms.positions - atoms.get_center_of_mass()
+        masses = atoms.get_masses()
         is_unlike = masses != masses[:, None]
 
         def is_symmetry(images: np.ndarray) -> bool:
@@ -118,7 +119,9 @@ class PointGroup(NamedTuple):
             np.flatnonzero(~is_unlike[atom] & (abs(radii - radii[atom]) < SAME_SHAPE))
             for atom in (first, second)
         ]
-        gap, coordinates, counts = atoms.get_distance(first, second), arms @ axes(first, second).T, [0, 0]
+        gap = atoms.get_distance(first, second)
+        coordinates = arms @ axes(first, second).T
+        counts = [0, 0]
         for a, b in product(*like):
             if abs(np.linalg.norm(arms[a] - arms[b]) - gap) < SAME_SHAPE:
                 for kind, hand in enumerate((1, -1)):

@@ -91,10 +91,12 @@ def surfaces(bench: Workbench, crystal: Perfect) -> tuple[dict[str, Surface], di
         minima = bench.relax(
             "surfaces", slabs(crystal.symmetry.conventional, plane, crystal.width), fmax=LOOSE
         )
-        best, name = min(minima, key=lambda minimum: minimum.outputs.energy), "".join(map(str, plane))
+        best = min(minima, key=lambda minimum: minimum.outputs.energy)
+        name = "".join(map(str, plane))
         excess = crystal.excess(best.atoms, best.outputs.energy, len(best.atoms))
         energy = excess / (2 * best.atoms.cell.area(2)) / JOULES_PER_SQUARE_METRE
-        found[name], errors[name] = Surface(energy[0], *bench.verdict(best)), {"energy": _model_error(energy)}
+        found[name] = Surface(energy[0], *bench.verdict(best))
+        errors[name] = {"energy": _model_error(energy)}
     return found, {"surfaces": errors}
 
 

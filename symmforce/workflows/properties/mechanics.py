@@ -88,10 +88,8 @@ class EquationOfState:
         roots = self.cubic.deriv().roots()
         for x in np.real(roots[np.isreal(roots)]).tolist():
             if low < x < high and second(x) > 0:
-                modulus, derivative = (
-                    4 / 9 * second(x) * x**3.5 / units.GPa,
-                    4 + 2 / 3 * x * third(x) / second(x),
-                )
+                modulus = 4 / 9 * second(x) * x**3.5 / units.GPa
+                derivative = 4 + 2 / 3 * x * third(x) / second(x)
                 fitted = self.energy(self.volumes)
                 return BirchMurnaghan(x**-1.5, modulus, derivative, self.volumes, self.energies, fitted)
         return None

@@ -98,7 +98,8 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
     energies, thermal_energy = np.array([point.outputs.energy for point in points]), units.kB * temperature
     free_energies = energies + [each.free_energy for each in thermal] - thermal_energy * np.log(degeneracies)
     logits = np.where(counts, -free_energies / thermal_energy, -np.inf)
-    populations, free_energy = softmax(logits), -thermal_energy * logsumexp(logits)
+    populations = softmax(logits)
+    free_energy = -thermal_energy * logsumexp(logits)
     enthalpy = populations @ (energies + [each.enthalpy for each in thermal])
     conformers = [
         Conformer(

@@ -38,7 +38,8 @@ def _of_molecule(found: MoleculeProperties, atoms: Atoms) -> Iterator[str]:
         + ("" if each.population is None else f", {each.population:.0%}"): moved_to(atoms, each.positions)
         for number, each in enumerate(found.conformers[:SHOWN_CONFORMERS], 1)
     }
-    count, best = len(found.conformers), max(each.population or 0 for each in found.conformers)
+    count = len(found.conformers)
+    best = max(each.population or 0 for each in found.conformers)
     yield tag(
         "h3",
         f"{count} conformer{'s' * (count > 1)}; the commonest has {best:.0%} at {found.temperature:g} K.",
@@ -106,7 +107,8 @@ def _of_crystal(found: CrystalProperties, atoms: Atoms) -> Iterator[str]:
 
 def _phonons(phonons: PhononSpectrum) -> Figure:
     figure = Figure((10, 4))
-    bands, states = figure.add_axes((0.08, 0.13, 0.73, 0.83)), figure.add_axes((0.835, 0.13, 0.15, 0.83))
+    bands = figure.add_axes((0.08, 0.13, 0.73, 0.83))
+    states = figure.add_axes((0.835, 0.13, 0.15, 0.83))
     ticks: dict[float, list[str]] = {}
     for segment in phonons.bands:
         bands.plot(segment.distances, segment.frequencies, "C0", linewidth=1)

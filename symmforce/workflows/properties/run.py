@@ -44,7 +44,8 @@ def properties(
     flags. Here `dtype` defaults to float64.
     """
     refuse_unknown(options, (CrystalOptions, MoleculeOptions, ReadOptions, ComputeOptions))
-    settings, temperature = choose(CrystalOptions, options), choose(MoleculeOptions, options).temperature
+    settings = choose(CrystalOptions, options)
+    temperature = choose(MoleculeOptions, options).temperature
     location, given = structures_of(crystal, choose(ReadOptions, options))[-1]
     atoms = crystal_or_molecule(given, location)
     conformers_file = None if atoms.pbc.any() else beside(report, "conformers.xyz")

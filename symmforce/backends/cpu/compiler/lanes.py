@@ -50,8 +50,10 @@ class Lanes:
 
     __add__ = __radd__ = _operator(_add)
     __mul__ = __rmul__ = _operator(_multiply)
-    __sub__, __rsub__ = _operator(_subtract), _operator(_subtract, swap=True)
-    __truediv__, __rtruediv__ = _operator(_divide), _operator(_divide, swap=True)
+    __sub__ = _operator(_subtract)
+    __rsub__ = _operator(_subtract, swap=True)
+    __truediv__ = _operator(_divide)
+    __rtruediv__ = _operator(_divide, swap=True)
 
     def __neg__(self) -> "Lanes":
         return Lanes(_subtract([], self.parts))

@@ -61,7 +61,9 @@ class Index:
     __xor__, __and__, __rshift__, wrapping_sum, wrapping_product = map(
         _arithmetic, ("xor", "and_", "lshr", "add", "mul")
     )
-    __lt__, __gt__, equals = _comparison("<"), _comparison(">"), _comparison("==")
+    __lt__ = _comparison("<")
+    __gt__ = _comparison(">")
+    equals = _comparison("==")
 
     def __bool__(self) -> bool:
         raise TypeError("this is known only at run time; branch with `when`")

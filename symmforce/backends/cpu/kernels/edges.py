@@ -258,11 +258,9 @@ def _pull_radial(
     chunk: Chunk, lane: Integer, parameters: Grid, radial_bar: Grid, parameters_bar: Grid | None
 ) -> Lanes:
     """The distance's cotangent from those of one edge's radial functions. It adds to `parameters_bar`."""
-    distance, envelope, envelope_slope = (
-        chunk.distance[lane],
-        chunk.envelope[lane],
-        chunk.envelope_slope[lane],
-    )
+    distance = chunk.distance[lane]
+    envelope = chunk.envelope[lane]
+    envelope_slope = chunk.envelope_slope[lane]
 
     def terms(k: Span) -> Lanes:
         offset = distance - parameters[CENTER, k]

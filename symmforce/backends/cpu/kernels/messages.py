@@ -13,7 +13,7 @@ import numpy as np
 
 from symmforce.backends.cpu.compiler.grids import Grid, Span, carve, size_of, spans
 from symmforce.backends.cpu.compiler.kernel import Array, Declarations
-from symmforce.backends.cpu.compiler.lanes import Lanes, dot, multiply_add, sqrt, total, widened, zeros
+from symmforce.backends.cpu.compiler.lanes import Lanes, dot, multiply_add, sqrt, widened, zeros
 from symmforce.backends.cpu.compiler.tracing import Index, Integer, Variable
 from symmforce.backends.cpu.kernels.algebra import RunningSum, matmul
 from symmforce.backends.cpu.kernels.edges import WEIGHT, AtomEdges, Chunk, EdgeScratch, gaussian
@@ -225,7 +225,9 @@ class ReceivingEdges(AtomEdges):
             scratch.radial_bar[lane, k] = dot(
                 [(weighted_bar, self._weight(message, chunk, lane, k)), *passed_on]
             )
-            weight_bar = weighted_bar * (parameters[WEIGHT, k] * chunk.envelope[lane] * chunk.gaussians[lane, k])
+            weight_bar = weighted_bar * (
+                parameters[WEIGHT, k] * chunk.envelope[lane] * chunk.gaussians[lane, k]
+            )
             for lm, running in enumerate(sums, 1):
                 running.add(weight_bar * message[lm, k])
         for lm, running in enumerate(sums, 1):

@@ -141,7 +141,8 @@ def pack(form: PackingForm, given: Any, work: Work) -> None:
 
 
 def _pack_matrices(form: PackingForm, given: Any, element: Integer, name: str) -> None:
-    matrices, transposes = getattr(given, name)[element], getattr(given, f"{name}_transposed")[element]
+    matrices = getattr(given, name)[element]
+    transposes = getattr(given, f"{name}_transposed")[element]
     _mix(_row_of(given, name, element), getattr(given, f"{name}_stack"), _low_rank(form, given, element))
     *stack, rows, columns = matrices.shape
     for index in loop(math.prod(stack)):
@@ -166,7 +167,8 @@ def unpack(form: PackingForm, given: Any, work: Work) -> None:
 
 
 def _unpack_matrices(form: PackingForm, given: Any, element: Integer, name: str) -> None:
-    bar, stack = _row_of(given, f"{name}_bar", element), getattr(given, f"{name}_stack")
+    bar = _row_of(given, f"{name}_bar", element)
+    stack = getattr(given, f"{name}_stack")
     if form.sizes.element_rank > 1 and bar.shape[0]:
         for span in spans(bar.shape[0]):
             bar[span] = _take(given, bar, span)
@@ -216,7 +218,8 @@ def _small_weights(
     ):
         shares = [(row, factor * share) for row, share in _own(form, given, element)]
         yield _row_of(given, name + suffix, element), stack, shares
-    readouts, stacks = getattr(given, f"readout{suffix}"), getattr(given, f"readout_stack{suffix}")
+    readouts = getattr(given, f"readout{suffix}")
+    stacks = getattr(given, f"readout_stack{suffix}")
     for readout in range(readouts.shape[1]):
         yield readouts[element, readout], stacks[readout], _own(form, given, element)
 

@@ -66,11 +66,9 @@ def list_edges(
             neighbor[edge], vectors[edge, 0], vectors[edge, 1], vectors[edge, 2] = atom, -x0, -y0, -z0
             found += (anchors.square[site] < cutoff * cutoff) & (atom != site)
             for pair in range(pairs.first[atom], pairs.first[atom + 1]):
-                x, y, z = (
-                    pairs.vectors[pair, 0] - x0,
-                    pairs.vectors[pair, 1] - y0,
-                    pairs.vectors[pair, 2] - z0,
-                )
+                x = pairs.vectors[pair, 0] - x0
+                y = pairs.vectors[pair, 1] - y0
+                z = pairs.vectors[pair, 2] - z0
                 edge = min(found, last)
                 neighbor[edge], vectors[edge, 0], vectors[edge, 1], vectors[edge, 2] = (
                     pairs.other[pair],

@@ -50,9 +50,13 @@ class EngineForm(NamedTuple):
     real: str  # the model's dtype
 
     def arguments(self) -> Declarations:
-        numbers, vectors, matrix = Array((0,)), Array((0, 3)), Array((3, 3))
-        indices, long_indices = Array((0,), integer=np.int32), Array((0,), integer=np.int64)
-        own_numbers, own_vectors = Array((0,), real=self.real), Array((0, 3), real=self.real)
+        numbers = Array((0,))
+        vectors = Array((0, 3))
+        matrix = Array((3, 3))
+        indices = Array((0,), integer=np.int32)
+        long_indices = Array((0,), integer=np.int64)
+        own_numbers = Array((0,), real=self.real)
+        own_vectors = Array((0, 3), real=self.real)
         return {
             # The structure and its results. `progress` says how far the loop has got.
             **{"atoms": int, "positions": vectors, "cell": matrix, "progress": long_indices},

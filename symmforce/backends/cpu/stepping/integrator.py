@@ -194,15 +194,14 @@ def move(form: EngineForm, given: Any, work: Work) -> None:
 def _strain(given: Any, kinetic: Lanes) -> list[Lanes]:
     """The rows of `integrator._barostat`."""
     volume, thermal_energy = _volume(given), _thermal_energy(given)
-    tensor, isotropic = (
-        (kinetic - _strain_gradient(given)) / volume,
-        0.25 * thermal_energy / volume - given.pressure,
-    )
+    tensor = (kinetic - _strain_gradient(given)) / volume
+    isotropic = 0.25 * thermal_energy / volume - given.pressure
     excess = [picked(tensor, VOIGT_INDEX[axis].tolist()) + isotropic * unit_vector(axis) for axis in range(3)]
     strain = [Variable(zeros(3)) for _ in range(3)]
     for mode in loop(given.mode_count):
         assert isinstance(mode, Index)
-        rows, is_second = rows_of(given.modes[mode]), as_real(mode % 2)
+        rows = rows_of(given.modes[mode])
+        is_second = as_real(mode % 2)
         amount = given.compliance * total(sum((a * b for a, b in zip(rows, excess, strict=True)), zeros(3)))
         for later in range(2):
             first, second = _two_normals(_key(given, later), mode - mode % 2 + FIRST_CELL_NORMAL)

@@ -77,10 +77,8 @@ def _pick_edges(given: Any, row: Any, center: Integer) -> None:
         edge.value += flag(square < given.cutoff * given.cutoff)
     for kept in loop(edge.value, first):
         j = given.far_site[kept]
-        given.pair[kept], given.far_site[kept] = (
-            element * given.elements + given.point_element[j],
-            given.owner[j],
-        )
+        given.pair[kept] = element * given.elements + given.point_element[j]
+        given.far_site[kept] = given.owner[j]
     given.first[row + 1], given.element[row], given.site[row] = edge.value, element, given.owner[i]
     with when(closest.value < MIN_DISTANCE**2):
         given.progress[Progress.COINCIDE] = constant(1)
@@ -99,7 +97,8 @@ class _Sums:
     def add_forces(self, row: Integer, kind: Index) -> None:
         """An edge gives its centre +g and its neighbour -g."""
         given, atom = self._given, self._given.site[row]
-        force, virial = Variable(zeros(4)), [Variable(zeros(4)) for _ in range(3)]
+        force = Variable(zeros(4))
+        virial = [Variable(zeros(4)) for _ in range(3)]
         for edge in self._edges(row):
             g = self._rounded(picked(given.vectors_bar[edge, FORCE], [0, 1, 2, 4]))
             self._forces[given.far_site[edge], FORCE] -= g
@@ -137,7 +136,9 @@ class _Sums:
         A neighbour's novelty may not be known yet, so each atom hands out its own.
         """
         given, own = self._given, self._given.novelty[row]
-        weights, count, inverse_cutoff = Variable(zeros()), Variable(zeros()), 1 / given.cutoff
+        weights = Variable(zeros())
+        count = Variable(zeros())
+        inverse_cutoff = 1 / given.cutoff
         for edge in self._edges(row):
             x = sqrt(dot((given.vectors[edge, axis],) * 2 for axis in range(3))) * inverse_cutoff
             weight, fourth_power = (1 - x) * (1 - x) * (1 - x), (x * x) * (x * x)

@@ -76,11 +76,9 @@ def plan_check(given: Any) -> None:
 
 def place_points(form: EngineForm, given: Any, work: Work) -> None:
     """Put the points where their owners now are, and count those that have moved too far, or by NaN."""
-    cell, deformation, allowed = (
-        rows_of(given.cell),
-        rows_of(given.orders[DEFORMATION]),
-        given.orders[ALLOWED, 0, 0],
-    )
+    cell = rows_of(given.cell)
+    deformation = rows_of(given.orders[DEFORMATION])
+    allowed = given.orders[ALLOWED, 0, 0]
     for batch, start, stop in batches(work, given.points):
         inside = Variable(0)
         for point in loop(stop, start):

@@ -40,7 +40,8 @@ def read_lammps_data(path: str, options: ReadOptions) -> Iterator[Atoms]:
         raise
     except Exception as error:  # ASE's parsers fail with every kind of exception.
         raise InputError(f"{path}: is no valid LAMMPS data file; it is damaged or cut off") from error
-    velocities, masses = atoms.get_velocities(), atoms.arrays.pop("masses", None)
+    velocities = atoms.get_velocities()
+    masses = atoms.arrays.pop("masses", None)
     set_species(atoms, _species(text, atoms.arrays["type"], masses, options, path))
     if masses is not None:
         set_masses(atoms, masses)
