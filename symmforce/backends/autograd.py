@@ -82,9 +82,8 @@ class Pullback(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *direction: Tensor) -> tuple:
-        if torch.is_grad_enabled() or _needs_plain_pytorch(
-            *ctx.saved_tensors, *direction, any_transform=True
-        ):
+        is_transformed = _needs_plain_pytorch(*ctx.saved_tensors, *direction, any_transform=True)
+        if torch.is_grad_enabled() or is_transformed:
             density_dual: Callable = plain_density_dual
             pullback_dual: Callable = plain_pullback_dual
             # A view sheds the wrapper of a torch.func transform that has ended, as in jacrev(jacrev(f)).

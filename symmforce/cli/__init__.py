@@ -4,6 +4,9 @@ import atexit
 import gc
 import signal
 import sys
+from collections.abc import Callable
+from functools import wraps
+from importlib import import_module
 from io import TextIOWrapper
 from itertools import chain
 from types import FrameType
@@ -58,8 +61,26 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+
+
+def _after_imports(command: Callable) -> Callable:
+    """The garbage collector would search the objects of torch and ASE many times while they are imported."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        if "torch" not in sys.modules:
+            gc.disable()
+            import_module("symmforce.potential")
+            import_module("symmforce.data.reading")
+            gc.freeze()
+            gc.enable()
+        command(**arguments)
+
+    return run
+
+
 for command in chain(*COMMANDS.values()):
-    app.command()(command)
+    app.command()(command if command is inspect.inspect else _after_imports(command))  # That needs no torch.
 
 
 @app.callback(invoke_without_command=True)

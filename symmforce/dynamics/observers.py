@@ -65,6 +65,7 @@ def recorders(simulation: Simulation, model: Potential, trajectory: Trajectory) 
         )
     if options.heat_interval:
         heat_current = HeatCurrent(model, simulation.compute)
+        heat_row(simulation.motion, simulation.thermo())  # Any refusal must come before a file is opened.
         observers.append(Observer.every(options.heat_interval, logging("heat", heat_row)))
     if options.sample_interval:
         observers.append(_tape_recorder(simulation, trajectory, options.sample_interval))

@@ -90,9 +90,8 @@ def _by_autograd(model: Model, batch: Batch, density: Density, rows: list[int]) 
     """Likewise, for a model whose energy depends on the positions themselves too."""
     moves = torch.zeros_like(batch.positions, requires_grad=True)
     vectors = batch.vectors + moves[batch.neighbor] - moves[batch.center]
-    energy = model.run_stages(
-        replace(batch, vectors=vectors, positions=batch.positions + moves), density
-    ).sum()
+    moved = replace(batch, vectors=vectors, positions=batch.positions + moves)
+    energy = model.run_stages(moved, density).sum()
     (gradient,) = torch.autograd.grad(energy, moves, create_graph=True)
     matrix = moves.new_zeros(len(rows), 3, *moves.shape)
     for (row, atom), axis in product(enumerate(rows), range(3)):

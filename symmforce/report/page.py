@@ -157,9 +157,8 @@ def _worst(sets: Sets) -> Iterator[str]:
             for name, frame, errors in ranked[:WORST]
         ]
         if rows:
-            yield tag("h3", f"In {label}") + table(
-                ["file", "index", "set", "config_type", "atoms", *columns.values()], rows
-            )
+            header = ["file", "index", "set", "config_type", "atoms", *columns.values()]
+            yield tag("h3", f"In {label}") + table(header, rows)
 
 
 def _errors(errors: dict, label: str) -> str:

@@ -20,8 +20,8 @@ from symmforce.files import writing
 from symmforce.teachers.teacher import FAILURE, RESULT, STRUCTURE, Teacher, record_failure
 
 FILED = "label.xyz"  # A result's name once it is in the labels' file, from which the user may then remove it.
-# A call's file has these names if it only checks something, or has failed a check.
-CHECKED, SET_ASIDE = ("check.xyz", "set-aside.xyz")
+CHECKED = "check.xyz"  # its name if the call only checks something
+SET_ASIDE = "set-aside.xyz"  # its name if it has failed a check
 CHECK_KEY = "learn_check"  # in a structure whose result is no label
 
 

@@ -61,11 +61,11 @@ def split(frames: list[Frame], options: FitOptions, cutoff: float) -> tuple[Spli
     if count / (1 - share + share**2 * BLOCK_FRAMES) >= ENOUGH_TESTS:
         return main, None
     fold = _held_out(frames, np.roll(order, -len(order) // 3), round(FOLD_SHARE * len(frames)), 1, cutoff)
+    if not fold.validation:
+        return main, None
     groups = np.where(is_in_trajectory, BLOCKS * ranks, GROUPS * ranks).astype(int)
     held_out = set(main.validation)
-    return main, CrossSplit(
-        fold, groups[[frame not in held_out for frame in frames]]
-    ) if fold.validation else None
+    return main, CrossSplit(fold, groups[[frame not in held_out for frame in frames]])
 
 
 def _held_out(frames: list[Frame], order: np.ndarray, count: int, kept: int, cutoff: float) -> Split:
@@ -88,9 +88,10 @@ def _is_isolated(frame: Frame, cutoff: float) -> bool:
     if frame.size > 1:
         return False
     atoms = frame.atoms
-    return not atoms.pbc.any() or bool(
-        (atoms.cell.minkowski_reduce()[0].lengths()[atoms.pbc] >= cutoff).all()
-    )
+    if not atoms.pbc.any():
+        return True
+    shortest_vectors = atoms.cell.minkowski_reduce()[0].lengths()[atoms.pbc]
+    return bool((shortest_vectors >= cutoff).all())
 
 
 def _ranks(frames: Sequence[Frame], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -89,9 +89,8 @@ def describe_auto(found: list[Finding]) -> str:
     compute = Compute.choose()
     if not compute.is_auto:
         return "auto takes the CPU, since torch finds no GPU."
-    if compute.backend != "triton" or any(
-        each.failure for each in found if each.hardware.startswith("triton")
-    ):
+    has_failed = any(each.failure for each in found if each.hardware.startswith("triton"))
+    if compute.backend != "triton" or has_failed:
         return "auto takes the CPU, since the GPU's kernels are missing or fail."
     atoms = LEAST_ATOMS_PER_THREAD * compute.threads
     return (

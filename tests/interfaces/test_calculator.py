@@ -14,7 +14,7 @@ from ase.io import Trajectory, read
 from ase.md.verlet import VelocityVerlet
 from ase.mep import NEB
 from ase.optimize import BFGS, FIRE
-from helpers import alloy, random_model
+from helpers import CHARGED_SIZES, alloy, random_model
 
 from symmforce import InputError, SymmForceCalculator
 
@@ -156,8 +156,11 @@ def test_the_calculator_leaves_the_model_and_torch_as_they_were(tmp_path):
 
 
 @pytest.mark.parametrize("duplicate", [deepcopy, lambda atoms: pickle.loads(pickle.dumps(atoms))])
-def test_a_used_calculator_can_be_copied_and_pickled(trained, duplicate):
-    atoms = attached(alloy(), trained, dtype="float64", device="cpu")
+@pytest.mark.parametrize("has_charges", [False, True])
+def test_a_used_calculator_can_be_copied_and_pickled(trained, duplicate, has_charges):
+    atoms = attached(
+        alloy(), random_model(CHARGED_SIZES) if has_charges else trained, dtype="float64", device="cpu"
+    )
     atoms.get_forces()
     other = duplicate(atoms)
     for each in (atoms, other):

@@ -53,21 +53,19 @@ class EngineLoop:
         form = EngineForm(fused.dtype.name)
         self.call = Call(compiled(conduct, form, float))
         self.call.set(
-            **{
-                name: getattr(self, name)
-                for name in ("positions", "cell", "progress", "energies", "forces", "strain_gradient")
-            },
-            **{
-                "atoms": atoms,
-                "elements": len(model.numbers),
-                "cutoff": model.cutoff,
-                "offsets": fused.offsets,
-            },
-            **{
-                "do_job": compiled(do_job, form, float).address,
-                "table": self.call.table_address,
-                "threads": threads,
-            },
+            positions=self.positions,
+            cell=self.cell,
+            progress=self.progress,
+            energies=self.energies,
+            forces=self.forces,
+            strain_gradient=self.strain_gradient,
+            atoms=atoms,
+            elements=len(model.numbers),
+            cutoff=model.cutoff,
+            offsets=fused.offsets,
+            do_job=compiled(do_job, form, float).address,
+            table=self.call.table_address,
+            threads=threads,
             force_sums=aligned_zeros((threads, atoms, 4), float),
             stress_sums=np.zeros((threads, atoms, 6)),  # Pages that are never written cost nothing.
             moment_sums=np.zeros((threads, atoms * bool(model.charges), 4, 3)),

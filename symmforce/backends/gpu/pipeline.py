@@ -87,9 +87,8 @@ class Pipeline:
         self.tile = choose_tile(radial, rows, l_max)
         density = BLOCK * (l_max + 1) ** 2 * self.sizes.radial
         scratch = self.layout.parts * self.layout.at.size
-        block_bytes = (density + scratch + BLOCK * capacity * 3) * radial.element_size() + BLOCK * (
-            capacity + 1
-        ) * 8
+        reals, integers = density + scratch + BLOCK * capacity * 3, BLOCK * (capacity + 1)
+        block_bytes = reals * radial.element_size() + integers * 8
         blocks = max(int(min((workspace_bytes or WORKSPACE_BYTES) / block_bytes, rows // BLOCK)), 1)
         self.chunk_rows = blocks * BLOCK
         edges = self.chunk_rows * capacity

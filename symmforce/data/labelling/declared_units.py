@@ -14,9 +14,8 @@ from symmforce.options.reading import ReadOptions
 
 _DECLARATION = re.compile(r"(?:(.+?)[-_ ]?)?units?|units?[-_ ](.+)", re.IGNORECASE)
 _LENGTHS = {"length", "lengths", "distance", "pos", "position", "positions", "coords", "coordinates"}
-_GENERAL_NAMES = {"force": "forces", "virials": "virial", "dipoles": "dipole"} | dict.fromkeys(
-    _LENGTHS, "length"
-)
+_GENERAL_NAMES = {"force": "forces", "virials": "virial", "dipoles": "dipole"}
+_GENERAL_NAMES |= dict.fromkeys(_LENGTHS, "length")
 _SYSTEMS = {
     "metal": "eV Angstrom",
     "real": "kcal/mol Angstrom",

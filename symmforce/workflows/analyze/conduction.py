@@ -11,9 +11,8 @@ from symmforce.results import Estimate, Prediction
 from symmforce.workflows.analyze.diffusion import Displacements
 from symmforce.workflows.analyze.results import Conduction, Diffusion
 
-CATIONS = dict.fromkeys(("Li", "Na", "K", "Rb", "Cs", "Ag"), 1.0) | dict.fromkeys(
-    ("Mg", "Ca", "Sr", "Ba", "Zn"), 2.0
-)
+CATIONS = dict.fromkeys(("Li", "Na", "K", "Rb", "Cs", "Ag"), 1.0)
+CATIONS |= dict.fromkeys(("Mg", "Ca", "Sr", "Ba", "Zn"), 2.0)
 HALIDES = dict.fromkeys(("F", "Cl", "Br", "I"), -1.0)
 ANION_FORMERS = {*HALIDES, "O", "S", "Se", "Te", "N", "H"}  # Without one of these, a structure is an alloy.
 COVALENT = {"H", "B", "C", "N", "P", "S"}  # Beside one of these, oxygen or fluorine may belong to a molecule.

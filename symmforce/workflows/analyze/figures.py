@@ -45,7 +45,7 @@ def analysis_of(survey: Survey) -> Analysis:
     }
     if survey.options.temperature:
         means["temperature"] = Estimate(survey.options.temperature, 0.0)
-    temperature, volume = means["temperature"].value, means["volume"].value
+    temperature = means["temperature"].value
 
     chosen, spacing = _chosen_frames(survey, start)
     pairs = RadialDistributions(last, len(chosen))
@@ -66,6 +66,7 @@ def analysis_of(survey: Survey) -> Analysis:
     if "potential_eV" in history and not survey.is_ramp:
         of_frames = enthalpies(survey.columns, last)[chosen.start : chosen.stop]
         capacity = heat_capacity(enthalpies(history, last)[is_settled], last, of_frames, np.array(changes))
+    order = pairs.short_range_order(temperature) if filled_directions(last).any() else None
     shown = slice(None, None, len(is_settled) // SHOWN_ROWS + 1)
     static = Analysis(
         settled_from=start / 1000,
@@ -78,15 +79,25 @@ def analysis_of(survey: Survey) -> Analysis:
         vibrational_spectrum=Spectrum("swaps leave no true dynamics"),
         history={name: history[name][shown] for name in ("time_fs", *MEANS.values()) if name in history},
         heat_capacity=capacity,
-        short_range_order=pairs.short_range_order(temperature) or None
-        if filled_directions(last).any()
-        else None,
+        short_range_order=order or None,
         swap_acceptance=last.info.get("swap_acceptance", 0.0) if has_swaps else None,
         notes=survey.notes,
     )
     if has_swaps:
         return static
+    return _with_motion(static, survey, start, displacements, momenta, charges)
 
+
+def _with_motion(
+    static: Analysis,
+    survey: Survey,
+    start: float,
+    displacements: Displacements,
+    momenta: spectra.Welch,
+    charges: dict[str, float],
+) -> Analysis:
+    """Add the figures that need true dynamics: diffusion, transport and spectra."""
+    last, temperature, volume = survey.last, static.temperature.value, static.volume.value
     msd, diffusion, is_liquid = displacements.results(temperature)
     infrared = viscosity = heat_conductivity = ions = None
     if temperature and (dipoles := _settled_log(survey, "dipole", [], start)):

@@ -45,9 +45,7 @@ def analyze(
         surveys = [Survey(path, each) for path, each in zip(paths, settings, strict=True)]
         found = analysis_of(surveys[0]) if len(paths) == 1 else _at_several_temperatures(surveys)
         if report:
-            from symmforce.workflows.analyze.page import (
-                write_analysis_page,  # It brings matplotlib, which is slow to import.
-            )
+            from symmforce.workflows.analyze.page import write_analysis_page  # It brings matplotlib.
 
             write_analysis_page(report, ", ".join(path.name for path in paths), found, surveys[0].last)
     return found

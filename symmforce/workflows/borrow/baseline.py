@@ -97,9 +97,8 @@ class Baseline:
     def _ask(self, structures: Iterable[Atoms], is_pool: bool) -> None:
         def prepared() -> Iterator[Atoms]:
             for source in structures:
-                if len(failures) >= MAX_FAILURES and all(
-                    FAILURE in each.info for each in self._calls[-MAX_FAILURES:]
-                ):
+                have_all_failed = all(FAILURE in each.info for each in self._calls[-MAX_FAILURES:])
+                if len(failures) >= MAX_FAILURES and have_all_failed:
                     return
                 atoms = bare_copy(source)
                 atoms.info |= {DIGEST: digest_of(source), FINGERPRINT: self._fingerprint, IS_POOL: is_pool}

@@ -130,15 +130,13 @@ class Correction:
         ]
         variances = np.zeros(len(cheap))
         for member in self.members:
-            for index, outputs in enumerate(
-                evaluate_frames(member, self.plan.compute, cheap, lambda _: False)
-            ):
+            evaluated = evaluate_frames(member, self.plan.compute, cheap, lambda _: False)
+            for index, outputs in enumerate(evaluated):
                 assert outputs.uncertainty is not None
                 variances[index] += np.mean(outputs.uncertainty**2)
                 for name, total in totals[index].items():
-                    totals[index][name] = total + predicted_label(
-                        LABELS[name], outputs, cheap[index].atoms
-                    ) / len(self.members)
+                    difference = predicted_label(LABELS[name], outputs, cheap[index].atoms)
+                    totals[index][name] = total + difference / len(self.members)
         weights = np.minimum(1, np.quantile(variances, FULL_WEIGHT_SHARE) / variances.clip(1e-30))
         return [
             Frame(frame.atoms, labels, weight=float(weight), file=frame.file)

@@ -54,9 +54,8 @@ def explore(
     def keep(motion: Motion, _: Thermo) -> None:
         if not motion.step:
             return
-        if np.sqrt(np.mean(motion.outputs.forces**2)) > WILD * force_scale(model) or is_unphysical(
-            motion.atoms
-        ):
+        is_wild = np.sqrt(np.mean(motion.outputs.forces**2)) > WILD * force_scale(model)
+        if is_wild or is_unphysical(motion.atoms):
             raise SimulationError("the run has left what the model knows")
         frames.append(bare_copy(motion.atoms))
 

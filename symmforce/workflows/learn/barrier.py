@@ -27,8 +27,8 @@ BAND_REACH = 1.5  # Å. The band stops once an atom has moved farther than this 
 # be right to the share.
 PROBE_TEMPERATURE, PROBE_ERROR = 100.0, 0.02
 NEARLY = 2.0  # times the tolerance. With probes as good as that, the next may pass.
-# Keys of a label: the index of the end that it is, and that it is a probe.
-END, PROBE = ("learn_end", "learn_probe")
+END = "learn_end"  # the key of a label that is an end of the path, with its index
+PROBE = "learn_probe"  # the key of one that is a probe
 
 
 class Barrier(StationaryTask):
@@ -101,9 +101,7 @@ class Barrier(StationaryTask):
         return Attempt(requests[:labels_left], is_final_test=False)
 
     def finish(self, labels: Sequence[Atoms]) -> TaskResult:
-        from symmforce.workflows.barrier.page import (
-            sections,  # It brings matplotlib, which is slow to import.
-        )
+        from symmforce.workflows.barrier.page import sections  # It brings matplotlib.
 
         model, path = self.setting.student.model, self._path(labels)[0]
         found, images = find_barrier(model, self._precise(), path, self._options, Journal())

@@ -151,8 +151,7 @@ class Dynamics(SamplingTask):
         )
 
     def _show_progress(self) -> None:
-        self.fraction = sum(run.step for run in self._runs) / max(
-            1, sum(run.options.steps for run in self._runs)
-        )
+        all_steps = sum(run.options.steps for run in self._runs)
+        self.fraction = sum(run.step for run in self._runs) / max(1, all_steps)
         self.simulated_fs = sum(run.origin.time_fs for run in self._runs if run.origin)
         self.setting.show_progress()

@@ -89,9 +89,8 @@ def learn(
     sources = listed(start)
     frames = [] if data is None else listed(data)
     with ExitStack() as stack:
-        files = LearningFiles(
-            Path(output or Path(stack.enter_context(tempfile.TemporaryDirectory()), "model"))
-        )
+        path = output or Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
+        files = LearningFiles(Path(path))
         is_resumed = stack.enter_context(files.claim([*sources, *frames, init], resume, overwrite))
         stored = files.stored_options() if is_resumed else {}
         given = (
@@ -117,26 +116,25 @@ def learn(
             agreed_state(atoms, traits.state, place) for place, atoms in located
         ]
         # A resumed run must not draw the numbers of its beginning again.
-        rng = np.random.default_rng(
-            [choose(FitOptions, given).seed, len(list(files.calls.glob("*"))) * is_resumed]
-        )
+        calls_so_far = len(list(files.calls.glob("*"))) if is_resumed else 0
+        rng = np.random.default_rng([choose(FitOptions, given).seed, calls_so_far])
 
         def task_in(states: list[dict[str, float]]) -> Task:
             starts = [in_state(atoms, state) for (_, atoms), state in zip(located, states, strict=True)]
             if given.get("charges") is None and not student.has_charges:
                 refuse_mixed_states([*student.data, *(Frame(atoms, file="the starts") for atoms in starts)])
             setting = Setting(
-                starts,
-                student,
-                settings,
-                _dynamics(given),
-                choose(FieldOptions, given),
-                files.stem,
-                rng,
-                Plausibility(starts),
-                lambda: loop.show_progress(),
-                lambda requests: loop.ask(requests),
-                choose(PrecisionOptions, given).precision,
+                starts=starts,
+                student=student,
+                learning=settings,
+                dynamics=_dynamics(given),
+                field=choose(FieldOptions, given),
+                stem=files.stem,
+                rng=rng,
+                is_unphysical=Plausibility(starts),
+                show_progress=lambda: loop.show_progress(),
+                ask=lambda requests: loop.ask(requests),
+                precision=choose(PrecisionOptions, given).precision,
             )
             return _task(
                 task if callable(task) else name, setting, takes_a_list=isinstance(start, list | tuple)
@@ -148,12 +146,7 @@ def learn(
         if is_resumed and files.model.exists():
             model = load(files.model)
             if model.metadata.get("learning", {}).get("stopped") and kept.items() <= stored.items():
-                logger.info("%s is finished already.", files.model)
-                record = model.metadata["learning"]
-                record["files"] = [
-                    str(files.model.with_name(Path(file).name)) for file in record.get("files", [])
-                ]
-                return model
+                return _finished_already(model, files)
 
         if baseline is not None:
             cheap = stack.enter_context(Baseline(baseline, student.compute.threads, files.borrowed))
@@ -185,6 +178,14 @@ def learn(
     if model.metadata["learning"]["stopped"] != "converged":
         message = f"learning stopped at max_labels = {len(store.labels)}, before it had converged"
         warnings.warn(f"{message}; --resume with a higher --max-labels goes on", DataWarning, stacklevel=2)
+    return model
+
+
+def _finished_already(model: Potential, files: LearningFiles) -> Potential:
+    """Its files are named as they lie now, since the folder may have moved."""
+    logger.info("%s is finished already.", files.model)
+    record = model.metadata["learning"]
+    record["files"] = [str(files.model.with_name(Path(file).name)) for file in record.get("files", [])]
     return model
 
 

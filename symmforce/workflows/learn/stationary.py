@@ -114,10 +114,8 @@ class Relaxation(StationaryTask):
 
 
 def _is_confirmed(label: Atoms, start: int, tolerance: float) -> bool:
-    info = label.info
-    return (info.get("learn_start"), info.get("learn_reason")) == (start, TEST) and info.get(
-        "learn_error", np.inf
-    ) < tolerance
+    is_its_test = label.info.get("learn_start") == start and label.info.get("learn_reason") == TEST
+    return is_its_test and label.info.get("learn_error", np.inf) < tolerance
 
 
 def trusted_share(origin: Atoms, target: Atoms) -> float:

@@ -20,8 +20,8 @@ PHASE_STEPS, FIRST_SWITCH, LONGEST_SWITCH = 2400, 1500, 24_000
 MAX_TRIES, RETREAT = 6, 1.07  # for a temperature that suits both phases, and the factor from one to the next
 HOP = 0.9  # of the atoms' spacing. An atom whose mean place lies that far from its site has hopped.
 FLOW = 0.25  # of the spacing's square. A liquid's atoms move farther during a run.
-# Shares of a temperature: from a run to the melting point, and to the next run.
-NEAR, LONGEST_STRIDE = (0.025, 0.1)
+NEAR = 0.025  # A run must lie within this share of the melting point.
+LONGEST_STRIDE = 0.1  # of a run's temperature, to that of the next
 FAR = 0.08  # If the first guess is off by more than this share, the search begins again.
 MAX_ROUNDS = 24
 IRREVERSIBLE = 0.5  # kT for an atom, dissipated in a switch

@@ -22,7 +22,6 @@ class Workbench:
 
     def __init__(self, evaluator: Evaluator) -> None:
         self.evaluator = evaluator
-        self.visited: list[Atoms] = []  # the minima so far
         self.uncertainties: dict[str, float] = {}
         self.notes: list[str] = []
         self.limit = limit_of_data(cast(Potential, evaluator.model))
@@ -41,7 +40,6 @@ class Workbench:
         if failures := sum(not minimum.converged for minimum in minima):
             self.notes.append(f"For the {name}, {failures} of {len(minima)} relaxations did not converge.")
         self.record(figure, minima)
-        self.visited += [minimum.atoms for minimum in minima]
         return minima
 
     def record(self, figure: str, minima: Sequence[Minimum]) -> None:

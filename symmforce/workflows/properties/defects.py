@@ -33,9 +33,8 @@ class Perfect(NamedTuple):
         if self.committee is None:
             return np.array([own])
         primitive = self.symmetry.primitive
-        changes = self.committee.energies(atoms) - perfect_atoms / len(primitive) * self.committee.energies(
-            primitive
-        )
+        of_crystal = perfect_atoms / len(primitive) * self.committee.energies(primitive)
+        changes = self.committee.energies(atoms) - of_crystal
         return own + np.append(0, changes)
 
 

@@ -81,12 +81,14 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
         [point.converged and not outside for point, outside in zip(points, is_outside, strict=True)]
     )
     if not counts.all():
-        bench.notes.append(
+        doubted = (
             f"{np.sum(~counts)} of {len(points)} conformers lie outside the model's data or are no minima"
-            + ", so they have no population" * int(counts.any())
-            + "; `learn --task properties` teaches it them."
         )
-        counts |= not counts.any()
+        if counts.any():
+            doubted += ", so they have no population"
+        else:
+            counts[:] = True
+        bench.notes.append(f"{doubted}; `learn --task properties` teaches it them.")
     lowest = int(counts.argmax())
 
     groups = [PointGroup.of(point.atoms) for point in points]

@@ -244,8 +244,7 @@ def _distinct_constants(elastic: np.ndarray) -> Iterator[tuple[int, int]]:
     seen: list[tuple] = []
     for a, b in zip(*np.triu_indices(6), strict=True):
         kind, value = (a == b, a < 3, b < 3), elastic[a, b]
-        if abs(value) > resolution and not any(
-            k == kind and abs(v - value) < resolution / 10 for k, v in seen
-        ):
+        is_repeat = any(kind == other and abs(value - earlier) < resolution / 10 for other, earlier in seen)
+        if abs(value) > resolution and not is_repeat:
             seen.append((kind, value))
             yield int(a), int(b)

@@ -140,9 +140,8 @@ def gather_replies(
             radial = (
                 parameters[WEIGHT, k] * chunk.envelope[lane] * gaussian(parameters, chunk.distance[lane], k)
             )
-            if hasattr(
-                given, "lever"
-            ):  # For the heat current, a reply counts times the way that it has come.
+            # For the heat current, a reply counts times the way that it has come.
+            if hasattr(given, "lever"):
                 way = dot((given.lever[axis], given.vectors[edge, axis]) for axis in range(3))
                 radial *= Lanes(widened(1.0, 1) + way.parts[:1])
             reply = outgoing[given.far_site[edge]].density_bar

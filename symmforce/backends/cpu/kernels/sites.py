@@ -151,9 +151,8 @@ def passes(sizes: Architecture, parts: int, is_timed: bool = False) -> list[Site
         SiteForm(replace(local, charges=sizes.charges and not depth), parts, is_timed, depth)
         for depth in range(sizes.messages + 1)
     ]
-    return [form._replace(only_sends=True) for form in forms if form.sends or form.sizes.charges] + forms[
-        ::-1
-    ]
+    sending = [form._replace(only_sends=True) for form in forms if form.sends or form.sizes.charges]
+    return sending + forms[::-1]
 
 
 def curvature_passes(sizes: Architecture) -> list[SiteForm]:

@@ -57,80 +57,64 @@ class EngineForm(NamedTuple):
         long_indices = Array((0,), integer=np.int64)
         own_numbers = Array((0,), real=self.real)
         own_vectors = Array((0, 3), real=self.real)
-        return {
+        return _by_kind(
             # The structure and its results. `progress` says how far the loop has got.
-            **{"atoms": int, "positions": vectors, "cell": matrix, "progress": long_indices},
-            **{
-                "energies": numbers,
-                "forces": vectors,
-                "strain_gradient": Array((6,)),
-                "uncertainty": numbers,
-            },
+            ("atoms", int),
+            ("positions forces", vectors),
+            ("cell", matrix),
+            ("progress", long_indices),
+            ("energies uncertainty", numbers),
+            ("strain_gradient", Array((6,))),
             # The model. `calls` has a row for each pass, and then one for the last with the novelty.
-            **{
-                "elements": int,
-                "cutoff": float,
-                "offsets": numbers,
-                "passes": int,
-                "calls": Array((0, 4), integer=np.int64),
-            },
-            **{"has_uncertainty": int, "sparsest": numbers, "deficit_slope": float, "atom_element": indices},
+            ("elements passes has_uncertainty", int),
+            ("cutoff deficit_slope", float),
+            ("offsets sparsest", numbers),
+            ("atom_element", indices),
+            ("calls", Array((0, 4), integer=np.int64)),
             # The Verlet list, as `CpuVerletList` describes it.
-            **{
-                "points": int,
-                "owner": indices,
-                "shift": vectors,
-                "point_element": indices,
-                "place": Array((0, 4)),
-            },
-            **{"center": indices, "counts": indices, "capacity": int, "candidates": indices},
-            **{"built_positions": vectors, "built_cell": matrix, "inverse_cell": matrix, "skin": float},
+            ("points capacity", int),
+            ("owner point_element center counts candidates", indices),
+            ("shift built_positions", vectors),
+            ("place", Array((0, 4))),
+            ("built_cell inverse_cell", matrix),
+            ("skin", float),
             # Each thread's tile, under the names of the kernel `sites`.
-            **{
-                "edge_room": int,
-                "first": long_indices,
-                "element": long_indices,
-                "site": indices,
-                "far_site": indices,
-            },
-            **{
-                "pair": indices,
-                "vectors": own_vectors,
-                "vectors_bar": own_vectors,
-                "energy": own_numbers,
-                "novelty": own_numbers,
-            },
+            ("edge_room", int),
+            ("first element", long_indices),
+            ("site far_site pair", indices),
+            ("vectors vectors_bar", own_vectors),
+            ("energy novelty", own_numbers),
             # What each thread adds up for every atom, and what only an atom's own tile writes.
-            **{
-                "force_sums": Array((0, 4)),
-                "wants_stresses": int,
-                "stress_sums": Array((0, 6)),
-                "moment_sums": Array((0, 4, 3)),
-            },
-            **{"virials": Array((0, 3, 3)), "novelty_sums": Array((0, 4))},
+            ("wants_stresses", int),
+            ("force_sums novelty_sums", Array((0, 4))),
+            ("stress_sums", Array((0, 6))),
+            ("moment_sums", Array((0, 4, 3))),
+            ("virials", Array((0, 3, 3))),
             # What the host has found for the charges.
-            **{"has_charges": int, "charge_forces": vectors, "charge_strain_gradient": Array((6,))},
+            ("has_charges", int),
+            ("charge_forces", vectors),
+            ("charge_strain_gradient", Array((6,))),
             # `Motion`, with its `Bath` and its `Tape`. A lone force call has no moving atoms.
-            **{
-                "is_moving": int,
-                "last_step": int,
-                "timestep": float,
-                "velocities": vectors,
-                "masses": numbers,
-            },
-            **{"inverse_mass": vectors, "noise": numbers, "mode_count": int, "modes": Array((0, 3, 3))},
-            **dict.fromkeys(
-                ("fixes_center", "rescales", "mixing_interval", "seed", "tape_interval", "followed"), int
-            ),
-            **dict.fromkeys(("damping", "thermal_energy", "heating", "pressure", "compliance"), float),
-            **dict.fromkeys(("tape_atoms", "tape_filled", "tape_steps"), long_indices),
-            **{"tape_stresses": Array((0, 6)), "tape_velocities": vectors},
+            ("is_moving last_step mode_count fixes_center rescales mixing_interval seed", int),
+            ("timestep damping thermal_energy heating pressure compliance", float),
+            ("velocities inverse_mass tape_velocities", vectors),
+            ("masses noise", numbers),
+            ("modes", Array((0, 3, 3))),
+            ("tape_interval followed", int),
+            ("tape_atoms tape_filled tape_steps", long_indices),
+            ("tape_stresses", Array((0, 6))),
             # Each batch's sums, and what the conductor tells the threads for a job.
-            **{"sums": Array((0, SUMS)), "orders": Array((4, 3, 3))},
+            ("sums", Array((0, SUMS))),
+            ("orders", Array((4, 3, 3))),
             # The addresses of the kernel `do_job` and of this table, and the `Team`.
-            **dict.fromkeys(("do_job", "table", "threads", "serve", "serve_table"), int),
-            "tasks": Array((0, 5), integer=np.int64),
-        }
+            ("do_job table threads serve serve_table", int),
+            ("tasks", Array((0, 5), integer=np.int64)),
+        )
+
+
+def _by_kind(*groups: tuple[str, Any]) -> Declarations:
+    """Each group has the names of some arguments, with spaces between them, and their kind."""
+    return {name: kind for names, kind in groups for name in names.split()}
 
 
 def batches(work: Work, count: Index) -> Iterator[tuple[Integer, Index, Index]]:

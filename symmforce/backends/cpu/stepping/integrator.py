@@ -82,9 +82,8 @@ def collect(form: EngineForm, given: Any, work: Work) -> None:
 def _uncertainty(given: Any, atom: Integer, weighted: Lanes) -> Lanes:
     """`UncertaintyFormula`."""
     own, _, weights, count = (given.novelty_sums[atom, column] for column in range(4))
-    deficit = given.deficit_slope * clamp(
-        DEFICIT_ONSET - (count + TINY) / given.sparsest[given.atom_element[atom]], 0.0
-    )
+    share_of_sparsest = (count + TINY) / given.sparsest[given.atom_element[atom]]
+    deficit = given.deficit_slope * clamp(DEFICIT_ONSET - share_of_sparsest, 0.0)
     return sqrt((own + weighted / (weights + TINY)) * 0.5 + deficit * deficit)
 
 

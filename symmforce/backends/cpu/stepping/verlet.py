@@ -27,8 +27,11 @@ class SearchForm(NamedTuple):
     def arguments(self) -> Declarations:
         indices = Array((0,), integer=np.int32)
         return {
-            **{"place": Array((0, 4)), "center": indices, "counts": indices, "candidates": indices},
-            **{"capacity": int, "reach": float, "shape": Array((3,), integer=np.int64)},
+            "place": Array((0, 4)),
+            **dict.fromkeys(("center", "counts", "candidates"), indices),
+            "capacity": int,
+            "reach": float,
+            "shape": Array((3,), integer=np.int64),
             "bins": Array((0,), integer=np.int64),  # of each point, sorted
             "starts": Array((0,), integer=np.int64),  # Bin b holds the points from starts[b] on.
         }
@@ -53,9 +56,8 @@ def search(form: SearchForm, given: Any, work: Work) -> None:
                     apart = given.place[j, PLACE] - place
                     # Every point is written and only some are counted, so there is no branch to mispredict.
                     row[found.value.at_most(given.capacity - 1)] = j
-                    found.value += flag(total(apart * apart) < given.reach * given.reach) * choose(
-                        i.equals(j), 0, 1
-                    )
+                    is_near = flag(total(apart * apart) < given.reach * given.reach)
+                    found.value += choose(i.equals(j), 0, is_near)
         given.counts[center] = found.value
 
 

@@ -72,9 +72,9 @@ class Cp2k(Scanner):
         """A file of cells has no energies to be found by, so it may be another run's."""
         if self.job.cell is not None:
             return bool(abs(cell.array - self.job.cell).max() < 2 * _PRINTED_CELL_ERROR)
-        return self.lengths is None or bool(
-            abs(cell.lengths() - self.lengths).max() < 2 * _PRINTED_CELL_ERROR
-        )
+        if self.lengths is None:
+            return True
+        return bool(abs(cell.lengths() - self.lengths).max() < 2 * _PRINTED_CELL_ERROR)
 
     def _fault(self) -> str | None:
         if self.has_ghost_atoms:

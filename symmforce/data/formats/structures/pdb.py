@@ -65,9 +65,8 @@ def frames_of(structure: Any, location: str) -> Iterator[Atoms]:
         set_species(atoms, species)
         if is_periodic:
             atoms.cell = np.array(structure.cell.orth.mat.tolist()).T
-        if 1 not in atoms.numbers and any(
-            residue.is_water() or _is_standard(residue) for residue, _ in sites
-        ):
+        needs_hydrogens = any(residue.is_water() or _is_standard(residue) for residue, _ in sites)
+        if needs_hydrogens and 1 not in atoms.numbers:
             raise InputError(f"{location}: its residues lack their hydrogens; add them first")
         if charge := sum(atom.charge for _, atom in sites):
             atoms.info["charge"] = charge
