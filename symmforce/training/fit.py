@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 
 import torch
@@ -13,7 +14,7 @@ from symmforce.training.dataset import dataset_of, with_training_frames
 from symmforce.training.finish import finish
 from symmforce.training.hardware import with_hardware
 from symmforce.training.loop import Loop
-from symmforce.training.plan import Plan
+from symmforce.training.plan import FINE_TUNING_LEARNING_RATE, Plan
 from symmforce.training.trainer import BATCH_ATOMS, MIN_STEPS_PER_EPOCH
 from symmforce.training.transfer import starting_model
 
@@ -47,3 +48,10 @@ def with_steps(plan: Plan, frames: Sequence[Frame], steps: float, seconds: float
     epochs = math.ceil(steps / usual_steps_per_epoch(frames))
     options = replace(plan.fit, epochs=epochs, time=seconds, valid_fraction=0, batch_size=None)
     return Plan(plan.model, options, plan.compute, plan.parent, plan.lineage)
+
+
+def going_on_from(model: Potential, plan: Plan) -> Plan:
+    """The plan of a fit that starts from a model's weights, and is not held to them or to what it knew."""
+    parent = deepcopy(model)
+    parent.uncertainty = None
+    return replace(plan, parent=parent, fit=replace(plan.fit, learning_rate=FINE_TUNING_LEARNING_RATE))

@@ -15,13 +15,14 @@ from symmforce.options.declaring import choose, refuse_unknown, without_none
 from symmforce.options.training import FILE_LISTS, TRAINING_GROUPS, read_config
 from symmforce.potential import Potential
 from symmforce.training.dataset import Dataset, load_dataset
+from symmforce.training.fit import going_on_from
 from symmforce.training.history import TrainingProgress
 from symmforce.training.plan import DEFAULT_SCHEDULE, Plan, make_plan
 from symmforce.training.processes import Processes
 from symmforce.training.run import Borrowed, run
 
 BORROWING_SECONDS = 720.0  # the default time of a run with a baseline
-LAST_FIT_SHARE = 0.3  # of the time, at least, however long the baseline has taken
+LAST_FIT_SHARE = 0.15  # of the time, at least, however long the baseline has taken
 # With no baseline, a set of up to this many atoms borrows from the mean of its own fits, if it is given this
 # many seconds for each thousand atoms.
 FEW_ATOMS, SPARE_SECONDS = 2500, 120.0
@@ -102,7 +103,7 @@ def _borrowing(
     file, seconds = plan.files.borrowed if plan.files else None, given.get("time", BORROWING_SECONDS)
     if plan.borrowing:
         record = Record(**plan.borrowing)
-        frames = read_borrowed(file) if file and record.frames else []
+        frames, start = read_borrowed(file) if file and record.frames else [], None
     else:
         starts = structures_of(given["pool_start"], plan.reading) if "pool_start" in given else []
         for location, atoms in starts:
@@ -115,14 +116,15 @@ def _borrowing(
                     baseline.recall()
                 else:
                     baseline.start_anew()
-                frames, record = borrow(dataset, baseline, [atoms for _, atoms in starts], budget, sized)
+                frames, record, start = borrow(
+                    dataset, baseline, [atoms for _, atoms in starts], budget, sized
+                )
         elif "baseline_data" in given:
-            frames, record = borrow(
-                dataset, _cheap_frames(given["baseline_data"], dataset, plan), [], budget, sized
-            )
+            cheap = _cheap_frames(given["baseline_data"], dataset, plan)
+            frames, record, start = borrow(dataset, cheap, [], budget, sized)
             write_borrowed(file, frames)
         else:
-            frames, record = borrow_from_the_mean(dataset, seconds, sized)
+            frames, record, start = borrow_from_the_mean(dataset, seconds, sized)
             write_borrowed(file, frames)
 
     fit = plan.fit
@@ -132,6 +134,9 @@ def _borrowing(
     plan = replace(plan, fit=fit, borrowing=asdict(record), is_open_ended=plan.is_open_ended and not frames)
     if not frames:
         return plan, None
+    if start and not plan.parent and start.sizes == dataset.sizes:
+        plan = going_on_from(start, plan)
+        plan = replace(plan, fit=fit) if "learning_rate" in given else plan
     real = dataset.training.map(lambda example: example.frame)
     return plan, Borrowed(with_real_frames(frames, real), record.trial_sums())
 

@@ -16,12 +16,17 @@ from helpers import alloy, alloy_frames, command_line, labelled
 import symmforce
 from symmforce import DataWarning, InputError
 from symmforce.data.frame import Frame
+from symmforce.data.reading import load_frames
 from symmforce.teachers import named
 from symmforce.teachers.teacher import Teacher
 from symmforce.teachers.workers import Workers
+from symmforce.training.fit import fit, with_steps
+from symmforce.training.plan import Plan
 from symmforce.workflows.borrow import run as borrowing
+from symmforce.workflows.borrow import transfer
 from symmforce.workflows.borrow.baseline import Baseline
 from symmforce.workflows.borrow.correction import Pair, best_scale
+from symmforce.workflows.borrow.trial import Blend
 from symmforce.workflows.learn import borrowing as learning
 from symmforce.workflows.learn.loop import affordable_labels
 
@@ -43,8 +48,11 @@ class Soft(EMT):
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch, tmp_path):
-    for name, value in {"STEPS": 120, "EPOCHS": 1, "MEMBERS": 2, "ATOMS_PER_SECOND": 2}.items():
+    caps = {"STEPS": 120, "EPOCHS": 1, "MEMBERS": 2, "ATOMS_PER_SECOND": 2, "PRETRAINING_EPOCHS": 20}
+    for name, value in caps.items():
         monkeypatch.setattr(borrowing, name, value)
+    monkeypatch.setattr(transfer, "TUNING_STEPS", 60)
+    monkeypatch.setattr(transfer, "TUNING_EPOCHS", 1)
     monkeypatch.chdir(tmp_path)
     Path("soft.py").write_text(SOFT.format(log=str(tmp_path / "calls")))
 
@@ -163,6 +171,22 @@ def test_a_failure_or_a_crash_costs_one_frame():
     assert answers[4].atoms.info["energy"] == pytest.approx(EMT().get_potential_energy(structures[4]))
 
 
+def test_two_ways_to_label_are_blended_by_the_inverse_of_their_variances():
+    first, second = np.random.default_rng(0).normal(size=(2, 20_000, 3))
+    blend = Blend.of([{"forces": 2 * first}], [{"forces": second}])
+    assert blend[:3] == pytest.approx((0.8, 0.8**0.5, 2), rel=0.02)
+
+
+def test_a_model_of_the_baseline_that_is_tuned_beats_a_fit_to_the_real_frames_alone():
+    real, test = load_frames(alloy_frames(2)), [labelled(alloy(seed)) for seed in range(100, 120)]
+    cheap = load_frames([labelled(alloy(seed)) for seed in range(2, 80)])
+    plan = Plan.of(preset="fast", threads=1, cutoff=5.0)
+    pretrained = transfer.Pretrained.on(cheap, 0.8, plan, 400, None)  # It is a fifth too soft.
+    tuned = force_error(pretrained.tuned(real, None), test)
+    assert tuned < 0.6 * force_error(pretrained.model, test)
+    assert tuned < 0.6 * force_error(fit(real, with_steps(plan, real, 400)), test)
+
+
 def test_the_scale_is_that_of_least_squares_unless_the_forces_are_unlike():
     rng = np.random.default_rng(0)
     forces, noise = rng.normal(size=(2, 3000, 3))
@@ -199,7 +223,7 @@ def test_one_frame_cannot_judge_a_baseline():
 def test_learn_fits_a_pool_and_keeps_it_apart_from_the_labels(monkeypatch):
     monkeypatch.setattr(learning, "STEPS", 100)
     monkeypatch.setattr(learning, "LONG_MEMBERS", 1)
-    monkeypatch.setattr(learning, "MEMBERS", 1)
+    monkeypatch.setattr(learning, "LONG_PRETRAINING_STEPS", 200)
     options = {"temperature": 600, "steps": 200, "preset": "fast", "threads": 1, "max_labels": 6}
     with pytest.warns(DataWarning, match="max_labels"):
         plain, model = (

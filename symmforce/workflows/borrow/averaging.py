@@ -15,7 +15,7 @@ from symmforce.training.fit import fit, with_steps
 from symmforce.training.plan import Plan
 from symmforce.workflows.borrow.correction import Pair, fit_correction
 from symmforce.workflows.borrow.pool import explore
-from symmforce.workflows.borrow.run import INTERVALS, MEMBERS, STEPS, Record, until
+from symmforce.workflows.borrow.run import INTERVALS, MEMBERS, STEPS, Borrowing, Record, until
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ MEMBERS_SHARE, POOL_SHARE = 0.45, 0.1  # of a run's time, at most
 POOL_PER_ATOM, FRAMES_PER_RUN = 30, 10  # atoms in the pool for each real one, and frames from one start
 
 
-def borrow_from_the_mean(dataset: Dataset, seconds: float, plan: Plan) -> tuple[list[Frame], Record]:
+def borrow_from_the_mean(dataset: Dataset, seconds: float, plan: Plan) -> Borrowing:
     began = monotonic()
     real = dataset.training.map(lambda example: example.frame)
     logger.info(
@@ -42,7 +42,7 @@ def borrow_from_the_mean(dataset: Dataset, seconds: float, plan: Plan) -> tuple[
     pool = until(frames, POOL_PER_ATOM * dataset.statistics.atoms, lambda: monotonic() > deadline)
     forces_alone = [Frame(atoms, {"forces": np.zeros((len(atoms), 3))}) for atoms in pool]
     borrowed = mean.applied_to(forces_alone) if forces_alone else []
-    return borrowed, Record(len(borrowed), 0.0, monotonic() - began)
+    return Borrowing(borrowed, Record(len(borrowed), 0.0, monotonic() - began))
 
 
 def _blank(frame: Frame) -> Frame:

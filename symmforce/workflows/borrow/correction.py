@@ -111,16 +111,22 @@ def fit_correction(
             regularization=variant.regularization * plan.fit.regularization,
         )
         fitted.append(fit_difference(pairs, scale, Plan(model, options, plan.compute), steps, seconds))
-    return Correction(scale, fitted, plan)
+    return Correction(scale, [(1 / len(fitted), member) for member in fitted], plan)
 
 
 @dataclass(frozen=True)
 class Correction:
-    """Δ is the mean of its `members`."""
+    """Δ is the sum of its `members`, each times its weight."""
 
     scale: float
-    members: Sequence[Potential]
+    members: Sequence[tuple[float, Potential]]
     plan: Plan
+
+    def blended_with(self, other: "Correction", share: float) -> "Correction":
+        """`share` is the other's."""
+        members = [((1 - share) * weight, member) for weight, member in self.members]
+        members += [(share * weight, member) for weight, member in other.members]
+        return Correction((1 - share) * self.scale + share * other.scale, members, self.plan)
 
     def applied_to(self, cheap: Sequence[Frame]) -> list[Frame]:
         """The frames with corrected labels. One where Δ is more uncertain than usual gets less weight."""
@@ -129,14 +135,14 @@ class Correction:
             for frame in cheap
         ]
         variances = np.zeros(len(cheap))
-        for member in self.members:
+        for weight, member in self.members:
             evaluated = evaluate_frames(member, self.plan.compute, cheap, lambda _: False)
             for index, outputs in enumerate(evaluated):
                 assert outputs.uncertainty is not None
-                variances[index] += np.mean(outputs.uncertainty**2)
+                variances[index] += max(weight, 0) * np.mean(outputs.uncertainty**2)
                 for name, total in totals[index].items():
                     difference = predicted_label(LABELS[name], outputs, cheap[index].atoms)
-                    totals[index][name] = total + difference / len(self.members)
+                    totals[index][name] = total + weight * difference
         weights = np.minimum(1, np.quantile(variances, FULL_WEIGHT_SHARE) / variances.clip(1e-30))
         return [
             Frame(frame.atoms, labels, weight=float(weight), file=frame.file)
@@ -148,5 +154,9 @@ def with_real_frames(borrowed: Sequence[Frame], real: Sequence[Frame]) -> list[F
     """The frames of a fit to both kinds. The real ones are repeated until they have a tenth of the atoms."""
     borrowed_atoms, real_atoms = (sum(frame.size for frame in frames) for frames in (borrowed, real))
     repeats = math.ceil(REAL_SHARE * borrowed_atoms / real_atoms)
+    return [*real] * repeats + mostly_for_forces(borrowed)
+
+
+def mostly_for_forces(frames: Sequence[Frame]) -> list[Frame]:
     weights = dict.fromkeys(("energy", "stress"), ENERGY_WEIGHT)
-    return [*real] * repeats + [replace(frame, label_weights=weights) for frame in borrowed]
+    return [replace(frame, label_weights=weights) for frame in frames]

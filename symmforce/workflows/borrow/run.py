@@ -1,6 +1,7 @@
 """From a few real frames and a baseline to many frames with borrowed labels.
 
-Label the real frames with the baseline, try whether it helps, fit its correction, and label a pool.
+Label the real frames with the baseline, try whether it helps, and label a pool. Then correct
+the pool's labels in two ways, those of `correction.py` and of `transfer.py`, and blend the two.
 """
 
 import logging
@@ -15,30 +16,36 @@ from ase import Atoms
 from symmforce.data.frame import Frame
 from symmforce.errors import InputError
 from symmforce.inference.evaluator import evaluate_frames
-from symmforce.inference.metrics import predicted_label
+from symmforce.inference.metrics import predicted_label, sums_of
 from symmforce.labels import LABELS
 from symmforce.potential import Potential
 from symmforce.training.dataset import Dataset
-from symmforce.training.fit import fit, with_steps
+from symmforce.training.fit import fit, usual_steps_per_epoch, with_steps
 from symmforce.training.plan import Plan
 from symmforce.training.split import FOLD_SHARE, Split
 from symmforce.training.trainer import BATCH_ATOMS
 from symmforce.workflows.borrow.baseline import NAMES, Baseline
 from symmforce.workflows.borrow.correction import (
     Correction,
+    Labels,
     Pair,
     best_scale,
     fit_correction,
     with_real_frames,
 )
 from symmforce.workflows.borrow.pool import explore
-from symmforce.workflows.borrow.trial import Trial, try_baseline
+from symmforce.workflows.borrow.transfer import Pretrained
+from symmforce.workflows.borrow.trial import Trial, try_baseline, try_transfer
 from symmforce.workflows.structures import digest_of
 
 logger = logging.getLogger(__name__)
 
-# Shares of a run's time: each fit of the trial, the correction, and the pool. The last fit has the rest.
-TRIAL_SHARE, CORRECTION_SHARE, POOL_SHARE = 0.04, 0.2, 0.4
+TRIAL_SHARE, POOL_SHARE = 0.04, 0.4  # of a run's time, for each short fit and for the pool
+LEAST_LEFT = 0.4  # of that time counts as left after the pool, however slow the baseline was.
+# Shares of what is left. The correction takes less if it counts less, and the last fit has the rest.
+PRETRAINING_SHARE, CORRECTION_SHARE, LEAST_CORRECTION = 0.35, 0.4, 0.1
+STAND_IN_SHARE = 0.2  # of a run's time, for a model of the user's cheap labels
+PRETRAINING_EPOCHS = 150  # at most
 MEMBERS = 16  # of the correction, at most
 STEPS, EPOCHS = 1000, 200  # of one member, whichever is more
 ATOMS_PER_SECOND = 150  # of a run's time, in the pool at most. The last fit would see more too seldom.
@@ -57,8 +64,8 @@ class Record:
     frames: int  # with borrowed labels. It is 0 if the baseline did not help.
     scale: float  # on the baseline
     seconds: float  # before the last fit
-    plain_error: float | None = None  # `Trial.plain_error`
-    error: float | None = None
+    plain_error: float | None = None  # on the frames that were held out, as `Blend.error`
+    error: float | None = None  # that of the borrowed labels
     # For each label, the frames that the trial was tested on and the mean of their `error_sums`.
     trial: dict[str, list[float]] = field(default_factory=dict)
 
@@ -69,6 +76,12 @@ class Record:
             {name: np.array(mean) for name, (frames, *mean) in self.trial.items() if index < frames}
             for index in range(count)
         ]
+
+
+class Borrowing(NamedTuple):
+    frames: list[Frame]  # with borrowed labels
+    record: Record
+    start: Potential | None = None  # a model that fits them roughly already
 
 
 class Budget(NamedTuple):
@@ -85,7 +98,7 @@ class PoolSize(NamedTuple):
 
 def borrow(
     dataset: Dataset, source: Baseline | Sequence[Frame], starts: Sequence[Atoms], budget: Budget, plan: Plan
-) -> tuple[list[Frame], Record]:
+) -> Borrowing:
     """`source` is a calculator, or frames with cheap labels. `starts` are further ones for the pool."""
     began = monotonic()
     training = dataset.training.map(lambda example: example.frame)
@@ -95,59 +108,70 @@ def borrow(
         logger.info("Labelling the %d real frames with the baseline.", len(real))
         cheap = source.labels_of(real)
     else:
-        cheap = _labels_from_frames(real, source, plan, CORRECTION_SHARE * budget.seconds)
+        cheap = _labels_from_frames(real, source, plan, STAND_IN_SHARE * budget.seconds)
     pairs = {frame: Pair(frame, labels) for frame, labels in zip(real, cheap, strict=True) if labels}
 
     def paired(frames: Iterable[Frame]) -> list[Pair]:
         return [pairs[frame] for frame in frames if frame in pairs]
 
-    def dropped(reason: str) -> tuple[list[Frame], Record]:
+    def dropped(reason: str) -> Borrowing:
         logger.warning("The baseline does not help, since %s. The fit takes the real frames alone.", reason)
-        return [], Record(0, 0.0, monotonic() - began)
+        return Borrowing([], Record(0, 0.0, monotonic() - began))
 
-    if not paired(fold.training) or not paired(fold.validation):
+    held_out = paired(fold.validation)
+    if not paired(fold.training) or not held_out:
         return dropped("too few of its calls on the real frames have worked")
     if not (scale := best_scale(paired(training))):
         return dropped("its forces are unlike the real ones")
     steps = max(STEPS, EPOCHS * dataset.statistics.atoms // BATCH_ATOMS)
     logger.info("Trying it on %d real frames that are held out.", len(fold.validation))
-    trial = try_baseline(
-        paired(fold.training), paired(fold.validation), scale, plan, steps, TRIAL_SHARE * budget.seconds
-    )
-    errors = f"their error is {trial.plain_error:.3g} without it and {trial.error:.3g} with it"
+    trial = try_baseline(paired(fold.training), held_out, scale, plan, steps, TRIAL_SHARE * budget.seconds)
+    errors = f"their error is {trial.blend.first_error:.3g} without it and {trial.blend.error:.3g} with it"
     if not trial.helps:
         return dropped(f"on real frames that were held out, {errors}")
 
-    logger.info("It helps: %s. Fitting its correction.", errors)
-    correction = fit_correction(
-        paired(training), trial.share * scale, plan, steps, MEMBERS, CORRECTION_SHARE * budget.seconds
-    )
+    logger.info("It helps: %s.", errors)
     if isinstance(source, Baseline):
         logger.info("Exploring, and labelling the frames with the baseline.")
-        _label_a_pool(source, correction, trial.plain, training, starts, budget)
+        _label_a_pool(source, trial, training, starts, budget)
         pool = source.pool
     else:
         known = {digest_of(frame.atoms) for frame in real}
         pool = [frame for frame in source if digest_of(frame.atoms) not in known]
     if not pool:
         return dropped("there is no other frame that it has labelled")
+
+    seconds_left = max(budget.seconds - (monotonic() - began), LEAST_LEFT * budget.seconds)
+    logger.info("Fitting the baseline's labels of %d frames.", len(pool))
+    all_cheap = [*pool, *(pair.cheap for pair in pairs.values())]
+    most_steps = PRETRAINING_EPOCHS * usual_steps_per_epoch(all_cheap)
+    pretrained = Pretrained.on(all_cheap, scale, plan, most_steps, PRETRAINING_SHARE * seconds_left)
+
+    logger.info("Fitting the corrections.")
+    tuned = pretrained.tuned(fold.training, TRIAL_SHARE * budget.seconds)
+    detail, blend = try_transfer(trial, pretrained, tuned, held_out)
+    if fold.training is not training:
+        tuned = pretrained.tuned(training, TRIAL_SHARE * budget.seconds)
+    seconds = max(1 - blend.share, LEAST_CORRECTION) * CORRECTION_SHARE * seconds_left
+    correction = fit_correction(paired(training), trial.blend.share * scale, plan, steps, MEMBERS, seconds)
+    correction = correction.blended_with(pretrained.correction(tuned, detail), blend.share)
+
     borrowed = correction.applied_to(pool)
     if isinstance(source, Baseline):
         source.keep_borrowed(borrowed)
-    logger.info("%d frames have borrowed labels.", len(borrowed))
-    return borrowed, _record(len(borrowed), correction.scale, monotonic() - began, trial)
+    logger.info("%d frames have borrowed labels, whose error is about %.3g.", len(borrowed), blend.error)
+    sums = _mean_sums(blend.errors)
+    seconds = monotonic() - began
+    record = Record(len(borrowed), correction.scale, seconds, trial.blend.first_error, blend.error, sums)
+    return Borrowing(borrowed, record, tuned)
 
 
 def _label_a_pool(
-    baseline: Baseline,
-    correction: Correction,
-    plain: Potential,
-    real: list[Frame],
-    starts: Sequence[Atoms],
-    budget: Budget,
+    baseline: Baseline, trial: Trial, real: list[Frame], starts: Sequence[Atoms], budget: Budget
 ) -> None:
     """A fit to a few frames is a poor guide. So it explores only nearby, and a fit to that goes further."""
-    plan = correction.plan
+    plain, plan = trial.plain, trial.correction.plan
+    correction = Correction(0.0, [(1.0, plain)], plan).blended_with(trial.correction, trial.blend.share)
     repeats = max(1, round(START_SHARE * len(real) / max(1, len(starts))))
     structures = [frame.atoms for frame in real] + [*starts] * repeats
     size = PoolSize(POOL_SHARE * budget.seconds, ATOMS_PER_SECOND * budget.seconds)
@@ -230,7 +254,7 @@ def _labels_from_frames(
     return found
 
 
-def _record(frames: int, scale: float, seconds: float, trial: Trial) -> Record:
-    by_label = {name: [each[name] for each in trial.sums if name in each] for name in NAMES}
-    means = {name: [len(sums), *np.mean(sums, 0).tolist()] for name, sums in by_label.items() if sums}
-    return Record(frames, scale, seconds, trial.plain_error, trial.error, means)
+def _mean_sums(errors: Sequence[Labels]) -> dict[str, list[float]]:
+    """`Record.trial`."""
+    by_label = {name: [sums_of(each[name]) for each in errors if name in each] for name in NAMES}
+    return {name: [len(sums), *np.mean(sums, 0).tolist()] for name, sums in by_label.items() if sums}

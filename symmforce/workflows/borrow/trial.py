@@ -1,37 +1,62 @@
 """Whether a baseline helps, and how much of it to take, judged on real frames that are held out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from symmforce.data.frame import Frame
 from symmforce.inference.evaluator import evaluate_frames
-from symmforce.inference.metrics import error_scale, predicted_label, sums_of
+from symmforce.inference.metrics import error_scale, predicted_label
 from symmforce.labels import LABELS
 from symmforce.potential import Potential
 from symmforce.training.fit import fit, with_steps
 from symmforce.training.plan import Plan
 from symmforce.workflows.borrow.baseline import NAMES
 from symmforce.workflows.borrow.correction import Correction, Labels, Pair, fit_difference
+from symmforce.workflows.borrow.transfer import Pretrained
 
 # A baseline helps if its share is over the first, and its error over the plain one is under the second.
 MIN_SHARE, MAX_ERROR_RATIO = 0.25, 0.95
+MEAN_OF_FITS = 0.85  # The mean of several fits has about this share of the error of one.
 
 
-@dataclass(frozen=True)
-class Trial:
+class Blend(NamedTuple):
+    """The mixture of two ways to label that errs least on the frames that are held out."""
+
+    share: float  # of the second
+    error: float  # the RMSE of the forces in meV/Å or, without any, of the energies in meV/atom
+    first_error: float  # that of the first alone
+    errors: list[Labels]  # of each frame
+
+    @classmethod
+    def of(cls, firsts: Sequence[Labels], seconds: Sequence[Labels]) -> "Blend":
+        """From the errors of each."""
+        both = list(zip(firsts, seconds, strict=True))
+        name = "forces" if any("forces" in errors for errors in seconds) else "energy"
+        judged = [(first[name].ravel(), second[name].ravel()) for first, second in both if name in second]
+        if not judged:
+            return cls(0.0, 0.0, 0.0, [])
+        of_first, of_second = map(np.concatenate, zip(*judged, strict=True))
+        gap = of_first - of_second
+        share = float(np.clip(of_first @ gap / max(gap @ gap, 1e-30), 0, 1))
+        errors = [
+            {name: (1 - share) * first[name] + share * second.get(name, first[name]) for name in first}
+            for first, second in both
+        ]
+        return cls(share, _rms(of_first - share * gap), _rms(of_first), errors)
+
+
+class Trial(NamedTuple):
     """A plain fit and a corrected baseline, both from the same frames, and the best blend of the two."""
 
     plain: Potential
-    share: float  # of the corrected baseline in the blend
-    plain_error: float  # the RMSE of the forces in meV/Å or, without any, of the energies in meV/atom
-    error: float  # that of the blend
-    sums: list[dict[str, np.ndarray]]  # the blend's `error_sums` for each frame that was held out
+    correction: Correction
+    blend: Blend
 
     @property
     def helps(self) -> bool:
-        return self.share > MIN_SHARE and self.error < MAX_ERROR_RATIO * self.plain_error
+        return self.blend.share > MIN_SHARE and self.blend.error < MAX_ERROR_RATIO * self.blend.first_error
 
 
 def try_baseline(
@@ -45,38 +70,29 @@ def try_baseline(
     """Each of its two fits takes up to these steps and seconds."""
     frames = [pair.real for pair in training]
     plain = fit(frames, with_steps(plan, frames, steps, seconds))
-    correction = Correction(scale, [fit_difference(training, scale, plan, steps, seconds)], plan)
-
+    correction = Correction(scale, [(1.0, fit_difference(training, scale, plan, steps, seconds))], plan)
     real = [pair.real for pair in held_out]
-    outputs = evaluate_frames(plain, plan.compute, real, lambda _: False)
-    plain_errors = [
-        _errors(
-            frame,
-            {
-                name: predicted_label(LABELS[name], each, frame.atoms)
-                for name in NAMES
-                if name in frame.labels
-            },
-        )
-        for frame, each in zip(real, outputs, strict=True)
-    ]
-    corrected = correction.applied_to([pair.cheap for pair in held_out])
-    corrected_errors = [_errors(frame, each.labels) for frame, each in zip(real, corrected, strict=True)]
-    both = list(zip(plain_errors, corrected_errors, strict=True))
+    plain_errors = []
+    for frame, outputs in zip(real, evaluate_frames(plain, plan.compute, real, lambda _: False), strict=True):
+        names = [name for name in NAMES if name in frame.labels]
+        predicted = {name: predicted_label(LABELS[name], outputs, frame.atoms) for name in names}
+        plain_errors.append(_errors(frame, predicted))
+    return Trial(plain, correction, Blend.of(plain_errors, _errors_of(correction, held_out)))
 
-    name = "forces" if any("forces" in errors for errors in corrected_errors) else "energy"
-    if not (
-        judged := [(first[name].ravel(), second[name].ravel()) for first, second in both if name in second]
-    ):
-        return Trial(plain, 0.0, 0.0, 0.0, [])
-    of_plain, of_corrected = map(np.concatenate, zip(*judged, strict=True))
-    gap = of_plain - of_corrected
-    share = float(np.clip(of_plain @ gap / max(gap @ gap, 1e-30), 0, 1))
-    sums = [
-        {name: sums_of((1 - share) * first[name] + share * second.get(name, first[name])) for name in first}
-        for first, second in both
-    ]
-    return Trial(plain, share, _rms(of_plain), _rms(of_plain - share * gap), sums)
+
+def try_transfer(
+    trial: Trial, pretrained: Pretrained, tuned: Potential, held_out: Sequence[Pair]
+) -> tuple[float, Blend]:
+    """The best `detail` for a model that was tuned on the trial's frames, and its blend with the trial's."""
+    without, with_all = (_errors_of(pretrained.correction(tuned, detail), held_out) for detail in (0, 1))
+    best = Blend.of(without, with_all)
+    of_mean = [{name: MEAN_OF_FITS * values for name, values in each.items()} for each in trial.blend.errors]
+    return best.share, Blend.of(of_mean, best.errors)
+
+
+def _errors_of(correction: Correction, held_out: Sequence[Pair]) -> list[Labels]:
+    corrected = correction.applied_to([pair.cheap for pair in held_out])
+    return [_errors(pair.real, frame.labels) for pair, frame in zip(held_out, corrected, strict=True)]
 
 
 def _errors(frame: Frame, predicted: Labels) -> Labels:

@@ -16,7 +16,7 @@ from symmforce.errors import DataWarning
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.outputs import Outputs
 from symmforce.potential import Potential
-from symmforce.training.fit import fit, usual_steps_per_epoch
+from symmforce.training.fit import fit, going_on_from, usual_steps_per_epoch
 from symmforce.training.plan import FINE_TUNING_LEARNING_RATE, Plan
 from symmforce.training.posterior import draw_committee
 from symmforce.workflows.borrow.baseline import Baseline
@@ -124,9 +124,7 @@ class Student:
         if is_anew:
             self.started_with = len(frames)
         elif not plan.parent:
-            plan = replace(plan, parent=deepcopy(self.model))
-            assert plan.parent
-            plan.parent.uncertainty = None  # All that it knew is still among the frames.
+            plan = going_on_from(self.model, plan)  # All that it knew is still among the frames.
         with_borrowed = self._borrower.frames_for(frames, self._model, is_long) if self._borrower else []
         steps_per_epoch = usual_steps_per_epoch(with_borrowed or frames)
         epochs = BORROWED_EPOCHS if with_borrowed else ROUND_EPOCHS
