@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from symmforce.compute import Compute
+from symmforce.data.frame import Frame
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.metrics import ErrorTable, error_sums, tabulate
 from symmforce.labels import FORCES, LABELS
@@ -106,8 +107,13 @@ def second_fit(loop: Loop, dataset: Dataset) -> Tested | None:
     return Tested.of(model, seen, fold.validation, plan.compute)
 
 
-def trial_of_baseline(loop: Loop, dataset: Dataset, sums: list[dict[str, np.ndarray]]) -> Tested | None:
-    """In place of a second fit, the borrowed labels' errors on the fold plus the model's misfit there."""
+def trial_of_baseline(
+    loop: Loop, dataset: Dataset, sums: list[dict[str, np.ndarray]], unseen: list[Frame]
+) -> Tested | None:
+    """In place of a second fit, the borrowed labels' errors on the fold plus the model's misfit.
+
+    The model has learned the fold by heart, so its forces' misfit is taken on `unseen` borrowed frames.
+    """
     if not dataset.cross_split:
         return None
     fold, compute = _dataset_of(dataset.cross_split.fold, dataset, loop.plan), loop.plan.compute
@@ -115,6 +121,12 @@ def trial_of_baseline(loop: Loop, dataset: Dataset, sums: list[dict[str, np.ndar
         Moments.of(loop.model, part.thinned(MAX_ATOMS), compute) for part in (fold.training, fold.validation)
     )
     misfits = Tested.of(loop.model, seen, fold.validation, compute).sums
+    if unseen:
+        examples = examples_of(unseen, dataset.numbers, dataset.sizes, loop.plan)
+        misfits = [{name: each[name] for name in each if name != FORCES.name} for each in misfits]
+        misfits += [
+            {FORCES.name: each[FORCES.name]} for each in Tested.of(loop.model, seen, examples, compute).sums
+        ]
     return Tested.with_factor([_with_misfit(each, misfits) for each in sums], seen, others)
 
 

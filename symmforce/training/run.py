@@ -36,6 +36,7 @@ class Borrowed(NamedTuple):
     # The `error_sums` of such labels on real frames that were held out. Labels from the model's own kind have
     # none, and teach the uncertainty nothing.
     trial_sums: list[dict[str, np.ndarray]]
+    unseen: list[Frame]  # borrowed ones that are not fitted, and show how well the model follows the others
 
 
 def run(
@@ -54,7 +55,7 @@ def run(
                 loop.fit(progress if plan.processes.is_main else None)
                 messages = label_warnings(loop, dataset)
                 second = (
-                    trial_of_baseline(loop, dataset, borrowed.trial_sums)
+                    trial_of_baseline(loop, dataset, borrowed.trial_sums, borrowed.unseen)
                     if borrowed and borrowed.trial_sums
                     else second_fit(loop, dataset)
                 )

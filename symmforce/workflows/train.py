@@ -97,7 +97,7 @@ def _borrowing(
     # These bring the dynamics, which a plain fit does without.
     from symmforce.workflows.borrow.averaging import borrow_from_the_mean
     from symmforce.workflows.borrow.baseline import Baseline, read_borrowed, write_borrowed
-    from symmforce.workflows.borrow.correction import with_real_frames
+    from symmforce.workflows.borrow.correction import to_hold_out, with_real_frames
     from symmforce.workflows.borrow.run import Budget, Record, borrow
 
     file, seconds = plan.files.borrowed if plan.files else None, given.get("time", BORROWING_SECONDS)
@@ -138,7 +138,9 @@ def _borrowing(
         plan = going_on_from(start, plan)
         plan = replace(plan, fit=fit) if "learning_rate" in given else plan
     real = dataset.training.map(lambda example: example.frame)
-    return plan, Borrowed(with_real_frames(frames, real), record.trial_sums())
+    unseen = to_hold_out(frames, real) if record.trial and dataset.cross_split else []
+    fitted = [frame for frame in frames if frame not in unseen]
+    return plan, Borrowed(with_real_frames(fitted, real), record.trial_sums(), unseen)
 
 
 def _cheap_frames(source: Source, dataset: Dataset, plan: Plan) -> list[Frame]:

@@ -223,7 +223,7 @@ def test_one_frame_cannot_judge_a_baseline():
 def test_learn_fits_a_pool_and_keeps_it_apart_from_the_labels(monkeypatch):
     monkeypatch.setattr(learning, "STEPS", 100)
     monkeypatch.setattr(learning, "LONG_MEMBERS", 1)
-    monkeypatch.setattr(learning, "LONG_PRETRAINING_STEPS", 200)
+    monkeypatch.setattr(learning, "MEMBERS", 1)
     options = {"temperature": 600, "steps": 200, "preset": "fast", "threads": 1, "max_labels": 6}
     with pytest.warns(DataWarning, match="max_labels"):
         plain, model = (

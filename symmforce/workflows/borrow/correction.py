@@ -24,6 +24,7 @@ from symmforce.workflows.borrow.baseline import NAMES
 
 MIN_EXPLAINED = 0.5  # of the real forces' variance, or the baseline is of no use
 REAL_SHARE = 0.1
+HELD_OUT_STRIDE = 25  # of the borrowed frames that are like the real ones
 FULL_WEIGHT_SHARE = 0.9  # of the pool. Its hot frames are the more uncertain, and must still count.
 ENERGY_WEIGHT = 0.1  # on a borrowed frame's energy and stress, since one number for a frame is easily off
 
@@ -155,6 +156,17 @@ def with_real_frames(borrowed: Sequence[Frame], real: Sequence[Frame]) -> list[F
     borrowed_atoms, real_atoms = (sum(frame.size for frame in frames) for frames in (borrowed, real))
     repeats = math.ceil(REAL_SHARE * borrowed_atoms / real_atoms)
     return [*real] * repeats + mostly_for_forces(borrowed)
+
+
+def to_hold_out(borrowed: Sequence[Frame], real: Sequence[Frame]) -> list[Frame]:
+    """A few of the borrowed frames whose forces are no larger than those of some real frame."""
+
+    def force_size(frame: Frame) -> float:
+        return float(np.std(frame.labels.get("forces", 0.0)))
+
+    largest = max(map(force_size, real))
+    alike = [frame for frame in borrowed if 0 < force_size(frame) <= largest]
+    return alike[1::HELD_OUT_STRIDE]
 
 
 def mostly_for_forces(frames: Sequence[Frame]) -> list[Frame]:

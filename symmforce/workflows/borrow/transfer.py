@@ -27,22 +27,15 @@ class Pretrained:
 
     @classmethod
     def on(
-        cls,
-        cheap: Sequence[Frame],
-        scale: float,
-        plan: Plan,
-        steps: float,
-        seconds: float | None,
-        earlier: "Pretrained | None" = None,
+        cls, cheap: Sequence[Frame], scale: float, plan: Plan, steps: float, seconds: float | None
     ) -> "Pretrained":
-        """A fit of up to these steps and seconds, which may go on from an `earlier` one."""
+        """A fit of up to these steps and seconds."""
         plan = Plan(plan.model, plan.fit, plan.compute)
         scaled = [
             replace(frame, labels={name: scale * values for name, values in frame.labels.items()})
             for frame in cheap
         ]
-        own_plan = with_steps(going_on_from(earlier.model, plan) if earlier else plan, scaled, steps, seconds)
-        return cls(fit(mostly_for_forces(scaled), own_plan), scale, plan)
+        return cls(fit(mostly_for_forces(scaled), with_steps(plan, scaled, steps, seconds)), scale, plan)
 
     def tuned(self, real: list[Frame], seconds: float | None) -> Potential:
         plan = going_on_from(self.model, self.plan)

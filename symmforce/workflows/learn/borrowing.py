@@ -10,15 +10,12 @@ from symmforce.training.plan import Plan
 from symmforce.workflows.borrow.baseline import Baseline
 from symmforce.workflows.borrow.correction import Pair, best_scale, fit_correction, with_real_frames
 from symmforce.workflows.borrow.run import PoolSize, fill_pool
-from symmforce.workflows.borrow.transfer import Pretrained
 from symmforce.workflows.borrow.trial import try_baseline
 
 logger = logging.getLogger(__name__)
 
 STEPS = 500  # of each fit of the trial and of the correction
-MEMBERS, LONG_MEMBERS = 1, 3  # of the correction, in a usual round and before a final test
-PRETRAINING_STEPS, LONG_PRETRAINING_STEPS = 800, 3000  # likewise, of the model of the baseline
-TRANSFER_SHARE = 0.75  # in the labels. The real frames are too few for a blend of their own.
+MEMBERS, LONG_MEMBERS = 2, 6  # of the correction, in a usual round and before a final test
 POOL_PER_LABEL, MAX_POOL_ATOMS = 30, 60_000  # frames for each real one, and atoms in all
 POOL_SECONDS = 300.0  # at most, that the baseline takes over the whole pool
 HELD_OUT = 3  # One real frame in this many tests the baseline.
@@ -30,7 +27,6 @@ class Borrower:
         self._baseline, self._plan = baseline, plan
         self._share, self._tried_on = 0.0, 0  # the baseline's in a trial, or 0; and the frames then
         self._explorer: Potential | None = None
-        self._pretrained: Pretrained | None = None
 
     def frames_for(self, real: list[Frame], model: Potential | None, is_long: bool) -> list[Frame]:
         """Real and borrowed frames for a fit, or none while the baseline does not help."""
@@ -48,13 +44,9 @@ class Borrower:
         fill_pool(self._baseline, explorer, starts, None, plan, size, stays_near=not self._baseline.pool)
         if not (pool := self._baseline.pool):
             return []
-        members = LONG_MEMBERS if is_long else MEMBERS
-        correction = fit_correction(pairs, self._share * scale, plan, STEPS, members)
-        steps = LONG_PRETRAINING_STEPS if is_long or not self._pretrained else PRETRAINING_STEPS
-        all_cheap = [*pool, *(pair.cheap for pair in pairs)]
-        self._pretrained = Pretrained.on(all_cheap, scale, plan, steps, None, self._pretrained)
-        transfer = self._pretrained.correction(self._pretrained.tuned(real, None), self._share)
-        correction = correction.blended_with(transfer, TRANSFER_SHARE)
+        correction = fit_correction(
+            pairs, self._share * scale, plan, STEPS, LONG_MEMBERS if is_long else MEMBERS
+        )
         borrowed = correction.applied_to(pool)
         self._baseline.keep_borrowed(borrowed)
         return with_real_frames(borrowed, real)
