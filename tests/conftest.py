@@ -2,6 +2,10 @@ import os
 from dataclasses import replace
 from importlib.util import find_spec
 
+# The workers have the cores already. Torch and NumPy's BLAS read this when they are imported.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
 import torch
 from hypothesis import settings
@@ -13,10 +17,6 @@ if not torch.cuda.is_available():
 
         # The interpreter spends much of its time on overflow checks whose results it never reads.
         interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
-
-if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have the cores already
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -104,7 +104,9 @@ def refine(
         modes = Modes.of(evaluator, atoms, active)
         before = atoms.positions.copy()
         if modes.imaginary > order:
-            atoms.positions += _trusted(1e3 * modes.vectors[order])
+            surplus = modes.vectors[order]
+            downhill = math.copysign(1e3, np.vdot(surplus, evaluator.of(atoms).forces))
+            atoms.positions += _trusted(downhill * surplus)
         last_error = math.inf
         for _ in range(STEPS_PER_HESSIAN):
             outputs = evaluator.of(atoms)

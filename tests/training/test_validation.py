@@ -53,7 +53,9 @@ def test_unrelated_frames_are_cross_validated_only_while_they_are_few():
 @pytest.mark.parametrize("kind", ["close frames", "few frames"])
 def test_the_stated_error_and_the_uncertainty_are_those_of_new_frames(close_frames, kind):
     if kind == "close frames":
-        frames, new = close_frames, trajectory(20, 15, seed=1)
+        # One trajectory's error can be half of another's, so the new frames are from several.
+        frames = close_frames
+        new = [atoms for seed in range(1, 7) for atoms in trajectory(10, 30, seed)]
     else:
         ethanol = symmforce.read(ROOT / "data/ethanol.xyz")
         frames, new = ethanol[::14], ethanol[1::2]

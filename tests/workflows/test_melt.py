@@ -28,7 +28,7 @@ ONE_THREAD = Compute.choose(device="cpu", threads=1)
 @pytest.fixture(scope="module")
 def learned():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("symmforce.workflows.melt.run.LEAST_ATOMS", 100)
+        patch.setattr("symmforce.workflows.melt.run.LEAST_ATOMS", 250)  # Fewer shear freely when hot.
         return symmforce.learn(
             bulk("Al"), EMT, task="melt", preset="fast", cutoff=5, precision=0.03, tolerance=0.08, threads=1
         )

@@ -1,6 +1,7 @@
 """`properties` against the model's teacher, EMT, and against routes of ASE's that share no code with ours."""
 
 import json
+from itertools import count
 
 import ase.io
 import numpy as np
@@ -18,6 +19,7 @@ from symmforce import InputError, SymmForceCalculator
 from symmforce.compute import Compute
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.coulomb import COULOMB
+from symmforce.workflows.properties.bench import Workbench
 from symmforce.workflows.properties.defects import slabs
 from symmforce.workflows.properties.phonons import Phonons
 from symmforce.workflows.properties.symmetry import Symmetry
@@ -209,3 +211,19 @@ def test_a_narrow_supercell_is_widened_and_an_isotope_keeps_its_mass(trained):
     assert (narrow.density / wide.density, narrow.phonons.highest / wide.phonons.highest) == pytest.approx(
         (4, 0.5), rel=0.01
     )
+
+
+def test_a_variant_of_the_model_whose_crystal_collapses_is_noted_and_has_no_say(trained, monkeypatch):
+    relax = Workbench.relax
+
+    def collapse_one(bench, figure, *arguments, **options):
+        minima = relax(bench, figure, *arguments, **options)
+        if figure == "lattice" and next(lattices) == 3:  # The model's own two come first.
+            minima[0].atoms.set_cell(minima[0].atoms.cell * 0.3, scale_atoms=True)
+        return minima
+
+    lattices = count(1)
+    monkeypatch.setattr(Workbench, "relax", collapse_one)
+    found = symmforce.properties(trained, bulk("Cu"), **SMALL)
+    assert any("The crystal collapses with" in note for note in found["notes"])
+    assert 0 < found["model_error"]["conventional_cell"]["a"] < 0.2

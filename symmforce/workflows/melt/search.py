@@ -104,16 +104,18 @@ class Search:
         """At a temperature where the liquid flows, and where the solid's atoms stay on their sites."""
         for _ in range(MAX_TRIES):
             solid, liquid = self._run_phases(round(temperature), PHASE_STEPS)
-            _refuse_another_crystal(solid)
             places = solid.displacements(self._phases.crystal)[len(solid.frames) // 2 :].mean(0)
             has_hopped = np.linalg.norm(places, axis=1).max() > HOP * spacing_of(solid.frames[0])
-            is_too_hot, is_too_cold = solid.state is State.LIQUID or has_hopped, not _flows(liquid)
+            # A solid that is half molten looks like another crystal, so that too is tried again cooler.
+            is_too_hot = solid.state is not State.CRYSTAL or has_hopped
+            is_too_cold = not _flows(liquid)
             if not is_too_hot and not is_too_cold:
                 return [solid, liquid]
             if is_too_hot and is_too_cold:
                 break
             logger.info("The liquid froze." if is_too_cold else "The solid's atoms left their sites.")
             temperature *= RETREAT if is_too_cold else 1 / RETREAT
+        _refuse_another_crystal(solid)
         raise SimulationError(
             f"near {solid.temperature:.0f} K, there is no temperature at which the liquid flows and the "
             "solid's atoms keep their sites, as the free energies need; it "

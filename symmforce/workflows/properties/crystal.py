@@ -11,8 +11,9 @@ from ase import Atoms
 
 from symmforce.dynamics.relaxation import Minimum
 from symmforce.dynamics.thermo import GRAMS_PER_CUBIC_CENTIMETRE
-from symmforce.errors import InputError
+from symmforce.errors import InputError, SimulationError
 from symmforce.inference.committee import LACKING, Committee, scatter
+from symmforce.inference.evaluator import Evaluator
 from symmforce.limits import MAX_HESSIAN_ATOMS
 from symmforce.options.relaxation import CrystalOptions
 from symmforce.results import as_plain
@@ -41,8 +42,8 @@ logger = logging.getLogger(__name__)
 EXPANDED, COMPRESSED = 1, 4  # the points of the equation of state whose phonons give the expansion
 RELAXED_SYMPREC = 1e-3  # Å, at most. A relaxed crystal's slight distortion is real.
 LEAST_SUPERCELL = 2.0  # cutoffs. In a narrower one, an atom sees a vacancy and its image at once.
+COLLAPSED = 0.25  # A crystal that relaxes to under this share of its volume has fallen out of the data.
 CELL_PARAMETERS = "a", "b", "c", "alpha", "beta", "gamma"
-
 
 # The figures that the members of the committee find again. The others are axes, or follow from their
 # energies.
@@ -71,6 +72,12 @@ def crystal_properties(
     def bulk_by(bench: Workbench, start: Atoms, is_rough: bool) -> Bulk:
         return _bulk(bench, start, copies, width, settings, is_rough)
 
+    def rough_figures(evaluator: Evaluator) -> dict[str, Any] | None:
+        try:
+            return as_plain(bulk_by(Workbench(evaluator), relaxed.atoms, is_rough=True).figures)
+        except SimulationError:
+            return None
+
     logger.info(
         "Relaxing %s, of space group %s, and finding its phonons.",
         before.primitive.symbols.formula,
@@ -89,10 +96,13 @@ def crystal_properties(
     model_error = None
     if committee:
         logger.info("Finding the model's errors.")
-        own, *others = (
-            as_plain(bulk_by(Workbench(member), relaxed.atoms, is_rough=True).figures)
-            for member in (bench.evaluator, *committee.members())
-        )
+        own = rough_figures(bench.evaluator)
+        others = [rough_figures(member) for member in committee.members()]
+        if lost := others.count(None):
+            bench.notes.append(
+                f"The crystal collapses with {lost} of the {len(others)} variants of the model that its data "
+                "allow, so the model's errors are too small. Add compressed frames of the crystal."
+            )
         model_error = _scatter_of(own, others, COMPARED) | vacancy_errors | surface_errors
     elif bench.limit is not None:
         bench.notes.append(LACKING)
@@ -139,6 +149,8 @@ def _bulk(
 ) -> Bulk:
     """`copies` of the primitive cell `start` make the user's cell."""
     (relaxed,) = bench.relax("lattice", [start], "full")
+    if relaxed.atoms.cell.volume < COLLAPSED * start.cell.volume:
+        raise SimulationError("the crystal collapses as it relaxes; the model needs compressed frames of it")
     symmetry = crystal_symmetry(relaxed.atoms, min(settings.symprec, RELAXED_SYMPREC), "the relaxed crystal")
     primitive, elastic, state = symmetry.primitive, elastic_constants(bench, relaxed.atoms), None
     if is_stable(elastic):
