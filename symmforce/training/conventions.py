@@ -71,7 +71,8 @@ def _problems(group: list[Evaluated]) -> dict[str, str]:
             given, predicted = map(np.concatenate, zip(*present, strict=True))
             if advice := _best_correction(given, predicted, label):
                 problems[label.name] = f"the {noun} fit far better {advice}"
-                break  # Wrong forces spoil the model's stresses, which then judge nothing.
+        if FORCES.name in problems:
+            break  # Wrong forces spoil the model's stresses, which then judge nothing.
     return problems
 
 
