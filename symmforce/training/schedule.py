@@ -29,6 +29,9 @@ PENALTY_EPOCHS = 30  # It rises over these, because early errors come from an un
 NON_METALS = symbols2numbers("HHeCNOFNePSClArSeBrKrIXeRn")
 NON_METAL_SLOPE = 3.0  # by this times that share,
 NON_METAL_PENALTY = 0.2  # down to this factor.
+# A long fit finds ever cheaper ways to follow a metal's noise. So after this many epochs, the penalty grows
+LONG_FIT_EPOCHS = 150
+LONG_FIT_POWER = 0.7  # with this power of them. The power falls to zero as non-metals come in.
 
 # A fine-tuning is held to its parent's weights from the first step, because a few frames cannot replace
 # what the parent learned from many.
@@ -58,7 +61,9 @@ class Schedule:
         penalty = min(MAX_PENALTY, PENALTY_FACTOR * noise**3)
         penalty *= min(1, PENALTY_ATOMS / atoms) * min(1, epoch / PENALTY_EPOCHS)
         non_metal_share = self.statistics.atoms_by_element[np.isin(self.numbers, NON_METALS)].sum() / atoms
-        penalty *= max(NON_METAL_PENALTY, 1 - NON_METAL_SLOPE * float(non_metal_share))
+        metallicity = max(0.0, 1 - NON_METAL_SLOPE * float(non_metal_share))
+        penalty *= max(NON_METAL_PENALTY, metallicity)
+        penalty *= max(1, epoch / LONG_FIT_EPOCHS) ** (LONG_FIT_POWER * metallicity)
         if self.is_fine_tuning:
             penalty = max(penalty, FINE_TUNING_PENALTY * min(1, FINE_TUNING_ATOMS / atoms) ** 2)
         return self.options.regularization * scale * penalty

@@ -59,6 +59,13 @@ def test_the_penalty_falls_with_the_share_of_non_metals(numbers, factor):
     assert schedule.penalty(validation_error=0.01, epoch=100) == pytest.approx(factor * 11e-6)
 
 
+@pytest.mark.parametrize(("numbers", "growth"), [((14, 79), 10**0.7), ((1, 8), 1)])
+def test_a_long_fit_raises_the_penalty_of_a_metal_alone(numbers, growth):
+    statistics = Statistics(10, np.array([10, 90]), 30.0, 1.0, 1.0, True, np.ones((2, 2)))
+    schedule = Schedule(FitOptions(), statistics, numbers, is_fine_tuning=False)
+    assert schedule.penalty(0.01, epoch=1500) == pytest.approx(growth * schedule.penalty(0.01, epoch=100))
+
+
 def test_without_forces_small_frames_keep_the_whole_energy_weight():
     atoms = labelled(alloy(0), ["energy"])
     examples = examples_of([atoms], (29, 79))
