@@ -62,7 +62,7 @@ def mace(options: argparse.Namespace) -> Callable[[], Calculator]:
 
     file = options.folder / "m.model"
     if not file.exists():
-        list(peers.mace((options.data / FILES["Si"][0]).resolve(), options.folder, MACE_SECONDS))
+        peers.fit_mace_for((options.data / FILES["Si"][0]).resolve(), options.folder, MACE_SECONDS)
     calculator = MACECalculator(str(file), default_dtype="float32")
     return lambda: calculator
 

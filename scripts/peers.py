@@ -1,26 +1,16 @@
-"""Train NEP or MACE for a while, and write its forces on a test file as JSON.
+"""Train NEP or MACE for a while. The benchmarks import this, and it needs torchnep and mace-torch."""
 
-benchmark_accuracy.py runs this with the peers' own Python, which needs torchnep and mace-torch.
-The other benchmarks import it.
-"""
-
-import argparse
-import json
 import os
-import subprocess
-import sys
 import tempfile
-from collections.abc import Iterator
 from contextlib import chdir, suppress
 from importlib import import_module
 from pathlib import Path
-from time import perf_counter, sleep
+from time import perf_counter
 from typing import Any
 from unittest.mock import patch
 
 import ase.io
 import torch
-from ase.calculators.calculator import Calculator
 
 MACE_OPTIONS = (
     "--name m --energy_key energy --forces_key forces --stress_key stress --E0s average --r_max 5.0"
@@ -59,40 +49,6 @@ def fit_nep_for(train: Path, output: Path, seconds: float) -> float:
     return run(train, output, max(2, round(seconds / (scale * (six - two) / 4))))
 
 
-def nep(train: Path, folder: Path, seconds: float) -> Iterator[tuple[float, Calculator]]:
-    """Two runs, since the schedule counts epochs: a short one, then one stretched to `seconds`."""
-    from torchnep.ase_calculator import NEP
-
-    def run(epochs: int) -> tuple[float, Calculator]:
-        started = perf_counter()
-        file = fit_nep(train, folder / str(epochs), epochs)
-        return perf_counter() - started, NEP(str(file))
-
-    short = run(8)
-    yield short
-    yield run(round(8 * seconds / short[0]))
-
-
-def mace(train: Path, folder: Path, seconds: float) -> Iterator[tuple[float, Calculator]]:
-    """One run of MACE 32x0e, stopped after `seconds`. Each checkpoint is its best model so far."""
-    from mace.calculators import MACECalculator
-
-    command = [sys.executable, "-m", "mace.cli.run_train", "--train_file", str(train), *MACE_OPTIONS.split()]
-    command += ["--keep_checkpoints", "--checkpoints_dir", "run"]
-    started, times = perf_counter(), {}
-    with subprocess.Popen(command, cwd=folder) as process:
-        while perf_counter() - started < seconds and process.poll() is None:
-            sleep(1)
-            times = dict.fromkeys(folder.glob("run/*.pt"), perf_counter() - started) | times
-        process.kill()
-    # With no epochs left to run, MACE writes the whole model that the checkpoints' weights belong to.
-    subprocess.run([*command, "--restart_latest", "--max_num_epochs", "0"], cwd=folder, check=True)
-    for path, elapsed in sorted(times.items(), key=lambda item: item[1]):
-        model = torch.load(folder / "m.model", weights_only=False)
-        model.load_state_dict(torch.load(path, weights_only=False)["model"])
-        yield elapsed, MACECalculator(models=[model], default_dtype="float32")
-
-
 def fit_mace_for(train: Path, folder: Path, seconds: float) -> float:
     """Write m.model with the averaged weights after `seconds`, and return the time taken.
 
@@ -115,25 +71,3 @@ def fit_mace_for(train: Path, folder: Path, seconds: float) -> float:
     with chdir(folder), patch.object(loop, "take_step", step_or_stop), suppress(TimeoutError):
         run(options)
     return perf_counter() - started
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=["nep", "mace"])
-    for name in ("train", "test", "folder"):
-        parser.add_argument(name, type=Path)
-    parser.add_argument("seconds", type=float)
-    options = parser.parse_args()
-    test, fit = ase.io.read(options.test, ":"), {"nep": nep, "mace": mace}[options.peer]
-    results = [
-        {
-            "seconds": seconds,
-            "forces": [row for atoms in test for row in calculator.get_forces(atoms.copy()).tolist()],
-        }
-        for seconds, calculator in fit(options.train.resolve(), options.folder, options.seconds)
-    ]
-    (options.folder / "forces.json").write_text(json.dumps(results))
-
-
-if __name__ == "__main__":
-    main()
