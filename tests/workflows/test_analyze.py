@@ -128,6 +128,15 @@ def test_an_oscillator_peaks_at_its_wavenumber():
     assert found["density"]["value"] is found["diffusion"]["H"]["value"] is None
 
 
+def test_a_molecules_turning_is_no_peak():
+    frames = [Atoms("H2", [[0, 0, 0], [1, 0, 0]], info={"time_fs": 4.0 * k}) for k in range(6000)]
+    for atoms in frames:
+        stretch, turn = np.cos(2 * np.pi * atoms.info["time_fs"] / np.array([20, 2500]))
+        atoms.set_momenta(np.outer([1, -1], [stretch, turn, 0]))
+    ase.io.write("run.xyz", frames)
+    assert symmforce.analyze("run.xyz")["vibrational_spectrum"]["peaks"] == pytest.approx([1667.8], abs=10)
+
+
 def test_the_command_on_a_run_of_md(trained, monkeypatch, capsys, tmp_path):
     options = {
         "timestep": 4,

@@ -334,9 +334,18 @@ def test_a_cold_alloy_that_accepts_no_swap_is_still_learned_in_other_orders():
 def test_a_crystals_properties_are_learned_in_the_conventional_axes():
     turned = bulk("Cu")
     turned.rotate(25, [1, 2, 3], rotate_cell=True)
+    seen = []
     model = symmforce.learn(
-        turned, EMT, task="properties", preset="fast", cutoff=5, tolerance=0.03, threads=1
+        turned,
+        EMT,
+        task="properties",
+        preset="fast",
+        cutoff=5,
+        tolerance=0.03,
+        threads=1,
+        progress=seen.append,
     )
+    assert any(0 < each.fraction < 1 for each in seen)
     found = model.metadata["learning"]["answer"]
     c11, c12, c44 = np.array(found["standard_elastic"])[[0, 0, 3], [0, 1, 3]]
     assert (c11, c12, c44) == pytest.approx((172, 115, 90), rel=0.15)  # EMT's own

@@ -17,6 +17,7 @@ from symmforce.workflows.analyze.series import BLOCKS, green_kubo, is_aliased, o
 SHORTEST_SEGMENT, LONGEST_SEGMENT = 32, 1024  # samples
 SAMPLE_ATOMS = 200  # of each element, whose velocities are kept for one segment
 MAX_PEAKS, FAINTEST_PEAK = 12, 0.04
+SLOWEST_PEAK = 20.0  # cm⁻¹. A slower band is a molecule's turning, and no vibration.
 WAVENUMBER = 1e15 / (100 * units._c)  # cm⁻¹ in 1/fs
 
 
@@ -90,7 +91,8 @@ def _peaks(wavenumbers: np.ndarray, curves: Iterable[Curve]) -> np.ndarray:
     """Those of the curves' sum that stand out of its noise, and of the strongest band's height."""
     values, errors = np.sum([(curve.value, np.nan_to_num(curve.error)) for curve in curves], 0)
     places, found = signal.find_peaks(values, prominence=np.maximum(3 * errors, FAINTEST_PEAK * values.max()))
-    return wavenumbers[np.sort(places[np.argsort(-found["prominences"])[:MAX_PEAKS]])]
+    strongest_first = wavenumbers[places[np.argsort(-found["prominences"])]]
+    return np.sort(strongest_first[strongest_first >= SLOWEST_PEAK][:MAX_PEAKS])
 
 
 def infrared(log: Columns, spacing: float, temperature: float, volume: float | None) -> Spectrum:

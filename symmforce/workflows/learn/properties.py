@@ -61,8 +61,10 @@ class Visits(SamplingTask):
 
     def _run(self) -> bool:
         with suppress(Interruption):
-            for atoms in self._frames():
+            for count, atoms in enumerate(self._frames(), 1):
                 self._see(atoms, np.asarray(self.setting.student.evaluator.of(atoms).uncertainty), 0)
+                # The frames beside the samples are few, and their number is not known in advance.
+                self.fraction = max(self.fraction, min(count / SAMPLES, 0.95))
             self.fraction = 1.0
             return True
         return False
