@@ -163,7 +163,7 @@ class Loop:
                 logger.info(
                     "The validation loss was lowest at epoch %.0f, so an earlier model is kept.", kept.epoch
                 )
-        if kept.valid_loss < IMPROVEMENT * first.valid_loss:
+        if kept.valid_loss < IMPROVEMENT * first.valid_loss or self.plan.starts_from_baseline:
             return "improved"
         if self.rollbacks or last.valid_loss > FAILED_FIT * max(first.valid_loss, NEGLIGIBLE_LOSS):
             return "diverged"

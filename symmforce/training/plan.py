@@ -72,6 +72,11 @@ class Plan:
         return self.lineage is not None
 
     @property
+    def starts_from_baseline(self) -> bool:
+        """Whether the start is a corrected fit of a baseline. That is good, and need not be beaten."""
+        return bool(self.borrowing and self.borrowing["trial"]) and not self.is_fine_tuning
+
+    @property
     def has_charges(self) -> bool:
         return bool(self.model.charges)
 

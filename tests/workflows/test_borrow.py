@@ -68,6 +68,13 @@ def calls():
     return len(Path("calls").read_text().split())
 
 
+def test_a_last_fit_that_cannot_beat_its_fitted_start_has_no_shortcoming(monkeypatch):
+    monkeypatch.setattr("symmforce.training.loop.IMPROVEMENT", 0.0)
+    model = symmforce.train(alloy_frames(4), baseline="soft.py:Soft", **OPTIONS | {"epochs": 1})
+    assert model.metadata["options"]["borrowing"]["frames"]
+    assert model.metadata["training"]["outcome"] == "improved"
+
+
 def test_a_soft_baseline_lowers_the_error_and_its_frames_never_pass_for_real():
     real, test = alloy_frames(4), [labelled(alloy(seed)) for seed in range(100, 120)]
     model = symmforce.train(

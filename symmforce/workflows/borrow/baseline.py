@@ -1,9 +1,11 @@
 """The cheap labels: from a calculator, whose every call is kept, or from the user's own files."""
 
+import logging
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ from symmforce.teachers.teacher import Teacher
 from symmforce.teachers.workers import Answer, Workers
 from symmforce.workflows.structures import bare_copy, digest_of
 
+logger = logging.getLogger(__name__)
+
 NAMES = "energy", "forces", "stress"  # the labels that are borrowed
 # No reader takes a key that starts with symmforce_ for a label. So the file's frames never pass for real
 # ones.
@@ -27,6 +31,7 @@ DIGEST, FINGERPRINT, SECONDS, FAILURE, IS_POOL = (
 )
 WEIGHT = BORROWED + "weight"
 MAX_FAILURES = 20  # in a row, after which the baseline is asked no more
+REPORT_SECONDS = 20.0  # between two lines of progress
 
 
 class Baseline:
@@ -105,8 +110,12 @@ class Baseline:
                 yield atoms
 
         failures: list[str] = []
+        report_due = monotonic() + REPORT_SECONDS
         for answer in self._workers.answers(prepared()):
             self._keep(answer)
+            if monotonic() > report_due:
+                logger.info("The baseline has labelled %d frames.", len(self._calls))
+                report_due = monotonic() + REPORT_SECONDS
             failures += [answer.failure] if answer.failure else []
         if failures:
             message = (

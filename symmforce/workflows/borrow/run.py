@@ -126,7 +126,8 @@ def borrow(
     steps = max(STEPS, EPOCHS * dataset.statistics.atoms // BATCH_ATOMS)
     logger.info("Trying it on %d real frames that are held out.", len(fold.validation))
     trial = try_baseline(paired(fold.training), held_out, scale, plan, steps, TRIAL_SHARE * budget.seconds)
-    errors = f"their error is {trial.blend.first_error:.3g} without it and {trial.blend.error:.3g} with it"
+    without = f"{trial.blend.first_error:.3g} {trial.blend.unit}"
+    errors = f"their error is {without} without it and {trial.blend.error:.3g} with it"
     if not trial.helps:
         return dropped(f"on real frames that were held out, {errors}")
 
@@ -159,7 +160,8 @@ def borrow(
     borrowed = correction.applied_to(pool)
     if isinstance(source, Baseline):
         source.keep_borrowed(borrowed)
-    logger.info("%d frames have borrowed labels, whose error is about %.3g.", len(borrowed), blend.error)
+    message = "%d frames have borrowed labels, whose error is about %.3g %s."
+    logger.info(message, len(borrowed), blend.error, blend.unit)
     sums = _mean_sums(blend.errors)
     seconds = monotonic() - began
     record = Record(len(borrowed), correction.scale, seconds, trial.blend.first_error, blend.error, sums)

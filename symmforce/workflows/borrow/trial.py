@@ -29,6 +29,10 @@ class Blend(NamedTuple):
     first_error: float  # that of the first alone
     errors: list[Labels]  # of each frame
 
+    @property
+    def unit(self) -> str:
+        return "meV/Å" if any("forces" in errors for errors in self.errors) else "meV/atom"
+
     @classmethod
     def of(cls, firsts: Sequence[Labels], seconds: Sequence[Labels]) -> "Blend":
         """From the errors of each."""
