@@ -18,7 +18,7 @@ from symmforce.runs.journal import Journal
 from symmforce.workflows.melt import search
 from symmforce.workflows.melt.order import Order, State
 from symmforce.workflows.melt.phases import Phase, Phases
-from symmforce.workflows.melt.run import supercell
+from symmforce.workflows.melt.run import _lasting_phases, supercell
 from symmforce.workflows.melt.switching import combined, einstein_crystal
 
 EMT_MELTS = 830  # K, for aluminium, by coexistence of a model that is within 1 meV/atom of EMT
@@ -115,6 +115,18 @@ def test_phases_that_do_not_last_end_the_search(trained, monkeypatch, solid, liq
     monkeypatch.setattr(search.Search, "_run_phases", lambda *_: runs)
     with pytest.raises(SimulationError, match=message):
         search.Search(phases)
+
+
+def test_a_teachers_small_cell_that_freezes_by_chance_is_run_again(trained, monkeypatch):
+    crystal = bulk("Cu", cubic=True).repeat(3)
+    states = iter([State.CRYSTAL, State.CRYSTAL, State.CRYSTAL, State.LIQUID])
+
+    def run(phases, kind, *_):
+        return Phase(900, State.LIQUID if kind == "heating" else next(states), [crystal] * 4, 0, 0, 12, 0)
+
+    monkeypatch.setattr(Phases, "_run", run)
+    phases = Phases(trained, crystal, MeltOptions(), ONE_THREAD, Journal(), None)
+    assert [phase.state for phase in _lasting_phases(phases, 900, 1300)] == [State.CRYSTAL, State.LIQUID]
 
 
 def test_a_stopped_run_goes_on_from_its_journal(learned, tmp_path, monkeypatch, capsys):

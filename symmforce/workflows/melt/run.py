@@ -33,7 +33,7 @@ from symmforce.runs.journal import Journal, journal_beside
 from symmforce.teachers.asking import Asker
 from symmforce.workflows.melt.curves import crossing
 from symmforce.workflows.melt.order import State
-from symmforce.workflows.melt.phases import HEATING, Phases
+from symmforce.workflows.melt.phases import HEATING, Phase, Phases
 from symmforce.workflows.melt.results import Curves, Melting
 from symmforce.workflows.melt.search import Search
 from symmforce.workflows.properties.symmetry import bulk_crystal, crystal_symmetry
@@ -42,7 +42,8 @@ from symmforce.workflows.structures import bare_copy, digest_of
 logger = logging.getLogger(__name__)
 
 LEAST_ATOMS, TEACHER_ATOMS = 200, 64  # in the cell of the free energies, and in one that a teacher is given
-TEACHER_STEPS, TEACHER_FRAMES = 2400, 4  # for each phase
+TEACHER_STEPS = 2400, 1800, 1200, 900, 600  # of each phase, in one try after another
+TEACHER_FRAMES = 4  # of each phase
 
 # A teacher's energies of some structures, with NaN where it has failed.
 Energies = Callable[[Sequence[Atoms]], list[float]]
@@ -172,14 +173,8 @@ def _teachers_shift(
 ) -> tuple[float, float]:
     """eV for an atom, by which the teacher raises the liquid over the solid, and its error."""
     logger.info("Asking the teacher for frames of %d atoms.", len(small.crystal))
-    temperature, threads = round(search.melting_point), small.compute.threads
-    melt = small.melt(search.melt.temperature * HEATING)
-    phases = (
-        small.solid(temperature, TEACHER_STEPS, threads),
-        small.liquid(melt, temperature, TEACHER_STEPS, threads),
-    )
-    if (phases[0].state, phases[1].state) != (State.CRYSTAL, State.LIQUID):
-        raise SimulationError("the teacher's small cells have changed their phase; try another --seed")
+    temperature = round(search.melting_point)
+    phases = _lasting_phases(small, temperature, search.melt.temperature)
     frames = [frame for phase in phases for frame in phase.frames[:: -len(phase.frames) // TEACHER_FRAMES]]
     gaps = np.reshape(teacher(frames) - np.array([evaluator.of(frame).energy for frame in frames]), (2, -1))
     if (counts := np.isfinite(gaps).sum(1)).min() < 2:
@@ -188,6 +183,19 @@ def _teachers_shift(
     solid, liquid = np.nanmean(gaps, 1) - variances / (2 * units.kB * temperature)
     error = math.sqrt((variances / counts).sum())
     return (liquid - solid) / len(small.crystal), error / len(small.crystal)
+
+
+def _lasting_phases(small: Phases, temperature: float, melted_at: float) -> tuple[Phase, Phase]:
+    """A small cell may melt or freeze by chance. Then shorter runs are tried, from a hotter melt."""
+    threads = small.compute.threads
+    for tries, steps in enumerate(TEACHER_STEPS, 1):
+        solid = small.solid(temperature, steps, threads)
+        liquid = small.liquid(small.melt(melted_at * HEATING**tries), temperature, steps, threads)
+        if solid.state is State.CRYSTAL and liquid.state is State.LIQUID:
+            return solid, liquid
+    raise SimulationError(
+        f"the teacher's cells of {len(small.crystal)} atoms do not keep their phases at {temperature:.0f} K"
+    )
 
 
 def _energies(ask: Asker, journal: Journal, frames: Sequence[Atoms]) -> list[float]:
