@@ -42,6 +42,9 @@ from symmforce.workflows.structures import bare_copy, digest_of
 logger = logging.getLogger(__name__)
 
 LEAST_ATOMS, TEACHER_ATOMS = 200, 64  # in the cell of the free energies, and in one that a teacher is given
+# Over the precision, this is the number of atoms whose cell's error is about half of it. A larger cell needs
+# fewer steps, so it costs little.
+ATOMS_BY_PRECISION = 4
 TEACHER_STEPS = 2400, 1800, 1200, 900, 600  # of each phase, in one try after another
 TEACHER_FRAMES = 4  # of each phase
 
@@ -114,7 +117,7 @@ def find_melting_point(
         )
 
     evaluator = Evaluator(model, compute)
-    search = Search(phases_of(max(LEAST_ATOMS, round(1 / settings.precision))))
+    search = Search(phases_of(max(LEAST_ATOMS, round(ATOMS_BY_PRECISION / settings.precision))))
     temperature, heat = search.melting_point, search.latent_heat
     curves = {"solid": search.solid, "liquid": search.liquid}
     solid, liquid = (curve.nearest(temperature) for curve in curves.values())

@@ -24,6 +24,7 @@ NEAR = 0.025  # A run must lie within this share of the melting point.
 LONGEST_STRIDE = 0.1  # of a run's temperature, to that of the next
 FAR = 0.08  # If the first guess is off by more than this share, the search begins again.
 MAX_ROUNDS = 24
+SIZE_ERROR = 2.0  # kT for the whole cell, that the corrections to an infinite one may miss
 IRREVERSIBLE = 0.5  # kT for an atom, dissipated in a switch
 
 
@@ -58,7 +59,7 @@ class Search:
         temperature, curves = self.melting_point, (self.solid, self.liquid)
         switching = math.hypot(*(curve.switching_error(temperature) for curve in curves))
         enthalpies = math.hypot(*(curve.enthalpy_error(temperature) for curve in curves))
-        size = units.kB * temperature / 2 / len(self._phases.crystal)
+        size = SIZE_ERROR * units.kB * temperature / len(self._phases.crystal)
         return switching / self.latent_heat, enthalpies / self.latent_heat, size / self.latent_heat
 
     def _begin(self, temperature: float) -> None:
