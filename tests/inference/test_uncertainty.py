@@ -38,7 +38,7 @@ def test_every_engine_follows_the_formula_also_after_steps_of_dynamics(trained, 
     start, options = alloy(1, repeat=(1, 1, 1)), {"device": device, "backend": backend}
     start.cell[2] *= 1.4  # a gap, so that neighbours are missing
     trained.save(file := tmp_path / "model.safetensors")
-    atoms = symmforce.md(file, start, tmp_path / "run.xyz", steps=3, **options)
+    atoms = symmforce.md(file, start, tmp_path / "run.xyz", steps=3, timestep=1, **options)
     element, model = (atoms.numbers == 79).astype(int), trained.uncertainty
     probe = model.probe.numpy()[element][:, trained.sizes.live_features()]
     novelty = (np.einsum("af,afh->ah", trained.descriptors(atoms), probe) ** 2).sum(1)

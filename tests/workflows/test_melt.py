@@ -131,7 +131,6 @@ def test_a_teachers_small_cell_that_freezes_by_chance_is_run_again(trained, monk
 
 def test_a_stopped_run_goes_on_from_its_journal(learned, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("symmforce.workflows.melt.run.LEAST_ATOMS", 100)
     learned.save("m.safetensors")
     bulk("Al").write("Al.cif")
     words = [

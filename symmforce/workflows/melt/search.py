@@ -125,6 +125,8 @@ class Search:
 
     def _add_phases(self, temperature: float, steps: int = PHASE_STEPS) -> None:
         solid, liquid = self._run_phases(round(temperature), steps)
+        if solid.state is not State.CRYSTAL or not _flows(liquid):  # A small cell may change by chance.
+            solid, liquid = self._run_phases(round(temperature), 3 * steps // 4)
         _refuse_another_crystal(solid)
         if solid.state is State.LIQUID:
             raise SimulationError(

@@ -33,7 +33,7 @@ def test_the_gradient_of_a_force_loss_matches_the_reference_in_every_parameter(b
     assert all(gradient.abs().max() > 0 for gradient in results_and_gradients(model, batch, backend).values())
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)  # Each compiles its own kernels.
 @given(MODEL_OPTIONS, st.integers(1, 3), st.integers(1, 5), st.lists(st.booleans(), min_size=3, max_size=3))
 def test_any_sizes_elements_and_cells_match_the_reference(options, elements, length, pbc):
     numbers = (1, 29, 79)[:elements]
