@@ -31,13 +31,13 @@ class Blend(NamedTuple):
 
     @property
     def unit(self) -> str:
-        return "meV/Å" if any("forces" in errors for errors in self.errors) else "meV/atom"
+        return LABELS[_judged_label(self.errors)].error_unit
 
     @classmethod
     def of(cls, firsts: Sequence[Labels], seconds: Sequence[Labels]) -> "Blend":
         """From the errors of each."""
         both = list(zip(firsts, seconds, strict=True))
-        name = "forces" if any("forces" in errors for errors in seconds) else "energy"
+        name = _judged_label(seconds)
         judged = [(first[name].ravel(), second[name].ravel()) for first, second in both if name in second]
         if not judged:
             return cls(0.0, 0.0, 0.0, [])
@@ -110,3 +110,7 @@ def _errors(frame: Frame, predicted: Labels) -> Labels:
 
 def _rms(errors: np.ndarray) -> float:
     return float(np.sqrt(np.mean(errors**2)))
+
+
+def _judged_label(errors: Sequence[Labels]) -> str:
+    return "forces" if any("forces" in each for each in errors) else "energy"
