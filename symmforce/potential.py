@@ -39,6 +39,8 @@ from symmforce.storage.outcome import shortcomings
 if TYPE_CHECKING:
     from symmforce.data.reading import Source
 
+PRIVATE_KEYS = "positions", "smiles"  # The page and the conformers' file have these.
+
 
 class Potential(Model):
     """A force field. `metadata` holds the training options, the learning curve and the errors reached.
@@ -129,11 +131,13 @@ class Potential(Model):
             self.metadata["largest_uncertainty"] = max(map(largest_uncertainty, outputs))
 
     def description(self) -> dict[str, Any]:
-        """What a file holds besides the tensors. It tells nothing of the folders on the user's disk."""
+        """What a file holds besides the tensors. It has no coordinates, and no folder of the user's."""
         description = self.metadata | describe(self)
-        if "files" in (learning := description.get("learning", {})):
-            names = [PureWindowsPath(file).name for file in learning["files"]]  # It splits at both slashes.
-            description["learning"] = learning | {"files": names}
+        if learning := description.get("learning"):
+            description["learning"] = learning = _without_structures(learning)
+            if "files" in learning:
+                # A Windows path splits at both slashes.
+                learning["files"] = [PureWindowsPath(file).name for file in learning["files"]]
         return description
 
     def summary(self) -> dict[str, Any]:
@@ -159,6 +163,13 @@ class Potential(Model):
         refuse_unknown(options, [ComputeOptions, *other_groups])
         own = {"device": self.offsets.device, "dtype": self.isolated.dtype}
         return Evaluator(self, Compute.choose(**own | options))
+
+
+def _without_structures(value: Any) -> Any:
+    """Return a copy of a task's record without the keys that would give a molecule away."""
+    if isinstance(value, dict):
+        return {key: _without_structures(item) for key, item in value.items() if key not in PRIVATE_KEYS}
+    return list(map(_without_structures, value)) if isinstance(value, list) else value
 
 
 def load(path: FilePath, device: str | torch.device = "cpu") -> Potential:

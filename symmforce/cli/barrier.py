@@ -14,8 +14,9 @@ from symmforce.options.relaxation import BarrierOptions
 @with_flags(BarrierOptions, ReadOptions, ComputeOptions)
 def barrier(
     model: ModelFile,
-    initial: Annotated[Path, typer.Argument(help="The structure at one end.")],
-    final: Annotated[Path, typer.Argument(help="The structure at the other end.")],
+    structures: Annotated[
+        list[Path], typer.Argument(help="The two ends, with any images between them; or one file with all.")
+    ],
     calculator: Correcting = None,
     as_json: AsJson = False,
     report: Page = None,
@@ -26,6 +27,7 @@ def barrier(
     """Give the path between two states, its barrier and its rate."""
     from symmforce.workflows.barrier.run import barrier
 
-    default = model.with_name(f"{model.stem}.{initial.stem}-{final.stem}.barrier.html")
-    work = partial(barrier, model, initial, final, calculator=calculator, resume=resume, **options)
+    ends = "-".join(path.stem for path in structures[:: max(1, len(structures) - 1)])
+    default = model.with_name(f"{model.stem}.{ends}.barrier.html")
+    work = partial(barrier, model, structures, None, calculator=calculator, resume=resume, **options)
     run_with_page(work, report, default, overwrite, as_json)

@@ -55,6 +55,7 @@ def showing_learning() -> Iterator[Callable[["LearningProgress"], None]]:
             text += f"  last error {progress.error:.3g} eV/Å, tolerance {progress.tolerance:.3g}"
         if progress.simulated_fs is not None:
             text += f"  {progress.simulated_fs / 1000:.3f} ps"
+        text += f"  to come: {progress.remaining}"
         show(progress.fraction, text, True)
 
     with _showing() as show:

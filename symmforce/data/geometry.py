@@ -55,14 +55,29 @@ def filled_directions(atoms: Atoms) -> np.ndarray:
 
 def unboxed(atoms: Atoms) -> Atoms:
     """A copy. A molecule in a periodic box comes out whole and without the box."""
-    copy = atoms.copy()
-    if atoms.pbc.any() and not filled_directions(atoms).any():
+    return atoms.copy() if filled_directions(atoms).any() else opened(atoms)
+
+
+def opened(atoms: Atoms) -> Atoms:
+    """Return a copy that is whole across its vacuum, and periodic only where matter fills the cell."""
+    copy, is_filled = atoms.copy(), filled_directions(atoms)
+    if (is_open := atoms.pbc & ~is_filled).any():
         fractions, gaps = _gaps(atoms)
         vacuum = (fractions + gaps / 2)[gaps.argmax(0), range(3)]
         cell = atoms.cell.complete()
-        copy.positions -= np.floor(cell.scaled_positions(atoms.positions) - vacuum) * atoms.pbc @ cell
-        copy.pbc = False
+        images = np.floor(cell.scaled_positions(atoms.positions) - vacuum) * is_open
+        copy.positions -= (images - np.median(images, axis=0).round()) @ cell
+        copy.pbc = is_filled
     return copy
+
+
+def superposed(positions: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Turn and shift positions (..., atoms, 3) onto a target, by least squares (Kabsch 1976)."""
+    center = target.mean(-2, keepdims=True)
+    arms = positions - positions.mean(-2, keepdims=True)
+    left, _, right = np.linalg.svd(arms.swapaxes(-1, -2) @ (target - center))
+    left[..., -1] *= np.linalg.det(left @ right)[..., None]  # The rotation must not be a mirror.
+    return center + arms @ left @ right
 
 
 def _gaps(atoms: Atoms) -> tuple[np.ndarray, np.ndarray]:

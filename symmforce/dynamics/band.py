@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from ase import Atoms
 
-from symmforce.dynamics.start import free_directions
+from symmforce.data.geometry import superposed
+from symmforce.dynamics.start import free_directions, is_free_molecule
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.moving import MovingStructures
 
@@ -19,14 +20,7 @@ FIRST_TIMESTEP, LONGEST_TIMESTEP, FIRST_TURN = 0.1, 1.0, 0.1  # of FIRE, for ato
 @dataclass(frozen=True)
 class Band:
     images: list[Atoms]  # with the two ends
-    energies: np.ndarray  # eV
-    steps: int
     converged: bool
-
-    @property
-    def top(self) -> int:
-        """The highest image between the ends."""
-        return 1 + int(self.energies[1:-1].argmax())
 
 
 def climb(evaluator: Evaluator, path: Sequence[Atoms], fmax: float, reach: float = np.inf) -> Band:
@@ -36,13 +30,14 @@ def climb(evaluator: Evaluator, path: Sequence[Atoms], fmax: float, reach: float
     positions = first.copy()
     cells = np.array([atoms.cell.array for atoms in path])
     rows, free = np.arange(len(path)), free_directions(path[0])
+    may_turn = is_free_molecule(path[0])
     energies = structures(rows, positions, cells).energies.sum(1)
     optimizer, converged = _Fire(), False
     for step in range(MAX_STEPS):
         outputs = structures(rows[1:-1], positions[1:-1], cells[1:-1])
         energies[1:-1] = outputs.energies.sum(1)
         climbs = step >= STEPS_BEFORE_CLIMBING
-        forces = _nudged(positions, energies, outputs.forces * free, climbs)
+        forces = _nudged(_segments(positions, may_turn), energies, outputs.forces * free, climbs)
         converged = climbs and np.linalg.norm(forces, axis=2).max() < fmax
         if (
             converged
@@ -51,17 +46,28 @@ def climb(evaluator: Evaluator, path: Sequence[Atoms], fmax: float, reach: float
         ):
             break
         positions[1:-1] += optimizer.step(forces * free)
+    if may_turn:
+        for row in rows[1:]:
+            positions[row] = superposed(positions[row], positions[row - 1])
     images = [atoms.copy() for atoms in path]
     for atoms, moved in zip(images, positions, strict=True):
         atoms.positions = moved
-    return Band(images, energies, step, bool(converged))
+    return Band(images, bool(converged))
 
 
-def _nudged(positions: np.ndarray, energies: np.ndarray, forces: np.ndarray, climbs: bool) -> np.ndarray:
+def _segments(positions: np.ndarray, may_turn: bool) -> np.ndarray:
+    """(inner images, 2, atoms, 3) the steps to each image and from it. A molecule's turning is no step."""
+    before, own, after = positions[:-2], positions[1:-1], positions[2:]
+    if may_turn:
+        before, after = superposed(before, own), superposed(after, own)
+    return np.stack([own - before, after - own], 1)
+
+
+def _nudged(segments: np.ndarray, energies: np.ndarray, forces: np.ndarray, climbs: bool) -> np.ndarray:
     """The forces across the path, with the springs' along it. The highest image is pushed up the path."""
     nudged, top = np.empty_like(forces), energies[1:-1].argmax()
     for k, force in enumerate(forces):
-        behind, ahead = np.diff(positions[k : k + 3], axis=0)
+        behind, ahead = segments[k]
         tangent = _tangent(behind, ahead, *np.nan_to_num(np.diff(energies[k : k + 3])))
         along = np.vdot(force, tangent)
         spring = SPRING * (np.linalg.norm(ahead) - np.linalg.norm(behind))

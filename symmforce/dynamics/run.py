@@ -51,7 +51,7 @@ def run_one(
         potential = as_potential(model)
         origin, last = None, trajectory.last_frame(atoms) if trajectory and is_resumed else None
         if last:
-            options, origin = _going_on_from(last, options, str(output))
+            options, origin = going_on_from(last, options, str(output))
             atoms = starting_atoms(last, str(output))
             _refuse_another_model(potential, last, Compute.choose(**options), str(output))
         else:
@@ -114,7 +114,7 @@ def record(
             raise type(error)(f"{error} The frames up to then are in {trajectory.path}.") from error
 
 
-def _going_on_from(last: Atoms, given: Values, file: str) -> tuple[dict[str, Any], Origin]:
+def going_on_from(last: Atoms, given: Values, file: str) -> tuple[dict[str, Any], Origin]:
     """The given options, and those of the last frame that they leave out and do not contradict."""
     stored = {key.removeprefix("md_"): value for key, value in last.info.items() if key.startswith("md_")}
     stored.setdefault("repeat", (1, 1, 1))

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 from ase import Atoms, units
@@ -93,6 +94,15 @@ def read_start(source: Atoms | FilePath, options: ReadOptions) -> tuple[str, Ato
     return location, starting_atoms(detached(structure), location)
 
 
+def read_starts(
+    sources: Sequence[Atoms | FilePath], options: ReadOptions, is_path: bool
+) -> list[tuple[str, Atoms]]:
+    """Return the `starting_atoms` of each file's last frame, or of all frames of a path that is in one file."""
+    found = [structures_of(source, options) for source in sources]
+    chosen = found[0] if is_path and len(sources) == 1 else [frames[-1] for frames in found]
+    return [(location, starting_atoms(detached(atoms), location)) for location, atoms in chosen]
+
+
 def repeated(atoms: Atoms, counts: Counts | None, location: str) -> Atoms:
     """A supercell, whose charge and unpaired electrons are those of all its copies."""
     if counts is None or (copies := math.prod(counts)) == 1:
@@ -141,6 +151,11 @@ def free_directions(atoms: Atoms) -> np.ndarray:
     """(atoms, 3) whether each atom may move along each axis."""
     mask = atoms.arrays.get("move_mask", np.ones(len(atoms)))
     return np.ones((len(atoms), 3), bool) & (mask.reshape(len(atoms), -1) != 0)
+
+
+def is_free_molecule(atoms: Atoms) -> bool:
+    """Whether a structure may turn as a whole at no cost."""
+    return not atoms.pbc.any() and bool(free_directions(atoms).all())
 
 
 def refuse_contradictions(settings: DynamicsOptions, atoms: Atoms, location: str) -> None:

@@ -71,8 +71,8 @@ def value_type(entry: Field) -> Any:
 
 def checked_value(entry: Field, value: Any, origin: str = "") -> Any:
     kind = value_type(entry)
-    if entry.name == "ions" and isinstance(value, Mapping):
-        value = ",".join(f"{symbol}={charge}" for symbol, charge in value.items())
+    if entry.name in ("ions", "isotope") and isinstance(value, Mapping):
+        value = ",".join(f"{symbol}={number}" for symbol, number in value.items())
     if kind is str and entry.name in ("elements", "cell", "swap") and not isinstance(value, str):
         value = ",".join(map(str, value)) if isinstance(value, Iterable) else str(value)
     if kind in (int, float):

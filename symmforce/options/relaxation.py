@@ -42,6 +42,7 @@ class BarrierOptions:
 
     temperature: float = option(300.0, "In K: of the rate.", 1, 1e5)
     images: int | None = option(None, "Of the path, between its ends. Default: as its length needs.", 1, 100)
+    isotope: str | None = option(None, "Mass numbers of elements or of single atoms, as H=2 or H=2,C0=13.")
     precision: float = option(
         1e-7, "In eV: how near the saddle and the ends come to their energies.", 1e-12, 1
     )

@@ -22,23 +22,33 @@ class Journal:
         self._parts: dict[str, Any] = _read(path) if path and is_resumed else {}
 
     def belongs_to(self, **identity: Any) -> None:
-        """Name all that the parts depend on. A resumed run that differs in one of these is refused."""
+        """Name all that the parts depend on. A resumed run that differs in one of these is refused.
+
+        An earlier release may have named less, and its journal is held to what it did name.
+        """
         digests = {name: zlib.crc32(json.dumps(as_plain(value)).encode()) for name, value in identity.items()}
         stored = self._parts.setdefault("identity", digests)
         for name, digest in digests.items():
-            if stored.get(name) != digest:
+            if stored.setdefault(name, digest) != digest:
                 raise InputError(f"{self._path}: was begun with another {name}; start anew with --overwrite")
+
+    def finished(self, name: str) -> Any:
+        """Return the part of this name, or None."""
+        return self._parts.get(name)
 
     def remember(self, name: str, work: Callable[[], Any]) -> Any:
         """What `work` gives, as JSON holds it. It is done only if no part of this name is finished."""
         if name not in self._parts:
-            found = as_plain(work())
-            with self._lock:
-                self._parts[name] = found
-                if self._path:
-                    with replacing(self._path) as temporary:
-                        temporary.write_text(json.dumps(self._parts), "utf-8")
+            self.keep(name, work())
         return self._parts[name]
+
+    def keep(self, name: str, part: Any) -> None:
+        """Store a part, in place of any earlier one of its name."""
+        with self._lock:
+            self._parts[name] = as_plain(part)
+            if self._path:
+                with replacing(self._path) as temporary:
+                    temporary.write_text(json.dumps(self._parts), "utf-8")
 
 
 @contextmanager

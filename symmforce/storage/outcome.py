@@ -21,4 +21,6 @@ def shortcomings(metadata: Mapping[str, Any]) -> str | None:
         found.append("comes from a fit that diverged (try a smaller --learning-rate)")
     if (fraction := training.get("fraction_done", 1)) < 1:
         found.append(f"is unfinished: its fit stopped at {int(100 * fraction)}%, and --resume goes on")
+    if metadata.get("learning", {}).get("stopped", "converged") is None:
+        found.append("is unfinished: learn has not yet tested it, and --resume goes on")
     return ", and ".join(found) or None

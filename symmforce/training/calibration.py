@@ -19,6 +19,7 @@ from symmforce.potential import Potential
 from symmforce.training.dataset import Dataset
 from symmforce.training.examples import Example, ExampleSet
 from symmforce.training.rehearsal import StoredStructure
+from symmforce.training.statistics import FORCE_SCALE_RANGE
 
 # The matrices C.
 MAX_ATOMS = 200_000  # A larger set is thinned evenly.
@@ -30,9 +31,11 @@ FINE_TUNING_RIDGE = 1e-3  # It is larger, because the features of the parent's d
 # The size of the uncertainty.
 PRIOR_ATOMS = 10  # the weight of all elements' factor in each one's own
 SYMMETRIC_FORCE = 1e-4  # eV/Å. A smaller force vanishes by symmetry, and says nothing of a model's errors.
-# Such data says nothing of atoms off their sites. So atoms that are rattled by this many Å along each axis
-# are taken to have an error of this many eV/Å, which is about the whole force on them in a usual solid.
-RATTLE, RATTLED_ERROR = 0.1, 1.0
+# Data at rest says nothing of atoms off their sites. So atoms that are rattled by RATTLE along each axis are
+# taken to have an error of RATTLED_ERROR, which is about the whole force on them in a usual solid.
+RATTLE = 0.1  # Å
+RATTLED_ERROR = 1.0  # eV/Å
+UNEXPLAINED = 0.5  # A fit whose error is over this share of the forces has learned nothing from them.
 UNLABELLED_ERROR = 0.2  # times the RMS force, for data with no forces to calibrate on
 
 
@@ -65,8 +68,6 @@ def calibrate(model: Potential, dataset: Dataset, compute: Compute) -> None:
                 # A few frames are easily overfitted, so their errors never lower what a parent has measured.
                 measured = torch.from_numpy(is_inherited)
                 correction[measured] = correction[measured].clamp(min=1)
-        if correction is None and not is_inherited.any():
-            correction = _correction_for_ideal_crystals(model, sample, compute)
         if correction is not None:
             uncertainty.set_factor(uncertainty.factor * correction)
     uncertainty.slope.fill_(DEFICIT_SLOPE * statistics.force_scale)
@@ -201,11 +202,20 @@ def _corrections(
     return torch.tensor(np.sqrt((ratios + PRIOR_ATOMS * prior) / (counts + PRIOR_ATOMS))).to(model.isolated)
 
 
-def _correction_for_ideal_crystals(model: Potential, examples: ExampleSet, compute: Compute) -> Tensor | None:
-    """The same for data in which every force vanishes by symmetry, or None for any other."""
+def distrust_data_at_rest(model: Potential, dataset: Dataset, force_rmse: float, compute: Compute) -> None:
+    """Set the uncertainty of a fit to perfect crystals or to minima, whose small errors prove nothing.
+
+    `force_rmse` is in eV/Å. A soft solid has weak forces too, but a fit explains them.
+    """
+    if dataset.statistics.has_forces and dataset.statistics.force_scale > FORCE_SCALE_RANGE[0]:
+        return
+    examples = dataset.training.thinned(MAX_ATOMS)
+    squares = examples.map(lambda example: np.mean(np.square(example.targets.get("forces", 0))))
+    is_unexplained = force_rmse > UNEXPLAINED * math.sqrt(np.mean(squares))
     evaluator = Evaluator(model, compute)
-    if max(examples.map_outputs(evaluator, lambda _, outputs: abs(outputs.forces).max())) > SYMMETRIC_FORCE:
-        return None
+    largest_force = max(examples.map_outputs(evaluator, lambda _, outputs: abs(outputs.forces).max()))
+    if not is_unexplained and largest_force > SYMMETRIC_FORCE:
+        return
 
     def square_when_rattled(example: Example) -> float:
         structure = example.neighborhoods
@@ -218,4 +228,6 @@ def _correction_for_ideal_crystals(model: Potential, examples: ExampleSet, compu
         return float(np.mean(outputs.uncertainty**2))
 
     size = math.sqrt(np.mean(examples.map(square_when_rattled)))
-    return torch.full_like(model.isolated, RATTLED_ERROR / size) if size > 0 else None
+    if size > 0:
+        uncertainty = model.required_uncertainty()
+        uncertainty.set_factor(uncertainty.factor * RATTLED_ERROR / size)

@@ -1,29 +1,40 @@
 """The error on new frames, for a set whose validation frames are too few or too alike to tell it.
 
-A force error grows as the root of its atom's novelty φᵀ·C⁻¹·φ, with C the mean of φ·φᵀ over the training
-atoms. A few held-out frames give the factor well, even if they are unusually easy or hard, and a second fit
-with another fold held out gives it again. The novelty of new frames needs no fit: it is that of each group
-of training frames, with C from the other groups.
+A frame's squared force error grows as its atoms' novelty φᵀ·C⁻¹·φ, with C the mean of φ·φᵀ over the training
+atoms, until it levels off at a share of the squared forces:
+
+    1 / error² = 1 / (factor · novelty) + 1 / (ceiling · force²)
+
+The factor is fitted to the validation frames, and to the fold that a second fit holds out. The novelty of new
+frames needs no fit: it is that of each group of training frames, with C from the other groups. A perfect
+crystal has no force error however novel it is, so its novelty counts as 0.
 """
 
 import logging
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.optimize import brentq
 
 from symmforce.compute import Compute
 from symmforce.data.frame import Frame
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.metrics import ErrorTable, error_sums, tabulate
 from symmforce.labels import FORCES, LABELS
+from symmforce.model.outputs import Outputs
 from symmforce.potential import Potential
-from symmforce.training.calibration import feature_products, used_features
+from symmforce.training.calibration import (
+    RIDGE,
+    SYMMETRIC_FORCE,
+    feature_products,
+    scale_uncertainty,
+    used_features,
+)
 from symmforce.training.dataset import Dataset, examples_of
-from symmforce.training.examples import ExampleSet
+from symmforce.training.examples import Example, ExampleSet
 from symmforce.training.loop import Loop
 from symmforce.training.offsets import refit_offsets
 from symmforce.training.plan import Plan
@@ -38,7 +49,7 @@ MIN_STEPS = 200  # A shorter fit has not had the time to learn its frames by hea
 SECOND_FIT_SHARE, SECOND_FIT_STEPS = 0.5, 10_000  # of the real fit's steps, and the most
 VALIDATIONS, VALIDATION_ATOMS = 15, 2000  # during the second fit
 MAX_ATOMS = 50_000  # A larger set is a long trajectory, which loses little if it is thinned.
-RIDGE = 1e-3  # of the features' median square
+CEILING = 0.1  # The squared error of a very novel frame is about this share of its squared forces.
 
 
 class Moments(NamedTuple):
@@ -57,14 +68,41 @@ class Moments(NamedTuple):
             )
         return cls(products, sum(examples.map(lambda each: each.composition(elements)), np.zeros(elements)))
 
-    def novelty_of(self, others: "Moments") -> np.ndarray:
-        """(2,) the summed novelty of the other atoms and their number, for the elements that both have."""
-        total = np.zeros(2)
-        for element in np.flatnonzero(self.atoms * others.atoms):
-            mean = self.products[element] / self.atoms[element]
-            ridge = RIDGE * max(np.median(mean.diagonal()), 1e-6) * np.eye(len(mean))
-            total += np.linalg.solve(mean + ridge, others.products[element]).trace(), others.atoms[element]
-        return total
+    def without(self, others: "Moments") -> "Moments":
+        return Moments(self.products - others.products, self.atoms - others.atoms)
+
+    def inverses(self) -> np.ndarray:
+        """(elements, features, features) C⁻¹, with the uncertainty's ridge. An unseen element gets zeros."""
+        means = self.products / np.maximum(self.atoms, 1)[:, None, None]
+        ridge = RIDGE * max(np.median(means.mean(0).diagonal()), 1e-6)
+        return np.linalg.inv(means + ridge * np.eye(means.shape[1])) * (self.atoms > 0)[:, None, None]
+
+
+class Novelty(NamedTuple):
+    """What decides the force error of one frame."""
+
+    atoms: int
+    mean: float  # over its atoms
+    square_force: float  # (meV/Å)², the mean over its components
+
+
+def novelties(model: Potential, seen: Moments, examples: ExampleSet, compute: Compute) -> list[Novelty]:
+    """Return one for each example that has forces, to a model that has `seen` other frames."""
+    evaluator, inverses = Evaluator(model, compute), seen.inverses()
+    used = used_features(model, torch.Generator().manual_seed(0)).numpy()
+
+    def novelty(example: Example, outputs: Outputs) -> Novelty | None:
+        if FORCES.name not in example.targets:
+            return None
+        features = evaluator.standard_features(example.neighborhoods)[:, used].astype(float)
+        element, total = example.neighborhoods.element, 0.0
+        if abs(outputs.forces).max() > SYMMETRIC_FORCE:
+            for index in np.unique(element):
+                total += np.vdot(features[element == index] @ inverses[index], features[element == index])
+        square_force = np.mean(np.square(FORCES.error_scale * example.targets[FORCES.name]))
+        return Novelty(example.size, total / example.size, square_force)
+
+    return [each for each in examples.map_outputs(evaluator, novelty) if each is not None]
 
 
 @dataclass(frozen=True)
@@ -72,7 +110,7 @@ class Tested:
     """A model on frames that were held out of its fit."""
 
     sums: list[dict[str, np.ndarray]]  # each frame's `error_sums`
-    factor: float | None  # its force RMSE over the root of the mean novelty, if the frames have forces
+    novelties: list[Novelty]
 
     @classmethod
     def of(cls, model: Potential, seen: Moments, examples: ExampleSet, compute: Compute) -> "Tested":
@@ -80,13 +118,7 @@ class Tested:
         sums = examples.map_outputs(
             Evaluator(model, compute), lambda each, outputs: error_sums(each.frame, outputs)
         )
-        return cls.with_factor(sums, seen, Moments.of(model, examples, compute))
-
-    @classmethod
-    def with_factor(cls, sums: list[dict[str, np.ndarray]], seen: Moments, tested: Moments) -> "Tested":
-        novelty, atoms = seen.novelty_of(tested)
-        rmse = tabulate(sums).get(FORCES.name, {}).get("rmse")
-        return cls(sums, rmse / math.sqrt(novelty / atoms) if rmse and novelty > 0 else None)
+        return cls(sums, novelties(model, seen, examples, compute))
 
 
 def second_fit(loop: Loop, dataset: Dataset) -> Tested | None:
@@ -117,17 +149,16 @@ def trial_of_baseline(
     if not dataset.cross_split:
         return None
     fold, compute = _dataset_of(dataset.cross_split.fold, dataset, loop.plan), loop.plan.compute
-    seen, others = (
-        Moments.of(loop.model, part.thinned(MAX_ATOMS), compute) for part in (fold.training, fold.validation)
-    )
-    misfits = Tested.of(loop.model, seen, fold.validation, compute).sums
+    seen = Moments.of(loop.model, fold.training.thinned(MAX_ATOMS), compute)
+    on_fold = Tested.of(loop.model, seen, fold.validation, compute)
+    misfits = on_fold.sums
     if unseen:
         examples = examples_of(unseen, dataset.numbers, dataset.sizes, loop.plan)
         misfits = [{name: each[name] for name in each if name != FORCES.name} for each in misfits]
         misfits += [
             {FORCES.name: each[FORCES.name]} for each in Tested.of(loop.model, seen, examples, compute).sums
         ]
-    return Tested.with_factor([_with_misfit(each, misfits) for each in sums], seen, others)
+    return Tested([_with_misfit(each, misfits) for each in sums], on_fold.novelties)
 
 
 def _with_misfit(sums: dict[str, np.ndarray], misfits: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
@@ -141,33 +172,60 @@ def _with_misfit(sums: dict[str, np.ndarray], misfits: list[dict[str, np.ndarray
 
 
 def cross_validate(model: Potential, dataset: Dataset, second: Tested, compute: Compute) -> ErrorTable:
-    """The errors to expect of a finished model. Its uncertainty is scaled to match them."""
+    """Return the errors to expect of a finished model, and scale its uncertainty to match them."""
     training = dataset.training.thinned(MAX_ATOMS)
     seen = Moments.of(model, training, compute)
-    # The uncertainty has been calibrated on the validation frames or, without any, on the training frames.
-    own = Tested.of(model, seen, dataset.validation if dataset.validation.size else training, compute)
-    tests = [second, own] if dataset.validation.size else [second]
+    tests = [second]
+    if dataset.validation.size:
+        tests.append(Tested.of(model, seen, dataset.validation, compute))
     table = tabulate(sums for test in tests for sums in test.sums)
-    novelty, atoms = sum(_novelties_when_left_out(model, dataset, training, seen, compute), np.zeros(2))
-    if not (factors := [test.factor for test in tests if test.factor]) or not own.factor or not novelty > 0:
+    tested = [each for test in tests for each in test.novelties]
+    new = _novelties_when_left_out(model, dataset, training, seen, compute)
+    if not all(any(each.mean for each in part) for part in (tested, new)) or not table[FORCES.name]["rmse"]:
         return table
-    factor = math.prod(factors) ** (1 / len(factors))
-    uncertainty = model.required_uncertainty()
-    uncertainty.set_factor(uncertainty.factor * factor / own.factor)
-    scale = factor * math.sqrt(novelty / atoms) / table[FORCES.name]["rmse"]
+
+    atoms, novelty, _ = np.transpose(new)
+    squares = _square_errors(new, tested, table[FORCES.name]["rmse"] ** 2)
+    scale = math.sqrt(np.average(squares, weights=atoms)) / table[FORCES.name]["rmse"]
     for name in filter(table.__contains__, LABELS):
         table[name] |= {kind: scale * table[name][kind] for kind in ("rmse", "mae")}
+
+    # The uncertainty cannot level off, so it takes the mean slope of the squared errors in the novelty.
+    is_moving = novelty > 0
+    slope = np.average(squares[is_moving] / novelty[is_moving], weights=atoms[is_moving])
+    own_error = math.sqrt(slope * np.vdot(seen.inverses(), seen.products) / seen.atoms.sum())
+    scale_uncertainty(model, training, own_error / FORCES.error_scale, compute)
     return table
+
+
+def _square_errors(new: list[Novelty], tested: list[Novelty], tested_square: float) -> np.ndarray:
+    """Return the squared force error of each new frame, given the mean of the tested ones."""
+    usual_force = np.average([each.square_force for each in new], weights=[each.atoms for each in new])
+    usual_force = max(float(usual_force), tested_square)
+
+    def predicted(frames: list[Novelty], factor: float, ceiling: float) -> np.ndarray:
+        _, novelty, square_force = np.transpose(frames)
+        return factor * novelty / (1 + factor * novelty / (ceiling * np.maximum(square_force, usual_force)))
+
+    def mean_of_tested(factor: float, ceiling: float) -> float:
+        return float(np.average(predicted(tested, factor, ceiling), weights=[each.atoms for each in tested]))
+
+    # A fit that is poor even on the tested frames has a ceiling that lies above their errors.
+    ceiling = max(CEILING, 1.25 * tested_square / mean_of_tested(1e30, 1.0))
+    log_factor = brentq(lambda log: mean_of_tested(math.exp(log), ceiling) / tested_square - 1, -100, 100)
+    return predicted(new, math.exp(log_factor), ceiling)
 
 
 def _novelties_when_left_out(
     model: Potential, dataset: Dataset, training: ExampleSet, seen: Moments, compute: Compute
-) -> Iterator[np.ndarray]:
+) -> list[Novelty]:
+    """Return that of each training frame, to a model that has seen only the other groups."""
     assert dataset.cross_split
-    groups = dataset.cross_split.groups
+    groups, found = dataset.cross_split.groups, []
     for group in np.unique(groups):
-        left_out = Moments.of(model, training.with_ids(set(np.flatnonzero(groups == group))), compute)
-        yield Moments(seen.products - left_out.products, seen.atoms - left_out.atoms).novelty_of(left_out)
+        left_out = training.with_ids(set(np.flatnonzero(groups == group)))
+        found += novelties(model, seen.without(Moments.of(model, left_out, compute)), left_out, compute)
+    return found
 
 
 def _dataset_of(frames: Split, dataset: Dataset, plan: Plan) -> Dataset:

@@ -10,7 +10,7 @@ from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.metrics import Evaluated, error_sums, tabulate
 from symmforce.labels import FORCES
 from symmforce.potential import Potential
-from symmforce.training.calibration import calibrate, scale_uncertainty
+from symmforce.training.calibration import calibrate, distrust_data_at_rest, scale_uncertainty
 from symmforce.training.charges import fix_sign
 from symmforce.training.conventions import convention_warnings
 from symmforce.training.cross_validation import Tested, cross_validate
@@ -64,6 +64,9 @@ def finish(
             scale_uncertainty(
                 model, dataset.training, errors["valid"][FORCES.name]["rmse"] / FORCES.error_scale, compute
             )
+    if loop.parent_uncertainty is None:
+        stated = errors.get("valid", errors["train"]).get(FORCES.name, {}).get("rmse", 0.0)
+        distrust_data_at_rest(model, known, stated / FORCES.error_scale, compute)
     model.keep_sample(
         draw_sample(dataset.training) + [Atoms(**stored) for stored in dataset.rehearsed], compute
     )

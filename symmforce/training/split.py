@@ -28,6 +28,7 @@ BLOCK_FRAMES = 200  # of a trajectory, that count as one independent test
 # Frames form a trajectory if the nearest one lies within NEAR_COPY Å for each atom, and within NEAR_SHARE of
 # the distance to the eighth nearest. That share is 1/4 for smooth motion, and near 1 for unrelated frames.
 NEAR_COPY, NEAR_SHARE, NEIGHBORS = 0.25, 0.6, 8
+AT_REST = 0.1  # A frame whose RMS force is under this share of the set's tells little of the force error.
 FOLLOWED_ATOMS, PROBED_FRAMES = 16, 40
 GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples fill the range from 0 to 1 most evenly.
 
@@ -55,17 +56,32 @@ def split(frames: list[Frame], options: FitOptions, cutoff: float) -> tuple[Spli
         return _held_out(frames, rng.permutation(len(frames)), count, MIN_TRAINING_FRAMES, cutoff), None
     ranks, is_in_trajectory = _ranks(frames, rng)
     order = np.argsort(ranks)
-    main = _held_out(frames, order, count, MIN_TRAINING_FRAMES, cutoff)
+    main = _held_out(frames, _with_forces_first(frames, order, count), count, MIN_TRAINING_FRAMES, cutoff)
     # The blocks weigh in the error as their frames do, however many other frames there are.
     share = is_in_trajectory.mean()
     if count / (1 - share + share**2 * BLOCK_FRAMES) >= ENOUGH_TESTS:
         return main, None
-    fold = _held_out(frames, np.roll(order, -len(order) // 3), round(FOLD_SHARE * len(frames)), 1, cutoff)
+    fold_size = round(FOLD_SHARE * len(frames))
+    fold_order = _with_forces_first(frames, np.roll(order, -len(order) // 3), fold_size)
+    fold = _held_out(frames, fold_order, fold_size, 1, cutoff)
     if not fold.validation:
         return main, None
     groups = np.where(is_in_trajectory, BLOCKS * ranks, GROUPS * ranks).astype(int)
     held_out = set(main.validation)
     return main, CrossSplit(fold, groups[[frame not in held_out for frame in frames]])
+
+
+def _with_forces_first(frames: list[Frame], order: np.ndarray, count: int) -> np.ndarray:
+    """Bring a frame with forces to the front, if the first `count` are all at rest and others can be spared."""
+    squares = np.array([_mean_square_force(frames[index]) for index in order])
+    moving = np.flatnonzero(squares > AT_REST**2 * squares.mean())
+    if len(moving) < 2 or moving[0] < count:
+        return order
+    return np.insert(np.delete(order, moving[0]), 0, order[moving[0]])
+
+
+def _mean_square_force(frame: Frame) -> float:
+    return float(np.mean(np.square(frame.labels.get("forces", 0))))
 
 
 def _held_out(frames: list[Frame], order: np.ndarray, count: int, kept: int, cutoff: float) -> Split:
@@ -101,7 +117,7 @@ def _ranks(frames: Sequence[Frame], rng: np.random.Generator) -> tuple[np.ndarra
     for index, frame in enumerate(frames):
         atoms = frame.atoms
         systems[atoms.numbers.tobytes(), atoms.pbc.tobytes()][index] = _place(atoms)
-        force_sizes[index] = np.mean(np.square(frame.labels.get("forces", 0)))
+        force_sizes[index] = _mean_square_force(frame)
     ranks = np.full(len(frames), np.nan)
     for places in systems.values():
         if (order := _order_in_time(np.array(list(places.values())))) is not None:

@@ -46,6 +46,33 @@ def set_species(atoms: Atoms, species: Sequence[int] | np.ndarray) -> None:
         atoms.arrays.setdefault("masses", _MASSES[species])
 
 
+def masses_with_isotopes(atoms: Atoms, isotopes: str | None) -> np.ndarray:
+    """Return the atoms' masses, with those that a text such as `H=2,C0=13` names by element or by index."""
+    masses = atoms.get_masses()
+    for entry in isotopes.split(",") if isotopes else ():
+        from rdkit.Chem import GetPeriodicTable  # It is slow to import.
+
+        found = re.fullmatch(r"\s*([A-Z][a-z]?)(\d{0,9})\s*=\s*(\d{1,3})\s*", entry)
+        if not found:
+            raise InputError(
+                f"isotope must give mass numbers, as in H=2 or C0=13, not {excerpt(isotopes or '')}"
+            )
+        symbol, index, mass_number = found.groups()
+        is_named = atoms.symbols == symbol
+        if index:
+            is_named &= np.arange(len(atoms)) == int(index)
+        if not is_named.any():
+            raise InputError(
+                f"isotope names {symbol}{index}, but there is no such atom; indices count from 0"
+            )
+        masses[is_named] = GetPeriodicTable().GetMassForIsotope(symbol, int(mass_number))
+        if not masses.all():
+            raise InputError(
+                f"isotope gives {symbol} the mass number {mass_number}, and no such nucleus is known"
+            )
+    return masses
+
+
 def species_of_types(types: np.ndarray, elements: str | Sequence[str] | None, location: str) -> np.ndarray:
     """The species of numbered types, counted from 0, as `--elements` names them."""
     if not elements:

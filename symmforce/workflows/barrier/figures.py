@@ -1,13 +1,14 @@
 """From the ends and the saddle to the figures of a barrier, with their errors."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms, units
 
-from symmforce.dynamics.modes import StationaryPoint
+from symmforce.dynamics.modes import HBAR, TERAHERTZ, StationaryPoint
 from symmforce.dynamics.trajectory import with_results
 from symmforce.inference.committee import LACKING, Committee, scatter
 from symmforce.inference.evaluator import Evaluator
@@ -16,8 +17,9 @@ from symmforce.model.outputs import Outputs
 from symmforce.options.relaxation import BarrierOptions
 from symmforce.potential import Potential
 from symmforce.results import Estimate, Prediction
-from symmforce.workflows.barrier.rates import ORDERS, Vibrations, vibrations_errors
-from symmforce.workflows.barrier.results import UNITS, Barrier, Profile
+from symmforce.workflows.barrier.matching import Matching
+from symmforce.workflows.barrier.rates import ORDERS, Vibrations, log_tunnelling, vibrations_errors
+from symmforce.workflows.barrier.results import Barrier, Profile
 
 
 class Crossing(NamedTuple):
@@ -30,6 +32,7 @@ class Crossing(NamedTuple):
 def crossing_of(
     model: Potential,
     evaluator: Evaluator,
+    matching: Matching,
     images: list[Atoms],
     points: Sequence[StationaryPoint],
     settings: BarrierOptions,
@@ -40,13 +43,14 @@ def crossing_of(
     differences = np.array([[-1, 1, 0], [0, 1, -1], [-1, 0, 1]])  # forward, reverse, and from end to end
     energies = differences @ [point.outputs.energy for point in points]
     errors = abs(differences) @ [point.error for point in points]
-    vibrations = Vibrations.of(structures, [point.modes for point in points])
+    vibrations = Vibrations.of(structures, [point.modes for point in points], settings.temperature)
 
     energy_errors = np.full(3, np.nan)
-    unsure = Vibrations(np.full(2, np.nan), np.full(2, np.nan), math.nan)
+    unknown = np.full(2, np.nan)
+    unsure = Vibrations(unknown, unknown, unknown, math.nan)
     if committee := Committee.of(evaluator):
         energy_errors = scatter((differences @ [committee.energies(atoms) for atoms in structures]).T)
-        unsure = vibrations_errors(evaluator, committee, points)
+        unsure = vibrations_errors(evaluator, committee, points, settings.temperature)
     else:
         notes.append(LACKING)
     correction = None
@@ -55,14 +59,11 @@ def crossing_of(
         energy_errors = abs(differences) @ abs(corrections[1]) / 2
         energies, correction = energies + shifts, Estimate(shifts[0], energy_errors[0])
 
-    thermal_energy = units.kB * settings.temperature
-    prefactors = np.exp(vibrations.log_prefactors)
-    rates = 1e12 * prefactors * np.exp(-energies[:2] / thermal_energy)
-    rate_errors = rates * np.hypot(unsure.log_prefactors, energy_errors[:2] / thermal_energy)
-    flaw = _flaw(points)
-
-    def harmonic(values: Any, errors: Any, model_errors: Any) -> list[Prediction]:
-        return [Prediction(note=flaw)] * len(values) if flaw else _predictions(values, errors, model_errors)
+    barriers = _predictions(energies, errors, energy_errors)
+    figures: dict[str, Any] = _thermal_figures(barriers[:2], vibrations, unsure, settings.temperature)
+    if flaw := _flaw(points):
+        figures = dict.fromkeys(figures, Prediction(note=flaw))
+    figures |= dict(zip(("barrier", "reverse_barrier", "reaction_energy"), barriers, strict=True))
 
     outputs = [evaluator.of(atoms) for atoms in images]
     limit = limit_of_data(model)
@@ -71,27 +72,60 @@ def crossing_of(
         notes.append("The path leaves the model's data; `learn --task neb` teaches it such a path.")
     if flaw:
         notes.append(f"There is no rate, since {flaw}.")
-    figures = [
-        *_predictions(energies, errors, energy_errors),
-        *harmonic(vibrations.zero_point_corrections, [0, 0], unsure.zero_point_corrections),
-        *harmonic(prefactors, [0, 0], prefactors * unsure.log_prefactors),
-        *harmonic(rates, rates * errors[:2] / thermal_energy, rate_errors),
-        *harmonic([vibrations.imaginary_frequency], [0], [unsure.imaginary_frequency]),
-    ]
-    by_name: dict[str, Any] = dict(zip(UNITS, figures, strict=True))
     found = Barrier(
-        **by_name,
+        **figures,
         temperature=settings.temperature,
         imaginary_modes=saddle.modes.imaginary,
         converged=not flaw,
         outside_data=is_outside,
         path=_profile(images, outputs),
+        mechanism=matching.description(),
+        matching=matching.order,
         teacher_correction=correction,
         notes=notes,
     )
     return Crossing(
         found, [with_results(atoms, each, model) for atoms, each in zip(images, outputs, strict=True)]
     )
+
+
+def _thermal_figures(
+    barriers: Sequence[Prediction], vibrations: Vibrations, unsure: Vibrations, temperature: float
+) -> dict[str, Prediction]:
+    """Return the figures that rest on the vibrations, from the forward and the reverse barrier."""
+    rows = [(each.value, each.error, each.model_error) for each in barriers]
+    heights, errors, model_errors = np.array(rows, float).T
+    thermal_energy, frequency = units.kB * temperature, vibrations.imaginary_frequency
+    prefactors = np.exp(vibrations.log_prefactors)
+    classical = 1e12 * np.exp(vibrations.log_prefactors - heights / thermal_energy)
+    classical_spread = np.hypot(unsure.log_prefactors, model_errors / thermal_energy)
+
+    adiabatic = heights + vibrations.zero_point_corrections
+    log_factor = log_tunnelling(adiabatic, frequency, temperature)
+    factor_spread = math.nan
+    if math.isfinite(stiffer := frequency + unsure.imaginary_frequency):
+        factor_spread = log_tunnelling(adiabatic, stiffer, temperature) - log_factor
+    free_energies = heights + vibrations.free_energy_corrections
+    free_errors = np.hypot(model_errors, unsure.free_energy_corrections)
+    attempts = 1e12 * thermal_energy / (HBAR * TERAHERTZ)  # kT/h in 1/s
+    rates = attempts * np.exp(log_factor - free_energies / thermal_energy)
+    spread = np.hypot(free_errors / thermal_energy, factor_spread)
+    factor = math.exp(min(log_factor, math.log(sys.float_info.max) / 2))
+
+    pairs = {
+        "zero_point_correction": (vibrations.zero_point_corrections, [0, 0], unsure.zero_point_corrections),
+        "free_energy_barrier": (free_energies, errors, free_errors),
+        "prefactor": (prefactors, [0, 0], prefactors * unsure.log_prefactors),
+        "classical_rate": (classical, classical * errors / thermal_energy, classical * classical_spread),
+        "rate": (rates, rates * errors / thermal_energy, rates * spread),
+    }
+    figures = {}
+    for name, columns in pairs.items():
+        figures[name], figures[f"reverse_{name}"] = _predictions(*columns)
+    figures["tunnelling_factor"], figures["imaginary_frequency"] = _predictions(
+        [factor, frequency], [0, 0], [factor * factor_spread, unsure.imaginary_frequency]
+    )
+    return figures
 
 
 def _predictions(values: Any, errors: Any, model_errors: Any) -> list[Prediction]:
@@ -108,8 +142,6 @@ def _flaw(points: Sequence[StationaryPoint]) -> str | None:
             return f"the {name} has {point.modes.imaginary} imaginary modes, and should have {order}"
         if not point.converged:
             return f"the {name} has not converged"
-    if len({len(point.modes.squares) for point in points}) > 1:
-        return "the molecule is linear at only some of its stationary points"
     return None
 
 

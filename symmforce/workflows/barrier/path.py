@@ -1,160 +1,123 @@
-"""From the user's two ends to a first path between them."""
+"""A first path through given structures, on which no bond is stretched and no atoms meet needlessly.
 
-import logging
+A straight line would shorten every bond that turns. So a molecule takes the shortest way in the coordinates
+
+    q = exp(-1.7·(r / r₀ - 1)) + 0.01·r₀ / r
+
+of its distances r, with r₀ the covalent radii (Zhu, Thompson and Martínez, J. Chem. Phys. 150, 164103).
+"""
+
 import math
 from collections.abc import Sequence
-from itertools import pairwise, product
+from itertools import pairwise
 
 import numpy as np
 from ase import Atoms
 from ase.data import covalent_radii
-from ase.geometry import find_mic, get_distances
-from ase.mep import NEB
-from ase.mep.neb import idpp_interpolate
-from scipy.optimize import linear_sum_assignment
-from scipy.spatial.transform import Rotation
+from scipy.optimize import minimize
+from scipy.sparse import csr_array
 
-from symmforce.data.electrons import state_of
-from symmforce.data.geometry import unboxed
-from symmforce.dynamics.start import as_ase_atoms, free_directions
+from symmforce.data.bonds import Bonds
+from symmforce.data.neighbors import find_neighbors
+from symmforce.dynamics.start import free_directions, is_free_molecule
 from symmforce.errors import InputError
-from symmforce.workflows.structures import Plausibility
+from symmforce.workflows.barrier.lattice import SAME_SITE
+from symmforce.workflows.structures import Plausibility, moved_to
 
-logger = logging.getLogger(__name__)
-
-SAME_CELL, SAME_PLACE = 0.01, 0.05  # Å
-# The given order of the atoms may describe a mechanism, such as an exchange. It stays unless its squared
-# moves are over this many times those of the best match.
-GIVEN_ORDER = 2.0
-CLEARLY_SHORTER = 0.1  # Å. Only then does an atom go round the cell.
-IMAGE_SPACING, IMAGE_COUNTS = 0.5, (5, 15)  # in Å, and the least and the most
-RATTLE = 0.05  # Å, which lets a path go round an atom that it meets head on
-BOND = 1.25  # times the covalent radii
-
-
-def matched_ends(given: Sequence[Atoms]) -> list[Atoms]:
-    """Two ends or all images, each in the order of the first and as near the one before as can be."""
-    first, *others = (unboxed(atoms) if free_directions(atoms).all() else atoms.copy() for atoms in given)
-    found = [first]
-    for atoms in others:
-        _refuse_unlike(first, atoms)
-        found.append(first.copy())
-        found[-1].positions = _nearest_positions(found[-2], atoms, may_reorder=len(given) == 2)
-    is_fixed = ~free_directions(first)
-    if abs(found[-1].positions - first.positions)[is_fixed].max(initial=0) > SAME_PLACE:
-        raise InputError("an atom that is fixed at the path's first end lies elsewhere at its last")
-    found[-1].positions[is_fixed] = first.positions[is_fixed]
-    if length_of(found) < SAME_PLACE:
-        raise InputError("the two ends of the path are the same")
-    return found
+IMAGE_SPACING = 0.5  # Å
+FEWEST_IMAGES = 5
+MOST_IMAGES = 15
+RATTLE = 0.1  # Å, which lets a path go round an atom that it meets head on
+TRIES = 3  # The path is shortened from this many rattled lines, since it may go round either way.
+REACH = 5.0  # Å. A longer distance hardly counts.
+STEEPNESS = 1.7
+TAIL = 0.01
+FRICTION = 1e-3  # A move of 1 Å² counts as this much, so that atoms make no detours through empty space.
 
 
-def length_of(path: Sequence[Atoms]) -> float:
-    """Å, the way of whichever atom moves farthest from each image to the next."""
-    return sum(np.linalg.norm(b.positions - a.positions, axis=1).max() for a, b in pairwise(path))
-
-
-def interpolated(first: Atoms, last: Atoms, images: int | None) -> list[Atoms]:
-    """A straight path or, for a molecule or where atoms would overlap, one that keeps the distances even."""
-    wanted = np.linalg.norm(last.positions - first.positions) / IMAGE_SPACING
-    images = images or int(np.clip(math.ceil(wanted), *IMAGE_COUNTS)) // 2 * 2 + 1
-    path = [first.copy() for _ in range(images + 2)]
-    for atoms, share in zip(path, np.linspace(0, 1, len(path)), strict=True):
-        atoms.positions += share * (last.positions - first.positions)
-    if _is_free_molecule(first) or any(map(Plausibility([first, last]), path)):
-        shake = np.random.default_rng(0).normal(0, RATTLE, first.positions.shape) * free_directions(first)
-        guesses = [as_ase_atoms(atoms.copy()) for atoms in path]
-        for atoms in guesses[1:-1]:
-            atoms.positions += shake
-        idpp_interpolate(
-            NEB(guesses, method="improvedtangent"), traj=None, log=None, mic=bool(first.pbc.any())
-        )
-        for atoms, guess in zip(path, guesses, strict=True):
-            atoms.positions = guess.positions
+def interpolated(given: Sequence[Atoms], images: int | None) -> list[Atoms]:
+    """Return a path through the given structures, with at least this many images between its ends."""
+    lengths = np.array([np.linalg.norm(b.positions - a.positions) for a, b in pairwise(given)])
+    wanted = np.clip(math.ceil(lengths.sum() / IMAGE_SPACING), FEWEST_IMAGES, MOST_IMAGES)
+    steps = np.ones(len(lengths), int)
+    while steps.sum() <= (images or wanted // 2 * 2 + 1):
+        steps[(lengths / steps).argmax()] += 1
+    path = [given[0]]
+    for (first, last), count in zip(pairwise(given), steps.tolist(), strict=True):
+        path += _between(first, last, count)[1:]
     return path
 
 
-def _is_free_molecule(atoms: Atoms) -> bool:
-    return not atoms.pbc.any() and bool(free_directions(atoms).all())
+def _between(first: Atoms, last: Atoms, steps: int) -> list[Atoms]:
+    line = np.linspace(first.positions, last.positions, steps + 1)
+    is_moving = np.linalg.norm(line[-1] - line[0], axis=1) > SAME_SITE
+    has_bonds = any(is_moving[Bonds.of(end).center].any() for end in (first, last))
+    is_unphysical = Plausibility([first, last])
+    overlaps = any(is_unphysical(moved_to(first, positions)) for positions in line[1:-1])
+    if steps > 1 and (is_free_molecule(first) or has_bonds or overlaps):
+        is_free = free_directions(first) & (is_moving[:, None] | is_free_molecule(first))
+        rattles = np.random.default_rng(0).normal(0, RATTLE, (TRIES, 1, *line.shape[1:])) * is_free
+        bulge = np.sin(np.linspace(0, np.pi, steps + 1))[:, None, None]
+        measure = _Measure(first, line + bulge * rattles[0], is_free)
+        line = min((measure.shortened(line + bulge * each) for each in rattles), key=lambda x: measure(x)[0])
+    return [moved_to(first, positions) for positions in line]
 
 
-def _refuse_unlike(first: Atoms, other: Atoms) -> None:
-    if sorted(first.numbers) != sorted(other.numbers):
-        formulas = f"{first.get_chemical_formula()} and {other.get_chemical_formula()}"
-        raise InputError(f"the ends of a path must have the same atoms, and these are {formulas}")
-    if (first.pbc != other.pbc).any() or abs(first.cell - other.cell)[first.pbc].max(initial=0) > SAME_CELL:
-        raise InputError("the ends of a path must have the same cell")
-    if state_of(first).rounded() != state_of(other).rounded():
-        raise InputError("the ends of a path must have the same charge and spin")
+class _Measure:
+    """The sum of a path's squared steps in the coordinates q, whose minimum is an evenly spaced geodesic."""
+
+    def __init__(self, example: Atoms, line: np.ndarray, is_free: np.ndarray) -> None:
+        self._is_free = is_free
+        pairs = np.concatenate([_pairs(moved_to(example, each), is_free.any(1)) for each in line])
+        center, neighbor, *shifts = np.unique(pairs, axis=0).T
+        self._offsets = np.transpose(shifts) @ example.cell.array
+        self._radii = covalent_radii[example.numbers[center]] + covalent_radii[example.numbers[neighbor]]
+        rows, signs = np.tile(np.arange(len(center)), 2), np.repeat([-1.0, 1.0], len(center))
+        self._differences = csr_array(
+            (signs, (rows, np.append(center, neighbor))), (len(center), len(example))
+        )
+
+    def __call__(self, path: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the measure and its gradient. Points halfway between images keep atoms from passing through."""
+        halves = np.interp(np.arange(2 * len(path) - 1) / 2, *[np.arange(len(path))] * 2)
+        weights = np.maximum(0, 1 - abs(halves[:, None] - np.arange(len(path))))
+        points = np.einsum("pi,iax->apx", weights, path)
+        vectors = (self._differences @ points.reshape(len(points), -1)).reshape(-1, len(halves), 3)
+        vectors += self._offsets[:, None]
+        distances = np.linalg.norm(vectors, axis=2)
+        scaled = distances / self._radii[:, None]
+        decay = np.exp(STEEPNESS * (1 - scaled))
+        steps = np.diff(decay + TAIL / scaled, axis=1)
+        by_coordinate = -2 * np.diff(steps, axis=1, prepend=0, append=0)
+        by_distance = by_coordinate * -(STEEPNESS * decay + TAIL / scaled**2) / self._radii[:, None]
+        by_vector = (by_distance / distances)[..., None] * vectors
+        by_point = (self._differences.T @ by_vector.reshape(len(vectors), -1)).reshape(points.shape)
+        moves = np.diff(path, axis=0)
+        by_move = -2 * FRICTION * np.diff(moves, axis=0, prepend=0, append=0)
+        measure = np.vdot(steps, steps) + FRICTION * np.vdot(moves, moves)
+        return float(measure), np.einsum("pi,apx->iax", weights, by_point) + by_move
+
+    def shortened(self, path: np.ndarray) -> np.ndarray:
+        path = path.copy()
+
+        def measure(free: np.ndarray) -> tuple[float, np.ndarray]:
+            path[1:-1, self._is_free] = free.reshape(len(path) - 2, -1)
+            value, gradient = self(path)
+            return value, gradient[1:-1, self._is_free].ravel()
+
+        if self._is_free.any():
+            start = path[1:-1, self._is_free].ravel()
+            measure(minimize(measure, start, jac=True, method="L-BFGS-B", options={"maxiter": 300}).x)
+        return path
 
 
-def _nearest_positions(before: Atoms, after: Atoms, may_reorder: bool) -> np.ndarray:
-    has_order = np.array_equal(before.numbers, after.numbers)
-    if not has_order and not may_reorder:
-        raise InputError("the images of a path must have their atoms in one order")
-    given = _placed(before, after.positions) if has_order else None
-    if given is not None and not may_reorder:
-        return given
-
-    def cost(positions: np.ndarray) -> float:
-        return float(np.square(positions - before.positions).sum())
-
-    best = min((_reordered(before, after, start) for start in _orientations(before, after)), key=cost)
-    if given is not None:
-        if _is_free_molecule(before):
-            is_meant = _changed_bonds(before, given) <= _changed_bonds(before, best)
-        else:  # Ends that differ only in which atom is where can mean nothing but that exchange.
-            is_meant = (
-                cost(given) <= GIVEN_ORDER * cost(best) or abs(best - before.positions).max() < SAME_PLACE
-            )
-        if is_meant:
-            return given
-    logger.info("The atoms of the last end are matched to the nearest ones of the first.")
-    return best
-
-
-def _placed(before: Atoms, positions: np.ndarray) -> np.ndarray:
-    """The same atoms, turned onto a free molecule, or else taken round the cell where that is shorter."""
-    if _is_free_molecule(before):
-        center = before.positions.mean(0)
-        arms = positions - positions.mean(0)
-        left, _, right = np.linalg.svd(arms.T @ (before.positions - center))
-        left[:, -1] *= np.linalg.det(left @ right)  # Kabsch's rotation must not be a mirror.
-        return center + arms @ left @ right
-    moves = positions - before.positions
-    shortest, lengths = find_mic(moves, before.cell, before.pbc)
-    is_wrapped = lengths < np.linalg.norm(moves, axis=1) - CLEARLY_SHORTER
-    return before.positions + np.where(is_wrapped[:, None], shortest, moves)
-
-
-def _orientations(before: Atoms, after: Atoms) -> list[np.ndarray]:
-    """The positions that a match starts from."""
-    if not _is_free_molecule(before):
-        return [after.positions]
-    arms = [atoms.positions - atoms.positions.mean(0) for atoms in (before, after)]
-    axes = [np.linalg.eigh(each.T @ each)[1] for each in arms]
-    turns = [axes[1] * signs @ axes[0].T for signs in product([1, -1], repeat=3)]
-    turns = [turn for turn in turns if np.linalg.det(turn) > 0]
-    turns += list(Rotation.create_group("O").as_matrix())
-    return [before.positions.mean(0) + arms[1] @ turn for turn in turns]
-
-
-def _reordered(before: Atoms, after: Atoms, positions: np.ndarray) -> np.ndarray:
-    numbers = after.numbers
-    for _ in range(3 if _is_free_molecule(before) else 1):
-        order = np.empty(len(before), int)
-        for number in np.unique(numbers):
-            own = np.flatnonzero(before.numbers == number)
-            others = np.flatnonzero(numbers == number)
-            distances = get_distances(before.positions[own], positions[others], before.cell, before.pbc)[1]
-            order[own] = others[linear_sum_assignment(distances**2)[1]]
-        positions, numbers = _placed(before, positions[order]), before.numbers
-    return positions
-
-
-def _changed_bonds(before: Atoms, positions: np.ndarray) -> int:
-    radii = covalent_radii[before.numbers]
-    old, new = (
-        get_distances(each)[1] < BOND * (radii + radii[:, None]) for each in (before.positions, positions)
-    )
-    return int((old != new).sum())
+def _pairs(atoms: Atoms, is_moving: np.ndarray) -> np.ndarray:
+    """(pairs, 5) two atoms within reach of which one moves, and the cells between them."""
+    try:
+        center, neighbor, vectors = find_neighbors(atoms, REACH)
+    except InputError:  # Two atoms coincide here, and the other images have the same pairs.
+        return np.zeros((0, 5), int)
+    offsets = vectors - atoms.positions[neighbor] + atoms.positions[center]
+    shifts = np.rint(atoms.cell.complete().scaled_positions(offsets)).astype(int)
+    is_kept = (center < neighbor) & (is_moving[center] | is_moving[neighbor])
+    return np.column_stack([center, neighbor, shifts])[is_kept]

@@ -1,19 +1,27 @@
-"""Harmonic transition-state theory (Vineyard 1957), and how sure the model is of its figures."""
+"""Harmonic transition-state theory, and how sure the model is of its figures.
+
+    classical rate = prefactor · exp(-barrier / kT)                  (Vineyard 1957)
+    rate = tunnelling · kT/h · exp(-free energy barrier / kT)        (Eyring 1935)
+
+The free energy has quantum oscillators, and the classical rotation of a free molecule.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from ase import Atoms
+from ase import Atoms, units
+from scipy.special import logsumexp
 
 from symmforce.dynamics.modes import HBAR, TERAHERTZ, Modes, StationaryPoint
-from symmforce.dynamics.start import free_directions
+from symmforce.dynamics.start import free_directions, is_free_molecule
 from symmforce.inference.committee import Committee, scatter
 from symmforce.inference.evaluator import Evaluator
 
 ORDERS = 0, 1, 0  # the imaginary modes of the first end, the saddle and the last end
 MEMBER_ATOMS = 24  # that vibrate for a member of the committee. The others' errors cancel in a ratio.
+ECKART_POINTS = 20_000  # The transmission is summed over this many energies.
 
 
 class Vibrations(NamedTuple):
@@ -21,29 +29,61 @@ class Vibrations(NamedTuple):
 
     log_prefactors: np.ndarray  # of THz
     zero_point_corrections: np.ndarray  # eV
+    free_energy_corrections: np.ndarray  # eV, with the zero-point energy
     imaginary_frequency: float  # THz
 
     @classmethod
-    def of(cls, structures: Sequence[Atoms], modes: Sequence[Modes]) -> "Vibrations":
+    def of(cls, structures: Sequence[Atoms], modes: Sequence[Modes], temperature: float) -> "Vibrations":
         """From the first end, the saddle and the last end."""
-        logs, zero_points = [], []
+        thermal_energy, rows = units.kB * temperature, []
         for atoms, each, order in zip(structures, modes, ORDERS, strict=True):
-            frequencies = np.sqrt(each.stiffnesses[order:]) / TERAHERTZ
-            logs.append(np.log(frequencies).sum() - _log_rotations(atoms, len(each.squares)))
-            zero_points.append(HBAR * TERAHERTZ * frequencies.sum() / 2)
-        ends = [0, 2]
+            quanta = HBAR * np.sqrt(each.stiffnesses[order:]) / thermal_energy
+            rotation = _log_rotations(atoms, len(each.squares), thermal_energy)
+            classical = np.log(quanta).sum() - rotation
+            quantum = (quanta / 2 + np.log(-np.expm1(-quanta))).sum() - rotation
+            rows.append([classical, quanta.sum() / 2, quantum])
+        classical, zero_point, quantum = (np.array(rows[1]) - [rows[0], rows[2]]).T
         return cls(
-            np.take(logs, ends) - logs[1],
-            zero_points[1] - np.take(zero_points, ends),
+            math.log(thermal_energy / (HBAR * TERAHERTZ)) - classical,
+            thermal_energy * zero_point,
+            thermal_energy * quantum,
             -modes[1].frequencies[0],
         )
 
 
-def _log_rotations(atoms: Atoms, modes: int) -> float:
-    """The part of a free molecule's rotational partition function that depends on its shape."""
-    if atoms.pbc.any() or not free_directions(atoms).all() or modes != 3 * len(atoms) - 6:
+def _log_rotations(atoms: Atoms, modes: int, thermal_energy: float) -> float:
+    """Return the logarithm of a free molecule's rotational partition function, with labelled atoms."""
+    if not is_free_molecule(atoms):
         return 0.0
-    return float(np.log(atoms.get_moments_of_inertia()).sum()) / 2
+    sums = 2 * atoms.get_moments_of_inertia() * thermal_energy / HBAR**2
+    if modes == 3 * len(atoms) - 5:
+        return math.log(sums.max())
+    return math.log(math.pi * sums.prod()) / 2 if modes == 3 * len(atoms) - 6 else 0.0
+
+
+def log_tunnelling(heights: np.ndarray, frequency: float, temperature: float) -> float:
+    """Return the logarithm of the factor by which tunnelling speeds a thermal flux over an Eckart barrier.
+
+    The `heights` are in eV from both sides, and the `frequency` is the top's in THz. The transmission is
+    Eckart's (1930), in the form of Johnston and Heicklen (J. Phys. Chem. 66, 532).
+    """
+    if heights.min() <= 0 or frequency <= 0:
+        return 0.0
+    quantum, thermal_energy = HBAR * TERAHERTZ * frequency, units.kB * temperature
+    edges = np.linspace(-heights.min(), 30 * thermal_energy, ECKART_POINTS + 1)
+    energies = (edges[1:] + edges[:-1]) / 2  # above the top
+    width = 4 * math.pi / (quantum * np.sum(heights**-0.5))
+    a, b = width * np.sqrt(energies + heights[:, None])
+    squared = width**2 * np.sqrt(heights).sum() ** 2 - math.pi**2  # This is d².
+    # The transmission is 2·sinh(a)·sinh(b) / (cosh(a + b) + cosh(d)), and each term would overflow by itself.
+    if squared > 0:
+        log_cosh = np.logaddexp(math.sqrt(squared), -math.sqrt(squared))
+        log_denominator = np.logaddexp(np.logaddexp(a + b, -a - b), log_cosh) - a - b
+    else:
+        log_denominator = np.log1p(np.exp(-2 * (a + b)) + 2 * math.cos(math.sqrt(-squared)) * np.exp(-a - b))
+    log_transmission = np.log(np.expm1(-2 * a) * np.expm1(-2 * b)) - log_denominator
+    step = (edges[1] - edges[0]) / thermal_energy
+    return float(logsumexp(log_transmission - energies / thermal_energy) + math.log(step))
 
 
 def nearest_atoms(path: Sequence[Atoms], count: int) -> np.ndarray:
@@ -59,15 +99,16 @@ def nearest_atoms(path: Sequence[Atoms], count: int) -> np.ndarray:
 
 
 def vibrations_errors(
-    evaluator: Evaluator, committee: Committee, points: Sequence[StationaryPoint]
+    evaluator: Evaluator, committee: Committee, points: Sequence[StationaryPoint], temperature: float
 ) -> Vibrations:
-    """Each member's points lie one of Newton's steps away."""
+    """Return the committee's scatter in each figure. One Newton step finds each member's stationary points."""
     active = nearest_atoms([point.atoms for point in points], MEMBER_ATOMS)
     found = []
     for member in (evaluator, *committee.members()):
         structures = [point.atoms.copy() for point in points]
         for atoms, point, order in zip(structures, points, ORDERS, strict=True):
             atoms.positions += point.modes.trusted_step(member.of(atoms).forces, order)
-        found.append(Vibrations.of(structures, [Modes.of(member, atoms, active) for atoms in structures]))
+        modes = [Modes.of(member, atoms, active) for atoms in structures]
+        found.append(Vibrations.of(structures, modes, temperature))
     errors: list[Any] = [scatter(np.subtract(others, own)) for own, *others in zip(*found, strict=True)]
     return Vibrations(*errors)

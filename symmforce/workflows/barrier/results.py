@@ -12,12 +12,22 @@ UNITS = {
     "reaction_energy": "eV",
     "zero_point_correction": "eV",
     "reverse_zero_point_correction": "eV",
+    "free_energy_barrier": "eV",
+    "reverse_free_energy_barrier": "eV",
     "prefactor": "THz",
     "reverse_prefactor": "THz",
+    "classical_rate": "1/s",
+    "reverse_classical_rate": "1/s",
+    "tunnelling_factor": "",
     "rate": "1/s",
     "reverse_rate": "1/s",
     "imaginary_frequency": "THz",
 }
+THERMAL = (
+    "rate",
+    "energy_barrier",
+    "tunnelling_factor",
+)  # The figures whose names end so depend on the temperature.
 
 
 @dataclass(frozen=True)
@@ -36,8 +46,13 @@ class Barrier(Result):
     reaction_energy: Prediction
     zero_point_correction: Prediction
     reverse_zero_point_correction: Prediction
+    free_energy_barrier: Prediction
+    reverse_free_energy_barrier: Prediction
     prefactor: Prediction
     reverse_prefactor: Prediction
+    classical_rate: Prediction
+    reverse_classical_rate: Prediction
+    tunnelling_factor: Prediction
     rate: Prediction
     reverse_rate: Prediction
     imaginary_frequency: Prediction
@@ -46,12 +61,14 @@ class Barrier(Result):
     converged: bool
     outside_data: bool | None
     path: Profile
+    mechanism: str  # what breaks, forms or moves
+    matching: np.ndarray  # (atoms,) the index in the last end of each atom of the first
     teacher_correction: Estimate | None = optional()  # eV, which `barrier` includes
 
     def table(self) -> list[list[str]]:
-        rows = [FIGURE_COLUMNS]
+        rows = [FIGURE_COLUMNS, ["mechanism", "", "", "", self.mechanism]]
         for name, unit in UNITS.items():
-            shown = f"{name} at {self.temperature:g} K" if name.endswith("rate") else name
+            shown = f"{name} at {self.temperature:g} K" if name.endswith(THERMAL) else name
             rows.append(figure_row(shown, getattr(self, name), unit))
         if self.teacher_correction:
             rows.append(figure_row("teacher's correction, included", self.teacher_correction, "eV"))

@@ -1,7 +1,6 @@
 """From two structures to the saddle between them, and its rates."""
 
 import logging
-import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -12,14 +11,17 @@ from ase import Atoms
 from scipy.signal import find_peaks
 
 from symmforce.compute import Compute
+from symmforce.data.formats.species import masses_with_isotopes
 from symmforce.data.formats.writing import write_structures
-from symmforce.dynamics.band import Band, climb
+from symmforce.data.geometry import superposed
+from symmforce.data.reading import Source, listed
 from symmforce.dynamics.modes import StationaryPoint, refine
 from symmforce.dynamics.relaxation import minimize
-from symmforce.dynamics.start import read_start
+from symmforce.dynamics.start import is_free_molecule, read_starts
 from symmforce.errors import InputError, SimulationError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import Evaluator
+from symmforce.inference.guard import limit_of_data
 from symmforce.limits import MAX_HESSIAN_ATOMS
 from symmforce.options.compute import ComputeOptions
 from symmforce.options.declaring import choose, refuse_unknown
@@ -28,15 +30,17 @@ from symmforce.options.relaxation import BarrierOptions, RelaxOptions
 from symmforce.potential import Potential, as_potential
 from symmforce.runs.journal import Journal, beside, journal_beside
 from symmforce.teachers.asking import Asker
+from symmforce.workflows.barrier.ends import Ends, length_of
 from symmforce.workflows.barrier.figures import Crossing, crossing_of
-from symmforce.workflows.barrier.path import SAME_PLACE, interpolated, length_of, matched_ends
+from symmforce.workflows.barrier.matching import SAME_PLACE
 from symmforce.workflows.barrier.rates import ORDERS, nearest_atoms
 from symmforce.workflows.barrier.results import Barrier
-from symmforce.workflows.structures import bare_copy, moved_to
+from symmforce.workflows.barrier.routes import BAND_FMAX, choice_note, lowest_route, routes_of
+from symmforce.workflows.structures import bare_copy, digest_of
 
 logger = logging.getLogger(__name__)
 
-END_FMAX, BAND_FMAX = 1e-4, 0.02  # eV/Å. Newton's method takes the saddle on from there.
+END_FMAX = 1e-4  # eV/Å
 VIBRATING_ATOMS = 400  # at most, around those that move
 OTHER_PEAK = 0.02  # eV. A second maximum that stands out by this much marks a state in between.
 STRAYED = 1.0  # Å that an atom may move while an end is relaxed or the saddle is refined
@@ -44,8 +48,8 @@ STRAYED = 1.0  # Å that an atom may move while an end is relaxed or the saddle 
 
 def barrier(
     model: Potential | FilePath,
-    initial: Atoms | FilePath,
-    final: Atoms | FilePath,
+    initial: Source,
+    final: Source | None = None,
     report: FilePath | None = None,
     *,
     calculator: Any = None,
@@ -55,13 +59,15 @@ def barrier(
 ) -> Barrier:
     """What `symmforce barrier --json` prints. `report` is an HTML page to write, with the path beside it.
 
-    The options are that command's flags. With a `calculator`, three of its calls correct the energies.
+    Lists of structures, or one file that holds a whole path, give images between the ends. The options are
+    that command's flags. With a `calculator`, three of its calls correct the energies.
     """
     refuse_unknown(options, (BarrierOptions, ReadOptions, ComputeOptions))
     settings = choose(BarrierOptions, options)
     path_file = beside(report, "path.xyz")
-    with journal_beside(report, [model, initial, final], overwrite, resume, path_file) as journal:
-        located = [read_start(end, choose(ReadOptions, options)) for end in (initial, final)]
+    sources = listed(initial) + ([] if final is None else listed(final))
+    with journal_beside(report, [model, *sources], overwrite, resume, path_file) as journal:
+        located = read_starts(sources, choose(ReadOptions, options), is_path=True)
         potential = as_potential(model)
         potential.check_states(located)
         evaluator = Evaluator(potential, Compute.choose(**options).precise(options.get("dtype")))
@@ -71,10 +77,11 @@ def barrier(
                     f"{location}: {len(atoms):,} atoms are past the limit of {MAX_HESSIAN_ATOMS:,}"
                 )
             evaluator.prepare(atoms, location)  # This refuses what the model cannot take.
-        ends = matched_ends([atoms for _, atoms in located])
-        journal.belongs_to(
-            model=potential.digest(), end=[atoms.positions for atoms in ends], images=settings.images
-        )
+        ends = Ends([atoms for _, atoms in located])
+        if settings.isotope:
+            ends.set_masses(masses_with_isotopes(ends.images[0], settings.isotope))
+        structures = [digest_of(atoms) for _, atoms in located]
+        journal.belongs_to(model=potential.digest(), structure=structures, images=settings.images)
         ask = None if calculator is None else Asker(calculator)
         found, images = find_barrier(potential, evaluator, ends, settings, journal, ask)
         if report and path_file:
@@ -86,40 +93,24 @@ def barrier(
     return found
 
 
-def relaxed_band(
-    evaluator: Evaluator,
-    path: Sequence[Atoms],
-    images: int | None,
-    fmax: float = BAND_FMAX,
-    reach: float = math.inf,
-) -> Band:
-    """From two ends or from all images."""
-    return climb(evaluator, interpolated(path[0], path[1], images) if len(path) == 2 else path, fmax, reach)
-
-
 def find_barrier(
     model: Potential,
     evaluator: Evaluator,
-    path: Sequence[Atoms],
+    ends: Ends,
     settings: BarrierOptions,
     journal: Journal,
     ask: Asker | None = None,
 ) -> Crossing:
-    """`path` is what `matched_ends` gives."""
     notes: list[str] = []
     logger.info("Relaxing the ends.")
-    first, last = _relaxed_ends(evaluator, path, notes)
-
-    def band_positions() -> list[np.ndarray]:
-        logger.info("Relaxing the path.")
-        band = relaxed_band(evaluator, [first, *path[1:-1], last], settings.images)
-        if not np.isfinite(band.energies).all():
-            raise SimulationError("atoms collide on the path; give ends that are closer to each other")
-        return [atoms.positions for atoms in band.images]
-
-    images = [moved_to(first, positions) for positions in journal.remember("band", band_positions)]
-    energies = np.array([evaluator.of(atoms).energy for atoms in images])
-    top = 1 + int(energies[1:-1].argmax())
+    first, last = _relaxed_ends(evaluator, ends.images, notes)
+    routes = routes_of(evaluator, ends, first, last, settings.images, BAND_FMAX, journal=journal)
+    route = lowest_route(routes, limit_of_data(model))
+    if note := choice_note(route, routes):
+        notes.append(note)
+    images, energies, top = list(route.images), route.energies, route.top
+    if not np.isfinite(energies).all():
+        raise SimulationError("atoms collide on the path; give an image between the ends that avoids that")
     if energies[top] < max(energies[[0, -1]]):
         raise SimulationError("the energy has no maximum between the ends, so one of them is no stable state")
     if len(find_peaks(energies, prominence=OTHER_PEAK)[0]) > 1:
@@ -136,7 +127,8 @@ def find_barrier(
         notes.append("The saddle lies well off the band, so check that it connects the two ends.")
     for place, point in zip(places, points, strict=True):
         images[place] = point.atoms
-    return crossing_of(model, evaluator, images, points, settings, _corrections(ask, points, journal), notes)
+    corrections = _corrections(ask, points, journal) if ask else None
+    return crossing_of(model, evaluator, route.matching, images, points, settings, corrections, notes)
 
 
 def _relaxed_ends(evaluator: Evaluator, path: Sequence[Atoms], notes: list[str]) -> list[Atoms]:
@@ -147,15 +139,11 @@ def _relaxed_ends(evaluator: Evaluator, path: Sequence[Atoms], notes: list[str])
     for (name, end), minimum in zip(ends.items(), minima, strict=True):
         if (moved := length_of([end, minimum.atoms])) > STRAYED:
             notes.append(f"Relaxing the {name} end moved an atom by {moved:.1f} Å.")
-    if length_of([minimum.atoms for minimum in minima]) < SAME_PLACE:
-        raise SimulationError("both ends relax to the same minimum")
     return [minimum.atoms for minimum in minima]
 
 
-def _corrections(ask: Asker | None, points: Sequence[StationaryPoint], journal: Journal) -> np.ndarray | None:
+def _corrections(ask: Asker, points: Sequence[StationaryPoint], journal: Journal) -> np.ndarray:
     """(2, points) eV. The teacher's energy over the model's, and what it gains in moving to its own point."""
-    if ask is None:
-        return None
 
     def correction(point: StationaryPoint, order: int) -> tuple[float, float]:
         label = ask(bare_copy(point.atoms))
@@ -165,7 +153,21 @@ def _corrections(ask: Asker | None, points: Sequence[StationaryPoint], journal: 
     logger.info("Asking the teacher for the ends and the saddle.")
     return np.transpose(
         [
-            journal.remember(f"teacher {ask.fingerprint} {k}", partial(correction, points[k], order))
+            journal.remember(_name_of_call(ask, points, k, journal), partial(correction, points[k], order))
             for k, order in enumerate(ORDERS)
         ]
     )
+
+
+def _name_of_call(ask: Asker, points: Sequence[StationaryPoint], index: int, journal: Journal) -> str:
+    """Return the journal's name for the teacher's call on one point.
+
+    A journal of format version 5 numbers its calls. They serve if its band has passed through these points.
+    """
+    atoms = points[index].atoms
+    if (band := journal.finished("band")) and np.shape(band)[1] == len(atoms):
+        images = superposed(np.array(band), atoms.positions) if is_free_molecule(atoms) else np.array(band)
+        own = images[1:-1] if ORDERS[index] else images[[-bool(index)]]
+        if abs(own - atoms.positions).max((1, 2)).min() < SAME_PLACE:
+            return f"teacher {ask.fingerprint} {index}"
+    return f"teacher {ask.fingerprint} {digest_of(atoms)}"

@@ -11,12 +11,15 @@ from symmforce.dynamics.relaxation import minimize
 from symmforce.dynamics.start import free_directions
 from symmforce.errors import InputError
 from symmforce.inference.evaluator import Evaluator
+from symmforce.inference.guard import limit_of_data
 from symmforce.model.outputs import Outputs
 from symmforce.options.relaxation import BarrierOptions, RelaxOptions
 from symmforce.runs.journal import Journal
-from symmforce.workflows.barrier.path import interpolated, length_of, matched_ends
+from symmforce.workflows.barrier.ends import Ends, length_of
+from symmforce.workflows.barrier.path import interpolated
 from symmforce.workflows.barrier.rates import ORDERS, nearest_atoms
-from symmforce.workflows.barrier.run import STRAYED, VIBRATING_ATOMS, find_barrier, relaxed_band
+from symmforce.workflows.barrier.routes import Route, routes_of
+from symmforce.workflows.barrier.run import STRAYED, VIBRATING_ATOMS, find_barrier
 from symmforce.workflows.learn.stationary import TOLERANCE, StationaryTask, trusted_share
 from symmforce.workflows.learn.task import SEED, TEST, UNCERTAIN, Attempt, Setting, TaskResult
 from symmforce.workflows.structures import moved_to, request, shaken
@@ -38,17 +41,14 @@ class Barrier(StationaryTask):
         super().__init__(setting)
         if len(setting.starts) < 2:
             raise InputError("the task neb needs the path's two ends, or all of its images")
-        self._given = matched_ends(setting.starts)
+        self._ends = Ends(setting.starts)
+        self._given = list(self._ends.images)
         self._options = BarrierOptions(
             setting.dynamics[0].temperature or BarrierOptions.temperature, setting.learning.images
         )
 
     def seeds(self) -> list[Atoms]:
-        path = (
-            self._given
-            if len(self._given) > 2
-            else interpolated(self._given[0], self._given[-1], self._options.images)
-        )
+        path = interpolated(self._given, self._options.images)
         inner = [shaken(path[len(path) * k // 4], 0.2, False, self.setting.rng) for k in (1, 2)]
         return [
             *(_end(path[index], SEED, index) for index in (0, -1)),
@@ -68,25 +68,30 @@ class Barrier(StationaryTask):
         """It asks for the ends until they are relaxed, then for the highest image, and last for probes."""
         setting, evaluator, tolerance = self.setting, self.setting.student.evaluator, self.tolerance(labels)
         path, requests = self._path(labels)
+        self.lacking = "relaxing the ends" if requests else "finding the path"
         if requests:
             return Attempt(requests[:labels_left], is_final_test=False)
-        reach = max(BAND_REACH, length_of(path))
-        band = relaxed_band(
-            evaluator, path, self._options.images, max(setting.learning.fmax, tolerance / 2), reach
-        )
+        fmax = max(setting.learning.fmax, tolerance / 2)
+        routes = routes_of(evaluator, self._ends, path[0], path[-1], self._options.images, fmax, BAND_REACH)
+        band = min(routes, key=_lowest_possible)
         inner = [atoms for atoms in band.images[1:-1] if not setting.is_unphysical(atoms)]
         if not inner:
             raise InputError("every image of the path has atoms that overlap; give images that avoid that")
         outputs = setting.student.predict(inner)
         top = int(np.argmax([each.energy for each in outputs]))
-        self.fraction = float(band.converged)
+        self.fraction = (1 + band.converged) / 2
         tests = [
             label.info
             for label in labels
             if label.info.get("learn_reason") == TEST and PROBE not in label.info
         ]
+        is_known = band.uncertainty <= (limit_of_data(setting.student.model) or np.inf)
         is_near = band.converged and bool(tests) and tests[-1].get("learn_error", np.inf) < 3 * tolerance
-        if is_near and (requests := self._final_test([path[0], inner[top], path[-1]])):
+        if (
+            is_near
+            and is_known
+            and (requests := self._final_test([band.images[0], inner[top], band.images[-1]]))
+        ):
             self.needs_long_fits = True
             probes = [label.info.get("learn_error", np.inf) for label in labels if PROBE in label.info]
             if max(probes[-len(ORDERS) :], default=np.inf) > NEARLY * tolerance:  # The saddle can wait.
@@ -103,8 +108,9 @@ class Barrier(StationaryTask):
     def finish(self, labels: Sequence[Atoms]) -> TaskResult:
         from symmforce.workflows.barrier.page import sections  # It brings matplotlib.
 
-        model, path = self.setting.student.model, self._path(labels)[0]
-        found, images = find_barrier(model, self._precise(), path, self._options, Journal())
+        self._ends.images = self._path(labels)[0]
+        model = self.setting.student.model
+        found, images = find_barrier(model, self._precise(), self._ends, self._options, Journal())
         for atoms in images:
             atoms.info["converged"] = found.converged
         write_structures(file := self.setting.file("neb.xyz"), images)
@@ -146,6 +152,11 @@ class Barrier(StationaryTask):
             requests += [request(point.atoms, TEST)] * order + [request(probe, TEST)]
             requests[-1].info[PROBE] = True
         return requests
+
+
+def _lowest_possible(route: Route) -> float:
+    """eV. A route that the model does not know may be lower than it seems, and is then worth a label."""
+    return route.height - ENERGY_LENGTH * route.uncertainty
 
 
 def _end(atoms: Atoms, reason: str, index: int) -> Atoms:

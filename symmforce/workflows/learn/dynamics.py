@@ -1,5 +1,7 @@
 """The task `md`: one simulation for each start and each temperature."""
 
+import math
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,15 +11,19 @@ from pathlib import Path
 from ase import Atoms, units
 
 from symmforce.backends.integrator import Motion
-from symmforce.dynamics.run import record
+from symmforce.data.formats.text import CutOffError
+from symmforce.data.trajectories import read_trajectory
+from symmforce.dynamics.run import going_on_from, record
 from symmforce.dynamics.simulate import Observer, Origin, Simulation
-from symmforce.dynamics.start import refuse_contradictions, repeated
+from symmforce.dynamics.start import refuse_contradictions, repeated, starting_atoms
 from symmforce.dynamics.swaps import mixed
 from symmforce.dynamics.thermo import Thermo
 from symmforce.dynamics.trajectory import Trajectory
 from symmforce.errors import SimulationError
 from symmforce.inference.screening import electric_field_for
 from symmforce.limits import MAX_MOLECULE_ATOMS
+from symmforce.options.analysis import AnalysisOptions
+from symmforce.options.declaring import choose
 from symmforce.options.dynamics import DynamicsOptions
 from symmforce.potential import Potential
 from symmforce.workflows.learn.sampling import Interruption, SamplingTask
@@ -39,10 +45,12 @@ class Run:
     """One simulation, at its last trusted state."""
 
     start: int  # the index of its start
+    name: str  # in the journal. A run under other conditions has another, and so starts anew.
     options: DynamicsOptions
     path: Path
     atoms: Atoms
     origin: Origin | None = None
+    trajectory: Trajectory | None = None  # of a stopped run, to append to
 
     @property
     def step(self) -> int:
@@ -55,6 +63,8 @@ class Dynamics(SamplingTask):
     A model that may be the last runs it again, whole and into its files.
     """
 
+    lacking = "the rest of the dynamics"
+
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         pairs = list(product(range(len(setting.starts)), setting.dynamics))
@@ -63,7 +73,8 @@ class Dynamics(SamplingTask):
             refuse_contradictions(options, setting.starts[start], "the start")
             path = setting.file("md.xyz" if len(pairs) == 1 else f"md-{number}.xyz")
             options = replace(options, seed=options.seed + number - 1)
-            self._runs.append(Run(start, options, path, self._first_atoms(start, options)))
+            name = f"run {number} under {zlib.crc32(repr(replace(options, steps=0)).encode())}"
+            self._runs.append(Run(start, name, options, path, self._first_atoms(start, options)))
         if setting.dynamics[0].swap:  # Exchanges feel the energies alone.
             self.energy_weight = HEAVY_ENERGIES
         self._records = False
@@ -90,7 +101,41 @@ class Dynamics(SamplingTask):
         super().start_over()
         self._records = True
         for run in self._runs:
-            run.atoms, run.origin = self._first_atoms(run.start, run.options), None
+            run.atoms, run.origin, run.trajectory = self._first_atoms(run.start, run.options), None, None
+
+    def go_on(self, was_last_run: bool) -> None:
+        if was_last_run:
+            self.start_over()
+        journal, model = self.setting.journal, self.setting.student.model.digest()
+        for run in self._runs:
+            if was_last_run and journal.finished(f"model of {run.name}") == model and run.path.exists():
+                self._take_up_trajectory(run)
+            elif not was_last_run and (state := journal.finished(f"state of {run.name}")):
+                run.atoms.positions, run.atoms.cell = state["positions"], state["cell"]
+                run.atoms.set_velocities(state["velocities"])
+                step, time, temperature = state["origin"]
+                # A run that was through goes on for a leg, since the loop needs frames to pick from.
+                counted = max(0, min(step, run.options.steps - FIRST_LEG))
+                run.origin = Origin(counted, time * counted / max(1, step), temperature)
+
+    def _take_up_trajectory(self, run: Run) -> None:
+        """Go on from its last frame, with its earlier ones among those that the final test draws from."""
+        trajectory = Trajectory(run.path, resume=True)
+        if not (last := trajectory.last_frame(self.setting.starts[run.start])):
+            return
+        options, run.origin = going_on_from(last, {"steps": run.options.steps}, str(run.path))
+        run.atoms, run.trajectory = starting_atoms(last, str(run.path)), trajectory
+        run.options = choose(DynamicsOptions, options)
+        with suppress(CutOffError):
+            for atoms in read_trajectory(str(run.path), AnalysisOptions()):
+                for _ in range(min(math.ceil(run.options.interval / WATCH_INTERVAL), WATCH_INTERVAL)):
+                    self._all.offer(atoms, run.start)
+
+    def _keep_state(self, run: Run) -> None:
+        if run.origin:
+            atoms = run.atoms
+            state = {"positions": atoms.positions, "cell": atoms.cell.array, "origin": run.origin}
+            self.setting.journal.keep(f"state of {run.name}", state | {"velocities": atoms.get_velocities()})
 
     def finish(self, labels: Sequence[Atoms]) -> TaskResult:
         if self._recorded_with is not self.setting.student.model:
@@ -116,6 +161,8 @@ class Dynamics(SamplingTask):
                     through += 1
             except SimulationError as error:
                 self._cause = str(error)
+            finally:
+                self._keep_state(run)
         if self._records:
             self._records, self._recorded_with = False, self.setting.student.model
         return through == len(self._runs)
@@ -145,7 +192,12 @@ class Dynamics(SamplingTask):
             origin=run.origin,
             records=self._records,
         )
-        trajectory = Trajectory(run.path, resume=False) if self._records else None
+        trajectory = None
+        if self._records:
+            if not run.trajectory:
+                run.path.unlink(missing_ok=True)  # The journal must not name this model for an older file.
+            self.setting.journal.keep(f"model of {run.name}", student.model.digest())
+            trajectory, run.trajectory = run.trajectory or Trajectory(run.path, resume=False), None
         record(
             simulation, student.model, trajectory, Observer.every(WATCH_INTERVAL, watch, sees_last_step=True)
         )

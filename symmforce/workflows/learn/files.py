@@ -30,6 +30,7 @@ class LearningFiles:
             model.with_suffix(f".{end}") for end in ("labels.xyz", "calls", "report.html")
         )
         self.borrowed = model.with_suffix(".borrowed.xyz")
+        self.journal = self.calls / "journal.json"  # It says how far the task has got.
         self._options = self.calls / "options.json"
 
     def stored_options(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Seed, and then in turn attempt the task, label, test and fit, until a model passes its final test."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ LEEWAY = 3.0  # times the tolerance, for a frame of a final test that is picked 
 MAX_FAILURES = 10  # of the teacher in a row, or three if none of its calls has worked
 LABEL_LIMITS = 300, 2000  # the least and the most by default
 TEACHER_SECONDS = 900.0  # Between those limits, the calls may take this long in all.
+RECENT_ERRORS = 5  # The progress shows the median of this many.
+ALMOST_DONE = 0.95  # The progress stays below this until the answer is there.
 NO_STRESS = (
     "the calculator gives no stress, so it cannot confirm a relaxed cell; leave out --cell and --pressure"
 )
@@ -33,11 +36,12 @@ NO_STRESS = (
 class LearningProgress:
     """What `learn` passes to its `progress` function."""
 
-    fraction: float  # of the task
+    fraction: float  # Half is for running the task, and half for bringing the errors down to the tolerance.
     labels: int
     error: float | None  # eV/Å, on the last label, of the model that had not seen it
     tolerance: float
     simulated_fs: float | None
+    remaining: str  # what is still to do, in words
 
 
 class Loop:
@@ -54,6 +58,7 @@ class Loop:
         self._student, self._labels = task.setting.student, store.labels
         self._failures_in_a_row = 0
         self._asked: list[Atoms] = []
+        self._closing: str | None = None  # what remains once the model has passed its tests
 
     def run(self) -> Potential:
         student, task, labels = self._student, self._task, self._labels
@@ -63,6 +68,7 @@ class Loop:
             self._seed()
         if not student.has_model or student.trained_on < len(labels):
             self._fit()
+        task.go_on(student.had_long_fit)
         while self._labels_left() > 0:
             attempt = task.attempt(labels, self._labels_left())
             if attempt.is_final_test and task.ends_with_long_fit and not student.had_long_fit:
@@ -84,12 +90,25 @@ class Loop:
         return self._finish("max_labels")
 
     def show_progress(self) -> None:
-        if self._progress:
-            task, labels = self._task, self._labels
-            error = labels[-1].info.get("learn_error") if labels else None
-            self._progress(
-                LearningProgress(task.fraction, len(labels), error, task.tolerance(labels), task.simulated_fs)
-            )
+        if not self._progress:
+            return
+        task, labels = self._task, self._labels
+        tolerance = task.tolerance(labels)
+        errors = [label.info["learn_error"] for label in labels if "learn_error" in label.info]
+        excess = max(float(np.median(errors[-RECENT_ERRORS:] or [np.inf])) / tolerance, 1)
+        # The errors fall by about the same factor with each doubling of the labels.
+        accuracy = 1 - math.log(excess) / math.log(max(errors, default=0) / tolerance + 1) if errors else 0.0
+        fraction = ALMOST_DONE * (task.fraction + accuracy) / 2
+        if self._closing is not None:
+            fraction, remaining = (ALMOST_DONE, self._closing) if self._closing else (1.0, "nothing")
+        elif task.fraction < 1:
+            remaining = task.lacking
+        else:
+            remaining = f"errors {excess:.2g} times as small" if 1.05 < excess < np.inf else "the final test"
+        error = labels[-1].info.get("learn_error") if labels else None
+        self._progress(
+            LearningProgress(fraction, len(labels), error, tolerance, task.simulated_fs, remaining)
+        )
 
     def _labels_left(self) -> int:
         limit = self._task.setting.learning.max_labels or affordable_labels(self._labels)
@@ -137,11 +156,15 @@ class Loop:
     def _fit(self, is_long: bool = False) -> None:
         self.show_progress()
         self._student.fit(self._labels, self._task.energy_weight, is_long or self._task.needs_long_fits)
+        if self._output:
+            self._student.draw_committee(self._labels)
         self._save(None, None)
 
     def _finish(self, ending: Ending) -> Potential:
         student = self._student
         student.draw_committee(self._labels)
+        self._closing = "the answer"
+        self.show_progress()
         try:
             result = self._task.finish(self._labels)
         except SimulationError as error:
@@ -153,6 +176,7 @@ class Loop:
             tested = errors(zip(unseen, student.predict([frame.atoms for frame in unseen]), strict=True))
             student.model.metadata["errors"] = student.model.metadata.get("errors", {}) | {"valid": tested}
         self._save(ending, result)
+        self._closing = ""
         self.show_progress()
         return student.model
 
@@ -177,6 +201,7 @@ class Loop:
             tests,
             student.trained_on,
             student.started_with,
+            student.had_long_fit,
             files=[str(file) for file in result.files if self._output] if result else None,
             simulated_fs=result.simulated_fs if result else None,
             barrier=result.barrier if result else None,

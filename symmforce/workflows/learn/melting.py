@@ -34,6 +34,7 @@ SHARES = 0.9, 1.1  # of the likely melting point, at which both phases are run
 
 class Melting(SamplingTask):
     energy_weight = HEAVY_ENERGIES  # A meV for each atom moves the melting point by about 1%.
+    lacking = "melting a small cell, and running both phases"
     closing_labels = 2 * TEACHER_FRAMES
 
     def __init__(self, setting: Setting) -> None:

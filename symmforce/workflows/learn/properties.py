@@ -45,6 +45,7 @@ class Visits(SamplingTask):
     """Its frames come from no dynamics, so each attempt draws them anew."""
 
     energy_weight = HEAVY_ENERGIES
+    lacking = "the structures that the figures rest on"
     relative_tolerance = 0.02  # Curvatures need more than dynamics does.
 
     def __init__(self, setting: Setting, atoms: Atoms) -> None:

@@ -28,6 +28,7 @@ class Record:
     tests: list[Test]
     trained_on: int  # labels
     started_with: int  # frames at the last random start
+    had_long_fit: bool
     files: list[str] | None = optional()
     simulated_fs: float | None = optional()
     barrier: float | None = optional()  # eV

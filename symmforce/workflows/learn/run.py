@@ -16,11 +16,10 @@ from ase import Atoms
 from symmforce.compute import Compute
 from symmforce.data.checks.bad_frames import bad_frames_warning, find_bad_frames
 from symmforce.data.checks.unused import refuse_mixed_states
-from symmforce.data.formats.ase_io import detached
 from symmforce.data.frame import Frame
 from symmforce.data.neighbors import find_neighbors
-from symmforce.data.reading import Source, listed, load_frames, structures_of
-from symmforce.dynamics.start import starting_atoms
+from symmforce.data.reading import Source, listed, load_frames
+from symmforce.dynamics.start import read_starts
 from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import evaluate_frames
@@ -31,6 +30,7 @@ from symmforce.options.reading import DataOptions, ReadOptions
 from symmforce.options.training import FitOptions, ModelOptions
 from symmforce.potential import Potential, as_potential, load
 from symmforce.results import as_plain
+from symmforce.runs.journal import Journal
 from symmforce.runs.resuming import Values, kept_options, resumed_options
 from symmforce.teachers.processes import watched
 from symmforce.teachers.states import agreed_state, in_state
@@ -135,6 +135,7 @@ def learn(
                 show_progress=lambda: loop.show_progress(),
                 ask=lambda requests: loop.ask(requests),
                 precision=choose(PrecisionOptions, given).precision,
+                journal=Journal(files.journal, is_resumed and files.journal.exists()),
             )
             return _task(
                 task if callable(task) else name, setting, takes_a_list=isinstance(start, list | tuple)
@@ -144,7 +145,8 @@ def learn(
             raise InputError(NO_STRESS)
         kept = as_plain(kept_options(given, LEARNING_GROUPS)) | identity | {"teacher": traits.fingerprint}
         if is_resumed and files.model.exists():
-            model = load(files.model)
+            with warnings.catch_warnings(action="ignore", category=DataWarning):  # It may be unfinished.
+                model = load(files.model)
             if model.metadata.get("learning", {}).get("stopped") and kept.items() <= stored.items():
                 return _finished_already(model, files)
 
@@ -198,10 +200,8 @@ def _refuse_another_run(identity: Values, stored: Values, files: LearningFiles) 
 
 def _starts(items: list[FilePath | Atoms], options: ReadOptions, is_path: bool) -> list[tuple[str, Atoms]]:
     """Of each file its last frame, unless it alone holds a path. Each comes after its location."""
-    found = [structures_of(item, options) for item in items]
-    starts = []
-    for location, atoms in found[0] if is_path and len(items) == 1 else [frames[-1] for frames in found]:
-        starts.append((location, starting_atoms(detached(atoms), location)))
+    starts = read_starts(items, options, is_path)
+    for location, atoms in starts:
         find_neighbors(atoms, 2.0, location=location)  # It refuses atoms that coincide.
     if not starts:
         raise InputError("learn needs a structure to start from")

@@ -43,6 +43,8 @@ class StationaryTask(Task):
 class Relaxation(StationaryTask):
     """Each attempt goes from the start's lowest label to the model's minimum, or as far as it is trusted."""
 
+    lacking = "reaching the minimum"
+
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         dynamics = setting.dynamics[0]

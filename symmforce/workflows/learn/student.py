@@ -71,6 +71,7 @@ class Student:
         record = model.metadata.get("learning", {})
         self.trained_on = record.get("trained_on", 0)
         self.started_with = record.get("started_with", 0)
+        self.had_long_fit = record.get("had_long_fit", False)
         self.take(model, labels)
 
     def take(self, model: Potential, labels: Sequence[Atoms]) -> None:
@@ -89,7 +90,7 @@ class Student:
         self.evaluator = Evaluator(model, self.compute)
 
     def draw_committee(self, labels: Sequence[Atoms]) -> None:
-        """Only the last model needs one. A parent that has not been fitted keeps its own."""
+        """Only a model that is saved needs one. A parent that has not been fitted keeps its own."""
         if frames := self.data + self.frames_of(labels[: self.trained_on]):
             draw_committee(self.model, frames, self.compute)
             self.evaluator = Evaluator(self.model, self.compute)

@@ -12,6 +12,7 @@ from symmforce.model.outputs import Outputs
 from symmforce.options.dynamics import DynamicsOptions, FieldOptions
 from symmforce.options.learning import LearnOptions
 from symmforce.results import Result
+from symmforce.runs.journal import Journal
 from symmforce.workflows.learn.student import Student
 from symmforce.workflows.structures import Plausibility
 
@@ -35,6 +36,7 @@ class Setting:
     show_progress: Callable[[], None]
     ask: Callable[[list[Atoms]], list[Atoms]]  # the teacher, for the labels of some requests that hold up
     precision: float | None
+    journal: Journal  # A task keeps here what it goes on from after a stop.
 
     def file(self, ending: str) -> Path:
         return self.stem.with_name(f"{self.stem.name}.{ending}")
@@ -62,6 +64,7 @@ class TaskResult:
 
 class Task(ABC):
     fraction = 0.0  # of the task that has run
+    lacking = "the rest of the task"  # It says what remains while the fraction is below 1.
     simulated_fs: float | None = None
     energy_weight: float | None = None  # in the loss
     needs_stress = False
@@ -82,6 +85,9 @@ class Task(ABC):
 
     def start_over(self) -> None:  # noqa: B027
         """The model may be the last one, so the next attempt must owe nothing to earlier ones."""
+
+    def go_on(self, was_last_run: bool) -> None:  # noqa: B027
+        """Take up a stopped run, which may have been in the run that follows a long fit."""
 
     def other_tests(self, count: int) -> list[Atoms]:
         """Stand-ins for frames of a final test whose calls have failed."""

@@ -22,6 +22,7 @@ from symmforce.options.dynamics import DynamicsOptions
 from symmforce.options.melting import MeltOptions
 from symmforce.potential import Potential
 from symmforce.runs.journal import Journal
+from symmforce.threads import side_by_side
 from symmforce.workflows.analyze.series import mean_of
 from symmforce.workflows.melt.order import Order, State, spacing_of
 from symmforce.workflows.structures import moved_to
@@ -35,6 +36,11 @@ FRAMES = 12  # that a run keeps
 FIRST_AMPLITUDE = 0.075
 HEATING, MAX_HEATINGS = 1.12, 25  # the factor from one temperature to the next, and their number
 SUPERHEATING = 1.4  # A perfect crystal melts within such a run at about this many times its melting point.
+
+MAX_TRIES = 6  # A phase that does not last is tried at up to this many temperatures.
+RETREAT = 1.07  # Each lies this factor further into the range in which that phase is stable.
+HOP = 0.9  # An atom whose mean place lies this share of the atoms' spacing from its site has hopped.
+FLOW = 0.25  # A liquid's atoms move farther during a run than this share of the spacing's square.
 
 # Only the configurations count here, and they stay right at longer steps than md's: the radians of the
 # stiffest vibration in one, and the Å that the lightest atom moves at its thermal speed.
@@ -100,12 +106,12 @@ class Phases:
     def seed_for(self, name: str) -> int:
         return zlib.crc32(f"{self.options.seed} {name}".encode())
 
-    def melt(self, temperature: float | None = None) -> Phase:
+    def melt(self) -> Phase:
         """The liquid, from the crystal at ever higher temperatures.
 
         They start well below its melting point.
         """
-        temperature = temperature or self._first_temperature()
+        temperature = self._first_temperature()
         for _ in range(MAX_HEATINGS):
             phase = self._run(
                 "heating", self.crystal, temperature, HEATING_STEPS, "isotropic", self.compute.threads
@@ -120,6 +126,38 @@ class Phases:
 
     def liquid(self, melt: Phase, temperature: float, steps: int, threads: int) -> Phase:
         return self._run("liquid", melt.frames[-1], temperature, steps, "isotropic", threads)
+
+    def lasting(
+        self, melt: Phase, temperature: float, steps: int, tries: int = MAX_TRIES, on_sites: bool = False
+    ) -> list[Phase]:
+        """Return the solid and the liquid. One that changes is run again, cooler or hotter as suits it.
+
+        With `on_sites`, no atom of the solid may hop either.
+        """
+        logger.info("Running the solid and the liquid at %.0f K.", temperature)
+
+        def run(is_solid: bool, threads: int) -> Phase:
+            for retreat in RETREAT ** np.arange(tries):
+                if is_solid:
+                    phase = self.solid(round(temperature / retreat), steps, threads)
+                    fault = self._fault_of_solid(phase, on_sites)
+                else:
+                    phase = self.liquid(melt, round(temperature * retreat), steps, threads)
+                    fault = None if _flows(phase) else "the liquid froze"
+                if not fault:
+                    return phase
+                logger.info("At %.0f K, %s.", phase.temperature, fault)
+            span = f"at {temperature:.0f} K and still at {phase.temperature:.0f} K"
+            raise SimulationError(f"{fault} {span}; give the crystal that is stable where it melts")
+
+        return side_by_side(run, [True, False], self.compute.threads)
+
+    def _fault_of_solid(self, solid: Phase, on_sites: bool) -> str | None:
+        if solid.state is not State.CRYSTAL:
+            return "the solid melted" if solid.state is State.LIQUID else "the solid changed its phase"
+        places = solid.displacements(self.crystal)[len(solid.frames) // 2 :].mean(0)
+        has_hopped = np.linalg.norm(places, axis=1).max() > HOP * spacing_of(solid.frames[0])
+        return "the solid's atoms left their sites" if on_sites and has_hopped else None
 
     def _first_temperature(self) -> float:
         """A spring of frequency ω gives ⟨u²⟩ = 3·kT / (m·ω²)."""
@@ -170,3 +208,8 @@ class Phases:
         volume = mean_of(volumes)
         means = enthalpy.value, enthalpy.error, volume.value, volume.error
         return {"temperature": options.temperature, "means": means, "frames": frames[-FRAMES:]}
+
+
+def _flows(liquid: Phase) -> bool:
+    moved = np.square(liquid.displacements(liquid.frames[0])[-1]).sum(1).mean()
+    return liquid.state is State.LIQUID and moved > FLOW * spacing_of(liquid.frames[0]) ** 2

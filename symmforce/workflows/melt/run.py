@@ -20,7 +20,7 @@ from symmforce.errors import SimulationError
 from symmforce.files import FilePath
 from symmforce.inference.committee import LACKING, Committee, scatter
 from symmforce.inference.evaluator import Evaluator
-from symmforce.inference.guard import Guard
+from symmforce.inference.guard import Guard, limit_of_data
 from symmforce.options.compute import ComputeOptions
 from symmforce.options.declaring import choose, refuse_unknown
 from symmforce.options.dynamics import GuardOptions
@@ -32,8 +32,8 @@ from symmforce.results import Estimate, Prediction
 from symmforce.runs.journal import Journal, journal_beside
 from symmforce.teachers.asking import Asker
 from symmforce.workflows.melt.curves import crossing
-from symmforce.workflows.melt.order import State
-from symmforce.workflows.melt.phases import HEATING, Phase, Phases
+from symmforce.workflows.melt.disorder import refuse_disordered, refuse_disordering
+from symmforce.workflows.melt.phases import SUPERHEATING, Phases
 from symmforce.workflows.melt.results import Curves, Melting
 from symmforce.workflows.melt.search import Search
 from symmforce.workflows.properties.symmetry import bulk_crystal, crystal_symmetry
@@ -45,7 +45,7 @@ LEAST_ATOMS, TEACHER_ATOMS = 200, 64  # in the cell of the free energies, and in
 # Over the precision, this is the number of atoms whose cell's error is about half of it. A larger cell needs
 # fewer steps, so it costs little.
 ATOMS_BY_PRECISION = 4
-TEACHER_STEPS = 2400, 1800, 1200, 900, 600  # of each phase, in one try after another
+TEACHER_STEPS = 1200  # of each phase. In a longer run, so small a cell often melts or freezes by chance.
 TEACHER_FRAMES = 4  # of each phase
 
 # A teacher's energies of some structures, with NaN where it has failed.
@@ -89,7 +89,9 @@ def melt(
 
 def unit_cell(crystal: Atoms, location: str) -> Atoms:
     """Its conventional cell, whose supercells are compact."""
-    return crystal_symmetry(bulk_crystal(crystal, location), CrystalOptions().symprec, location).conventional
+    crystal = bulk_crystal(crystal, location)
+    refuse_disordered(crystal, location)
+    return crystal_symmetry(crystal, CrystalOptions().symprec, location).conventional
 
 
 def supercell(evaluator: Evaluator, cell: Atoms, pressure: float, atoms: int) -> Atoms:
@@ -117,7 +119,11 @@ def find_melting_point(
         )
 
     evaluator = Evaluator(model, compute)
-    search = Search(phases_of(max(LEAST_ATOMS, round(ATOMS_BY_PRECISION / settings.precision))))
+    phases = phases_of(max(LEAST_ATOMS, round(ATOMS_BY_PRECISION / settings.precision)))
+    logger.info("Heating %d atoms until they melt.", len(phases.crystal))
+    molten = phases.melt()
+    refuse_disordering(evaluator, phases.crystal, molten.temperature / SUPERHEATING, limit_of_data(model))
+    search = Search(phases, molten)
     temperature, heat = search.melting_point, search.latent_heat
     curves = {"solid": search.solid, "liquid": search.liquid}
     solid, liquid = (curve.nearest(temperature) for curve in curves.values())
@@ -130,18 +136,19 @@ def find_melting_point(
             / count
         )
     unsure = None if changes is None else float(scatter(changes[1] - changes[0]))
-    corrected, correction = temperature, None
+    corrected, latent_heat, correction = temperature, heat, None
+    point_unsure = None if unsure is None else temperature * unsure / heat
     if teacher:
-        shift, unsure = _teachers_shift(phases_of(TEACHER_ATOMS), search, evaluator, teacher)
+        shift, shift_error = _teachers_shift(phases_of(TEACHER_ATOMS), temperature, evaluator, teacher)
         corrected = crossing(search.solid, search.liquid, shift)
-        correction = Estimate(corrected - temperature, temperature * unsure / heat)
-
-    def prediction(value: float, error: float, slope: float) -> Prediction:
-        """`slope` is the figure's in the liquid's energy."""
-        return Prediction(value, error, model_error=None if unsure is None else slope * unsure)
+        correction = Estimate(corrected - temperature, temperature * shift_error / heat)
+        point_unsure = correction.error
+        # The teacher's few calls cannot tell how much of the shift is entropy, so the heat's error stays.
+        latent_heat = float((search.liquid.enthalpy() - search.solid.enthalpy())(corrected)) + shift
+        unsure = math.hypot(unsure or shift, shift_error)
 
     heat_error = math.hypot(solid.enthalpy_error, liquid.enthalpy_error)
-    thermal_energy = units.kB * temperature
+    thermal_energy = units.kB * corrected
     free_energies = {
         name: Prediction(
             curve.free_energy(temperature),
@@ -157,9 +164,13 @@ def find_melting_point(
     found = Melting(
         formula=cell.get_chemical_formula("metal", empirical=True),
         pressure=settings.pressure,
-        melting_point=prediction(corrected, temperature * error, temperature / heat),
-        latent_heat=prediction(heat, heat_error, 1),
-        entropy_of_fusion=prediction(heat / thermal_energy, heat_error / thermal_energy, 1 / thermal_energy),
+        melting_point=Prediction(corrected, temperature * error, model_error=point_unsure),
+        latent_heat=Prediction(latent_heat, heat_error, model_error=unsure),
+        entropy_of_fusion=Prediction(
+            latent_heat / thermal_energy,
+            heat_error / thermal_energy,
+            model_error=unsure and unsure / thermal_energy,
+        ),
         volume_change=Estimate(100 * (liquid.volume / solid.volume - 1), 100 * volume_error / solid.volume),
         free_energies=free_energies,
         atoms=count,
@@ -172,12 +183,11 @@ def find_melting_point(
 
 
 def _teachers_shift(
-    small: Phases, search: Search, evaluator: Evaluator, teacher: Energies
+    small: Phases, temperature: float, evaluator: Evaluator, teacher: Energies
 ) -> tuple[float, float]:
     """eV for an atom, by which the teacher raises the liquid over the solid, and its error."""
     logger.info("Asking the teacher for frames of %d atoms.", len(small.crystal))
-    temperature = round(search.melting_point)
-    phases = _lasting_phases(small, temperature, search.melt.temperature)
+    phases = small.lasting(small.melt(), temperature, TEACHER_STEPS)
     frames = [frame for phase in phases for frame in phase.frames[:: -len(phase.frames) // TEACHER_FRAMES]]
     gaps = np.reshape(teacher(frames) - np.array([evaluator.of(frame).energy for frame in frames]), (2, -1))
     if (counts := np.isfinite(gaps).sum(1)).min() < 2:
@@ -186,19 +196,6 @@ def _teachers_shift(
     solid, liquid = np.nanmean(gaps, 1) - variances / (2 * units.kB * temperature)
     error = math.sqrt((variances / counts).sum())
     return (liquid - solid) / len(small.crystal), error / len(small.crystal)
-
-
-def _lasting_phases(small: Phases, temperature: float, melted_at: float) -> tuple[Phase, Phase]:
-    """A small cell may melt or freeze by chance. Then shorter runs are tried, from a hotter melt."""
-    threads = small.compute.threads
-    for tries, steps in enumerate(TEACHER_STEPS, 1):
-        solid = small.solid(temperature, steps, threads)
-        liquid = small.liquid(small.melt(melted_at * HEATING**tries), temperature, steps, threads)
-        if solid.state is State.CRYSTAL and liquid.state is State.LIQUID:
-            return solid, liquid
-    raise SimulationError(
-        f"the teacher's cells of {len(small.crystal)} atoms do not keep their phases at {temperature:.0f} K"
-    )
 
 
 def _energies(ask: Asker, journal: Journal, frames: Sequence[Atoms]) -> list[float]:
@@ -213,7 +210,7 @@ def _energies(ask: Asker, journal: Journal, frames: Sequence[Atoms]) -> list[flo
 
 def _curves(search: Search) -> Curves:
     solid, liquid = search.solid, search.liquid
-    sampled = np.array([phase.temperature for phase in solid.phases])
+    sampled = np.array([phase.temperature for phase in liquid.phases])
     span = np.append(sampled, search.melting_point)
     temperatures = np.linspace(0.95 * span.min(), 1.05 * span.max(), 41)
     return Curves(
@@ -221,7 +218,5 @@ def _curves(search: Search) -> Curves:
         np.array([liquid.free_energy(each) - solid.free_energy(each) for each in temperatures]),
         (liquid.enthalpy() - solid.enthalpy())(temperatures),
         sampled,
-        np.array(
-            [hot.enthalpy - cold.enthalpy for cold, hot in zip(solid.phases, liquid.phases, strict=True)]
-        ),
+        np.array([phase.enthalpy for phase in liquid.phases]) - solid.enthalpy()(sampled),
     )

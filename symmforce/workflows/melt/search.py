@@ -10,16 +10,14 @@ from ase import units
 from symmforce.errors import SimulationError
 from symmforce.threads import side_by_side
 from symmforce.workflows.melt.curves import Curve, crossing
-from symmforce.workflows.melt.order import State, spacing_of
 from symmforce.workflows.melt.phases import SUPERHEATING, Phase, Phases
 from symmforce.workflows.melt.switching import Switch, einstein_crystal, simple_fluid
 
 logger = logging.getLogger(__name__)
 
 PHASE_STEPS, FIRST_SWITCH, LONGEST_SWITCH = 2400, 1500, 24_000
-MAX_TRIES, RETREAT = 6, 1.07  # for a temperature that suits both phases, and the factor from one to the next
-HOP = 0.9  # of the atoms' spacing. An atom whose mean place lies that far from its site has hopped.
-FLOW = 0.25  # of the spacing's square. A liquid's atoms move farther during a run.
+LATER_TRIES = 2  # Near the melting point both phases must last, but a small cell may change once by chance.
+WIDEST_GAP = 1.2  # The liquid's reference may be this many times as hot as the solid's.
 NEAR = 0.025  # A run must lie within this share of the melting point.
 LONGEST_STRIDE = 0.1  # of a run's temperature, to that of the next
 FAR = 0.08  # If the first guess is off by more than this share, the search begins again.
@@ -31,16 +29,19 @@ IRREVERSIBLE = 0.5  # kT for an atom, dissipated in a switch
 class Search:
     """Once it is made, `solid` and `liquid` give the melting point to the precision, or the best so far."""
 
-    def __init__(self, phases: Phases) -> None:
-        self._phases, self._threads = phases, phases.compute.threads
-        logger.info("Heating %d atoms until they melt.", len(phases.crystal))
-        self.melt = phases.melt()
-        guess = self.melt.temperature / SUPERHEATING
+    def __init__(self, phases: Phases, melt: Phase) -> None:
+        self._phases, self._threads, self._melt = phases, phases.compute.threads, melt
+        guess = melt.temperature / SUPERHEATING
         self._begin(guess)
-        # The references are best near the melting point, unless the phases have just refused that
-        # temperature.
-        if self.solid.reference.temperature == round(guess) and abs(self.melting_point / guess - 1) > FAR:
+        if abs(self.melting_point / guess - 1) > FAR:  # The references are best near the melting point.
             self._begin(self.melting_point)
+        cold, hot = self.solid.reference.temperature, self.liquid.reference.temperature
+        if hot > WIDEST_GAP * cold:
+            raise SimulationError(
+                f"from {cold:.0f} to {hot:.0f} K, there is no temperature at which the liquid flows and the "
+                "solid's atoms keep their sites, as the free energies need; it "
+                "may be a glass former or a superionic solid"
+            )
         for _ in range(MAX_ROUNDS):
             if not self._improve():
                 break
@@ -63,7 +64,9 @@ class Search:
         return switching / self.latent_heat, enthalpies / self.latent_heat, size / self.latent_heat
 
     def _begin(self, temperature: float) -> None:
-        (solid, liquid), pressure = self._first_phases(temperature), self._phases.options.pressure
+        solid, liquid = self._phases.lasting(self._melt, temperature, PHASE_STEPS, on_sites=True)
+        pressure = self._phases.options.pressure
+        self._tried = [temperature]  # Both phases have been run at or near each of these.
         self.solid = Curve(einstein_crystal(self._phases.crystal, solid), pressure, [solid])
         self.liquid = Curve(simple_fluid(liquid), pressure, [liquid])
         self._switch(FIRST_SWITCH)
@@ -73,7 +76,7 @@ class Search:
         temperature, precision = self.melting_point, self._phases.options.precision
         switching, enthalpies, size = self.errors()
         logger.info("So far: %.0f ± %.0f K.", temperature, temperature * math.hypot(*self.errors()))
-        nearest = self.solid.nearest(temperature).temperature
+        nearest = min(self._tried, key=lambda each: abs(each - temperature))
         wanted = math.sqrt(max(precision**2 - size**2, precision**2 / 4))
         if abs(temperature / nearest - 1) > NEAR + switching:
             self._add_phases(
@@ -91,51 +94,9 @@ class Search:
             self._switch(int(np.clip(round(lacking, -2), FIRST_SWITCH, min(LONGEST_SWITCH, 4 * done))))
         return True
 
-    def _run_phases(self, temperature: float, steps: int) -> list[Phase]:
-        logger.info("Running the solid and the liquid at %.0f K.", temperature)
-
-        def run(is_solid: bool, threads: int) -> Phase:
-            if is_solid:
-                return self._phases.solid(temperature, steps, threads)
-            return self._phases.liquid(self.melt, temperature, steps, threads)
-
-        return side_by_side(run, [True, False], self._threads)
-
-    def _first_phases(self, temperature: float) -> list[Phase]:
-        """At a temperature where the liquid flows, and where the solid's atoms stay on their sites."""
-        for _ in range(MAX_TRIES):
-            solid, liquid = self._run_phases(round(temperature), PHASE_STEPS)
-            places = solid.displacements(self._phases.crystal)[len(solid.frames) // 2 :].mean(0)
-            has_hopped = np.linalg.norm(places, axis=1).max() > HOP * spacing_of(solid.frames[0])
-            # A solid that is half molten looks like another crystal, so that too is tried again cooler.
-            is_too_hot = solid.state is not State.CRYSTAL or has_hopped
-            is_too_cold = not _flows(liquid)
-            if not is_too_hot and not is_too_cold:
-                return [solid, liquid]
-            if is_too_hot and is_too_cold:
-                break
-            logger.info("The liquid froze." if is_too_cold else "The solid's atoms left their sites.")
-            temperature *= RETREAT if is_too_cold else 1 / RETREAT
-        _refuse_another_crystal(solid)
-        raise SimulationError(
-            f"near {solid.temperature:.0f} K, there is no temperature at which the liquid flows and the "
-            "solid's atoms keep their sites, as the free energies need; it "
-            "may be a glass former or a superionic solid"
-        )
-
     def _add_phases(self, temperature: float, steps: int = PHASE_STEPS) -> None:
-        solid, liquid = self._run_phases(round(temperature), steps)
-        if solid.state is not State.CRYSTAL or not _flows(liquid):  # A small cell may change by chance.
-            solid, liquid = self._run_phases(round(temperature), 3 * steps // 4)
-        _refuse_another_crystal(solid)
-        if solid.state is State.LIQUID:
-            raise SimulationError(
-                f"the solid melted at {temperature:.0f} K, where its free energy says it is stable"
-            )
-        if not _flows(liquid):
-            raise SimulationError(
-                f"the liquid froze at {temperature:.0f} K, so another solid is more stable than this"
-            )
+        solid, liquid = self._phases.lasting(self._melt, temperature, steps, LATER_TRIES)
+        self._tried.append(temperature)
         self.solid.phases.append(solid)
         self.liquid.phases.append(liquid)
 
@@ -150,11 +111,9 @@ class Search:
         curves = {"solid": self.solid, "liquid": self.liquid}
         done = len(self.solid.switches)
 
-        kelvins = self.solid.reference.temperature
-
         def run(task: tuple[str, int], threads: int) -> Switch:
             reference = curves[task[0]].reference
-            name = f"switch {task[1]} of the {task[0]} at {kelvins:.0f} K in {steps} steps"
+            name = f"switch {task[1]} of the {task[0]} at {reference.temperature:.0f} K in {steps} steps"
             timestep = phases.timestep(reference.temperature)
             seed = phases.seed_for(name)
             arguments = phases.model, replace(phases.compute, threads=threads), steps, timestep, seed
@@ -163,19 +122,8 @@ class Search:
         tasks = [(name, done + copy) for copy in range(self._copies) for name in curves]
         for (name, _), switch in zip(tasks, side_by_side(run, tasks, self._threads), strict=True):
             curves[name].switches.append(switch)
-            if switch.dissipation > IRREVERSIBLE * units.kB * kelvins * len(phases.crystal):
+            thermal_energy = units.kB * curves[name].reference.temperature
+            if switch.dissipation > IRREVERSIBLE * thermal_energy * len(phases.crystal):
                 raise SimulationError(
                     f"the {name} does not switch reversibly to its reference; it may hold molecules"
                 )
-
-
-def _flows(liquid: Phase) -> bool:
-    moved = np.square(liquid.displacements(liquid.frames[0])[-1]).sum(1).mean()
-    return liquid.state is State.LIQUID and moved > FLOW * spacing_of(liquid.frames[0]) ** 2
-
-
-def _refuse_another_crystal(solid: Phase) -> None:
-    if solid.state is State.OTHER_CRYSTAL:
-        raise SimulationError(
-            f"the solid changed its phase at {solid.temperature:.0f} K; give the crystal that melts"
-        )

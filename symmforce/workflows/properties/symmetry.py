@@ -15,6 +15,7 @@ from symmforce.errors import InputError
 from symmforce.limits import MAX_CRYSTAL_ATOMS, MAX_PRIMITIVE_ATOMS
 
 Found = TypeVar("Found")
+MOMENT_DECIMALS = 2  # Initial moments that agree in this many decimals are alike.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Symmetry:
 
 
 def bulk_crystal(atoms: Atoms, location: str) -> Atoms:
-    """Its atoms and masses alone. Anything but a neutral crystal is refused."""
+    """Its atoms, masses and initial moments alone. Anything but a neutral crystal is refused."""
     if not len(atoms) or not atoms.pbc.all():
         raise InputError(
             f"{location}: is no crystal, which has atoms and is periodic along all three vectors"
@@ -92,7 +93,7 @@ def bulk_crystal(atoms: Atoms, location: str) -> Atoms:
         )
     if state_of(atoms).rounded() != State():
         raise InputError(f"{location}: declares a charge or a spin, which supercells and slabs cannot keep")
-    return Atoms(atoms.numbers, atoms.positions, masses=atoms.get_masses(), cell=atoms.cell, pbc=True)
+    return _from_spglib(_for_spglib(atoms), _kinds_of(atoms)[0])
 
 
 def crystal_symmetry(atoms: Atoms, tolerance: float, location: str) -> Symmetry:
@@ -113,11 +114,14 @@ def _found(result: Found | None) -> Found:
 
 
 def _kinds_of(atoms: Atoms) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct pairs (atomic number, mass), and each atom's index into them.
+    """Return the distinct rows (atomic number, mass, initial moment), and each atom's index into them.
 
-    Isotopes are unlike atoms.
+    Isotopes are unlike atoms, and so are those with unlike moments, so an antiferromagnet keeps its cell.
     """
-    return np.unique(np.column_stack([atoms.numbers, atoms.get_masses()]), axis=0, return_inverse=True)
+    moments = atoms.get_initial_magnetic_moments().round(MOMENT_DECIMALS) + 0.0
+    return np.unique(
+        np.column_stack([atoms.numbers, atoms.get_masses(), moments]), axis=0, return_inverse=True
+    )
 
 
 def _for_spglib(atoms: Atoms) -> tuple:
@@ -126,5 +130,8 @@ def _for_spglib(atoms: Atoms) -> tuple:
 
 def _from_spglib(found: tuple, kinds: np.ndarray) -> Atoms:
     cell, fractions, kind = found
-    numbers, masses = kinds[kind].T
-    return Atoms(numbers.astype(int), cell=cell, scaled_positions=fractions, masses=masses, pbc=True)
+    numbers, masses, *moments = kinds[kind].T
+    atoms = Atoms(numbers.astype(int), cell=cell, scaled_positions=fractions, masses=masses, pbc=True)
+    if np.any(moments):
+        atoms.set_initial_magnetic_moments(moments[0] if len(moments) == 1 else np.transpose(moments))
+    return atoms
