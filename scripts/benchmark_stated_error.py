@@ -2,8 +2,8 @@
 
     python scripts/benchmark_stated_error.py DATA [--sets Si Mo] [--subsets 8]
 
-Each fit takes every n-th frame of a training file, with a seed of its own, and is tested on the others. DATA is
-as for benchmark_accuracy.py.
+Each fit takes every n-th frame of a training file, with a seed of its own, and is tested on the others.
+DATA is as for benchmark_accuracy.py.
 """
 
 import argparse
@@ -55,9 +55,7 @@ def main() -> None:
     for title, ratios in zip(("stated error", "uncertainty"), np.transpose(found), strict=True):
         low, median, high = np.quantile(ratios, [0, 0.5, 1])
         within = np.mean(abs(np.log(ratios)) < np.log(1.5))
-        print(
-            f"{title} over the true error: median {median:.2f}, {low:.2f} to {high:.2f}; {within:.0%} within 1.5×"
-        )
+        print(f"{title} / true error: {median:.2f}, from {low:.2f} to {high:.2f}; {within:.0%} within 1.5×")
 
 
 if __name__ == "__main__":

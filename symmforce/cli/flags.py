@@ -1,5 +1,6 @@
 """Flags made from the declarations in `symmforce.options`."""
 
+import re
 from collections.abc import Callable
 from dataclasses import Field, fields
 from inspect import Parameter, signature
@@ -40,6 +41,12 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing o
 
 def temperatures_in(texts: list[str] | None) -> float | list[float] | None:
     """The value of `Temperatures`, which is a list only if it has several."""
+    for text in texts or ():
+        if re.search(r"(^|,)[1-9],\d{3}(,|$)|,0\d|^\d{3,},\d{1,2}$", text):
+            advice = (
+                "write one without a comma, as 1000 or 298.15, or several with decimal points, as 4.0,300.0"
+            )
+            raise InputError(f"temperature {text} could be one number or a list of them; {advice}")
     try:
         values = [float(word) for text in texts or () for word in text.split(",")]
     except ValueError:

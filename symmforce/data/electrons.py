@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
+from ase.data import ground_state_magnetic_moments
 
 from symmforce.errors import InputError
 
 CHARGE_KEYS = "charge", "total_charge"
 SPIN_KEYS = "multiplicity", "spin_multiplicity", "spin", "total_spin"  # Each is read as 2S + 1.
+WHOLE = 0.02  # A sum of initial charges or moments this near a whole number states one.
+TRIPLETS = "O2", "S2", "OS", "B2", "Si2", "HN", "CH2"  # These common molecules have two unpaired electrons.
 _KEYS = frozenset(CHARGE_KEYS + SPIN_KEYS)
 _AGREEMENT = 1e-3  # Two keys for one quantity may differ by this much.
 
@@ -43,6 +46,31 @@ def declared_state(atoms: Atoms) -> dict[str, float]:
 def state_of(atoms: Atoms) -> State:
     """A structure that declares nothing is a neutral singlet."""
     return State(**declared_state(atoms))
+
+
+def implied_state(atoms: Atoms) -> dict[str, float]:
+    """What the initial charges and moments add up to. A crystal's moments are only a guess to start from."""
+    implied = {}
+    charge = atoms.get_initial_charges().sum()
+    unpaired = abs(atoms.get_initial_magnetic_moments().sum())
+    if round(charge) and abs(charge - round(charge)) < WHOLE:
+        implied["charge"] = float(round(charge))
+    if round(unpaired) and abs(unpaired - round(unpaired)) < WHOLE and not atoms.pbc.any() and len(atoms) > 1:
+        implied["multiplicity"] = 1.0 + round(unpaired)
+    return implied
+
+
+def likely_state(atoms: Atoms) -> State:
+    """Return a molecule's or a lone atom's state as it is declared or implied, or else its likeliest one."""
+    known = implied_state(atoms) | declared_state(atoms)
+    charge = known.get("charge", 0.0)
+    unpaired = (atoms.numbers.sum() - round(charge)) % 2
+    if len(atoms) == 1:  # An ion has the spin of the element with as many electrons.
+        unpaired = np.nan_to_num(ground_state_magnetic_moments[max(0, atoms.numbers[0] - round(charge))])
+        unpaired = round(abs(atoms.get_initial_magnetic_moments()).sum()) or unpaired
+    elif not charge and atoms.get_chemical_formula() in TRIPLETS:
+        unpaired = 2
+    return State(charge, known.get("multiplicity", 1.0 + float(unpaired))).rounded()
 
 
 def check_electrostatics(atoms: Atoms, location: str) -> None:

@@ -1,4 +1,4 @@
-"""Any program's trajectory as a stream of frames that have one order of atoms, a cell and a time."""
+"""Any program's trajectory as a stream of frames that have one order of atoms, and a cell."""
 
 import re
 from collections.abc import Iterator
@@ -25,14 +25,12 @@ from symmforce.data.labelling.declared_units import convert_in_place
 from symmforce.errors import InputError
 from symmforce.options.analysis import AnalysisOptions
 
-STEP_KEYS = "timestep", "i", "Step"  # under which LAMMPS and CP2K number their steps
 ID_COLUMNS = "id", "ids", "particle_identifier"
 
 
 def read_trajectory(path: str, options: AnalysisOptions) -> Iterator[Atoms]:
-    """Each frame is in eV and Å, and has `time_fs`. What a file leaves out, the options must give."""
+    """Each frame is in eV and Å. What a file leaves out, the options must give."""
     file_format = format_of(path)
-    clock = _Clock(options.frame_time)
     cells = _Cells(path, file_format, options.cell)
     first = None
     for index, atoms in enumerate(stream_structures(path, file_format, options)):
@@ -47,8 +45,7 @@ def read_trajectory(path: str, options: AnalysisOptions) -> Iterator[Atoms]:
         first = first or atoms
         if not len(atoms) or not np.array_equal(atoms.numbers, first.numbers):
             raise InputError(f"{location}: has no atoms, or not those of the frames before")
-        if clock.stamp(atoms, location):
-            yield atoms
+        yield atoms
 
 
 def _in_order_of_ids(atoms: Atoms, location: str) -> Atoms:
@@ -58,42 +55,6 @@ def _in_order_of_ids(atoms: Atoms, location: str) -> Atoms:
         if name.lower() in ID_COLUMNS and column.ndim == 1 and len(np.unique(column)) == len(column):
             return atoms[np.argsort(column)]
     return atoms
-
-
-def _step_of(atoms: Atoms) -> int | None:
-    return next(
-        (int(atoms.info[key]) for key in STEP_KEYS if isinstance(atoms.info.get(key), int | np.integer)), None
-    )
-
-
-class _Clock:
-    """With a `frame_time`, it keeps the gaps that the frames' own step numbers show."""
-
-    def __init__(self, frame_time: float | None) -> None:
-        self._frame_time = frame_time
-        self._time: float | None = None  # fs
-        self._step: int | None = None
-        self._steps_per_frame: int | None = None
-
-    def stamp(self, atoms: Atoms, location: str) -> bool:
-        """Set the frame's `time_fs`. The result is False for a step that a restart has written again."""
-        step, before = _step_of(atoms), self._step
-        if step is not None and step == before:
-            return False
-        time = atoms.info.get("time_fs")
-        if self._frame_time is not None:
-            frames = 1.0
-            if step is not None and before is not None and step > before:
-                self._steps_per_frame = self._steps_per_frame or step - before
-                frames = (step - before) / self._steps_per_frame
-            time = 0.0 if self._time is None else self._time + frames * self._frame_time
-        if not isinstance(time, int | float | np.number) or not np.isfinite(time):
-            raise InputError(f"{location}: has no time_fs; give the fs between frames as --frame-time")
-        if self._time is not None and time <= self._time:
-            raise InputError(f"{location}: its time_fs is not later than that of the frame before")
-        self._step, self._time = step, float(time)
-        atoms.info["time_fs"] = self._time
-        return True
 
 
 class _Cells:

@@ -8,7 +8,7 @@ from ase import Atoms, units
 from scipy.linalg import null_space
 
 from symmforce.data.geometry import filled_directions
-from symmforce.dynamics.start import free_directions
+from symmforce.dynamics.start import free_directions, is_free_molecule
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.hessian import hessian
 from symmforce.model.outputs import Outputs
@@ -81,6 +81,18 @@ def _rigid_motions(atoms: Atoms) -> np.ndarray:
     arms /= max(1.0, abs(arms).max())
     rotations = [np.cross(axis / np.linalg.norm(axis), arms) for axis in axes]
     return np.reshape([*np.tile(np.eye(3)[:, None], (1, len(atoms), 1)), *rotations], (-1, 3 * len(atoms)))
+
+
+def log_rotations(atoms: Atoms, modes: int, thermal_energy: float) -> float:
+    """Return the logarithm of a free molecule's rotational partition function, with labelled atoms.
+
+    The number of its `modes` tells whether it is linear.
+    """
+    turns = 3 * len(atoms) - 3 - modes if is_free_molecule(atoms) else 0
+    if turns not in (2, 3):
+        return 0.0
+    sums = 2 * atoms.get_moments_of_inertia() * thermal_energy / HBAR**2
+    return math.log(sums.max()) if turns == 2 else math.log(math.pi * sums.prod()) / 2
 
 
 @dataclass(frozen=True)

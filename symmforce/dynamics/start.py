@@ -97,7 +97,7 @@ def read_start(source: Atoms | FilePath, options: ReadOptions) -> tuple[str, Ato
 def read_starts(
     sources: Sequence[Atoms | FilePath], options: ReadOptions, is_path: bool
 ) -> list[tuple[str, Atoms]]:
-    """Return the `starting_atoms` of each file's last frame, or of all frames of a path that is in one file."""
+    """Return the `starting_atoms` of each file's last frame, or of all if one file holds a path."""
     found = [structures_of(source, options) for source in sources]
     chosen = found[0] if is_path and len(sources) == 1 else [frames[-1] for frames in found]
     return [(location, starting_atoms(detached(atoms), location)) for location, atoms in chosen]

@@ -13,9 +13,10 @@ class AnalysisOptions(ReadOptions):
     skip: float | None = option(
         None, "In ps: the start to leave out. Default: until it has settled.", 0, 1e12
     )
-    frame_time: float | None = option(None, "In fs: between frames that have no time_fs.", 1e-6, 1e12)
+    frame_time: float | None = option(None, "In fs: between frames, at their usual spacing.", 1e-6, 1e12)
     ions: str | None = option(
-        None, "Charges for the conductivity, as Li=1,Cl=-1. Default: those of simple ions."
+        None,
+        "Charges for the conductivity, as Li=1,BF4=-1. Default: those that simple ions and neutrality give.",
     )
     temperature: float | None = option(None, "In K: of a run whose frames do not show it.", 1e-3, 1e7)
     cell: str | None = option(

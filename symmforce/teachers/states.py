@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from symmforce.data.electrons import CHARGE_KEYS, SPIN_KEYS, State, declared_state
+from symmforce.data.electrons import CHARGE_KEYS, SPIN_KEYS, WHOLE, State, declared_state, implied_state
 from symmforce.errors import InputError
 
 ARGUMENTS = {
@@ -20,7 +20,6 @@ ARGUMENTS = {
     "mult": "multiplicity",
     "multiplicity": "multiplicity",
 }
-WHOLE = 0.02  # A sum of initial charges or moments this near a whole number states one.
 
 
 def own_state(calculator: Any) -> dict[str, float]:
@@ -37,18 +36,6 @@ def own_state(calculator: Any) -> dict[str, float]:
         for name, value in pairs
         if name in ARGUMENTS and isinstance(value, Real)
     }
-
-
-def implied_state(atoms: Atoms) -> dict[str, float]:
-    """What the initial charges and moments add up to. A crystal's moments are only a guess to start from."""
-    implied = {}
-    charge = atoms.get_initial_charges().sum()
-    unpaired = abs(atoms.get_initial_magnetic_moments().sum())
-    if round(charge) and abs(charge - round(charge)) < WHOLE:
-        implied["charge"] = float(round(charge))
-    if round(unpaired) and abs(unpaired - round(unpaired)) < WHOLE and not atoms.pbc.any() and len(atoms) > 1:
-        implied["multiplicity"] = 1.0 + round(unpaired)
-    return implied
 
 
 def agreed_state(atoms: Atoms, own: Mapping[str, float], location: str) -> dict[str, float]:

@@ -72,7 +72,7 @@ def split(frames: list[Frame], options: FitOptions, cutoff: float) -> tuple[Spli
 
 
 def _with_forces_first(frames: list[Frame], order: np.ndarray, count: int) -> np.ndarray:
-    """Bring a frame with forces to the front, if the first `count` are all at rest and others can be spared."""
+    """Bring a frame with forces to the front, if the first `count` are at rest and one can be spared."""
     squares = np.array([_mean_square_force(frames[index]) for index in order])
     moving = np.flatnonzero(squares > AT_REST**2 * squares.mean())
     if len(moving) < 2 or moving[0] < count:

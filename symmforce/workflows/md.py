@@ -17,7 +17,7 @@ from symmforce.data.geometry import counts_for, filled_directions
 from symmforce.dynamics.run import GROUPS, run_one
 from symmforce.dynamics.simulate import DynamicsProgress
 from symmforce.dynamics.start import read_start
-from symmforce.dynamics.trajectory import Trajectory
+from symmforce.dynamics.trajectory import LOST_KEY, Trajectory
 from symmforce.errors import DataWarning, InputError, SimulationError
 from symmforce.files import FilePath
 from symmforce.options.declaring import choose, refuse_unknown, without_none
@@ -139,8 +139,15 @@ def _until_precise(
             options |= {"steps": steps}
             last = run_one(model, start, path, **options)
             options |= {"resume": True}
-            steps, reached, is_bound = precision_reached(path)
-            if reached <= precision:
+            is_lost = LOST_KEY in last.info
+            if not is_lost:
+                steps, reached, is_bound, is_lost = precision_reached(path)
+            if is_lost:
+                message = (
+                    f"{path.name}: ends here, since no frame counts once a run has left the model's data"
+                )
+                warnings.warn(message, DataWarning, stacklevel=2)
+            if is_lost or reached <= precision:
                 return last
             if steps >= most or (is_bound and steps >= BOUND_STEPS):
                 break

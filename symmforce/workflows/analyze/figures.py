@@ -1,7 +1,8 @@
 """From a trajectory to its figures, in two passes over its frames."""
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import fields, replace
+from itertools import pairwise, starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +13,20 @@ from symmforce.dynamics.trajectory import COMMITTEE_KEY, ensemble_of
 from symmforce.errors import InputError
 from symmforce.results import Estimate
 from symmforce.workflows.analyze import spectra
-from symmforce.workflows.analyze.conduction import charges_of, conduction
-from symmforce.workflows.analyze.diffusion import Displacements, in_infinite_cell
+from symmforce.workflows.analyze.conduction import conduction
+from symmforce.workflows.analyze.diffusion import in_infinite_cell, motions_of
+from symmforce.workflows.analyze.displacements import Displacements
 from symmforce.workflows.analyze.fluctuations import enthalpies, heat_capacity
-from symmforce.workflows.analyze.results import TOO_SHORT, Analysis, Spectrum, Transport
+from symmforce.workflows.analyze.ions import charges_of, given_charges
+from symmforce.workflows.analyze.results import (
+    TOO_SHORT,
+    Analysis,
+    Diffusion,
+    Molecule,
+    Spectrum,
+    Stretch,
+    Transport,
+)
 from symmforce.workflows.analyze.series import mean_of, settling_index
 from symmforce.workflows.analyze.structure import RadialDistributions
 from symmforce.workflows.analyze.survey import Survey, even_stretch
@@ -29,27 +40,57 @@ MEANS = {  # the figures that are means of a column
 }
 SHOWN_ROWS = 1000  # of each column's history
 NOT_SETTLED = "The run has not settled: it still drifts in its second half. Go on with --resume."
-RAMP_SHARE = 0.1  # of a ramp, at its end, that the figures are of
+STRETCHES = 10  # A ramp is cut into this many, each with figures of its own.
+# Another program's run is a ramp if its stretches' temperatures span this share of their mean, and follow the
+# time with this correlation.
+RAMP_SPAN = 0.1
+RAMP_CORRELATION = 0.98
+
+
+class Span(NamedTuple):
+    """A part of a run, in fs."""
+
+    start: float
+    end: float
 
 
 def analysis_of(survey: Survey) -> Analysis:
-    last, history = survey.last, _history(survey)
-    charges = charges_of(last, survey.options.ions)
-    start = _start(survey, history)
-    is_settled = history["time_fs"] >= start
+    """The figures of a ramp are those of its last stretch, and it has the others' as `ramp`."""
+    history = _history(survey)
+    charges = charges_of(survey.species, survey.last, given_charges(survey.options.ions, survey.last))
+    whole = _counted_span(survey, history)
+    survey.is_ramp = survey.is_ramp or _is_ramp(history, whole)
+    if not survey.is_ramp:
+        span = whole if survey.options.skip is not None else _settled_span(survey, history, whole)
+        return _analysis_of_span(survey, history, span, charges)
+    notes = [
+        *survey.notes,
+        "The temperature is ramped, so each tenth has its own figures, and those above are the last's.",
+    ]
+    stretches = []
+    for span in starmap(Span, pairwise(np.linspace(*whole, STRETCHES + 1))):
+        survey.notes = list(notes)
+        if _is_within(history["time_fs"], span).any():
+            found = _analysis_of_span(survey, history, span, charges)
+            stretches.append(Stretch(**{each.name: getattr(found, each.name) for each in fields(Stretch)}))
+    return replace(found, ramp=stretches)
+
+
+def _analysis_of_span(survey: Survey, history: Columns, span: Span, charges: list[float | None]) -> Analysis:
+    last, is_settled = survey.last, _is_within(history["time_fs"], span)
     means: dict[str, Any] = {
         figure: mean_of(history[name][is_settled])
         if name in history
         else Estimate(note="it is not in the run")
         for figure, name in MEANS.items()
     }
-    if survey.options.temperature:
+    if survey.options.temperature and not survey.is_ramp:
         means["temperature"] = Estimate(survey.options.temperature, 0.0)
     temperature = means["temperature"].value
 
-    chosen, spacing = _chosen_frames(survey, start)
+    chosen, spacing = _chosen_frames(survey, span)
     pairs = RadialDistributions(last, len(chosen))
-    displacements = Displacements(last, len(chosen), spacing / 1000, survey.may_be_wrapped)
+    displacements = Displacements(last, survey.species, len(chosen), spacing / 1000, survey.may_be_wrapped)
     momenta, changes = spectra.Welch(len(chosen), spacing), []
     has_swaps = "md_swap" in last.info
     for index, atoms in enumerate(survey.frames(chosen)):
@@ -66,10 +107,9 @@ def analysis_of(survey: Survey) -> Analysis:
     if "potential_eV" in history and not survey.is_ramp:
         of_frames = enthalpies(survey.columns, last)[chosen.start : chosen.stop]
         capacity = heat_capacity(enthalpies(history, last)[is_settled], last, of_frames, np.array(changes))
-    order = pairs.short_range_order(temperature) if filled_directions(last).any() else None
     shown = slice(None, None, len(is_settled) // SHOWN_ROWS + 1)
     static = Analysis(
-        settled_from=start / 1000,
+        settled_from=span.start / 1000,
         **means,
         frames=len(chosen),
         rdf=rdf,
@@ -79,42 +119,49 @@ def analysis_of(survey: Survey) -> Analysis:
         vibrational_spectrum=Spectrum("swaps leave no true dynamics"),
         history={name: history[name][shown] for name in ("time_fs", *MEANS.values()) if name in history},
         heat_capacity=capacity,
-        short_range_order=order or None,
+        short_range_order=pairs.short_range_order(temperature) or None,
         swap_acceptance=last.info.get("swap_acceptance", 0.0) if has_swaps else None,
         notes=survey.notes,
     )
     if has_swaps:
         return static
-    return _with_motion(static, survey, start, displacements, momenta, charges)
+    return _with_motion(static, survey, span, displacements, momenta, charges)
 
 
 def _with_motion(
     static: Analysis,
     survey: Survey,
-    start: float,
+    span: Span,
     displacements: Displacements,
     momenta: spectra.Welch,
-    charges: dict[str, float],
+    charges: list[float | None],
 ) -> Analysis:
     """Add the figures that need true dynamics: diffusion, transport and spectra."""
     last, temperature, volume = survey.last, static.temperature.value, static.volume.value
-    msd, diffusion, is_liquid = displacements.results(temperature)
+    msd, diffusion, of_species, is_liquid = motions_of(displacements, last, temperature)
     infrared = viscosity = heat_conductivity = ions = None
-    if temperature and (dipoles := _settled_log(survey, "dipole", [], start)):
+    if temperature and (dipoles := _settled_log(survey, "dipole", [], span)):
         infrared = spectra.infrared(*dipoles, temperature, volume)
     if temperature and volume:
-        viscosity = _viscosity(survey, start, temperature, volume, is_liquid)
-        if heat := _settled_log(survey, "heat", vector_columns("heat"), start):
+        viscosity = _viscosity(survey, span, temperature, volume, is_liquid)
+        if heat := _settled_log(survey, "heat", vector_columns("heat"), span):
             heat_conductivity = spectra.thermal_conductivity(*heat, temperature, volume)
+        ions = conduction(displacements, of_species, charges, last, temperature, volume, survey.notes)
         if is_liquid:
-            for element, each in diffusion.items():
-                corrected = in_infinite_cell(each, viscosity, temperature, volume)
-                diffusion[element] = replace(each, infinite_cell=corrected)
-        ions = conduction(displacements, diffusion, charges, last, temperature, volume)
-    elif charges and volume:
-        ions = "The ionic conductivity needs the temperature, which --temperature gives."
-    if isinstance(ions, str):
-        survey.notes.append(ions)
+            cell = last.cell.array * (volume / last.cell.volume) ** (1 / 3)
+
+            def corrected(each: Diffusion) -> Diffusion:
+                return replace(each, infinite_cell=in_infinite_cell(each, viscosity, temperature, cell))
+
+            diffusion = {element: corrected(each) for element, each in diffusion.items()}
+            of_species = list(map(corrected, of_species))
+    elif any(charges) and volume:
+        survey.notes.append("The ionic conductivity needs the temperature, which --temperature gives.")
+    molecules = {
+        each.name: Molecule(len(each.atoms), charge, own)
+        for each, charge, own in zip(survey.species, charges, of_species, strict=True)
+        if each.is_molecule and displacements.dimensions
+    }
     if ensemble_of(last) == "langevin":
         survey.notes.append(
             f"The Langevin thermostat's friction of {last.info.get('md_friction')}/fs slows "
@@ -124,11 +171,12 @@ def _with_motion(
         static,
         msd=msd,
         diffusion=diffusion,
-        vibrational_spectrum=spectra.density_of_states(_velocity_spectrum(survey, start, momenta)),
+        vibrational_spectrum=spectra.density_of_states(_velocity_spectrum(survey, span, momenta)),
         infrared_spectrum=infrared,
         viscosity=viscosity,
         thermal_conductivity=heat_conductivity,
-        ionic_conductivity=None if isinstance(ions, str) else ions,
+        ionic_conductivity=ions,
+        molecules=molecules or None,
     )
 
 
@@ -147,8 +195,8 @@ def _history(survey: Survey) -> Columns:
     }
 
 
-def _start(survey: Survey, history: Columns) -> float:
-    """The time in fs from which the run counts. The figures are all of its last state."""
+def _counted_span(survey: Survey, history: Columns) -> Span:
+    """Return the part of the run that is in its last state, and that the user has not skipped."""
     times, skip = history["time_fs"], survey.options.skip
     if skip is not None and times[0] + 1000 * skip > times[-1]:
         raise InputError(f"{survey.path}: lasts {(times[-1] - times[0]) / 1000:g} ps, so skip leaves nothing")
@@ -156,29 +204,41 @@ def _start(survey: Survey, history: Columns) -> float:
     if first:
         since = f"since {survey.state_begins / 1000:g} ps"
         survey.notes.append(f"The run's conditions were changed, and the figures are of those {since}.")
-    if skip is not None:
-        return max(times[0] + 1000 * skip, times[first])
-    if survey.is_ramp:
-        survey.notes.append(
-            f"The temperature is ramped, so the figures are of the last {RAMP_SHARE:.0%} of it."
-        )
-        return times[-1] - RAMP_SHARE * (times[-1] - times[first])
-    watched = [
-        history[name][first:] for name in ("potential_eV", "temperature_K", "volume_A3") if name in history
-    ]
+    end = max(times[-1], survey.columns["time_fs"][-1])
+    return Span(max(times[0] + 1000 * (skip or 0), times[first]), end)
+
+
+def _is_within(times: np.ndarray, span: Span) -> np.ndarray:
+    return (span.start <= times) & (times <= span.end)
+
+
+def _is_ramp(history: Columns, span: Span) -> bool:
+    """Whether the temperature changes steadily. A run that settles changes quickly at first, and then not."""
+    temperatures = history.get("temperature_K", history["time_fs"] * 0)[_is_within(history["time_fs"], span)]
+    if len(temperatures) < 2 * STRETCHES:
+        return False
+    means = np.array([each.mean() for each in np.array_split(temperatures, STRETCHES)])
+    is_wide = np.ptp(means) > RAMP_SPAN * means.mean()
+    return bool(is_wide and abs(np.corrcoef(means, np.arange(STRETCHES))[0, 1]) > RAMP_CORRELATION)
+
+
+def _settled_span(survey: Survey, history: Columns, span: Span) -> Span:
+    is_within = _is_within(history["time_fs"], span)
+    names = "potential_eV", "temperature_K", "volume_A3"
+    watched = [history[name][is_within] for name in names if name in history]
     cuts = [settling_index(values) for values in watched if np.ptp(values)]
     if not all(has_settled for _, has_settled in cuts):
         survey.notes.append(NOT_SETTLED)
-    return times[first + max((cut for cut, _ in cuts), default=0)]
+    return Span(history["time_fs"][is_within][max((cut for cut, _ in cuts), default=0)], span.end)
 
 
-def _chosen_frames(survey: Survey, start: float) -> tuple[range, float]:
+def _chosen_frames(survey: Survey, span: Span) -> tuple[range, float]:
     """The indices of the frames that count, and the fs between them."""
     times = survey.columns["time_fs"]
-    chosen = even_stretch(times, start)
-    if len(chosen) + 2 < np.count_nonzero(times >= start):
-        span = f"{times[chosen[0]] / 1000:g} to {times[chosen[-1]] / 1000:g} ps"
-        survey.notes.append(f"The frames are not evenly spaced, so only those from {span} are used.")
+    chosen = even_stretch(times, *span)
+    if len(chosen) + 2 < np.count_nonzero(_is_within(times, span)):
+        used = f"{times[chosen[0]] / 1000:g} to {times[chosen[-1]] / 1000:g} ps"
+        survey.notes.append(f"The frames are not evenly spaced, so only those from {used} are used.")
     return chosen, _at_usual_spacing(times[chosen])[1]
 
 
@@ -195,17 +255,17 @@ def _at_usual_spacing(times: np.ndarray) -> tuple[np.ndarray, float]:
     return np.append(is_usual, False) | np.insert(is_usual, 0, False), spacing
 
 
-def _settled_log(survey: Survey, name: str, columns: list[str], start: float) -> tuple[Columns, float] | None:
-    """A log's rows from the start on and their spacing, if it has these columns."""
+def _settled_log(survey: Survey, name: str, columns: list[str], span: Span) -> tuple[Columns, float] | None:
+    """A log's rows within a span and their spacing, if it has these columns."""
     if not (log := survey.log(name)) or not log.keys() >= set(columns):
         return None
-    first = log["time_fs"].searchsorted(start)
-    is_kept, spacing = _at_usual_spacing(log["time_fs"][first:])
-    return {name: values[first:][is_kept] for name, values in log.items()}, spacing
+    is_within = _is_within(log["time_fs"], span)
+    is_kept, spacing = _at_usual_spacing(log["time_fs"][is_within])
+    return {name: values[is_within][is_kept] for name, values in log.items()}, spacing
 
 
-def _velocity_spectrum(survey: Survey, start: float, of_frames: spectra.Welch) -> Spectrum:
-    if (rows := survey.series("velocities", start)) is None:
+def _velocity_spectrum(survey: Survey, span: Span, of_frames: spectra.Welch) -> Spectrum:
+    if (rows := survey.series("velocities", *span)) is None:
         return (
             of_frames.spectrum("--interval") if survey.has_momenta else Spectrum("the frames have no momenta")
         )
@@ -216,13 +276,13 @@ def _velocity_spectrum(survey: Survey, start: float, of_frames: spectra.Welch) -
     return welch.spectrum("--sample-interval")
 
 
-def _viscosity(survey: Survey, start: float, temperature: float, volume: float, is_liquid: bool) -> Transport:
+def _viscosity(survey: Survey, span: Span, temperature: float, volume: float, is_liquid: bool) -> Transport:
     if not is_liquid:
         return Transport(note=f"a solid has none, and for a liquid {TOO_SHORT}")
-    if (rows := survey.series("stresses", start)) is not None:
+    if (rows := survey.series("stresses", *span)) is not None:
         is_kept, spacing = _at_usual_spacing(rows["time_fs"])
         return spectra.viscosity(rows["stress_GPa"][is_kept].astype(float), spacing, temperature, volume)
-    if logged := _settled_log(survey, "energies", STRESS_COLUMNS, start):
+    if logged := _settled_log(survey, "energies", STRESS_COLUMNS, span):
         stresses = np.transpose([logged[0][name] for name in STRESS_COLUMNS])
         return spectra.viscosity(stresses, logged[1], temperature, volume)
     return Transport(note="the run has no log of its stress")

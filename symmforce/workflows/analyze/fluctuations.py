@@ -3,6 +3,7 @@
 import numpy as np
 from ase import Atoms, units
 
+from symmforce.data.geometry import filled_directions
 from symmforce.dynamics.logs import Columns
 from symmforce.dynamics.start import free_directions
 from symmforce.dynamics.trajectory import ensemble_of
@@ -29,8 +30,9 @@ def heat_capacity(history: np.ndarray, last: Atoms, frames: np.ndarray, changes:
     thermal_energy, free = units.kB * temperature, free_directions(last)
     variance = mean_of(((history - history.mean()) / thermal_energy) ** 2)
     assert variance.value is not None
-    # The centre of mass is held, and a larger cell would have a spring in its place.
-    value = variance.value + (free.sum() + 3 * free.all()) / 2
+    # The centre of mass is held. In bulk matter, a larger cell would have a vibration in its place.
+    lacks_a_mode = free.all() and len(last) > 1 and filled_directions(last).any()
+    value = variance.value * len(last) / (len(last) - lacks_a_mode) + free.sum() / 2
     unit, model_error = MOLAR / free.any(1).sum(), None
     if changes.size:  # A member changes the energy itself, and the weight of each frame.
         own = (frames - frames.mean()) / thermal_energy

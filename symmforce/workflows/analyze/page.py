@@ -21,6 +21,7 @@ from symmforce.workflows.analyze.results import (
     Arrhenius,
     Curve,
     Spectrum,
+    Stretch,
 )
 
 HISTORIES = {
@@ -72,6 +73,9 @@ def _arrhenius(found: Arrhenius) -> Figure:
 def _sections(found: Analysis) -> Iterator[str]:
     yield findings(found)
     yield tag("p", f"From {found.frames:,} frames. Each ± and each band is one standard error.")
+    if found.ramp and any(stretch.figures() for stretch in found.ramp):
+        yield heading("Along the ramp", "Each dot is a tenth of the run.")
+        yield image(_ramp(found.ramp), "The figures against the temperature")
     for name in SPECTRA:
         if (spectrum := getattr(found, name)) and spectrum.curves:
             yield heading(name.replace("_", " ").capitalize(), "Of classical nuclei.")
@@ -101,6 +105,19 @@ def _band(axes: Axes, x: np.ndarray | None, curve: Curve, label: str | None = No
     (line,) = axes.plot(x, curve.value, linewidth=1.2, label=label)
     low, high = curve.value - curve.error, curve.value + curve.error
     axes.fill_between(x, low, high, color=line.get_color(), alpha=0.25, linewidth=0)
+
+
+def _ramp(stretches: list[Stretch]) -> Figure:
+    points: dict[tuple[str, str], list[tuple]] = {}
+    for stretch in stretches:
+        for key, each in stretch.figures().items():
+            points.setdefault(key, []).append((stretch.temperature.value, each.value, each.error))
+    figure, boxes = panels(len(points))
+    for axes, ((name, unit), rows) in zip(boxes, points.items(), strict=True):
+        temperatures, values, errors = np.array(rows, float).T
+        axes.errorbar(temperatures, values, errors, fmt="o-", markersize=4, linewidth=0.9)
+        axes.set(title=name.replace("_", " "), xlabel="K", ylabel=unit)
+    return figure
 
 
 def _history(found: Analysis, names: list[str]) -> Figure:

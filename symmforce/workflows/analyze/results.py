@@ -37,6 +37,15 @@ class Diffusion(Prediction):
 
 
 @dataclass(frozen=True)
+class Molecule:
+    """The molecules or molecular ions of one formula."""
+
+    count: int
+    charge: float | None
+    diffusion: Diffusion  # of their centres of mass
+
+
+@dataclass(frozen=True)
 class Shell(Prediction):
     """Warren and Cowley's parameter of one shell of neighbours."""
 
@@ -72,6 +81,33 @@ class Spectrum:
     peaks: np.ndarray | None = optional()  # cm⁻¹, of the strongest bands
 
 
+@dataclass(frozen=True)
+class Stretch:
+    """The figures of one part of a ramp."""
+
+    temperature: Estimate
+    pressure: Estimate
+    potential_energy: Estimate
+    volume: Estimate
+    density: Estimate
+    diffusion: dict[str, Diffusion]
+    ionic_conductivity: Conduction | None
+    viscosity: Transport | None
+    thermal_conductivity: Transport | None
+
+    def figures(self) -> dict[tuple[str, str], Estimate]:
+        """Return those that are shown against the temperature, by their names and units."""
+        figures = {(name, MEANS[name]): getattr(self, name) for name in ("potential_energy", "density")}
+        figures |= {(f"diffusion of {name}", "Å²/ps"): each for name, each in self.diffusion.items()}
+        figures |= {(name, unit): getattr(self, name) for name, unit in TRANSPORT.items()}
+        if self.ionic_conductivity:
+            figures["ionic conductivity, Nernst–Einstein", "mS/cm"] = self.ionic_conductivity.nernst_einstein
+        is_shown = {key: each and each.value is not None for key, each in figures.items()}
+        return {
+            key: each for key, each in figures.items() if is_shown[key] and (key[0] in MEANS or not each.note)
+        }
+
+
 @dataclass(frozen=True, eq=False)
 class Analysis(Result):
     settled_from: float  # ps
@@ -94,6 +130,8 @@ class Analysis(Result):
     infrared_spectrum: Spectrum | None = optional()
     viscosity: Transport | None = optional()
     thermal_conductivity: Transport | None = optional()
+    molecules: dict[str, Molecule] | None = optional()
+    ramp: list[Stretch] | None = optional()
 
     def table(self) -> list[list[str]]:
         """Figures that the system does not have, such as a molecule's density, get no row."""
@@ -113,6 +151,11 @@ class Analysis(Result):
                 rows.append(
                     figure_row("  in an infinite cell (Yeh–Hummer)", diffusion.infinite_cell, "Å²/ps")
                 )
+        for formula, molecule in list((self.molecules or {}).items())[:MAX_PAIRS]:
+            charge = f", of charge {molecule.charge:+g}" if molecule.charge else ""
+            rows.append(
+                figure_row(f"diffusion of {molecule.count} {formula}{charge}", molecule.diffusion, "Å²/ps")
+            )
         if self.ionic_conductivity:
             rows += self.ionic_conductivity.rows()
         for pair, shell in list(self.coordination.items())[: 2 * MAX_PAIRS]:
@@ -129,6 +172,11 @@ class Analysis(Result):
                     title = "" if line else f"peaks of the {name.replace('_', ' ')}"
                     shown = " ".join(peaks[line : line + PEAKS_PER_ROW])
                     rows.append([title, shown, "", "cm⁻¹" if peaks else "", spectrum.note or ""])
+        for stretch in self.ramp or ():
+            at = f"{stretch.temperature.value or 0:.0f} K"
+            rows += [
+                figure_row(f"{at}: {name}", each, unit) for (name, unit), each in stretch.figures().items()
+            ]
         return rows
 
     def order_rows(self) -> list[list[str]]:

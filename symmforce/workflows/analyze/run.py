@@ -6,7 +6,7 @@ from itertools import cycle
 from operator import itemgetter
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,19 +51,29 @@ def analyze(
     return found
 
 
-def precision_reached(path: Path) -> tuple[int, float, bool]:
-    """A run's steps, its error as `md --precision` counts it, and whether all of its atoms are bound."""
+class Reached(NamedTuple):
+    """How far a run of `md --precision` has got."""
+
+    steps: int
+    error: float  # as that option counts it
+    is_bound: bool  # whether all of its atoms are
+    is_lost: bool  # whether it has left its model's data, after which no frame counts
+
+
+def precision_reached(path: Path) -> Reached:
     survey = Survey(path, AnalysisOptions())
-    found, steps = analysis_of(survey), int(survey.last.info["step"])
+    found, error, is_bound = analysis_of(survey), math.inf, False
     if found.swap_acceptance is not None:
         firsts = [shells[0] for shells in (found.short_range_order or {}).values()]
-        if not firsts or firsts[0].note or NOT_SETTLED in found.notes:
-            return steps, math.inf, False
-        return steps, max(shell.error or 0.0 for shell in firsts), False
-    fastest = found.diffusion[max(found.msd, key=lambda element: found.msd[element].value[-1:].sum())]
-    if fastest.note is None and fastest.value and fastest.error:
-        return steps, fastest.error / fastest.value, False
-    return steps, math.inf, fastest.value is not None
+        if firsts and not firsts[0].note and NOT_SETTLED not in found.notes:
+            error = max(shell.error or 0.0 for shell in firsts)
+    else:
+        fastest = found.diffusion[max(found.msd, key=lambda element: found.msd[element].value[-1:].sum())]
+        if fastest.note is None and fastest.value and fastest.error:
+            error = fastest.error / fastest.value
+        else:
+            is_bound = fastest.value is not None
+    return Reached(int(survey.last.info["step"]), error, is_bound, survey.is_lost)
 
 
 def _at_several_temperatures(surveys: Sequence[Survey]) -> Arrhenius:

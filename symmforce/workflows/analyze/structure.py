@@ -1,29 +1,34 @@
-"""Radial distributions, coordination numbers and the chemical short-range order."""
+"""Radial distributions and coordination numbers, and the shells that the short-range order is counted in."""
 
 import math
-from itertools import combinations, combinations_with_replacement
+from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
-from ase import Atoms, units
+from ase import Atoms
 from ase.data import chemical_symbols
 from scipy.ndimage import gaussian_filter1d
 from scipy.signal import find_peaks
 
+from symmforce.data.geometry import filled_directions
 from symmforce.data.neighbors import find_neighbors
 from symmforce.dynamics.trajectory import COMMITTEE_KEY
-from symmforce.inference.committee import scatter
+from symmforce.workflows.analyze.order import (
+    BIN,
+    LEAST_RISE,
+    SMOOTHING,
+    Occupancies,
+    Shells,
+    shell_ends,
+    short_range_order,
+)
 from symmforce.workflows.analyze.results import TOO_SHORT, Coordination, Curve, Shell
 from symmforce.workflows.analyze.series import BLOCKS, over_blocks
 
-BIN = 0.025  # Å
 LEAST_REACH, MOST_REACH = 5.0, 8.0  # Å. Between them, the distributions go out to half of the cell's width.
 SAMPLE_ATOMS = 300_000  # in all frames that are counted, unless that leaves too few frames
-SMOOTHING = 0.08  # Å, before a minimum is looked for
-# A gap lies below these shares of the distribution's mean level and of the peak before it, and the
-# distribution rises from it by the last share of that level.
-GAP_OF_LEVEL, GAP_OF_PEAK, LEAST_RISE = 1.1, 0.7, 0.04
-SHELLS = 3  # of the short-range order
+GAP_OF_LEVEL = 1.1  # A gap lies below this many times the distribution's mean level,
+GAP_OF_PEAK = 0.7  # and below this share of the peak before it.
 
 
 class RadialDistributions:
@@ -41,6 +46,8 @@ class RadialDistributions:
         self._samples, self._inverse_volumes = np.zeros((2, self._blocks))
         self._changes: list[np.ndarray] = []  # of the energy by each draw of the committee, in each frame
         self._weighted_counts: Any = 0.0  # (draws, elements, elements, bins) the counts, times those
+        has_order = len(self._sizes) > 1 and filled_directions(example).any()
+        self._occupancies = Occupancies(self._element) if has_order else None
 
     def add(self, index: int, atoms: Atoms) -> None:
         if index % self._stride:
@@ -56,6 +63,8 @@ class RadialDistributions:
             self._weighted_counts += np.multiply.outer(
                 self._changes[-1], counts.reshape(self._counts.shape[1:])
             )
+        if self._occupancies:
+            self._occupancies.add(atoms)
         self._samples[block] += 1
         # Without a volume, the ball that the distributions reach stands in.
         self._inverse_volumes[block] += 1 / (
@@ -85,42 +94,25 @@ class RadialDistributions:
         return distributions, coordination
 
     def short_range_order(self, temperature: float | None) -> dict[str, list[Shell]]:
-        """α = 1 - P(b beside a) / P(b), for the shells between the minima of all atoms' distribution.
-
-        A member of the committee weighs each frame by exp(-δE/kT), which gives the model's error.
-        """
-        total = self._counts.sum(0)
-        smooth = gaussian_filter1d(total.sum((0, 1)) / np.arange(1, self._bins + 1) ** 2, SMOOTHING / BIN)
-        ends = find_peaks(-smooth, prominence=LEAST_RISE * smooth[self._bins // 2 :].mean())[0][:SHELLS] + 1
-        if not len(ends):
+        if not self._occupancies:
             return {}
-        others = self._sizes / (self._sizes.sum() - 1)
+        changes = np.array(self._changes) if len(self._changes) == self._samples.sum() else None
+        shells = self._occupancies.shells(changes) or self._shells_of_a_liquid(changes)
+        return short_range_order(shells, self._numbers, temperature) if shells and len(shells.radii) else {}
 
-        def order_of(counts: np.ndarray) -> np.ndarray:
-            """(..., elements, elements, shells)"""
-            in_shells = np.add.reduceat(counts[..., : ends[-1]], [0, *ends[:-1]], -1)
-            order = 1 - in_shells / in_shells.sum(-2, keepdims=True).clip(1e-9) / others[:, None]
-            return (order + order.swapaxes(-2, -3)) / 2
+    def _shells_of_a_liquid(self, changes: np.ndarray | None) -> Shells | None:
+        """Without sites, the shells lie between the minima of all atoms' distribution."""
+        total = self._counts.sum(0)
+        if not len(ends := shell_ends(total.sum((0, 1)))):
+            return None
 
-        values, errors = over_blocks(order_of(self._counts))
-        model_errors = None
-        if temperature and len(self._changes) == self._samples.sum():
-            shifts = self._weighted_counts - np.multiply.outer(np.mean(self._changes, 0), total)
-            model_errors = scatter(order_of(total - shifts / (units.kB * temperature)) - order_of(total))
-        note = TOO_SHORT if self._blocks < BLOCKS else None
-        return {
-            self._name(a, b): [
-                Shell(
-                    values[a, b, k],
-                    errors[a, b, k],
-                    note,
-                    end * BIN,
-                    model_error=None if model_errors is None else model_errors[a, b, k],
-                )
-                for k, end in enumerate(ends)
-            ]
-            for a, b in combinations(range(len(self._sizes)), 2)
-        }
+        def in_shells(counts: np.ndarray) -> np.ndarray:
+            return np.add.reduceat(counts[..., : ends[-1]], [0, *ends[:-1]], -1)
+
+        shifts = None
+        if changes is not None:
+            shifts = in_shells(self._weighted_counts - np.multiply.outer(changes.mean(0), total))
+        return Shells(BIN * ends, self._sizes, in_shells(self._counts), shifts)
 
     def _name(self, *elements: int) -> str:
         return "-".join(chemical_symbols[self._numbers[element]] for element in elements)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +10,14 @@ from ase import Atoms, units
 from ase.io.formats import get_compression
 
 from symmforce.data.formats.text import CutOffError
+from symmforce.data.timeline import Timeline
 from symmforce.data.trajectories import read_trajectory
 from symmforce.dynamics.logs import Columns, is_log_of, log_path, read_log, read_series
 from symmforce.dynamics.start import free_directions, has_drift
 from symmforce.dynamics.trajectory import LOST_KEY, ensemble_of
 from symmforce.errors import InputError
 from symmforce.options.analysis import AnalysisOptions
+from symmforce.workflows.analyze.molecules import LastingBonds
 
 # Frames that differ in their ensemble or in one of these were sampled in another state.
 STATE_KEYS = "md_temperature", "md_final_temperature", "md_pressure", "md_electric_field", "md_swap"
@@ -30,14 +31,31 @@ class Survey:
     def __init__(self, path: Path, options: AnalysisOptions) -> None:
         self.path, self.options = path, options
         self.notes: list[str] = []
-        self.state_begins = -math.inf  # fs, the time at which the last state was set
         self.is_ramp = False  # whether the thermostat's temperature changes up to the end
+        self.is_lost = False  # whether the run has left its model's data
         self.may_be_wrapped = self.has_momenta = True
-        self.columns: Columns = dict(zip(FRAME_COLUMNS, np.array(self._read_rows()).T, strict=True))
+        self._state_changes = -1  # the index of the last frame before the last state was set
+        self._timeline = Timeline(str(path), options.frame_time)
+        self._stream: Iterator[tuple[int, Atoms]] = iter(())
+        self._next_index = math.inf  # of that stream
+        rows, trusted_until = self._read_rows()
+        self._indices, times = self._timeline.times()
+        self.notes += dict.fromkeys(self._timeline.notes)
+        if self.is_lost:
+            times = self._before_it_was_lost(times, trusted_until)
+        self.columns: Columns = dict(zip(FRAME_COLUMNS, (times, *rows[self._indices].T), strict=True))
+        # This is the time in fs at which the last state was set.
+        self.state_begins = times[self._indices <= self._state_changes].max(initial=-math.inf)
+        self.species = self._bonds.species(free_directions(self.last).sum(1) > 0)
         self._path_of = self._find_logs()
 
     def frames(self, chosen: range) -> Iterator[Atoms]:
-        return islice(read_trajectory(str(self.path), self.options), chosen.start, chosen.stop)
+        """Yield some of the frames that count. Ranges that follow each other take one pass over the file."""
+        for wanted in self._indices[chosen.start : chosen.stop].tolist():
+            if wanted < self._next_index:
+                self._stream = enumerate(read_trajectory(str(self.path), self.options))
+            self._next_index = wanted + 1
+            yield next(atoms for index, atoms in self._stream if index == wanted)
 
     def log(self, name: str) -> Columns | None:
         """The columns of one of `md`'s logs up to the last frame, if it is there."""
@@ -47,22 +65,29 @@ class Survey:
         kept = columns["time_fs"] <= self.columns["time_fs"][-1]
         return {name: values[kept] for name, values in columns.items()} if kept.any() else None
 
-    def series(self, name: str, start: float) -> np.ndarray | None:
-        """The records of one of `md`'s series from a time in fs up to the last frame, if there are any."""
+    def series(self, name: str, start: float, end: float) -> np.ndarray | None:
+        """The records of one of `md`'s series between two times in fs, if there are any."""
         rows = read_series(self._path_of(name)) if self._path_of else None
         if rows is None:
             return None
-        first, last = rows["time_fs"].searchsorted([start, self.columns["time_fs"][-1]], "right")
+        first, last = rows["time_fs"].searchsorted([start, end], "right")
         return rows[first:last] if last > first else None
 
-    def _read_rows(self) -> list[tuple[float, ...]]:
+    def _read_rows(self) -> tuple[np.ndarray, float]:
+        """Return each frame's figures but its time, and the time in fs up to which the run is trusted."""
         rows: list[tuple[float, ...]] = []
+        trusted_until = math.inf
         try:
             for atoms in read_trajectory(str(self.path), self.options):
                 if LOST_KEY in atoms.info:
-                    return self._before_it_was_lost(rows, atoms.info[LOST_KEY])
+                    self.is_lost, trusted_until = True, atoms.info[LOST_KEY]
+                    break
+                self._timeline.add(atoms)
                 if rows:
-                    self._compare(self.last, atoms)
+                    self._compare(self.last, atoms, len(rows) - 1)
+                    self._bonds.add(atoms)
+                else:
+                    self._bonds: LastingBonds = LastingBonds(atoms)
                 self.last: Atoms = atoms
                 self.has_momenta &= np.shape(atoms.arrays.get("momenta", ())) == (len(atoms), 3)
                 spans = np.ptp(atoms.cell.complete().scaled_positions(atoms.positions), axis=0)
@@ -70,33 +95,37 @@ class Survey:
                     not atoms.info.get("unwrapped") and (spans[atoms.pbc] < WRAPPED_SPAN).all()
                 )
                 temperature = _temperature(atoms) if self.has_momenta else math.nan
-                rows.append(
-                    (atoms.info["time_fs"], _energy(atoms), atoms.cell.volume or math.nan, temperature)
-                )
+                rows.append((_energy(atoms), atoms.cell.volume or math.nan, temperature))
         except CutOffError:  # The run is still being written, or was killed.
             if not rows:
                 raise
             self.notes.append("The last frame is cut off, and is left out.")
         if not rows:
-            raise InputError(f"{self.path}: holds no frames")
-        return rows
+            raise (
+                self._lost_too_soon(trusted_until)
+                if self.is_lost
+                else InputError(f"{self.path}: holds no frames")
+            )
+        return np.array(rows), trusted_until
 
-    def _compare(self, before: Atoms, atoms: Atoms) -> None:
+    def _compare(self, before: Atoms, atoms: Atoms, index: int) -> None:
         present = [each.info.get("md_present_temperature") for each in (before, atoms)]
         was_ramp, self.is_ramp = self.is_ramp, None not in present and not math.isclose(*present)
         if _state(before) != _state(atoms) or (was_ramp and not self.is_ramp):
-            self.state_begins = before.info["time_fs"]
+            self._state_changes = index
 
-    def _before_it_was_lost(
-        self, rows: list[tuple[float, ...]], trusted_until: float
-    ) -> list[tuple[float, ...]]:
-        rows = [row for row in rows if row[0] <= trusted_until]
-        left = f"the run left its model's data after {trusted_until / 1000:g} ps"
-        if len(rows) < 2:
-            raise InputError(f"{self.path}: {left}, so it gives no figure; train on frames like its last")
-        (self.last,) = self.frames(range(len(rows) - 1, len(rows)))
-        self.notes.append(f"The later frames are left out, since {left}.")
-        return rows
+    def _before_it_was_lost(self, times: np.ndarray, trusted_until: float) -> np.ndarray:
+        count = int(np.sum(times <= trusted_until))
+        if count < 2:
+            raise self._lost_too_soon(trusted_until)
+        self._indices = self._indices[:count]
+        (self.last,) = self.frames(range(count - 1, count))
+        self.notes.append(f"The later frames are left out, since {_left_its_data(trusted_until)}.")
+        return times[:count]
+
+    def _lost_too_soon(self, trusted_until: float) -> InputError:
+        advice = "so it gives no figure; train on frames like its last"
+        return InputError(f"{self.path}: {_left_its_data(trusted_until)}, {advice}")
 
     def _find_logs(self) -> Callable[[str], Path] | None:
         """What gives each log's path, if this run has logs. A run that was compressed since keeps its own."""
@@ -109,6 +138,10 @@ class Survey:
                     return partial(log_path, trajectory, keeps_ending=keeps_ending)
                 self.notes.append(f"{path} has the energies of another run, so only the frames are used.")
         return None
+
+
+def _left_its_data(time: float) -> str:
+    return f"the run left its model's data after {time / 1000:g} ps"
 
 
 def _state(atoms: Atoms) -> list[str]:
@@ -131,10 +164,10 @@ def _temperature(atoms: Atoms) -> float:
     return float((masses * velocities**2).sum()) / (units.kB * max(1, free.sum() - 3 * is_centred))
 
 
-def even_stretch(times: np.ndarray, start: float) -> range:
-    """The indices of the longest stretch of evenly spaced times from `start` on."""
+def even_stretch(times: np.ndarray, start: float, end: float) -> range:
+    """The indices of the longest stretch of evenly spaced times from `start` to `end`."""
     first = min(int(times.searchsorted(start)), len(times) - 1)
-    gaps = np.diff(times[first:])
+    gaps = np.diff(times[first : times.searchsorted(end, "right")])
     changes = np.flatnonzero(~np.isclose(gaps[1:], gaps[:-1], rtol=1e-4, atol=0)) + 1
     bounds = np.concatenate([[0], changes, [len(gaps)]])
     longest = np.diff(bounds).argmax()

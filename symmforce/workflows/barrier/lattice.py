@@ -7,10 +7,9 @@ import numpy as np
 from ase import Atoms
 from ase.cell import Cell
 from ase.geometry import find_mic, minkowski_reduce
-from scipy.spatial import KDTree
 
 from symmforce.data.geometry import opened
-from symmforce.data.neighbors import compact_cell
+from symmforce.data.sites import SiteFinder
 from symmforce.errors import InputError
 
 SAME_CELL = 0.01  # Å, in each vector
@@ -18,32 +17,11 @@ SAME_SITE = 0.5  # Å. An atom that moves less has stayed on its site.
 PROBES = 24  # This many atoms try out each shift of the origin first.
 
 
-class Sites:
-    """The atoms of one structure, as places on which those of another may lie."""
-
-    def __init__(self, atoms: Atoms) -> None:
-        self._atoms = atoms
-        positions, self._cell = compact_cell(atoms)
-        images = np.array(list(product(*([-1, 0, 1] if each else [0] for each in atoms.pbc)))) @ self._cell
-        self._tree = KDTree(self._points((positions + images[:, None]).reshape(-1, 3), atoms.numbers))
-
-    def under(self, positions: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        """Return the index of the atom of its element that each position lies on, or -1."""
-        wrapped = positions - (np.floor(positions @ np.linalg.inv(self._cell)) * self._atoms.pbc) @ self._cell
-        distances, found = self._tree.query(self._points(wrapped, numbers), distance_upper_bound=SAME_SITE)
-        return np.where(np.isfinite(distances), found % len(self._atoms), -1)
-
-    @staticmethod
-    def _points(positions: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        """A fourth coordinate keeps the elements apart."""
-        return np.column_stack([positions, np.resize(numbers, len(positions))])
-
-
 def in_cell_of(first: Atoms, other: Atoms) -> np.ndarray:
     """Return the positions of `other`, in its own order, turned and shifted so that it lies on `first`.
 
-    A crystal's symmetry could take a defect to any site, and even onto the first one. So the structure is left
-    as its file has it for as long as most atoms then stay on their sites.
+    A crystal's symmetry could take a defect to any site, and even onto the first one. So the structure is
+    left as its file has it for as long as most atoms then stay on their sites.
     """
     origin = np.zeros(3)
     if (first.pbc != other.pbc).any() or not _is_same(first.cell[first.pbc], other.cell[first.pbc]):
@@ -56,11 +34,12 @@ def in_cell_of(first: Atoms, other: Atoms) -> np.ndarray:
         other.positions -= other.positions.mean(0) @ _across_vacuum(other)
     else:
         plain, others = [np.eye(3)], []
-    sites, has_order = Sites(first), np.array_equal(first.numbers, other.numbers)
+    sites = SiteFinder(first, SAME_SITE, by_element=True)
+    has_order = np.array_equal(first.numbers, other.numbers)
 
     def staying(positions: np.ndarray) -> tuple[int, int]:
-        """Count the atoms on their own sites and on any. Ends that coincide make no path, so that is worst."""
-        found = sites.under(positions, other.numbers)
+        """Count the atoms on their own sites and on any. Ends that coincide make no path, and lose two."""
+        found, _ = sites(positions, other.numbers)
         own = int(np.sum(found == np.arange(len(found)))) * has_order
         return own * (2 * own > len(found)), int(np.sum(found >= 0)) - 2 * bool((found >= 0).all())
 
@@ -105,7 +84,9 @@ def _across_vacuum(atoms: Atoms) -> np.ndarray:
     return np.eye(3) - np.linalg.pinv(vectors) @ vectors
 
 
-def _shifts(first: Atoms, sites: Sites, positions: np.ndarray, numbers: np.ndarray) -> Iterator[np.ndarray]:
+def _shifts(
+    first: Atoms, sites: SiteFinder, positions: np.ndarray, numbers: np.ndarray
+) -> Iterator[np.ndarray]:
     """Yield shifts of the origin that put many atoms on sites, which include any that the order suggests."""
     anchors = np.linspace(0, len(first) - 1, min(3, len(first))).astype(
         int
@@ -118,7 +99,8 @@ def _shifts(first: Atoms, sites: Sites, positions: np.ndarray, numbers: np.ndarr
         shifts = first.positions[first.numbers == rarest] - positions[anchor]
         shifts, lengths = find_mic(shifts, first.cell, first.pbc)
         tried = (positions[probes] + shifts[:, None]).reshape(-1, 3)
-        fits = (sites.under(tried, numbers[probes]) >= 0).reshape(len(shifts), -1).sum(1)
+        found, _ = sites(tried, np.tile(numbers[probes], len(shifts)))
+        fits = (found >= 0).reshape(len(shifts), -1).sum(1)
         yield from shifts[np.lexsort([lengths, -fits])[:PROBES]]
 
 

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 from ase import Atoms
@@ -17,8 +18,9 @@ from scipy.spatial.distance import cdist
 
 from symmforce.data.bonds import Bonds
 from symmforce.data.geometry import superposed
+from symmforce.data.sites import SiteFinder
 from symmforce.dynamics.start import is_free_molecule
-from symmforce.workflows.barrier.lattice import SAME_SITE, Sites
+from symmforce.workflows.barrier.lattice import SAME_SITE
 from symmforce.workflows.barrier.pairing import INVERSION, Graph, best_pairings, inversions
 from symmforce.workflows.structures import moved_to
 
@@ -28,7 +30,8 @@ SEARCHED_ATOMS = 300  # The bonds guide the matching of up to this many atoms.
 MOST_MATCHINGS = 5  # The model tries no more than this.
 PLAUSIBLE = 4.0  # A matching is plausible while its squared moves are under this many times the best one's.
 HEADWAY = 0.85  # Atoms that move together gain if none goes over this share of the way that one would alone.
-SHOWN_ATOMS = 6  # A description names no more.
+SHOWN_ATOMS = 6  # A description names no more,
+SHOWN_TURN = 25.0  # and no twist of fewer degrees.
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,15 +83,35 @@ class Matching:
         if 0 < self.changes <= 2 * SHOWN_ATOMS:
             verbs = zip(("breaks", "forms"), self.changed_bonds, strict=True)
             return ", ".join(f"{name(*pair)} {verb}" for verb, pairs in verbs for pair in sorted(pairs))
+        if not self.changes and (turns := self._turns()):
+            return ", ".join(f"{name(*bond)} turns by {angle:.0f}°" for bond, angle in turns[:SHOWN_ATOMS])
         movers = np.flatnonzero(self.moves > self.moves.max() / 2)
         shown = ", ".join(map(name, movers[:SHOWN_ATOMS]))
         shown += f" and {len(movers) - SHOWN_ATOMS} more" * (len(movers) > SHOWN_ATOMS)
         verb = "moves" if len(movers) == 1 else "move up to"
         return f"{shown} {verb} {self.moves.max():.1f} Å"
 
+    def _turns(self) -> list[tuple[tuple[int, int], float]]:
+        """Return the bonds of a free molecule about which it twists, each with the angle in degrees."""
+        center, neighbor, _ = Bonds.of(self.first)
+        found = []
+        for a, b in sorted(Bonds.of(self.first).pairs()) if is_free_molecule(self.first) else ():
+            arms = product(set(neighbor[center == a]) - {b}, set(neighbor[center == b]) - {a})
+            dihedrals = [(i, a, b, j) for i, j in arms]
+            if dihedrals and all(
+                _is_bent(end, each) for end in (self.first, self.last) for each in dihedrals
+            ):
+                angles = np.radians(self.last.get_dihedrals(dihedrals) - self.first.get_dihedrals(dihedrals))
+                found.append(((a, b), abs(float(np.angle(np.exp(1j * angles).mean(), deg=True)))))
+        return [(bond, angle) for bond, angle in found if angle > SHOWN_TURN]
+
+
+def _is_bent(atoms: Atoms, chain: tuple[int, int, int, int]) -> bool:
+    return bool(atoms.get_angles([chain[:3], chain[1:]]).max() < 170)
+
 
 def placed_near(before: Atoms, positions: np.ndarray) -> np.ndarray:
-    """Return the same atoms turned onto a free molecule, or else taken round the cell where that is shorter."""
+    """Return the same atoms turned onto a free molecule, or taken round the cell where that is shorter."""
     if is_free_molecule(before):
         return superposed(positions, before.positions)
     moves = positions - before.positions
@@ -206,9 +229,9 @@ def _least_changing(first: Graph, last: Graph, orders: np.ndarray, changes: int 
 
 
 def _on_sites(first: Atoms, last: Atoms, kinds: np.ndarray, given: Matching | None) -> list[Matching]:
-    """Most atoms of a solid stay on their sites. The others go straight to theirs, or push more atoms along."""
+    """Most atoms of a solid stay on their sites. The others go straight to theirs, or push more along."""
     order = np.full(len(first), -1)
-    sites = Sites(first).under(last.positions, last.numbers)
+    sites, _ = SiteFinder(first, SAME_SITE, by_element=True)(last.positions, last.numbers)
     stays = np.flatnonzero((sites >= 0) & (kinds[0][sites] == kinds[1]))
     order[sites[stays]] = stays
     direct = _distinct(Matching.of(first, last, each) for each in _completed(first, last, kinds, order))

@@ -35,7 +35,7 @@ class Graph(NamedTuple):
         center, neighbor, vectors = Bonds.of(atoms)
         directions = np.zeros((len(atoms), len(atoms), 3))
         directions[center, neighbor] = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-        return cls(kinds, directions.any(2), directions)
+        return cls(kinds, np.linalg.norm(directions, axis=2) > 0, directions)
 
     def tetrahedra(self) -> np.ndarray:
         """(count, 5) each atom that has four bonds, and its neighbours."""

@@ -68,7 +68,7 @@ class _Measure:
 
     def __init__(self, example: Atoms, line: np.ndarray, is_free: np.ndarray) -> None:
         self._is_free = is_free
-        pairs = np.concatenate([_pairs(moved_to(example, each), is_free.any(1)) for each in line])
+        pairs = np.concatenate([_pairs(moved_to(example, each), is_free.sum(1) > 0) for each in line])
         center, neighbor, *shifts = np.unique(pairs, axis=0).T
         self._offsets = np.transpose(shifts) @ example.cell.array
         self._radii = covalent_radii[example.numbers[center]] + covalent_radii[example.numbers[neighbor]]
@@ -78,8 +78,8 @@ class _Measure:
         )
 
     def __call__(self, path: np.ndarray) -> tuple[float, np.ndarray]:
-        """Return the measure and its gradient. Points halfway between images keep atoms from passing through."""
-        halves = np.interp(np.arange(2 * len(path) - 1) / 2, *[np.arange(len(path))] * 2)
+        """Return the measure and its gradient. Points halfway between the images count too."""
+        halves = np.arange(2 * len(path) - 1) / 2
         weights = np.maximum(0, 1 - abs(halves[:, None] - np.arange(len(path))))
         points = np.einsum("pi,iax->apx", weights, path)
         vectors = (self._differences @ points.reshape(len(points), -1)).reshape(-1, len(halves), 3)

@@ -14,8 +14,8 @@ import numpy as np
 from ase import Atoms, units
 from scipy.special import logsumexp
 
-from symmforce.dynamics.modes import HBAR, TERAHERTZ, Modes, StationaryPoint
-from symmforce.dynamics.start import free_directions, is_free_molecule
+from symmforce.dynamics.modes import HBAR, TERAHERTZ, Modes, StationaryPoint, log_rotations
+from symmforce.dynamics.start import free_directions
 from symmforce.inference.committee import Committee, scatter
 from symmforce.inference.evaluator import Evaluator
 
@@ -38,7 +38,7 @@ class Vibrations(NamedTuple):
         thermal_energy, rows = units.kB * temperature, []
         for atoms, each, order in zip(structures, modes, ORDERS, strict=True):
             quanta = HBAR * np.sqrt(each.stiffnesses[order:]) / thermal_energy
-            rotation = _log_rotations(atoms, len(each.squares), thermal_energy)
+            rotation = log_rotations(atoms, len(each.squares), thermal_energy)
             classical = np.log(quanta).sum() - rotation
             quantum = (quanta / 2 + np.log(-np.expm1(-quanta))).sum() - rotation
             rows.append([classical, quanta.sum() / 2, quantum])
@@ -49,16 +49,6 @@ class Vibrations(NamedTuple):
             thermal_energy * quantum,
             -modes[1].frequencies[0],
         )
-
-
-def _log_rotations(atoms: Atoms, modes: int, thermal_energy: float) -> float:
-    """Return the logarithm of a free molecule's rotational partition function, with labelled atoms."""
-    if not is_free_molecule(atoms):
-        return 0.0
-    sums = 2 * atoms.get_moments_of_inertia() * thermal_energy / HBAR**2
-    if modes == 3 * len(atoms) - 5:
-        return math.log(sums.max())
-    return math.log(math.pi * sums.prod()) / 2 if modes == 3 * len(atoms) - 6 else 0.0
 
 
 def log_tunnelling(heights: np.ndarray, frequency: float, temperature: float) -> float:
@@ -101,7 +91,7 @@ def nearest_atoms(path: Sequence[Atoms], count: int) -> np.ndarray:
 def vibrations_errors(
     evaluator: Evaluator, committee: Committee, points: Sequence[StationaryPoint], temperature: float
 ) -> Vibrations:
-    """Return the committee's scatter in each figure. One Newton step finds each member's stationary points."""
+    """Return the committee's scatter in each figure. One Newton step finds each member's points."""
     active = nearest_atoms([point.atoms for point in points], MEMBER_ATOMS)
     found = []
     for member in (evaluator, *committee.members()):

@@ -28,7 +28,8 @@ from symmforce.options.dynamics import DynamicsOptions
 from symmforce.potential import Potential
 from symmforce.workflows.learn.sampling import Interruption, SamplingTask
 from symmforce.workflows.learn.task import HEAVY_ENERGIES, SEED, Setting, TaskResult
-from symmforce.workflows.properties.conformers import Topology
+from symmforce.workflows.properties.conformers import guesses_for
+from symmforce.workflows.properties.topology import Topology
 from symmforce.workflows.structures import request, shaken
 
 WATCH_INTERVAL = 10  # steps between looks at the uncertainty
@@ -85,7 +86,7 @@ class Dynamics(SamplingTask):
         seeds = [repeated(atoms, self.setting.dynamics[0].repeat, "the start") for atoms in super().seeds()]
         for index, start in enumerate(self.setting.starts):
             if not start.pbc.any() and "move_mask" not in start.arrays and len(start) <= MAX_MOLECULE_ATOMS:
-                others = Topology(start).guesses()[2 : 2 + OTHER_CONFORMERS // len(self.setting.starts)]
+                others = guesses_for(Topology(start))[2 : 2 + OTHER_CONFORMERS // len(self.setting.starts)]
                 seeds += [
                     request(shaken(atoms, 0.3, False, self.setting.rng), SEED, index) for atoms in others
                 ]

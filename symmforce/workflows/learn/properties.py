@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
-from ase import Atoms
+from ase import Atoms, units
 
 from symmforce.data.formats.writing import write_structures
 from symmforce.data.geometry import counts_for
@@ -18,12 +18,14 @@ from symmforce.workflows.learn.sampling import SEEDS, Interruption, SamplingTask
 from symmforce.workflows.learn.task import HEAVY_ENERGIES, SEED, Attempt, Setting, TaskResult
 from symmforce.workflows.properties import defects
 from symmforce.workflows.properties.bench import LOOSE, Workbench
-from symmforce.workflows.properties.conformers import Topology, distinct
+from symmforce.workflows.properties.conformers import distinct, guesses_for
 from symmforce.workflows.properties.crystal import crystal_properties
 from symmforce.workflows.properties.molecule import FMAX, molecule_properties
 from symmforce.workflows.properties.page import write_properties_page
 from symmforce.workflows.properties.run import conformer_frames, crystal_or_molecule
 from symmforce.workflows.properties.symmetry import Symmetry, crystal_symmetry
+from symmforce.workflows.properties.thermochemistry import RIGID_EXCESS, whole_turn
+from symmforce.workflows.properties.topology import Topology
 from symmforce.workflows.structures import moved_to, request, shaken, with_stretched_hydrogens
 
 SAMPLES = 240  # around all structures together
@@ -123,8 +125,9 @@ class Crystal(Visits):
 class Molecule(Visits):
     def __init__(self, setting: Setting, atoms: Atoms) -> None:
         super().__init__(setting, atoms)
+        self._temperature = setting.dynamics[0].temperature or MoleculeOptions.temperature
         self._topology = Topology(atoms)
-        self._guesses = self._topology.guesses()[:MAX_GUESSES]
+        self._guesses = guesses_for(self._topology)[:MAX_GUESSES]
 
     def seeds(self) -> list[Atoms]:
         frames = [self._atoms, *self._shaken_guesses(max(SEEDS, 2 * len(self._guesses)))]
@@ -135,8 +138,7 @@ class Molecule(Visits):
         return max(super().error(label, outputs), abs(outputs.energy - label.info["energy"]) / ENERGY_LENGTH)
 
     def finish(self, labels: Sequence[Atoms]) -> TaskResult:
-        temperature = self.setting.dynamics[0].temperature or MoleculeOptions.temperature
-        found = molecule_properties(self._bench(), self._atoms, temperature)
+        found = molecule_properties(self._bench(), self._atoms, self._temperature)
         write_structures(file := self.setting.file("conformers.xyz"), conformer_frames(self._atoms, found))
         write_properties_page(page := self.setting.file("properties.html"), found.formula, found, self._atoms)
         return TaskResult([file, page], answer=found)
@@ -153,6 +155,13 @@ class Molecule(Visits):
         minima = [each.atoms for each in bench.relax("conformers", self._guesses, fmax=FMAX)]
         minima = [minima[index] for index in distinct(minima)]
         yield from minima
+        for torsion in (each for each in self._topology.torsions if not each.is_rigid):
+            # The model must know whether a group turns freely, as far as it takes the turn to be easy.
+            highest = bench.evaluator.of(minima[0]).energy + RIGID_EXCESS * units.kB * self._temperature
+            for atoms in whole_turn(minima[0], torsion)[1::2]:
+                if bench.evaluator.of(atoms).energy > highest:
+                    break
+                yield atoms
         for atoms in minima:
             modes = Modes.of(bench.evaluator, atoms)
             for temperature in rng.uniform(*SAMPLE_TEMPERATURES, SAMPLES // len(minima)):

@@ -1,55 +1,68 @@
-"""A molecule's conformers, vibrations and thermochemistry, as a rigid rotor with harmonic modes."""
+"""A molecule's conformers, vibrations and thermochemistry."""
 
 import logging
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms, units
-from ase.thermochemistry import IdealGasThermo
 from scipy.special import logsumexp, softmax
 
-from symmforce.data.electrons import state_of
-from symmforce.dynamics.modes import HBAR, WAVENUMBERS, Modes, StationaryPoint, refine
+from symmforce.data.electrons import likely_state
+from symmforce.dynamics.modes import WAVENUMBERS, Modes, StationaryPoint, refine
 from symmforce.errors import SimulationError
 from symmforce.inference.committee import LACKING, Committee, scatter
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import largest_uncertainty
 from symmforce.workflows.properties.bench import Workbench
-from symmforce.workflows.properties.conformers import PointGroup, Topology, distinct
+from symmforce.workflows.properties.conformers import distinct, guesses_for
+from symmforce.workflows.properties.point_group import PointGroup, mappings
 from symmforce.workflows.properties.results import Conformer, MoleculeErrors, MoleculeProperties
+from symmforce.workflows.properties.thermochemistry import Rotor, Thermochemistry, free_rotors
+from symmforce.workflows.properties.topology import Topology, Torsion
 from symmforce.workflows.structures import moved_to
 
 logger = logging.getLogger(__name__)
 
 FMAX, PRECISION = 1e-3, 1e-9  # eV/Å of the first relaxation, and eV of Newton's method after it
 WINDOW, MAX_CONFORMERS = 0.5, 50  # eV above the lowest, and how many are kept at most
-STANDARD_PRESSURE = 101_325.0  # Pa
+SOFT_MODE = 30.0  # cm⁻¹. The entropy of a softer harmonic mode is in doubt.
 KM_PER_MOLE = 974.88  # in e²/amu
 
 
-class Thermochemistry(NamedTuple):
-    """eV, and eV/K, without the potential energy."""
+class Well(NamedTuple):
+    """A conformer, together with whatever other minima its free rotors turn it into."""
 
-    zero_point_energy: float
-    enthalpy: float
-    entropy: float
-    free_energy: float
+    point: StationaryPoint
+    rotors: list[Rotor]
+    group: PointGroup
 
-    @classmethod
-    def of(cls, atoms: Atoms, modes: Modes, group: PointGroup, temperature: float) -> "Thermochemistry":
-        geometry: Literal["linear", "nonlinear"] = "linear" if group.is_linear else "nonlinear"
-        spin = (state_of(atoms).multiplicity - 1) / 2
-        gas = IdealGasThermo(HBAR * np.sqrt(modes.stiffnesses), geometry, 0.0, atoms, group.rotations, spin)
-        enthalpy = gas.get_enthalpy(temperature, verbose=False)
-        entropy = gas.get_entropy(temperature, STANDARD_PRESSURE, verbose=False)
-        return cls(gas.get_ZPE_correction(), enthalpy, entropy, enthalpy - temperature * entropy)
+    def thermochemistry(self, atoms: Atoms, modes: Modes, temperature: float) -> Thermochemistry:
+        return Thermochemistry.of(atoms, modes, self.rotors, self.group.rotations, temperature)
+
+
+def wells_of(
+    evaluator: Evaluator, topology: Topology, points: list[StationaryPoint], temperature: float
+) -> list[Well]:
+    wells: list[Well] = []
+    for point in points:
+        turning = (well for well in wells if well.rotors)
+        if not any(any(mappings(well.point.atoms, point.atoms, _torsions(well.rotors))) for well in turning):
+            rotors = free_rotors(evaluator, point.atoms, topology.torsions, temperature)
+            wells.append(Well(point, rotors, PointGroup.of(point.atoms, _torsions(rotors))))
+    return wells
+
+
+def _torsions(rotors: list[Rotor]) -> list[Torsion]:
+    return [rotor.torsion for rotor in rotors]
 
 
 def conformers_of(bench: Workbench, topology: Topology, guesses: Sequence[Atoms]) -> list[StationaryPoint]:
     """The distinct minima that the guesses relax to, with the lowest first."""
     minima = sorted(bench.relax("conformers", guesses, fmax=FMAX), key=lambda each: each.outputs.energy)
-    if not (whole := [each for each in minima if topology.holds_in(each.atoms)]):
+    shapes = ((each, topology.same_compound(each.atoms)) for each in minima)
+    if not (whole := [replace(each, atoms=atoms) for each, atoms in shapes if atoms is not None]):
         raise SimulationError(
             "the model changes the molecule's bonds as it relaxes; `learn --task properties` teaches it"
         )
@@ -69,13 +82,14 @@ def conformers_of(bench: Workbench, topology: Topology, guesses: Sequence[Atoms]
 
 def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> MoleculeProperties:
     topology, evaluator = Topology(atoms), bench.evaluator
-    if topology.smiles is None:
+    if not topology.is_one_molecule:
         bench.notes.append(
-            "RDKit finds no single closed-shell molecule here, so only the given shape is relaxed."
+            "This is a complex of several molecules, and no other arrangement of them is tried."
         )
-    guesses = topology.guesses()
+    guesses = guesses_for(topology)
     logger.info("Relaxing %d shapes of %s.", len(guesses), topology.smiles or atoms.get_chemical_formula())
-    points = conformers_of(bench, topology, guesses)
+    wells = wells_of(evaluator, topology, conformers_of(bench, topology, guesses), temperature)
+    points = [well.point for well in wells]
     is_outside = [bench.is_outside(largest_uncertainty(point.outputs)) for point in points]
     counts = np.array(
         [point.converged and not outside for point, outside in zip(points, is_outside, strict=True)]
@@ -90,13 +104,10 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
             counts[:] = True
         bench.notes.append(f"{doubted}; `learn --task properties` teaches it them.")
     lowest = int(counts.argmax())
+    bench.notes += _limits_of_the_theory(wells[lowest])
 
-    groups = [PointGroup.of(point.atoms) for point in points]
-    degeneracies = np.array([1 if group.has_mirror or topology.is_chiral else 2 for group in groups])
-    thermal = [
-        Thermochemistry.of(point.atoms, point.modes, group, temperature)
-        for point, group in zip(points, groups, strict=True)
-    ]
+    degeneracies = np.array([1 if well.group.has_mirror or topology.is_chiral else 2 for well in wells])
+    thermal = [well.thermochemistry(well.point.atoms, well.point.modes, temperature) for well in wells]
     energies, thermal_energy = np.array([point.outputs.energy for point in points]), units.kB * temperature
     free_energies = energies + [each.free_energy for each in thermal] - thermal_energy * np.log(degeneracies)
     logits = np.where(counts, -free_energies / thermal_energy, -np.inf)
@@ -109,7 +120,8 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
             free_energy=free_energies[k] - free_energies[lowest],
             population=populations[k] if counts[k] else None,
             degeneracy=int(degeneracies[k]),
-            symmetry_number=groups[k].rotations,
+            symmetry_number=wells[k].group.rotations,
+            free_rotors=[rotor.torsion.ends for rotor in wells[k].rotors],
             frequencies=WAVENUMBERS * point.modes.frequencies,
             infrared_intensities=_intensities(evaluator, point.atoms, point.modes),
             positions=point.atoms.positions,
@@ -126,7 +138,7 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
         changes = np.transpose([committee.energies(point.atoms) for point in points])
         changes -= changes[:, [lowest]]
         frequencies, intensities, thermal_errors = _vibrations_errors(
-            committee, evaluator, points[lowest], temperature
+            committee, evaluator, wells[lowest], temperature
         )
         model_error = MoleculeErrors(
             scatter(changes),
@@ -140,6 +152,7 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
     return MoleculeProperties(
         formula=atoms.get_chemical_formula(),
         smiles=topology.smiles,
+        multiplicity=round(likely_state(atoms).multiplicity),
         temperature=temperature,
         energy=energies[lowest],
         zero_point_energy=thermal[lowest].zero_point_energy,
@@ -154,6 +167,25 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
     )
 
 
+def _limits_of_the_theory(well: Well) -> list[str]:
+    """Return notes on where a conformer is no rigid rotor with harmonic modes in one electronic state."""
+    atoms, notes = well.point.atoms, []
+    for torsion, energies in well.rotors:
+        bond = "–".join(f"{atoms.symbols[atom]}{atom}" for atom in torsion.ends)
+        barrier = f"{1000 * np.ptp(energies):.2g} meV"
+        notes.append(
+            f"The turn about {bond} has a barrier of {barrier}, so a rotor takes its soft mode's place."
+        )
+    frequencies = WAVENUMBERS * well.point.modes.frequencies
+    if len(soft := frequencies[frequencies < SOFT_MODE][len(well.rotors) :]):
+        notes.append(f"The soft mode at {soft[0]:.0f} cm⁻¹ is taken as harmonic, so its entropy is rough.")
+    if len(frequencies) > 3 * len(atoms) - 6 and likely_state(atoms).multiplicity > 1:
+        notes.append(
+            "The entropy counts the spin alone. An orbital degeneracy, as in OH or Cl, would add to it."
+        )
+    return notes
+
+
 def _intensities(evaluator: Evaluator, atoms: Atoms, modes: Modes) -> np.ndarray | None:
     """km/mol, from the dipole's slope along each mode."""
     if (born := evaluator.of(atoms, wants_born_charges=True).born_charges) is None:
@@ -162,20 +194,20 @@ def _intensities(evaluator: Evaluator, atoms: Atoms, modes: Modes) -> np.ndarray
 
 
 def _vibrations_errors(
-    committee: Committee, evaluator: Evaluator, point: StationaryPoint, temperature: float
+    committee: Committee, evaluator: Evaluator, well: Well, temperature: float
 ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
     """Those of the frequencies, the intensities and the `Thermochemistry`.
 
     A member's minimum is a step away.
     """
-    group, frequencies, intensities, thermal = PointGroup.of(point.atoms), [], [], []
+    point, frequencies, intensities, thermal = well.point, [], [], []
     for member in (evaluator, *committee.members()):
         step = point.modes.trusted_step(member.of(point.atoms).forces, 0)
         atoms = moved_to(point.atoms, point.atoms.positions + step)
         modes = Modes.of(member, atoms)
         frequencies.append(WAVENUMBERS * modes.frequencies)
         intensities.append(_intensities(member, atoms, modes))
-        thermal.append(Thermochemistry.of(atoms, modes, group, temperature))
+        thermal.append(well.thermochemistry(atoms, modes, temperature))
 
     def error(values: list) -> np.ndarray:
         return scatter(np.subtract(values[1:], values[0]))

@@ -46,7 +46,8 @@ def _of_molecule(found: MoleculeProperties, atoms: Atoms) -> Iterator[str]:
     )
     yield verdict(found.notes, "No check speaks against these figures.")
     yield image(drawn(shown), "The lowest conformers")
-    yield image(_harmonic_spectrum(found), "The harmonic spectrum of the conformers together")
+    if len(found.frequencies):
+        yield image(_harmonic_spectrum(found), "The harmonic spectrum of the conformers together")
     header, *rows = found.table()
     yield table(header, rows)
 

@@ -158,7 +158,8 @@ class Conformer:
     free_energy: float  # eV above that conformer's, with the degeneracy
     population: float | None  # None if the model cannot vouch for it
     degeneracy: int  # 2 if its mirror image is another shape of the same molecule
-    symmetry_number: int
+    symmetry_number: int  # with the turns of the free rotors
+    free_rotors: list[tuple[int, int]]  # the atoms at the ends of each bond about which a group turns freely
     frequencies: np.ndarray  # cm⁻¹
     infrared_intensities: np.ndarray | None  # km/mol
     positions: np.ndarray
@@ -184,6 +185,7 @@ class MoleculeErrors:
 class MoleculeProperties(Result):
     formula: str
     smiles: str | None
+    multiplicity: int
     temperature: float
     energy: float  # This, the zero-point energy and the spectrum are those of the lowest conformer.
     zero_point_energy: float

@@ -6,6 +6,7 @@ from typing import Any
 from ase import Atoms
 
 from symmforce.compute import Compute
+from symmforce.data.electrons import check_electrostatics, likely_state
 from symmforce.data.formats.writing import write_structures
 from symmforce.data.geometry import filled_directions, unboxed
 from symmforce.data.reading import structures_of
@@ -21,6 +22,7 @@ from symmforce.options.relaxation import CrystalOptions, MoleculeOptions
 from symmforce.potential import Potential, as_potential
 from symmforce.runs.journal import beside
 from symmforce.runs.outputs import claim
+from symmforce.teachers.states import in_state
 from symmforce.workflows.properties.bench import Workbench
 from symmforce.workflows.properties.crystal import crystal_properties
 from symmforce.workflows.properties.molecule import molecule_properties
@@ -51,6 +53,8 @@ def properties(
     conformers_file = None if atoms.pbc.any() else beside(report, "conformers.xyz")
     with claim([report, conformers_file], [model, crystal], overwrite):
         potential = as_potential(model)
+        if not atoms.pbc.any() and list(state := likely_state(atoms)) in potential.metadata.get("states", []):
+            atoms = in_state(atoms, state._asdict())
         potential.check_states([(location, atoms)])
         evaluator = Evaluator(potential, Compute.choose(**options).precise(options.get("dtype")))
         evaluator.prepare(atoms, location)  # This refuses what the model cannot take.
@@ -71,8 +75,8 @@ def properties(
 
 
 def crystal_or_molecule(atoms: Atoms, location: str) -> Atoms:
-    """A bulk crystal, or a free molecule without its box. Anything else is refused."""
-    if len(atoms) < 2 or filled_directions(atoms).any():
+    """A bulk crystal, or a free molecule or atom without its box. Anything else is refused."""
+    if not len(atoms) or filled_directions(atoms).any():
         return bulk_crystal(atoms, location)
     if len(atoms) > MAX_MOLECULE_ATOMS:
         raise InputError(
@@ -81,6 +85,13 @@ def crystal_or_molecule(atoms: Atoms, location: str) -> Atoms:
     molecule = unboxed(starting_atoms(atoms, location))
     for name in ("move_mask", "momenta"):
         molecule.arrays.pop(name, None)
+    check_electrostatics(molecule, location)
+    charge, multiplicity = likely_state(molecule)
+    electrons = molecule.numbers.sum() - round(charge)
+    if multiplicity < 1 or (electrons + multiplicity) % 2 != 1:
+        raise InputError(
+            f"{location}: {electrons} electrons cannot have a spin with 2S + 1 = {multiplicity:g}"
+        )
     return molecule
 
 
