@@ -14,7 +14,7 @@ from symmforce.errors import UncertaintyError, UncertaintyWarning
 from symmforce.labels import FORCES
 from symmforce.model.definition import Model
 from symmforce.model.outputs import Outputs
-from symmforce.model.uncertainty import DEFICIT_SLOPE
+from symmforce.model.uncertainty import DEFICIT_SLOPE, share_in_count
 from symmforce.options.dynamics import GuardOptions
 
 if TYPE_CHECKING:
@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 # An atom is outside the data at OVER_SAMPLE times the largest uncertainty in a sample of the training
 # structures or, for a model that has not noted that, at OVER_ERROR times its force RMSE.
 OVER_SAMPLE, OVER_ERROR = 3.0, 12.0
+# In dynamics, an atom counts as outside only once its uncertainty is also this many times the force RMSE.
+OVER_ERROR_IN_DYNAMICS = 8.0
+LOST_ERROR = 0.05  # A run is lost once the atoms outside the data should spoil this share of all forces.
+LASTING_CHECKS = 50  # Sound dynamics may pass a limit at this many checks,
+BRIEF_CHECKS = 4  # but only at this many if an atom's force is as uncertain as it is large.
 CHECK_INTERVAL = 10  # steps of dynamics
 UNGUARDED = 1e9  # eV/Å, a `max_uncertainty` that no atom reaches
 FAST_ATOM = 5.0  # eV. An atom with more kinetic energy is a projectile, which leaves any data on purpose.
@@ -32,7 +37,7 @@ REMEDY = (
 
 
 class Alarm(NamedTuple):
-    """Dynamics is lost once one atom's uncertainty has been above `limit` in eV/Å at `checks` in a row."""
+    """Dynamics is lost once an atom has been above `limit` in eV/Å at `checks` more checks than below it."""
 
     limit: float
     checks: int
@@ -66,9 +71,19 @@ def alarms_for(model: "Potential") -> list[Alarm]:
     """
     if (limit := limit_of_data(model)) is None:
         return []
-    scale = force_scale(model)
-    lasting = max(limit, 15 * _force_error(model), 0.25 * scale)
-    return [Alarm(max(math.sqrt(3) * scale, 3 * limit, lasting), checks=4), Alarm(lasting, checks=50)]
+    force = math.sqrt(3) * force_scale(model)
+    lasting = max(limit, 15 * _force_error(model), force / 4)
+    return [Alarm(max(force, 3 * limit, lasting), BRIEF_CHECKS), Alarm(lasting, LASTING_CHECKS)]
+
+
+def likely_error(uncertainty: np.ndarray, forces: np.ndarray, limit: float, scale: float) -> float:
+    """Return the RMS force error to expect from atoms past the `limit`, over the data's RMS force `scale`.
+
+    Outside the data, errors grow faster than the uncertainty does: by its ratio to the limit, and by the
+    square of the forces' ratio to the data's. scripts/benchmark_guard.py measures that against teachers.
+    """
+    errors = np.where(uncertainty <= limit, 0, uncertainty**2 / limit)
+    return float(np.sqrt(np.mean(errors**2) / 3) / scale * max(1, np.mean(forces**2) / scale**2))
 
 
 def _force_error(model: "Potential") -> float:
@@ -90,10 +105,15 @@ class Guard:
         self.model, self.options = model, options
         self.is_automatic = options.max_uncertainty is None
         self.alarms: Sequence[Alarm] = alarms_for(model) if self.is_automatic else []
-        self.limit = min((alarm.limit for alarm in self.alarms), default=options.max_uncertainty)
+        self.limit = options.max_uncertainty
+        if self.alarms:
+            self._edge = max(limit_of_data(model) or 0, OVER_ERROR_IN_DYNAMICS * _force_error(model))
+            self._scale = force_scale(model)
+            self.limit = max(self._edge, 15 * _force_error(model), self._scale / 4)
         self.interval = CHECK_INTERVAL
         self.has_warned = False
-        self._streaks = np.zeros((0, 0), int)  # (alarms, atoms) the checks in a row above each limit
+        self._streaks = np.zeros((0, 0), int)  # (alarms, atoms) the checks above each limit, less those below
+        self._streak_of_all = 0  # the same for the `likely_error`
         if not self.is_automatic or options.on_uncertain == "raise":
             model.required_uncertainty()
 
@@ -119,13 +139,38 @@ class Guard:
             return None
         limits, checks = np.transpose(self.alarms)[..., None]
         is_above = ~(outputs.uncertainty <= limits)
-        self._streaks = is_above * (1 + (self._streaks if self._streaks.shape == is_above.shape else 0))
-        if not len(lost := np.argwhere(self._streaks >= checks)):
+        before = self._streaks if self._streaks.shape == is_above.shape else 0
+        self._streaks = np.maximum(0, before + np.where(is_above, 1, -1))
+        self._streak_of_all = max(0, self._streak_of_all + (1 if self._is_spoiled(atoms, outputs) else -1))
+        if len(lost := np.argwhere(self._streaks >= checks)):
+            alarm, atom = self.alarms[lost[0, 0]], int(lost[0, 1])
+            steps, cause = self.interval * alarm.checks, self.describe(atoms, outputs, atom, alarm.limit)
+        elif self._streak_of_all >= LASTING_CHECKS:
+            steps, count = self.interval * LASTING_CHECKS, np.sum(~(outputs.uncertainty <= self._edge))
+            cause = (
+                f"{count} of {len(atoms)} atoms are, and {self.describe(atoms, outputs, None, self._edge)}"
+            )
+        else:
             return None
-        alarm, atom = self.alarms[lost[0, 0]], int(lost[0, 1])
         self.forget_streaks()
-        left = f"the run has been outside the model's data for {self.interval * alarm.checks} steps"
-        return f"{left}: {self.describe(atoms, outputs, atom, alarm.limit)} {REMEDY}."
+        return f"the run has been outside the model's data for {steps} steps: {cause} {REMEDY}."
+
+    def _is_spoiled(self, atoms: Atoms, outputs: Outputs[np.ndarray]) -> bool:
+        """Whether the `likely_error` is too large.
+
+        The uncertainty overstates what missing neighbours do in a stretched cell, so that part is left out.
+        """
+        assert outputs.uncertainty is not None
+        if likely_error(outputs.uncertainty, outputs.forces, self._edge, self._scale) < LOST_ERROR:
+            return False
+        center, _, vectors = find_neighbors(atoms, self.model.cutoff)
+        count = np.bincount(
+            center, share_in_count(np.linalg.norm(vectors, axis=1), self.model.cutoff), len(atoms)
+        )
+        element = element_indices(atoms, self.model.numbers, "the structure")
+        deficit = self.model.required_uncertainty().formula().of_deficit(count, element)
+        novelty = np.sqrt(np.maximum(outputs.uncertainty**2 - deficit**2, 0))
+        return not likely_error(novelty, outputs.forces, self._edge, self._scale) < LOST_ERROR
 
     def report_lost(self, message: str) -> None:
         """Raise, unless the options say to warn. The run is then no longer followed."""
@@ -135,9 +180,10 @@ class Guard:
     @property
     def doubtful_steps(self) -> int:
         """For how many steps some atom has now been past a limit of `follow`."""
-        return self.interval * int(self._streaks.max(initial=0))
+        return self.interval * int(self._streaks.max(initial=self._streak_of_all))
 
     def forget_streaks(self) -> None:
+        self._streak_of_all = 0
         self._streaks = np.zeros((0, 0), int)
 
     def describe(

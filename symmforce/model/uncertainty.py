@@ -1,6 +1,6 @@
 """How far an atom lies from what the model was trained on, in the units of its likely force error."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -78,8 +78,11 @@ class UncertaintyFormula(NamedTuple):
 
     def __call__(self, sums: np.ndarray, element: np.ndarray) -> np.ndarray:
         own, weighted, weights, count = sums.T
-        deficit = np.maximum(DEFICIT_ONSET - (count + TINY) / self.sparsest[element], 0.0)
-        return np.sqrt((own + weighted / (weights + TINY)) / 2 + (self.slope * deficit) ** 2)
+        return np.sqrt((own + weighted / (weights + TINY)) / 2 + self.of_deficit(count, element) ** 2)
+
+    def of_deficit(self, count: np.ndarray, element: np.ndarray) -> np.ndarray:
+        """Return the part that stems from missing neighbours, given each atom's smooth count of them."""
+        return self.slope * np.maximum(DEFICIT_ONSET - (count + TINY) / self.sparsest[element], 0.0)
 
 
 def novelty_sums(novelty: Tensor, batch: Batch, cutoff: float) -> Tensor:
@@ -95,5 +98,9 @@ def novelty_sums(novelty: Tensor, batch: Batch, cutoff: float) -> Tensor:
 
 
 def smooth_neighbor_count(batch: Batch, cutoff: float) -> Tensor:
-    """(atoms,) in which a neighbour counts as 1 - (distance / cutoff)⁸."""
-    return batch.sum_by_center(1 - (batch.distances / cutoff) ** 8)
+    """(atoms,) in which a neighbour counts the less, the nearer it is to the cutoff."""
+    return batch.sum_by_center(share_in_count(batch.distances, cutoff))
+
+
+def share_in_count(distances: Any, cutoff: float) -> Any:
+    return 1 - (distances / cutoff) ** 8
