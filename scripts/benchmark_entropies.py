@@ -1,9 +1,9 @@
-"""The entropies that `learn --task properties` gives for unlike molecules, against xTB's own by another route.
+"""The entropies that `learn --task properties` gives for unlike molecules, against xTB's own.
 
     python scripts/benchmark_entropies.py [--only toluene ethyl]
 
-That route relaxes RDKit's shapes with xTB, takes their point groups from pymatgen and their thermochemistry from
-ASE. A methyl group that is known to turn freely gets the textbook's rotor in place of the lowest mode.
+For those, xTB relaxes RDKit's shapes, pymatgen gives their point groups and ASE their thermochemistry.
+A methyl group that is known to turn freely gets the textbook's rotor in place of the lowest mode.
 """
 
 import argparse
@@ -47,6 +47,16 @@ CASES = {
     "sulfoxide": Case("CS(C)=O"),
     "fluoropropanol": Case("C[C@H](F)CO", is_chiral=True),
     "spiropentane": Case("C1CC12CC2"),
+    "ammonium": Case("[NH4+]"),
+    "glyoxal": Case("O=CC=O"),
+    "hydrazine": Case("NN"),
+    "cyclobutanol": Case("OC1CCC1"),
+    "pentadiene": Case("CC=C=CC", is_chiral=True),
+    "methylborane": Case("CB(F)F", with_rotor=6),
+    "fluoroethoxy": Case("FCC[O]", spin=0.5),
+    "diacetylene": Case("C#CC#C"),
+    "phosphine": Case("CP(C)C"),
+    "disulfide": Case("CSSC"),
 }
 
 
@@ -75,12 +85,16 @@ def free_methyl(atoms: Atoms) -> tuple[float, float]:
     distances = atoms.get_distances(0, range(len(atoms)))
     hydrogens = (atoms.numbers == 1) & (distances < 1.3)
     axis = atoms.get_distance(0, 1, vector=True) / distances[1]
-    own = atoms.get_masses()[hydrogens] @ np.square(np.cross(atoms.positions[hydrogens] - atoms.positions[0], axis)).sum(1)
+    own = atoms.get_masses()[hydrogens] @ np.square(
+        np.cross(atoms.positions[hydrogens] - atoms.positions[0], axis)
+    ).sum(1)
     moments, axes = atoms.get_moments_of_inertia(vectors=True)
     reduced = own * (1 - own * np.sum((axes @ axis) ** 2 / moments))
     planck = units._hplanck * units.J * units.second
     thermal_energy = units.kB * KELVIN
-    return thermal_energy / 2, -thermal_energy * np.log(np.sqrt(8 * np.pi**3 * reduced * thermal_energy) / planck)
+    return thermal_energy / 2, -thermal_energy * np.log(
+        np.sqrt(8 * np.pi**3 * reduced * thermal_energy) / planck
+    )
 
 
 def teachers_own(case: Case) -> tuple[float, int]:
@@ -94,7 +108,13 @@ def teachers_own(case: Case) -> tuple[float, int]:
         degeneracy = 1 if case.is_chiral or is_linear or min(hands) < 0 or case.with_rotor else 2
         shape, energy = "linear" if is_linear else "nonlinear", atoms.get_potential_energy()
         gas = IdealGasThermo(
-            quanta[bool(case.with_rotor) :], shape, energy, atoms, case.with_rotor or rotations, case.spin, vib_selection="all"
+            quanta[bool(case.with_rotor) :],
+            shape,
+            energy,
+            atoms,
+            case.with_rotor or rotations,
+            case.spin,
+            vib_selection="all",
         )
         enthalpy, free_energy = gas.get_enthalpy(KELVIN, False), gas.get_gibbs_energy(KELVIN, 101325, False)
         rotor = free_methyl(atoms) if case.with_rotor else (0, 0)
@@ -115,7 +135,7 @@ def main() -> None:
         found = record["answer"]
         print(
             f"{name}: {record['stopped']} with {record['labels']} labels in {seconds:.0f} s;",
-            f"S = {MOLAR * found['entropy']:.1f} ± {MOLAR * found['model_error']['entropy']:.1f} for {entropy:.1f};",
+            f"S = {MOLAR * found['entropy']:.1f} for {entropy:.1f};",
             f"{len(found['conformers'])} conformers for {conformers}.",
             *(note for note in found["notes"] if "Infrared" not in note),
             flush=True,

@@ -2,9 +2,9 @@
 
     python scripts/benchmark_guard.py FOLDER [--systems Cu Si]
 
-Models are fitted to few and to many frames of a teacher's dynamics. They then run at that and at higher
-temperatures, and with a vacancy, a surface or a strain that no frame shows. FOLDER keeps the models and
-the runs. The guard's constants were chosen without W, Mg, GaN, CdTe and furan.
+Models are fitted to few, to many and to ever hotter frames of a teacher's dynamics. They then run at that and
+at higher temperatures, and with a vacancy, a surface or a strain that no frame shows. FOLDER keeps the models
+and the runs.
 """
 
 import argparse
@@ -24,8 +24,8 @@ from teachers import from_smiles, labelled, lammps_teacher, xtb_teacher
 import symmforce
 from symmforce.inference.guard import force_scale
 
-FRAME_COUNTS = 8, 60
-STEPS = 3000
+SETS = {"few": (8, 1.0), "many": (60, 1.0), "broad": (60, 3.2)}  # the frames, and how far the last are heated
+STEPS = 2000
 HEATINGS = 1.0, 1.5, 2.2, 3.2, 4.5  # The runs are this many times as hot as the data.
 SOUND = 0.05  # A run is sound if its force error is under this share of its forces,
 WRONG = 0.10  # and wrong if it is over this share and well over the model's stated error.
@@ -48,6 +48,9 @@ def systems() -> dict[str, tuple]:
     lammps = partial(partial, lammps_teacher)
     return {
         "Cu": (bulk("Cu", a=3.62, cubic=True).repeat(3), EMT, 500, 4),
+        "Pd32": (bulk("Pd", a=3.9, cubic=True).repeat(2), EMT, 600, 4),
+        "Cu32": (bulk("Cu", a=3.62, cubic=True).repeat(2), EMT, 500, 4),
+        "Al32": (bulk("Al", a=4.07, cubic=True).repeat(2), lammps("eam/fs", "Al_mm.eam.fs", "Al"), 400, 3),
         "AgAu": (alloy(), EMT, 400, 4),
         "Fe": (bulk("Fe", a=2.87, cubic=True).repeat(4), lammps("eam/fs", "Fe_mm.eam.fs", "Fe"), 700, 3),
         "Si": (bulk("Si", cubic=True).repeat(2), lammps("sw", "Si.sw", "Si"), 700, 2),
@@ -64,7 +67,9 @@ def systems() -> dict[str, tuple]:
     }
 
 
-def frames_of(start: Atoms, teacher, kelvin: float, timestep: float) -> list[Atoms]:
+def frames_of(
+    start: Atoms, teacher, kelvin: float, timestep: float, count: int, heating: float
+) -> list[Atoms]:
     atoms, frames = start.copy(), []
     atoms.calc = teacher
     dynamics = Langevin(
@@ -76,13 +81,16 @@ def frames_of(start: Atoms, teacher, kelvin: float, timestep: float) -> list[Ato
         fixcm=False,
     )
     dynamics.run(300)
-    for _ in range(max(FRAME_COUNTS)):
-        dynamics.run(25 if atoms.pbc.any() else 150)
+    for temperature in np.linspace(kelvin, kelvin * (heating if atoms.pbc.any() else heating**0.5), count):
+        dynamics.set_temperature(temperature_K=temperature)
+        dynamics.run((1200 if atoms.pbc.any() else 6000) // count)
         frames.append(labelled(atoms, teacher))
     return frames
 
 
 def runs_of(start: Atoms, kelvin: float) -> Iterator[tuple[str, Atoms, float]]:
+    if len(start) == 32:  # The runs have a larger cell than the data.
+        start = bulk(start.symbols[0], a=start.cell[0, 0] / 2, cubic=True).repeat(3)
     for heating in HEATINGS:
         yield f"{heating * kelvin:.0f}K", start, heating * kelvin
     if start.pbc.any():
@@ -109,12 +117,11 @@ def true_errors(path: Path, teacher) -> tuple[float, float]:
 
 
 def judge(folder: Path, name: str, start: Atoms, make, kelvin: float, timestep: float) -> Iterator[tuple]:
-    frames = None
-    for count, (title, atoms, temperature) in product(FRAME_COUNTS, list(runs_of(start, kelvin))):
-        model, path = folder / f"{name}-{count}.safetensors", folder / f"{name}-{count}-{title}.xyz"
+    for kind, (title, atoms, temperature) in product(SETS, list(runs_of(start, kelvin))):
+        model, path = folder / f"{name}-{kind}.safetensors", folder / f"{name}-{kind}-{title}.xyz"
         if not model.exists():
-            frames = frames or frames_of(start, make(), kelvin, timestep)
-            symmforce.train(frames[:: len(frames) // count], epochs=200, preset="fast").save(model)
+            frames = frames_of(start, make(), kelvin, timestep, *SETS[kind])
+            symmforce.train(frames, epochs=200, preset="fast").save(model)
         run = partial(symmforce.md, model, atoms, steps=STEPS, timestep=timestep, temperature=temperature)
         if not path.exists():
             try:

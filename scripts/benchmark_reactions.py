@@ -67,6 +67,34 @@ def formic_dimer() -> Case:
     return [first, last], xtb_teacher
 
 
+def apart_as_complex(one: str, other: str, product: str) -> Case:
+    """The first end is two flat molecules that lie on each other."""
+    parts = [from_smiles(one), from_smiles(other)]
+    for height, atoms in zip((0, 3.4), parts, strict=True):
+        atoms.positions = (atoms.positions - atoms.positions.mean(0)) @ atoms.get_moments_of_inertia(True)[
+            1
+        ].T
+        atoms.translate([0, 0, height])
+    return [parts[0] + parts[1], from_smiles(product)], xtb_teacher
+
+
+def chair_to_twist_boat() -> Case:
+    shapes = [from_smiles("C1CCCCC1", seed) for seed in range(1, 12)]
+    shapes.sort(
+        key=lambda atoms: np.ptp(
+            np.cos(np.radians(atoms.get_dihedrals([np.roll(range(6), k)[:4] for k in range(6)])))
+        )
+    )
+    return [shapes[0], shapes[-1]], xtb_teacher
+
+
+def cyclopentadiene_shift() -> Case:
+    """A hydrogen of the CH₂ group goes to the next carbon, so the last end is the first one renumbered."""
+    first = from_smiles("C1C=CC=C1")
+    order = [4, 0, 1, 2, 3, 5, 10, 6, 7, 8, 9]
+    return [first, first[order]], xtb_teacher
+
+
 def exchange_on_platinum() -> Case:
     first = fcc100("Pt", (3, 3, 3), a=3.92, vacuum=6, periodic=True)
     add_adsorbate(first, "Pt", 1.8, "hollow")
@@ -107,6 +135,18 @@ CASES: dict[str, Callable[[], Case]] = {
     "pyrazole": partial(apart, "Fc1cc[nH]n1", "Fc1ccn[nH]1"),
     "Claisen": partial(apart, "C=CCOC=C", "C=CCCC=O"),
     "Pt-exchange": exchange_on_platinum,
+    "Diels-Alder": partial(apart_as_complex, "C=CC=C", "C=C", "C1=CCCCC1"),
+    "chair": chair_to_twist_boat,
+    "hydrogen-shift": cyclopentadiene_shift,
+    "vinylidene": partial(apart, "[C]=C", "C#C"),
+    "formic-acid": partial(twisted, "O=CO", (0, 1, 2, 4), (0, 180)),
+    "diazene": partial(apart, "C/N=N/C", "C/N=N\\C"),
+    "ring-opening": partial(apart, "C1CO1", "CC=O"),
+    "peroxide": partial(mirrored, "OO"),
+    "Cu-pair": dimer_on_nickel,
+    "Si-vacancy": lambda: vacancy(
+        bulk("Si", a=5.43, cubic=True).repeat(2), partial(lammps_teacher, "sw", "Si.sw", "Si"), 9
+    ),
     "Fe-vacancy": lambda: vacancy(
         bulk("Fe", a=2.855, cubic=True).repeat(3), partial(lammps_teacher, "eam/fs", "Fe_mm.eam.fs", "Fe")
     ),

@@ -127,8 +127,11 @@ class Potential(Model):
         self.metadata["sample"] = list(outlines.values())
         if self.uncertainty is not None and structures:
             evaluator = Evaluator(self, compute)
-            outputs = evaluator(evaluator.prepare(atoms, "the sample") for atoms in structures)
+            outputs = list(evaluator(evaluator.prepare(atoms, "the sample") for atoms in structures))
             self.metadata["largest_uncertainty"] = max(map(largest_uncertainty, outputs))
+            self.metadata["largest_rms_force"] = max(
+                float(np.sqrt(np.mean(each.forces**2))) for each in outputs
+            )
 
     def description(self) -> dict[str, Any]:
         """What a file holds besides the tensors. It has no coordinates, and no folder of the user's."""

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from ase import Atoms
 from ase.build import bulk
 from ase.calculators.emt import EMT
 from ase.calculators.singlepoint import SinglePointCalculator
@@ -147,3 +148,22 @@ def examples_of(source, numbers, cutoff=5.0):
     return ExampleSet.distribute(
         load_frames(source), lambda frame: Neighborhoods.around(frame.atoms, numbers, cutoff, compute, "test")
     )
+
+
+def shuffled(atoms, seed=0):
+    return atoms[np.random.default_rng(seed).permutation(len(atoms))]
+
+
+def from_smiles(smiles, seed=1):
+    """A shape that a classical force field has relaxed. Separate molecules lie side by side."""
+    from rdkit import Chem
+    from rdkit.Chem import AllChem
+
+    atoms = Atoms()
+    for part in smiles.split("."):
+        molecule = Chem.AddHs(Chem.MolFromSmiles(part))
+        AllChem.EmbedMolecule(molecule, randomSeed=seed)
+        AllChem.MMFFOptimizeMolecule(molecule)
+        positions = molecule.GetConformer().GetPositions() + np.array([0, 0, 5]) * bool(len(atoms))
+        atoms += Atoms([atom.GetAtomicNum() for atom in molecule.GetAtoms()], positions)
+    return atoms

@@ -9,6 +9,8 @@ from ase.data import atomic_numbers, covalent_radii
 from symmforce.data.neighbors import find_neighbors
 
 SLACK = 0.4  # Å. A bond is at most this much longer than the covalent radii, and a hydrogen bond is longer.
+STEEPNESS = 1.7  # of a bond's order in its length, as Zhu, Thompson and Martínez (2019) take it
+FLAT = 0.3  # Four bonds whose directions span less volume than this lie in a plane.
 NON_METALS = ("H", "B", "C", "N", "O", "F", "Si", "P", "S", "Cl", "Ge", "As", "Se", "Br", "Te", "I")
 
 
@@ -29,9 +31,25 @@ class Bonds(NamedTuple):
         is_bond = is_near & may_bond[center] & may_bond[neighbor]
         return cls(center[is_bond], neighbor[is_bond], vectors[is_bond])
 
+    def with_one_for_each_hydrogen(self, numbers: np.ndarray) -> "Bonds":
+        """Return them without a hydrogen's longer bonds, which a rough shape may seem to have."""
+        lengths, shortest = np.linalg.norm(self.vectors, axis=1), np.full(len(numbers), np.inf)
+        np.minimum.at(shortest, self.center, lengths)
+        longest = np.where(numbers == 1, shortest + 1e-9, np.inf)
+        is_kept = (lengths <= longest[self.center]) & (lengths <= longest[self.neighbor])
+        return Bonds(*(values[is_kept] for values in self))
+
     def pairs(self) -> set[tuple[int, int]]:
         """Return the indices of each bonded pair, with the lower first."""
         return {(a, b) for a, b in zip(self.center.tolist(), self.neighbor.tolist(), strict=True) if a < b}
+
+    def hands(self) -> dict[tuple[int, ...], float]:
+        """Return the hand of each atom with four bonds, under its index followed by its neighbours'."""
+        order = np.lexsort([self.neighbor, self.center])
+        bonds = order[np.bincount(self.center)[self.center[order]] == 4].reshape(-1, 4)
+        keys = np.column_stack([self.center[bonds[:, 0]], self.neighbor[bonds]])
+        arms = self.vectors[bonds] / np.linalg.norm(self.vectors[bonds], axis=2, keepdims=True)
+        return dict(zip(map(tuple, keys.tolist()), hand_of(arms).tolist(), strict=True))
 
     def classes(self, kinds: np.ndarray) -> np.ndarray:
         """Return a number for each atom, which is the same for atoms that the bonds do not tell apart.
@@ -46,3 +64,14 @@ class Bonds(NamedTuple):
             if finer.max() == classes.max():
                 return classes
             classes = finer
+
+
+def bond_order(scaled: np.ndarray) -> np.ndarray:
+    """Return a smooth measure of a bond, from a distance over the covalent radii. A single bond has 1."""
+    return np.exp(STEEPNESS * (1 - scaled))
+
+
+def hand_of(arms: np.ndarray) -> np.ndarray:
+    """Return ±1 for four unit vectors (..., 4, 3) in their order, or 0 if they lie in a plane."""
+    volumes = np.linalg.det(arms[..., 1:, :] - arms[..., :1, :])
+    return np.sign(volumes) * (abs(volumes) > FLAT)

@@ -18,7 +18,7 @@ class Stamp(NamedTuple):
     index: int  # type: ignore[assignment]  # in the file
     step: int | None  # as the file has it
     time: float | None  # fs, likewise
-    places: np.ndarray  # the cell fractions of a few atoms
+    places: bytes  # the cell fractions of a few atoms, in float32
     leg: int  # It rises each time that the steps are counted anew.
 
 
@@ -41,7 +41,7 @@ class Timeline:
             raise InputError(f"{location}: has no time_fs; give the fs between frames as --frame-time")
         steps = [atoms.info[key] for key in STEP_KEYS if isinstance(atoms.info.get(key), int | np.integer)]
         followed = atoms.positions[:: max(1, len(atoms) // FOLLOWED_ATOMS)] if steps else np.zeros((0, 3))
-        places = atoms.cell.complete().scaled_positions(followed).astype(np.float32)
+        places = atoms.cell.complete().scaled_positions(followed).astype(np.float32).tobytes()
         leg = self._stamps[-1].leg if self._stamps else 0
         stamp = Stamp(self._seen, int(steps[0]) if steps else None, time, places, leg)
         self._seen += 1
@@ -53,7 +53,9 @@ class Timeline:
         """Drop the frames that a restart replaces, or begin a new leg if the run has only gone on."""
 
         def distance(other: Stamp) -> float:
-            moves = stamp.places - other.places
+            moves = np.subtract(*(np.frombuffer(each.places, np.float32) for each in (stamp, other))).reshape(
+                -1, 3
+            )
             return float(np.square(moves - pbc * np.rint(moves)).sum())
 
         own = [each for each in self._stamps if each.leg == stamp.leg]

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 from ase import Atoms
+from ase.data import covalent_radii
+from scipy.spatial.distance import pdist
 
+from symmforce.data.bonds import bond_order
 from symmforce.data.geometry import superposed
 from symmforce.dynamics.start import free_directions, is_free_molecule
 from symmforce.inference.evaluator import Evaluator
@@ -13,7 +16,14 @@ from symmforce.inference.moving import MovingStructures
 
 SPRING = 1.0  # eV/Å², between neighbouring images
 MAX_STEPS, LONGEST_MOVE = 1000, 0.1  # and in Å, in one step
-STEPS_BEFORE_CLIMBING = 20  # The first path's highest image says little about the saddle.
+# The first path's highest image says little about the saddle. So it climbs only once the forces across the
+# path are below SETTLED, or after MOST_BEFORE_CLIMBING steps.
+SETTLED = 0.3  # eV/Å
+MOST_BEFORE_CLIMBING = 200
+LOOSER = 3.0  # The images beside the highest only show the way, so they may keep this many times its force.
+# A molecule turns a long way at little cost, and then reacts within a short one. To keep images in that part,
+# a whole bond that changes counts as this many Å of the path.
+BOND_LENGTH = 6.0
 FIRST_TIMESTEP, LONGEST_TIMESTEP, FIRST_TURN = 0.1, 1.0, 0.1  # of FIRE, for atoms of unit mass
 
 
@@ -32,13 +42,20 @@ def climb(evaluator: Evaluator, path: Sequence[Atoms], fmax: float, reach: float
     rows, free = np.arange(len(path)), free_directions(path[0])
     may_turn = is_free_molecule(path[0])
     energies = structures(rows, positions, cells).energies.sum(1)
-    optimizer, converged = _Fire(), False
+    optimizer, climbs, converged = _Fire(), False, False
     for step in range(MAX_STEPS):
         outputs = structures(rows[1:-1], positions[1:-1], cells[1:-1])
         energies[1:-1] = outputs.energies.sum(1)
-        climbs = step >= STEPS_BEFORE_CLIMBING
-        forces = _nudged(_segments(positions, may_turn), energies, outputs.forces * free, climbs)
-        converged = climbs and np.linalg.norm(forces, axis=2).max() < fmax
+        segments = _segments(positions, may_turn)
+        lengths = np.linalg.norm(segments.reshape(len(segments), 2, -1), axis=2)
+        if may_turn:
+            changes = BOND_LENGTH * _bond_changes(positions, path[0].numbers)
+            lengths = np.hypot(lengths, np.column_stack([changes[:-1], changes[1:]]))
+        forces = _nudged(segments, lengths, energies, outputs.forces * free, climbs)
+        residuals = np.linalg.norm(forces, axis=2).max(1)
+        largest = residuals.max()
+        converged = climbs and residuals[energies[1:-1].argmax()] < fmax and largest < LOOSER * fmax
+        climbs = climbs or largest < max(SETTLED, fmax) or step > MOST_BEFORE_CLIMBING
         if (
             converged
             or not np.isfinite(energies).all()
@@ -63,14 +80,22 @@ def _segments(positions: np.ndarray, may_turn: bool) -> np.ndarray:
     return np.stack([own - before, after - own], 1)
 
 
-def _nudged(segments: np.ndarray, energies: np.ndarray, forces: np.ndarray, climbs: bool) -> np.ndarray:
+def _bond_changes(positions: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """(images - 1,) how much the bonds change from each image to the next."""
+    radii = np.add(*(covalent_radii[numbers[ends]] for ends in np.triu_indices(len(numbers), 1)))
+    return np.linalg.norm(np.diff([bond_order(pdist(each) / radii) for each in positions], axis=0), axis=1)
+
+
+def _nudged(
+    segments: np.ndarray, lengths: np.ndarray, energies: np.ndarray, forces: np.ndarray, climbs: bool
+) -> np.ndarray:
     """The forces across the path, with the springs' along it. The highest image is pushed up the path."""
     nudged, top = np.empty_like(forces), energies[1:-1].argmax()
     for k, force in enumerate(forces):
         behind, ahead = segments[k]
         tangent = _tangent(behind, ahead, *np.nan_to_num(np.diff(energies[k : k + 3])))
         along = np.vdot(force, tangent)
-        spring = SPRING * (np.linalg.norm(ahead) - np.linalg.norm(behind))
+        spring = SPRING * (lengths[k, 1] - lengths[k, 0])
         nudged[k] = force + tangent * (-2 * along if climbs and k == top else spring - along)
     return nudged
 

@@ -115,10 +115,12 @@ def refine(
     for _ in range(MAX_HESSIANS):
         modes = Modes.of(evaluator, atoms, active)
         before = atoms.positions.copy()
-        if modes.imaginary > order:
+        if is_pushed := modes.imaginary > order:
             surplus = modes.vectors[order]
             downhill = math.copysign(1e3, np.vdot(surplus, evaluator.of(atoms).forces))
             atoms.positions += _trusted(downhill * surplus)
+            # A straight push stretches bonds that should turn, and they would pull it back. So it is held.
+            modes = Modes(np.delete(modes.squares, order), np.delete(modes.vectors, order, 0))
         last_error = math.inf
         for _ in range(STEPS_PER_HESSIAN):
             outputs = evaluator.of(atoms)
@@ -128,9 +130,10 @@ def refine(
                 break
             atoms.positions += _trusted(step)
             last_error = error
-        if error <= precision and np.linalg.norm(atoms.positions - before, axis=1).max() < STALE_MOVE:
+        is_fresh = not is_pushed and np.linalg.norm(atoms.positions - before, axis=1).max() < STALE_MOVE
+        if error <= precision and is_fresh:
             return StationaryPoint(atoms, outputs, modes, error, modes.imaginary == order)
-    return StationaryPoint(atoms, evaluator.of(atoms), modes, error, converged=False)
+    return StationaryPoint(atoms, evaluator.of(atoms), Modes.of(evaluator, atoms, active), error, False)
 
 
 def _trusted(step: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 OVER_SAMPLE, OVER_ERROR = 3.0, 12.0
 # In dynamics, an atom counts as outside only once its uncertainty is also this many times the force RMSE.
 OVER_ERROR_IN_DYNAMICS = 8.0
-LOST_ERROR = 0.05  # A run is lost once the atoms outside the data should spoil this share of all forces.
+LOST_ERROR = 0.04  # A run is lost once the atoms outside the data should spoil this share of all forces.
 LASTING_CHECKS = 50  # Sound dynamics may pass a limit at this many checks,
 BRIEF_CHECKS = 4  # but only at this many if an atom's force is as uncertain as it is large.
 CHECK_INTERVAL = 10  # steps of dynamics
@@ -76,16 +76,6 @@ def alarms_for(model: "Potential") -> list[Alarm]:
     return [Alarm(max(force, 3 * limit, lasting), BRIEF_CHECKS), Alarm(lasting, LASTING_CHECKS)]
 
 
-def likely_error(uncertainty: np.ndarray, forces: np.ndarray, limit: float, scale: float) -> float:
-    """Return the RMS force error to expect from atoms past the `limit`, over the data's RMS force `scale`.
-
-    Outside the data, errors grow faster than the uncertainty does: by its ratio to the limit, and by the
-    square of the forces' ratio to the data's. scripts/benchmark_guard.py measures that against teachers.
-    """
-    errors = np.where(uncertainty <= limit, 0, uncertainty**2 / limit)
-    return float(np.sqrt(np.mean(errors**2) / 3) / scale * max(1, np.mean(forces**2) / scale**2))
-
-
 def _force_error(model: "Potential") -> float:
     tables = model.metadata.get("errors", {}).values()
     return (
@@ -109,11 +99,13 @@ class Guard:
         if self.alarms:
             self._edge = max(limit_of_data(model) or 0, OVER_ERROR_IN_DYNAMICS * _force_error(model))
             self._scale = force_scale(model)
+            # A model that has not noted its strongest forces is taken to have seen a broad range.
+            self._strongest = max(model.metadata.get("largest_rms_force", 2 * self._scale), self._scale)
             self.limit = max(self._edge, 15 * _force_error(model), self._scale / 4)
         self.interval = CHECK_INTERVAL
         self.has_warned = False
         self._streaks = np.zeros((0, 0), int)  # (alarms, atoms) the checks above each limit, less those below
-        self._streak_of_all = 0  # the same for the `likely_error`
+        self._streak_of_all = 0  # the same for the `_likely_error`
         if not self.is_automatic or options.on_uncertain == "raise":
             model.required_uncertainty()
 
@@ -156,12 +148,12 @@ class Guard:
         return f"the run has been outside the model's data for {steps} steps: {cause} {REMEDY}."
 
     def _is_spoiled(self, atoms: Atoms, outputs: Outputs[np.ndarray]) -> bool:
-        """Whether the `likely_error` is too large.
+        """Whether the `_likely_error` is too large.
 
         The uncertainty overstates what missing neighbours do in a stretched cell, so that part is left out.
         """
         assert outputs.uncertainty is not None
-        if likely_error(outputs.uncertainty, outputs.forces, self._edge, self._scale) < LOST_ERROR:
+        if self._likely_error(outputs.uncertainty, outputs.forces) < LOST_ERROR:
             return False
         center, _, vectors = find_neighbors(atoms, self.model.cutoff)
         count = np.bincount(
@@ -170,7 +162,16 @@ class Guard:
         element = element_indices(atoms, self.model.numbers, "the structure")
         deficit = self.model.required_uncertainty().formula().of_deficit(count, element)
         novelty = np.sqrt(np.maximum(outputs.uncertainty**2 - deficit**2, 0))
-        return not likely_error(novelty, outputs.forces, self._edge, self._scale) < LOST_ERROR
+        return not self._likely_error(novelty, outputs.forces) < LOST_ERROR
+
+    def _likely_error(self, uncertainty: np.ndarray, forces: np.ndarray) -> float:
+        """Return the RMS force error to expect from the atoms outside the data, over the data's RMS force.
+
+        The uncertainty understates the error of forces that are stronger than any frame's in the data, by
+        about the square of their ratio. scripts/benchmark_guard.py measures that against teachers.
+        """
+        errors = np.where(uncertainty <= self._edge, 0, uncertainty)
+        return float(np.sqrt(np.mean(errors**2) / 3) / self._scale * np.mean(forces**2) / self._strongest**2)
 
     def report_lost(self, message: str) -> None:
         """Raise, unless the options say to warn. The run is then no longer followed."""

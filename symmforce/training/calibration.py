@@ -219,15 +219,18 @@ def distrust_data_at_rest(model: Potential, dataset: Dataset, force_rmse: float,
 
     def square_when_rattled(example: Example) -> float:
         structure = example.neighborhoods
-        # Each edge moves on its own, so that a cell of one atom is rattled too.
-        shifts = np.random.default_rng(example.id).normal(0, RATTLE * math.sqrt(2), structure.vectors.shape)
+        rng = np.random.default_rng(example.id)
+        moves = rng.normal(0, RATTLE, structure.positions.shape)
+        shifts = moves[structure.neighbor] - moves[structure.center]
+        if example.size == 1:  # Its edges all lead to its own images, so each must move by itself.
+            shifts = rng.normal(0, RATTLE * math.sqrt(2), shifts.shape)
         (outputs,) = evaluator(
             [replace(structure, vectors=structure.vectors + shifts.astype(compute.numpy_dtype))]
         )
         assert outputs.uncertainty is not None
         return float(np.mean(outputs.uncertainty**2))
 
-    size = math.sqrt(np.mean(examples.map(square_when_rattled)))
+    size = math.sqrt(np.quantile(examples.map(square_when_rattled), 0.25))  # Most frames lie above it.
     if size > 0:
         uncertainty = model.required_uncertainty()
         uncertainty.set_factor(uncertainty.factor * RATTLED_ERROR / size)

@@ -1,9 +1,9 @@
 """The error on new frames, for a set whose validation frames are too few or too alike to tell it.
 
-A frame's squared force error grows as its atoms' novelty φᵀ·C⁻¹·φ, with C the mean of φ·φᵀ over the training
-atoms, until it levels off at a share of the squared forces:
+A frame's squared force error grows with its atoms' novelty φᵀ·C⁻¹·φ, with C the mean of φ·φᵀ over the
+training atoms, until it levels off at a share of the squared forces:
 
-    1 / error² = 1 / (factor · novelty) + 1 / (ceiling · force²)
+    1 / error² = 1 / (factor · novelty^⅔) + 1 / (ceiling · force²)
 
 The factor is fitted to the validation frames, and to the fold that a second fit holds out. The novelty of new
 frames needs no fit: it is that of each group of training frames, with C from the other groups. A perfect
@@ -46,9 +46,11 @@ from symmforce.training.transfer import starting_model
 logger = logging.getLogger(__name__)
 
 MIN_STEPS = 200  # A shorter fit has not had the time to learn its frames by heart.
-SECOND_FIT_SHARE, SECOND_FIT_STEPS = 0.5, 10_000  # of the real fit's steps, and the most
+SECOND_FIT_SHARE = 0.5  # The second fit takes this share of the real one's steps,
+SECOND_FIT_STEPS = 1500, 10_000  # but within these, unless the real one is shorter still.
 VALIDATIONS, VALIDATION_ATOMS = 15, 2000  # during the second fit
 MAX_ATOMS = 50_000  # A larger set is a long trajectory, which loses little if it is thinned.
+GROWTH = 2 / 3  # The squared error grows as this power of the novelty, over many subsets of DFT sets.
 CEILING = 0.1  # The squared error of a very novel frame is about this share of its squared forces.
 
 
@@ -126,10 +128,11 @@ def second_fit(loop: Loop, dataset: Dataset) -> Tested | None:
     plan = loop.plan
     if not dataset.cross_split or loop.step < MIN_STEPS or (plan.is_fine_tuning and not plan.parent):
         return None
-    logger.info("The held-out frames are too few or too alike, so a second, shorter fit tests on others.")
+    logger.info("The held-out frames are too few or too alike, so a second fit tests on others.")
     fold = _dataset_of(dataset.cross_split.fold, dataset, plan)
     model = starting_model(fold, plan)
-    epochs = math.ceil(min(SECOND_FIT_SHARE * loop.step, SECOND_FIT_STEPS) / steps_per_epoch(fold, plan))
+    steps = min(loop.step, float(np.clip(SECOND_FIT_SHARE * loop.step, *SECOND_FIT_STEPS)))
+    epochs = math.ceil(steps / steps_per_epoch(fold, plan))
     short = replace(plan, fit=replace(plan.fit, epochs=epochs, time=None), files=None, resumed=None)
     Loop(model, replace(fold, validation=fold.validation.thinned(VALIDATION_ATOMS)), short, VALIDATIONS).fit(
         None
@@ -205,7 +208,8 @@ def _square_errors(new: list[Novelty], tested: list[Novelty], tested_square: flo
 
     def predicted(frames: list[Novelty], factor: float, ceiling: float) -> np.ndarray:
         _, novelty, square_force = np.transpose(frames)
-        return factor * novelty / (1 + factor * novelty / (ceiling * np.maximum(square_force, usual_force)))
+        rising = factor * novelty**GROWTH
+        return rising / (1 + rising / (ceiling * np.maximum(square_force, usual_force)))
 
     def mean_of_tested(factor: float, ceiling: float) -> float:
         return float(np.average(predicted(tested, factor, ceiling), weights=[each.atoms for each in tested]))

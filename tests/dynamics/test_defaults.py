@@ -2,20 +2,26 @@
 
 import logging
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import ase.io
 import numpy as np
 import pytest
 from ase import Atoms, units
-from ase.build import fcc111
+from ase.build import bulk, fcc111
+from ase.calculators.emt import EMT
+from ase.md.langevin import Langevin
 from ase.md.verlet import VelocityVerlet
 from ase.vibrations import VibrationsData
-from helpers import CHARGED_SIZES, alloy, command_line, random_model
+from helpers import CHARGED_SIZES, alloy, command_line, labelled, random_model
 
 import symmforce
 from symmforce import InputError, SymmForceCalculator, UncertaintyError, UncertaintyWarning
 from symmforce.dynamics.defaults import vibrations_of
+from symmforce.inference.guard import Guard
+from symmforce.model.outputs import Outputs
+from symmforce.options.dynamics import GuardOptions
 
 
 @pytest.fixture(autouse=True)
@@ -115,6 +121,42 @@ def test_a_run_outside_the_data_stops_and_gives_no_figure(trained):
         symmforce.analyze("run.xyz")
     with pytest.warns(UncertaintyWarning):
         assert symmforce.md(trained, slab(), steps=700, temperature=300, on_uncertain="warn")
+
+
+@pytest.mark.parametrize(("case", "is_stopped"), [("vacancy", False), ("expanded", False), ("hot", True)])
+def test_the_guard_stops_a_run_if_the_teacher_finds_its_forces_wrong(warm_copper, case, is_stopped):
+    start = bulk("Cu", a=3.62 * (1.025 if case == "expanded" else 1), cubic=True).repeat(3)[
+        case == "vacancy" :
+    ]
+    options = {"temperature": 2200 if case == "hot" else 500, "steps": 1500, "timestep": 4, "interval": 250}
+    with warnings.catch_warnings(action="ignore"):
+        symmforce.md(warm_copper, start, "run.xyz", on_uncertain="warn", **options)
+    frames = ase.io.read("run.xyz", "3:")
+    true = np.array([labelled(atoms).get_forces() for atoms in frames])
+    error = np.std([atoms.get_forces() for atoms in frames] - true) / true.std()
+    assert (error > 0.08) if is_stopped else (error < 0.05)
+    assert ("outside_data_after_fs" in frames[-1].info) == is_stopped
+
+
+@pytest.fixture(scope="module")
+def warm_copper():
+    atoms, frames = bulk("Cu", a=3.62, cubic=True).repeat(2), []
+    atoms.calc = EMT()
+    dynamics = Langevin(
+        atoms, 5 * units.fs, temperature_K=500, friction=0.2, rng=np.random.default_rng(0), fixcm=False
+    )
+    for _ in range(42):
+        dynamics.run(12)
+        frames.append(labelled(atoms))
+    return symmforce.train(frames[2:], epochs=100, preset="fast", threads=1)
+
+
+def test_one_dip_does_not_save_an_atom_that_stays_outside(trained):
+    guard, atoms = Guard(trained, GuardOptions()), alloy(repeat=(5, 5, 5))
+    calm = Outputs(np.zeros(500), np.zeros((500, 3)), np.zeros((500, 6)), np.zeros(500))
+    outside = replace(calm, uncertainty=1.1 * guard.alarms[-1].limit * np.eye(500)[0])
+    assert any(guard.follow(atoms, outside if check % 10 else calm) for check in range(80))
+    assert not any(guard.follow(atoms, calm if check % 2 else outside) for check in range(400))
 
 
 def test_the_calculator_stops_lost_dynamics_and_leaves_sound_runs_and_collisions_alone(trained):

@@ -4,7 +4,8 @@ from ase import Atoms
 from ase.build import bulk
 from ase.calculators.emt import EMT
 from ase.neighborlist import neighbor_list
-from helpers import alloy, alloy_frames, labelled, random_model
+from ase.optimize import BFGS
+from helpers import TINY, alloy, alloy_frames, labelled, random_model
 from scipy.stats import spearmanr
 
 import symmforce
@@ -139,10 +140,16 @@ def test_predict_gives_what_the_calculator_does_for_each_structure(trained):
         trained.predict([alloy(), Atoms("Fe")])
 
 
-def test_a_fit_to_ideal_crystals_alone_does_not_claim_to_know_forces():
-    """All its training forces are zero by symmetry, and so are its errors on them."""
-    model = symmforce.train([labelled(bulk("Cu", a=a)) for a in np.linspace(3.3, 3.9, 30)], epochs=30)
-    probe = labelled(alloy(0, (29,), rattle=0.15))
+@pytest.mark.parametrize("kind", ["ideal crystals", "minima"])
+def test_a_fit_to_frames_at_rest_does_not_claim_to_know_forces(kind):
+    """All its training forces are zero or nearly so, and so are its errors on them."""
+    frames = [bulk("Cu", a=a, cubic=True) for a in np.linspace(3.45, 3.75, 12)]
+    if kind == "minima":
+        frames = [Atoms(alloy(seed), calculator=EMT()) for seed in range(12)]
+        for atoms in frames:
+            BFGS(atoms, logfile=None).run(0.005)
+    model = symmforce.train(list(map(labelled, frames)), epochs=100, **TINY)
+    probe = labelled(alloy(99, np.unique(frames[0].numbers), rattle=0.12))
     (result,) = model.predict(probe)
     error = np.sqrt(3 * np.mean((result["forces"] - probe.get_forces()) ** 2))
-    assert np.sqrt(np.mean(result["uncertainty"] ** 2)) > 0.1 * error
+    assert 0.2 < np.sqrt(np.mean(result["uncertainty"] ** 2)) / error < 5

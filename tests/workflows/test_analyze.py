@@ -14,7 +14,9 @@ from scipy.signal import lfilter
 import symmforce
 from symmforce import InputError
 from symmforce.workflows.analyze import spectra
-from symmforce.workflows.analyze.diffusion import Displacements, in_infinite_cell
+from symmforce.workflows.analyze.diffusion import in_infinite_cell, motions_of, shape_factor
+from symmforce.workflows.analyze.displacements import Displacements
+from symmforce.workflows.analyze.molecules import Species
 from symmforce.workflows.analyze.results import Estimate
 from symmforce.workflows.analyze.series import green_kubo, mean_of, settling_index
 from symmforce.workflows.analyze.structure import BIN, _end_of_first_shell
@@ -62,7 +64,9 @@ def test_a_random_walk_gives_its_diffusion_and_a_lattice_its_shells(options):
     assert found["density"]["value"] == pytest.approx(32 * 200 * 1.660539 / 12**3, rel=0.005)
 
 
-def test_memory_does_not_grow_with_the_frames():
+def test_memory_does_not_grow_with_the_frames(monkeypatch):
+    # vesin leaves garbage after each search, which is collected at no fixed time.
+    monkeypatch.setattr("symmforce.workflows.analyze.structure.SAMPLE_ATOMS", 50 * 64)
     peaks = []
     for frames in (100, 100, 500):
         write_walk(frames)
@@ -209,18 +213,36 @@ def test_diffusion_is_fitted_after_the_jumps_back_have_died_out():
 def test_the_error_of_diffusion_is_its_scatter_between_runs():
     start, scores = bulk("Li", a=3.5, cubic=True).repeat(2), []
     for seed in range(30):
-        displacements = Displacements(start, 120, 1.0, may_be_wrapped=False)
+        displacements = Displacements(
+            start, [Species("Li", np.arange(16)[:, None])], 120, 1.0, may_be_wrapped=False
+        )
         for index, moves in enumerate(np.random.default_rng(seed).normal(0, 1, (120, 16, 3)).cumsum(0)):
             displacements.add(index, Atoms(start, positions=start.positions + moves))
-        found = displacements.results(None)[1]["Li"]
+        found = motions_of(displacements, start, None).diffusion["Li"]
         scores.append((found.value - 0.5 * 15 / 16) / found.error)
     assert 0.6 < np.sqrt(np.mean(np.square(scores))) < 1.4
 
 
 def test_the_correction_for_the_cells_size_is_yeh_and_hummers():
     """Their TIP3P water at 298 K, with 0.308 mPa·s, gains 1.01·10⁻⁵ cm²/s in a cube of 20 Å."""
-    corrected = in_infinite_cell(Estimate(0.5, 0.01), Estimate(0.308, 0.01), 298, 20.0**3)
+    corrected = in_infinite_cell(Estimate(0.5, 0.01), Estimate(0.308, 0.01), 298, 20 * np.eye(3))
     assert corrected.value - 0.5 == pytest.approx(0.1005, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("cell", "factor"),
+    [
+        (np.diag([1, 1, 3]), 1.094),
+        (np.diag([1, 1, 4]), -0.458),
+        ([[1, 0, 0], [3, 1, 0], [1, 2, 1]], 2.837297),
+        (
+            1 - np.eye(3),
+            2 * 0.895874 * (4 * np.pi / 3) ** (1 / 3),
+        ),  # Madelung's constant of Wigner's fcc lattice
+    ],
+)
+def test_that_correction_follows_the_cells_shape(cell, factor):
+    assert shape_factor(7.0 * np.array(cell)) == pytest.approx(factor, abs=5e-4)
 
 
 @pytest.mark.parametrize("width", [0.2, 0.3, 0.4])

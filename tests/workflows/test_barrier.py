@@ -1,22 +1,28 @@
 import json
+import re
 
 import ase.io
 import numpy as np
 import pytest
 from ase import Atoms, units
-from ase.build import bulk, molecule
+from ase.build import bulk
 from ase.calculators.emt import EMT
 from ase.mep import NEB
 from ase.optimize import BFGS
+from ase.thermochemistry import HarmonicThermo, IdealGasThermo
 from ase.vibrations import Vibrations
-from helpers import command_line
+from helpers import ROOT, command_line
+from scipy.integrate import trapezoid
+from scipy.special import expit
 
 import symmforce
 from symmforce import InputError, SimulationError, SymmForceCalculator
 from symmforce.compute import Compute
-from symmforce.dynamics.modes import refine
+from symmforce.dynamics.modes import HBAR, TERAHERTZ, Modes, refine
 from symmforce.inference.evaluator import Evaluator
-from symmforce.workflows.barrier.path import length_of, matched_ends
+from symmforce.teachers.asking import Asker
+from symmforce.workflows.barrier import rates
+from symmforce.workflows.barrier.rates import log_tunnelling
 
 
 def vacancy_hop():
@@ -61,7 +67,9 @@ def test_the_figures_are_those_of_ases_band_and_vibrations(trained, found, tmp_p
         (quanta[1].sum() - quanta[0].sum()) / 2, abs=5e-5
     )
     boltzmann = np.exp((first - top) / (units.kB * 700))
-    assert found["rate"]["value"] == pytest.approx(1e12 * found.prefactor.value * boltzmann, rel=1e-3)
+    assert found["classical_rate"]["value"] == pytest.approx(
+        1e12 * found.prefactor.value * boltzmann, rel=1e-3
+    )
     assert found.imaginary_modes == 1 and found.converged
     assert all(found[name]["model_error"] > 0 for name in ("barrier", "prefactor", "rate"))
 
@@ -75,27 +83,101 @@ def test_three_calls_of_the_teacher_bring_the_barrier_near_its_own(trained, foun
     )
 
 
-def test_shuffled_and_wrapped_atoms_are_matched():
+def test_the_rate_is_eyrings_with_ases_free_energies_and_an_isotope_changes_it(trained, found, tmp_path):
+    images = by_ase(lambda: SymmForceCalculator(trained, dtype="float64", max_uncertainty=1e9))
+    light = symmforce.barrier(trained, *vacancy_hop(), temperature=30, isotope="Au=170")
+    free_energies = []
+    for index, atoms in enumerate(images[:2]):
+        atoms.set_masses(np.where(atoms.symbols == "Au", 169.996, atoms.get_masses()))
+        vibrations = Vibrations(atoms, name=tmp_path / str(index), delta=1e-3)
+        vibrations.run()
+        crystal = HarmonicThermo(vibrations.get_energies()[3 + index :].real, atoms.get_potential_energy())
+        free_energies.append(crystal.get_helmholtz_energy(30, verbose=False))
+    assert light.free_energy_barrier.value == pytest.approx(np.diff(free_energies)[0], abs=1e-4)
+    eyring = units._k * 30 / units._hplanck * np.exp(-np.diff(free_energies)[0] / (units.kB * 30))
+    assert light.rate.value / light.tunnelling_factor.value == pytest.approx(eyring, rel=0.05)
+    assert light.imaginary_frequency.value > 1.04 * found.imaginary_frequency.value
+    for text, message in (
+        ("Au", "must give mass numbers"),
+        ("H=2", "no such atom"),
+        ("Au=3", "no such nucleus"),
+    ):
+        with pytest.raises(InputError, match=message):
+            symmforce.barrier(trained, *vacancy_hop(), isotope=text)
+
+
+@pytest.mark.parametrize(
+    ("alphas", "u"), [((2, 2), 4), ((8, 8), 6), ((4, 12), 8), ((0.5, 0.5), 2), ((20, 6), 10)]
+)
+def test_tunnelling_is_that_of_schroedingers_equation_on_eckarts_barrier(alphas, u):
+    """Heights are 2π·V / hν, and u is hν / kT. A wave is integrated through it, with ħ = m = 1."""
+    first, second = np.array(alphas) / (2 * np.pi)  # with ω = 1
+    a, b = first - second, (np.sqrt(first) + np.sqrt(second)) ** 2
+    length = np.sqrt(2) / (first**-0.5 + second**-0.5)
+    energies = np.linspace(max(a, 0) + 1e-4, first + 20 / u, 1500)
+    places = np.linspace(18 * length, -18 * length, 8000)
+    shares, step = expit(places / length), places[0] - places[1]
+    outgoing, incoming = np.sqrt(2 * (energies - a)), np.sqrt(2 * energies)
+    before, now = np.exp(1j * outgoing * places[:2, None])
+    for potential in (a * shares + b * shares * (1 - shares))[1:-1]:
+        before, now = now, (2 - 2 * step**2 * (energies - potential)) * now - before
+    amplitude = (before - now * np.exp(-1j * incoming * step)) / (2 * np.sin(incoming * step))
+    transmission = outgoing / incoming / abs(amplitude) ** 2
+    expected = u * trapezoid(transmission * np.exp(u * (first - energies)), energies)
+    quantum = HBAR * TERAHERTZ * 30
+    found = log_tunnelling(quantum * np.array([first, second]), 30, quantum / (units.kB * u))
+    assert np.exp(found) == pytest.approx(expected, rel=0.01)
+
+
+def test_a_linear_end_has_the_rate_of_ases_ideal_gas():
+    bent = Atoms("HCN", [[1.1, 0, 0.4], [0, 0, 0], [0, 0, 1.19]])
+    linear = Atoms("HCN", [[0, 0, -1.06], [0, 0, 0], [0, 0, 1.14]])
+    wavenumbers = [777, 777, 2300, 3290], [-1430, 2000, 2380]
+    quanta = [units.invcm * np.array(each, float) for each in wavenumbers]
+    modes = [Modes(np.sign(each) * (each / HBAR) ** 2, np.zeros((len(each), 3, 3))) for each in quanta]
+    found = rates.Vibrations.of([linear, bent, linear], [*modes, modes[0]], 300)
+    gases = [
+        IdealGasThermo(each[each > 0], shape, 0, atoms, 1, 0, vib_selection="all")
+        for each, shape, atoms in zip(quanta, ("linear", "nonlinear"), (linear, bent), strict=True)
+    ]
+    first, top = (gas.get_gibbs_energy(300, 1e5, verbose=False) for gas in gases)
+    assert found.free_energy_corrections[0] == pytest.approx(top - first, abs=1e-6)
+
+
+def test_an_image_between_the_ends_keeps_a_detour_that_the_model_would_not_take(trained, tmp_path):
     initial, final = vacancy_hop()
-    shuffled = final[np.random.default_rng(0).permutation(len(final))]
-    shuffled.positions[::3] += shuffled.cell[1]
-    np.testing.assert_allclose(matched_ends([initial, shuffled])[1].positions, final.positions, atol=1e-9)
+    relayed = final.copy()
+    relayed.positions[[0, 1]] = initial.positions[1], final.positions[0]
+    relayed.symbols[[0, 1]] = initial.symbols[[0, 1]]
+    middle = Atoms(initial, positions=(initial.positions + relayed.positions) / 2)
+    ase.io.write(tmp_path / "path.xyz", [initial, middle, relayed])
+    kept = symmforce.barrier(trained, tmp_path / "path.xyz")
+    assert list(kept.matching) == list(range(31)) and "Au0, Cu1 move" in kept.mechanism
+    assert any("rests in a state" in note for note in kept.notes)
 
 
-def test_an_exchange_that_the_order_describes_is_kept():
-    initial = Atoms("Cu2", [[0, 0, 0], [2, 1, 0]], cell=[12, 4, 4], pbc=True)
-    final = Atoms("Cu2", [[2, 1, 0], [3, 0, 0]], cell=initial.cell, pbc=True)
-    np.testing.assert_allclose(matched_ends([initial, final])[1].positions, final.positions)
+def test_the_model_decides_between_a_detour_and_the_straight_way(trained):
+    perfect = bulk("Cu", a=3.7, cubic=True).repeat(2)
+    straight = symmforce.barrier(trained, perfect[1:], perfect[[0, *range(2, 32)]])
+    chosen = symmforce.barrier(trained, perfect[1:], perfect[[0, 1, *range(3, 32)]])
+    assert chosen.barrier.value == pytest.approx(straight.barrier.value, abs=1e-5)
+    assert any("matched anew" in note and "In the given order" in note for note in chosen.notes)
 
 
-def test_a_molecule_is_turned_and_matched():
-    initial = molecule("CH3CH2OH")
-    final = initial.copy()
-    final.rotate_dihedral(0, 1, 2, 3, 120, indices=[3])
-    moved = length_of(matched_ends([initial, final]))
-    final.rotate(100, (1, 2, 3))
-    assert length_of(matched_ends([initial, final[::-1]])) == pytest.approx(moved)
-    assert 0.5 < moved < 2 * 0.97 * np.sin(np.radians(60))  # The whole turns a little to meet the hydrogen.
+def test_the_teachers_calls_in_a_released_journal_are_not_made_again(tmp_path):
+    class Refusing(EMT):
+        def calculate(self, *arguments):
+            raise RuntimeError("this call has been made")
+
+    stored = ROOT / "tests/stored/v5"
+    parts = json.loads((stored / "hop.journal.json").read_text())
+    name = f"teacher {Asker(Refusing).fingerprint}"
+    parts = {re.sub(r"^teacher \S+", name, key): value for key, value in parts.items()}
+    (tmp_path / "hop.journal.json").write_text(json.dumps(parts))
+    found = symmforce.barrier(
+        stored / "hop.safetensors", *vacancy_hop(), tmp_path / "hop.html", calculator=Refusing, resume=True
+    )
+    assert found.barrier.value == pytest.approx(json.loads((stored / "hop.json").read_text()), abs=1e-4)
 
 
 def test_a_point_that_symmetry_holds_on_a_ridge_is_pushed_off(trained):

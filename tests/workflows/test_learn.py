@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import ase.io
@@ -81,6 +82,7 @@ def test_dynamics_end_on_evidence_with_a_model_that_is_as_good_as_it_says():
     assert (error := force_error(symmforce.load("m.safetensors"), frames)) < 0.06
     uncertainty = np.sqrt(np.mean([results["uncertainty"] ** 2 for results in model.predict(frames)]) / 3)
     assert 0.25 < uncertainty / error < 4
+    assert all(each.fraction < 1 and each.remaining != "nothing" for each in shown[:-1])
     assert (shown[-1].fraction, shown[-1].labels, shown[-1].simulated_fs) == (1, len(labels), 4800)
     assert "Errors on new labels" in Path("m.report.html").read_text(encoding="utf-8")
     again = symmforce.learn(alloy(), EMT(), "m.safetensors", resume=True)
@@ -179,6 +181,57 @@ def test_after_a_kill_no_finished_call_is_repeated():
         600,
     )
     assert Path("model.calls/0001/note.txt").read_text() != str(os.getpid())
+
+
+@pytest.mark.parametrize("is_last_run", [False, True])
+def test_dynamics_go_on_from_where_they_were_stopped(is_last_run):
+    def stop(progress):
+        is_recording = Path("m.md.xyz").exists()
+        if is_recording == is_last_run and 1200 <= (progress.simulated_fs or 0) < 2400:
+            stopped.append(progress.simulated_fs)
+            raise KeyboardInterrupt
+
+    stopped, shown = [], []
+    with pytest.raises(KeyboardInterrupt):
+        symmforce.learn(alloy(), EMT, "m.safetensors", tolerance=0.1, progress=stop, **MD)
+    with pytest.warns(DataWarning, match="learn has not yet tested it"):
+        assert symmforce.load("m.safetensors").uncertainty.committee.any()
+    symmforce.learn(alloy(), EMT, "m.safetensors", resume=True, progress=shown.append)
+    assert next(each.simulated_fs for each in shown if each.simulated_fs is not None) > stopped[0] - 100
+    assert [atoms.info["step"] for atoms in ase.io.read("m.md.xyz", ":")] == list(range(0, 601, 20))
+
+
+@pytest.mark.parametrize("task", ["properties", "melt"])
+def test_every_call_on_an_antiferromagnet_has_its_moments(task):
+    class Stopping(EMT):
+        def calculate(self, atoms, *arguments):
+            moments.append(atoms.get_initial_magnetic_moments())
+            if len(moments) == 9:
+                raise KeyboardInterrupt
+            super().calculate(atoms, *arguments)
+
+    moments, start = [], bulk("Ni", cubic=True)
+    start.set_initial_magnetic_moments([0.6, -0.6, -0.6, 0.6])
+    with pytest.raises(KeyboardInterrupt):
+        symmforce.learn(start, Stopping, task=task, **TINY)
+    assert all(set(each) == {0.6, -0.6} and abs(each.sum()) < 0.7 for each in moments)
+
+
+@pytest.mark.filterwarnings("ignore::symmforce.DataWarning")
+@pytest.mark.parametrize("task", ["md", "relax", "neb", "properties", "with a baseline"])
+def test_no_learned_model_holds_a_coordinate_a_smiles_or_a_folder(task, tmp_path):
+    cluster = Atoms("Cu3", [[0, 0, 0], [2.3, 0, 0], [1.1, 2, 0]])
+    starts = (
+        [cluster, Atoms(cluster, positions=cluster.positions * [1, 0.2, 1] * [2, 1, 1])]
+        if task == "neb"
+        else cluster
+    )
+    options = {"baseline": f"{tmp_path}/teacher.py:Moody"} if " " in task else {"task": task}
+    options |= {"temperature": 300, "steps": 100, "max_labels": 8}
+    with suppress(SimulationError):
+        symmforce.learn(starts, f"{tmp_path}/teacher.py:Moody", tmp_path / "m.safetensors", **options, **TINY)
+    contents = Path("m.safetensors").read_bytes()
+    assert not any(word in contents for word in (b"positions", b"smiles", tmp_path.name.encode()))
 
 
 def ask(moods, executor=None, is_apart=False, timeout=None, teacher="teacher.py:Moody"):

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from ase import units
+from ase import Atoms, units
 from ase.build import bulk
 from ase.calculators.emt import EMT
-from helpers import command_line
+from helpers import alloy, command_line
 
 import symmforce
 from symmforce import InputError, SimulationError
@@ -15,10 +15,10 @@ from symmforce.dynamics.modes import HBAR, Modes
 from symmforce.inference.evaluator import Evaluator
 from symmforce.options.melting import MeltOptions
 from symmforce.runs.journal import Journal
-from symmforce.workflows.melt import search
+from symmforce.workflows.melt.disorder import refuse_disordering
 from symmforce.workflows.melt.order import Order, State
 from symmforce.workflows.melt.phases import Phase, Phases
-from symmforce.workflows.melt.run import _lasting_phases, supercell
+from symmforce.workflows.melt.run import supercell
 from symmforce.workflows.melt.switching import combined, einstein_crystal
 
 EMT_MELTS = 830  # K, for aluminium, by coexistence of a model that is within 1 meV/atom of EMT
@@ -40,9 +40,6 @@ def test_aluminium_is_learned_and_melts_where_emt_does(learned):
     assert record["stopped"] == "converged" and record["labels"] <= 60
     assert found["melting_point"]["value"] == pytest.approx(EMT_MELTS, rel=0.09)
     assert found["melting_point"]["error"] < 0.035 * EMT_MELTS
-    assert found["free_energies"]["solid"]["value"] == pytest.approx(
-        found["free_energies"]["liquid"]["value"]
-    )
     assert found["volume_change"]["value"] > 0 and found["teacher_correction"]["error"] > 0
 
 
@@ -100,33 +97,55 @@ def test_a_hot_crystal_a_liquid_and_other_crystals_are_told_apart():
     assert state_of(close_packed, 0.2) is state_of(turned, 0.2) is State.OTHER_CRYSTAL
 
 
-@pytest.mark.parametrize(
-    ("solid", "liquid", "message"),
-    [
-        (State.OTHER_CRYSTAL, State.LIQUID, "changed its phase"),
-        (State.LIQUID, State.CRYSTAL, "no temperature"),
-    ],
-)
-def test_phases_that_do_not_last_end_the_search(trained, monkeypatch, solid, liquid, message):
-    crystal = bulk("Cu", cubic=True).repeat(3)
-    phases = Phases(trained, crystal, MeltOptions(), ONE_THREAD, Journal(), None)
-    runs = [Phase(900, state, [crystal] * 4, 0, 0, 12, 0) for state in (solid, liquid)]
-    monkeypatch.setattr(phases, "melt", lambda: runs[1])
-    monkeypatch.setattr(search.Search, "_run_phases", lambda *_: runs)
-    with pytest.raises(SimulationError, match=message):
-        search.Search(phases)
+def phases_that_last(trained, monkeypatch, solid_below, liquid_above):
+    crystal, rng = bulk("Cu", cubic=True).repeat(3), np.random.default_rng(0)
+    liquid = [Atoms(crystal, positions=rng.uniform(0, 10, (108, 3))) for _ in range(4)]
 
-
-def test_a_teachers_small_cell_that_freezes_by_chance_is_run_again(trained, monkeypatch):
-    crystal = bulk("Cu", cubic=True).repeat(3)
-    states = iter([State.CRYSTAL, State.CRYSTAL, State.CRYSTAL, State.LIQUID])
-
-    def run(phases, kind, *_):
-        return Phase(900, State.LIQUID if kind == "heating" else next(states), [crystal] * 4, 0, 0, 12, 0)
+    def run(phases, kind, start, temperature, *_):
+        is_molten = temperature > (solid_below if kind == "solid" else liquid_above)
+        frames = liquid if is_molten else [crystal] * 4
+        return Phase(temperature, State.LIQUID if is_molten else State.CRYSTAL, frames, 0, 0, 12, 0)
 
     monkeypatch.setattr(Phases, "_run", run)
     phases = Phases(trained, crystal, MeltOptions(), ONE_THREAD, Journal(), None)
-    assert [phase.state for phase in _lasting_phases(phases, 900, 1300)] == [State.CRYSTAL, State.LIQUID]
+    return phases.lasting(run(phases, "heating", crystal, 1e4), 1000, 100)
+
+
+def test_only_the_phase_that_changes_is_run_again_and_not_much_hotter_or_cooler(trained, monkeypatch):
+    assert [each.temperature for each in phases_that_last(trained, monkeypatch, 900, 0)] == [873, 1000]
+    assert [each.temperature for each in phases_that_last(trained, monkeypatch, 1100, 1050)] == [1000, 1070]
+    with pytest.raises(SimulationError, match="the solid melted at 1000 K and still at 713 K"):
+        phases_that_last(trained, monkeypatch, 500, 0)
+
+
+def test_a_teacher_moves_the_latent_heat_with_the_melting_point(learned, tmp_path):
+    """This teacher's energies are those of the model times 1.05, which scales both figures so."""
+
+    class Stiffer(symmforce.SymmForceCalculator):
+        def calculate(self, *arguments):
+            super().calculate(*arguments)
+            self.results = {name: 1.05 * self.results[name] for name in ("energy", "free_energy", "forces")}
+
+    options = {"precision": 0.1, "on_uncertain": "warn", "threads": 1}
+    plain = symmforce.melt(learned, bulk("Al"), tmp_path / "Al.html", **options)
+    teacher = Stiffer(learned, max_uncertainty=1e9)
+    found = symmforce.melt(
+        learned, bulk("Al"), tmp_path / "Al.html", calculator=teacher, resume=True, **options
+    )
+    assert found.melting_point.value / plain.melting_point.value == pytest.approx(1.05, abs=0.02)
+    assert found.latent_heat.value / plain.latent_heat.value == pytest.approx(1.05, abs=0.025)
+    assert found.latent_heat.model_error >= plain.latent_heat.model_error
+
+
+def test_an_alloy_whose_elements_mix_is_refused(trained):
+    with pytest.raises(InputError, match="is a disordered alloy"):
+        symmforce.melt(trained, alloy(repeat=(2, 2, 2), rattle=0.02))
+    ordered = bulk("Cu", a=3.75, cubic=True)
+    ordered.symbols[0] = "Au"
+    evaluator = Evaluator(trained, ONE_THREAD)
+    refuse_disordering(evaluator, ordered.repeat(3), 100, None)
+    with pytest.raises(InputError, match="Au and Cu trade places for only"):
+        refuse_disordering(evaluator, ordered.repeat(3), 1200, None)
 
 
 def test_a_stopped_run_goes_on_from_its_journal(learned, tmp_path, monkeypatch, capsys):

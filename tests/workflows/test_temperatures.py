@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from ase import Atoms, units
 from ase.build import bulk
-from helpers import alloy, command_line
+from helpers import alloy, command_line, labelled
 
 import symmforce
-from symmforce import DataWarning, InputError
+from symmforce import DataWarning, InputError, UncertaintyWarning
+from symmforce.cli.flags import temperatures_in
 from symmforce.results import Prediction
 from symmforce.workflows.analyze.arrhenius import fit_line
 
@@ -128,10 +129,10 @@ def test_a_run_grows_its_cell_and_goes_on_until_it_is_precise(trained, tmp_path,
     cell = bulk("Cu", a=3.85, cubic=True)
     cell.symbols[:2] = "Au"
     last = symmforce.md(
-        trained, cell, tmp_path / "a.xyz", swap="Cu Au", temperature=900, precision=0.01, interval=20
+        trained, cell, tmp_path / "a.xyz", swap="Cu Au", temperature=900, precision=0.006, interval=20
     )
     assert len(last) == 32 and ase.io.read(tmp_path / "a.xyz").info["step"] > 200
-    assert symmforce.analyze(tmp_path / "a.xyz")["short_range_order"]["Cu-Au"][0]["error"] <= 0.01
+    assert symmforce.analyze(tmp_path / "a.xyz")["short_range_order"]["Cu-Au"][0]["error"] <= 0.006
     cell.symbols[1] = "Cu"  # So cold, no swap is accepted, and the order has no error at all.
     symmforce.md(
         trained,
@@ -152,3 +153,39 @@ def test_runs_that_are_too_short_say_how_long_they_must_be(tmp_path):
     paths = [write_walk(tmp_path / f"{kelvin}.xyz", kelvin, 0.06, frames=100) for kelvin in (600, 800)]
     found = symmforce.analyze(paths, tmp_path / "page.html", temperature=[600, 800])
     assert not found.activation_energy and "the atoms need at least" in (tmp_path / "page.html").read_text()
+
+
+def test_a_lone_diatomic_molecule_has_seven_halves_of_k(tmp_path):
+    frames = [labelled(Atoms("O2", [[0, 0, 0], [length, 0, 0]])) for length in np.linspace(1.0, 1.2, 21)]
+    model = symmforce.train(frames, epochs=100, preset="g1", threads=1)
+    options = {
+        "temperature": 100,
+        "interval": 1000,
+        "log_interval": 10,
+        "ensemble": "langevin",
+        "friction": 0.05,
+    }
+    symmforce.md(model, frames[10], tmp_path / "run.xyz", steps=60_000, **options)
+    per_molecule = 2 * symmforce.analyze(tmp_path / "run.xyz").heat_capacity.value / (units._k * units._Nav)
+    assert per_molecule == pytest.approx(3.5, abs=0.1)
+
+
+def test_a_run_that_is_lost_does_not_go_on_to_its_precision(trained, tmp_path):
+    with pytest.warns(UncertaintyWarning), pytest.warns(DataWarning, match="no frame counts"):
+        last = symmforce.md(
+            trained,
+            alloy(repeat=(3, 3, 3)),
+            tmp_path / "run.xyz",
+            temperature=6000,
+            precision=1e-4,
+            steps=1500,
+            on_uncertain="warn",
+        )
+    assert "outside_data_after_fs" in last.info
+
+
+@pytest.mark.parametrize("text", ["1,000", "1,200", "800,1,000", "298,15"])
+def test_a_comma_that_may_be_part_of_a_number_is_refused(text):
+    with pytest.raises(InputError, match="could be one number or a list"):
+        temperatures_in([text])
+    assert temperatures_in(["77,300,1000", "4.0,300"]) == [77, 300, 1000, 4, 300]

@@ -116,3 +116,36 @@ def test_diffusion_in_a_solid_counts_from_its_framework_and_momenta_give_the_tem
     assert found["diffusion"]["I"]["value"] < 1e-6
     assert found["diffusion"]["Cu"]["value"] == pytest.approx(expected.expected, rel=0.1)
     assert found["temperature"]["value"] == pytest.approx(600, rel=0.03)
+
+
+def write_steps(steps, frames):
+    with Path("run.dump").open("w") as file:
+        for step, positions in zip(steps, frames, strict=True):
+            file.write(f"ITEM: TIMESTEP\n{step}\nITEM: NUMBER OF ATOMS\n32\nITEM: BOX BOUNDS pp pp pp\n")
+            file.write(f"0 {SIDE}\n" * 3 + "ITEM: ATOMS id element xu yu zu\n")
+            file.writelines(f"{atom + 1} Cu {x} {y} {z}\n" for atom, (x, y, z) in enumerate(positions))
+
+
+STEPS = 100 * np.arange(1, 121)
+DEAD_END = WALK[49] + np.random.default_rng(1).normal(0, np.sqrt(0.4), (25, 32, 3)).cumsum(0)
+
+
+@pytest.mark.parametrize(
+    ("steps", "frames"),
+    [
+        ([0, 25, *STEPS], [WALK[0], WALK[0], *WALK]),
+        ([*STEPS[:75], *STEPS[49:]], [*WALK[:50], *DEAD_END, *WALK[49:]]),
+        ([*STEPS[:60], *STEPS[:61] - 100], [*WALK[:60], *WALK[59:]]),
+        ([*STEPS[:60], *STEPS[:60]], WALK),
+    ],
+    ids=["after a minimisation", "from a restart", "with the steps reset", "from two runs in a row"],
+)
+def test_the_steps_give_the_times_whatever_the_script_did(expected, steps, frames):
+    write_steps(steps, frames)
+    assert diffusion("run.dump") == expected
+
+
+def test_frames_with_no_usual_spacing_are_refused():
+    write_steps(2 ** np.arange(20), WALK[:20])
+    with pytest.raises(InputError, match="no usual spacing"):
+        diffusion("run.dump")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 from ase import Atoms, units
@@ -33,6 +34,10 @@ def conduction(
         return None
     ions = np.array([(charges[index] or 0.0) * (index in mobile) for index in range(len(species))])
     counts, carriers = np.array([len(each.atoms) for each in species]), np.flatnonzero(ions).tolist()
+    is_slow = [bool(charge) and each.value is None for charge, each in zip(charges, diffusion, strict=True)]
+    if displacements.dimensions and (slow := [each.name for each in compress(species, is_slow)]):
+        lack = "The conductivity lacks the part of" if carriers else "There is no conductivity for"
+        notes.append(f"{lack} {' and '.join(slow)}, whose diffusion the run does not give.")
     if not carriers:
         return None
     if len(mobile) == len(species) and abs(counts @ ions - state_of(atoms).charge) > 0.5:
@@ -40,12 +45,6 @@ def conduction(
             "The known ions are not neutral together, so there is no conductivity; name all with --ions."
         )
         return None
-    if slow := [
-        each.name for each, q, d in zip(species, charges, diffusion, strict=True) if q and d.value is None
-    ]:
-        notes.append(
-            f"The conductivity lacks the part of {' and '.join(slow)}, for which the run is too short."
-        )
 
     factor = 10 * units._e**2 * 1e-8 / (volume * 1e-30 * units._k * temperature)  # to mS/cm
     weights = factor * (counts * ions**2)[carriers]
@@ -74,7 +73,7 @@ def conduction(
         bonded = "the ions trade bonds, and are never on their own"
         independent, ratio = Prediction(note=bonded), Estimate(note=bonded)
     return Conduction(
-        independent, collective, ratio, {species[index].name: ions[index] for index in carriers}
+        independent, collective, ratio, {species[index].name: float(ions[index]) for index in carriers}
     )
 
 

@@ -4,6 +4,7 @@ Heat blurs the shells of a crystal into each other, so they are those of its sit
 sublattices of their own do not dilute each other: each share counts within the pair's sublattices.
 """
 
+from array import array
 from itertools import combinations
 from typing import NamedTuple
 
@@ -52,8 +53,9 @@ class Occupancies:
     def __init__(self, element: np.ndarray) -> None:
         self._element = element
         self._sites: Atoms | None = None
-        self._occupants: list[np.ndarray] = []  # each frame's element on each site, or -1
-        self._cells: list[np.ndarray] = []
+        self._occupants = array("b")  # each frame's element on each site, or -1
+        self._frames = 0
+        self._summed_cells = np.zeros((3, 3))
 
     def add(self, atoms: Atoms) -> None:
         if self._sites is None:
@@ -64,14 +66,17 @@ class Occupancies:
             site, offsets = self._finder(positions - self._drift, atoms.numbers)
             drift = offsets.sum(0) / max(1, np.sum(site >= 0))
             self._drift += drift
-        is_placed = site >= 0
-        np.add.at(self._offsets, site[is_placed], offsets[is_placed] - drift)
-        self._visits += np.bincount(site[is_placed], minlength=len(site))
+        nearest_first = np.argsort(np.linalg.norm(offsets, axis=1))
+        taken, first = np.unique(site[nearest_first], return_index=True)
+        taken, placed = taken[taken >= 0], nearest_first[first[taken >= 0]]
+        self._offsets[taken] += offsets[placed] - drift
+        self._visits[taken] += 1
         occupants = np.full(len(site), -1, np.int8)
-        occupants[site[is_placed]] = self._element[is_placed]
-        self._occupants.append(occupants)
-        self._cells.append(atoms.cell.complete().array)
-        if len(self._occupants).bit_count() == 1:
+        occupants[taken] = self._element[placed]
+        self._occupants.frombytes(occupants.tobytes())
+        self._frames += 1
+        self._summed_cells += atoms.cell.complete().array
+        if self._frames.bit_count() == 1:
             self._move_sites()
 
     def _first_sites(self, atoms: Atoms) -> Atoms:
@@ -101,18 +106,21 @@ class Occupancies:
         """Return None unless two elements have sites. `changes` (frames, draws) are the committee's δE."""
         assert self._sites is not None
         self._move_sites()
-        occupants, atoms = np.array(self._occupants), np.bincount(self._element)
-        placed = np.bincount(occupants[occupants >= 0], minlength=len(atoms)) / len(occupants)
+        occupants, atoms = np.reshape(self._occupants, (self._frames, -1)), np.bincount(self._element)
+        placed = np.array([np.count_nonzero(occupants == each) for each in range(len(atoms))]) / len(
+            occupants
+        )
         has_sites = placed > ON_SITES * atoms
         if has_sites.sum() < 2:
             return None
-        occupants = np.where(np.append(has_sites, False)[occupants], occupants, len(atoms)).astype(int)
+        occupants = np.where(np.append(has_sites, False)[occupants], occupants, np.int8(len(atoms)))
         is_kept = (occupants < len(atoms)).mean(0) > 0.5
         sites, occupants = self._sites[is_kept], occupants[:, is_kept]
-        sites.set_cell(np.mean(self._cells, 0), scale_atoms=True)
+        sites.set_cell(self._summed_cells / len(occupants), scale_atoms=True)
         center, neighbor, vectors = find_neighbors(sites, REACH)
         bins = (np.linalg.norm(vectors, axis=1) / BIN).astype(int)
-        ends = shell_ends(np.bincount(bins, minlength=round(REACH / BIN)))
+        histogram = np.bincount(bins, minlength=round(REACH / BIN))
+        ends = shell_ends(np.append(histogram, histogram.max()))  # The gap before the reach ends a shell too.
         shell = ends.searchsorted(bins, "right")
         is_counted = (shell < len(ends)) & (center != neighbor)
         center, neighbor, shell = center[is_counted], neighbor[is_counted], shell[is_counted]
@@ -120,7 +128,7 @@ class Occupancies:
         blocks, draws = min(BLOCKS, len(occupants)), 0 if changes is None else changes.shape[1]
         by_block, shifts = np.zeros((blocks, *shape)), np.zeros((draws, *shape))
         for frame, own in enumerate(occupants):
-            pairs = (own[center] * shape[1] + own[neighbor]) * shape[2] + shell
+            pairs = (own[center].astype(int) * shape[1] + own[neighbor]) * shape[2] + shell
             counts = np.bincount(pairs, minlength=np.prod(shape)).reshape(shape)
             by_block[frame * blocks // len(occupants)] += counts
             if changes is not None:

@@ -35,12 +35,12 @@ class Survey:
         self.is_lost = False  # whether the run has left its model's data
         self.may_be_wrapped = self.has_momenta = True
         self._state_changes = -1  # the index of the last frame before the last state was set
-        self._timeline = Timeline(str(path), options.frame_time)
+        timeline = Timeline(str(path), options.frame_time)
         self._stream: Iterator[tuple[int, Atoms]] = iter(())
         self._next_index = math.inf  # of that stream
-        rows, trusted_until = self._read_rows()
-        self._indices, times = self._timeline.times()
-        self.notes += dict.fromkeys(self._timeline.notes)
+        rows, trusted_until = self._read_rows(timeline)
+        self._indices, times = timeline.times()
+        self.notes += dict.fromkeys(timeline.notes)
         if self.is_lost:
             times = self._before_it_was_lost(times, trusted_until)
         self.columns: Columns = dict(zip(FRAME_COLUMNS, (times, *rows[self._indices].T), strict=True))
@@ -73,7 +73,7 @@ class Survey:
         first, last = rows["time_fs"].searchsorted([start, end], "right")
         return rows[first:last] if last > first else None
 
-    def _read_rows(self) -> tuple[np.ndarray, float]:
+    def _read_rows(self, timeline: Timeline) -> tuple[np.ndarray, float]:
         """Return each frame's figures but its time, and the time in fs up to which the run is trusted."""
         rows: list[tuple[float, ...]] = []
         trusted_until = math.inf
@@ -82,7 +82,7 @@ class Survey:
                 if LOST_KEY in atoms.info:
                     self.is_lost, trusted_until = True, atoms.info[LOST_KEY]
                     break
-                self._timeline.add(atoms)
+                timeline.add(atoms)
                 if rows:
                     self._compare(self.last, atoms, len(rows) - 1)
                     self._bonds.add(atoms)

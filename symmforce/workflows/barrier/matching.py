@@ -68,6 +68,16 @@ class Matching:
     def changes(self) -> int:
         return sum(map(len, self.changed_bonds))
 
+    @cached_property
+    def inversions(self) -> int:
+        """The number of tetrahedral atoms that keep their neighbours, and yet turn inside out."""
+        before, after = Bonds.of(self.first).hands(), Bonds.of(self.last).hands()
+        return sum(hand * after.get(atoms, 0) < 0 for atoms, hand in before.items())
+
+    @property
+    def harm(self) -> int:
+        return self.changes + INVERSION * self.inversions
+
     @property
     def is_elementary(self) -> bool:
         """Whether no atom loses or gains more than one bond, as in one step of a reaction."""
@@ -155,11 +165,11 @@ class _Molecule:
         is_same_shape = self._is_at_rest(found[0])
         if given and given.changes > fewest and not given.is_elementary:
             given = None
-        if given and is_same_shape and not given.changes and self._inversions(given.order):
+        if given and is_same_shape and not given.changes and given.inversions:
             given = None
         if is_same_shape and not given:  # Only the places in the files can tell which atoms have moved.
             placed = self._as_placed()
-            given = placed if placed.is_elementary and not self._inversions(placed.order) else None
+            given = placed if placed.is_elementary and not placed.inversions else None
         if not given:
             return found[:1] if is_same_shape else found
         if is_same_shape and not given.changes:
@@ -181,9 +191,6 @@ class _Molecule:
     def _is_at_rest(self, matching: Matching) -> bool:
         return not matching.changes and matching.moves.max() < SAME_SITE
 
-    def _inversions(self, order: np.ndarray) -> int:
-        return int(inversions(*self._graphs, order, self._graphs[0].tetrahedra()))
-
     def _as_placed(self) -> Matching:
         squares = cdist(self._first.positions, self._last.positions, "sqeuclidean")
         return Matching.of(self._first, self._last, _assignment(squares, self._is_alike))
@@ -194,7 +201,7 @@ class _Molecule:
         is_stated = np.zeros((before.max() + 1, after.max() + 1), bool)
         is_stated[before, after[given.order]] = True
         found = self._search(is_stated[before][:, after], given.changes)
-        if found and self._inversions(given.order) > self._inversions(found[0].order):
+        if found and given.inversions > found[0].inversions:
             return found
         return _distinct([given, *found])
 
@@ -238,7 +245,7 @@ def _on_sites(first: Atoms, last: Atoms, kinds: np.ndarray, given: Matching | No
     best = direct[0]
     if given and (given.order == order)[order >= 0].all():
         shorter = [each for each in direct if each.motion < given.motion]
-        return shorter if shorter and best.changes < given.changes else _distinct([given, *shorter])
+        return shorter if shorter and best.harm < given.harm else _distinct([given, *shorter])
     if (
         given and best.moves.max() < SAME_SITE
     ):  # Ends that differ only in which atom is where mean an exchange.

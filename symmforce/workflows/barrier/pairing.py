@@ -10,12 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms
 
-from symmforce.data.bonds import Bonds
+from symmforce.data.bonds import Bonds, hand_of
 
 WIDEST_BEAM = 3000
 WORK = 1e6  # The beam is narrowed so that its width times the square of the atoms stays below this.
 INVERSION = 2  # Turning a tetrahedral atom inside out counts as this many changed bonds.
-FLAT = 0.3  # Three bonds whose directions span less volume than this have no handedness.
 TIE_BREAK = 1e-3  # A misfit of 1 in the shape counts as this many changed bonds.
 
 # From the pairings so far (beam, atoms), the atoms that they cover and the next atom, to the misfit of each
@@ -45,8 +44,7 @@ class Graph(NamedTuple):
     def handedness(self, tetrahedra: np.ndarray) -> np.ndarray:
         """Return ±1 for each of the tetrahedra (..., 5), or 0 if it is flat or lacks a bond here."""
         arms = self.directions[tetrahedra[..., :1], tetrahedra[..., 1:]]
-        volumes = np.linalg.det(arms[..., 1:, :] - arms[..., :1, :]) * arms.any(-1).all(-1)
-        return np.sign(volumes) * (abs(volumes) > FLAT)
+        return hand_of(arms) * arms.any(-1).all(-1)
 
     def neighbor_counts(self, kinds: int) -> np.ndarray:
         """(atoms, kinds) the neighbours of each kind."""

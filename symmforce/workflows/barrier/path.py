@@ -4,7 +4,8 @@ A straight line would shorten every bond that turns. So a molecule takes the sho
 
     q = exp(-1.7·(r / r₀ - 1)) + 0.01·r₀ / r
 
-of its distances r, with r₀ the covalent radii (Zhu, Thompson and Martínez, J. Chem. Phys. 150, 164103).
+of its distances r, with r₀ the covalent radii (Zhu, Thompson and Martínez, J. Chem. Phys. 150, 164103). That
+way would break one bond before another forms, so it is led through a shape in which both are half made.
 """
 
 import math
@@ -17,7 +18,7 @@ from ase.data import covalent_radii
 from scipy.optimize import minimize
 from scipy.sparse import csr_array
 
-from symmforce.data.bonds import Bonds
+from symmforce.data.bonds import STEEPNESS, Bonds, bond_order
 from symmforce.data.neighbors import find_neighbors
 from symmforce.dynamics.start import free_directions, is_free_molecule
 from symmforce.errors import InputError
@@ -30,7 +31,7 @@ MOST_IMAGES = 15
 RATTLE = 0.1  # Å, which lets a path go round an atom that it meets head on
 TRIES = 3  # The path is shortened from this many rattled lines, since it may go round either way.
 REACH = 5.0  # Å. A longer distance hardly counts.
-STEEPNESS = 1.7
+HALF_MADE = 1.35  # A bond that breaks or forms is about this many times its length at the saddle.
 TAIL = 0.01
 FRICTION = 1e-3  # A move of 1 Å² counts as this much, so that atoms make no detours through empty space.
 
@@ -44,11 +45,11 @@ def interpolated(given: Sequence[Atoms], images: int | None) -> list[Atoms]:
         steps[(lengths / steps).argmax()] += 1
     path = [given[0]]
     for (first, last), count in zip(pairwise(given), steps.tolist(), strict=True):
-        path += _between(first, last, count)[1:]
+        path += _between(first, last, count, is_whole=len(given) == 2)[1:]
     return path
 
 
-def _between(first: Atoms, last: Atoms, steps: int) -> list[Atoms]:
+def _between(first: Atoms, last: Atoms, steps: int, is_whole: bool) -> list[Atoms]:
     line = np.linspace(first.positions, last.positions, steps + 1)
     is_moving = np.linalg.norm(line[-1] - line[0], axis=1) > SAME_SITE
     has_bonds = any(is_moving[Bonds.of(end).center].any() for end in (first, last))
@@ -58,7 +59,11 @@ def _between(first: Atoms, last: Atoms, steps: int) -> list[Atoms]:
         is_free = free_directions(first) & (is_moving[:, None] | is_free_molecule(first))
         rattles = np.random.default_rng(0).normal(0, RATTLE, (TRIES, 1, *line.shape[1:])) * is_free
         bulge = np.sin(np.linspace(0, np.pi, steps + 1))[:, None, None]
-        measure = _Measure(first, line + bulge * rattles[0], is_free)
+        before, after = Bonds.of(first).pairs(), Bonds.of(last).pairs()
+        is_concerted = is_whole and is_free_molecule(first) and before - after and after - before
+        measure = _Measure(
+            first, line + bulge * rattles[0], is_free, before ^ after if is_concerted else set()
+        )
         line = min((measure.shortened(line + bulge * each) for each in rattles), key=lambda x: measure(x)[0])
     return [moved_to(first, positions) for positions in line]
 
@@ -66,10 +71,13 @@ def _between(first: Atoms, last: Atoms, steps: int) -> list[Atoms]:
 class _Measure:
     """The sum of a path's squared steps in the coordinates q, whose minimum is an evenly spaced geodesic."""
 
-    def __init__(self, example: Atoms, line: np.ndarray, is_free: np.ndarray) -> None:
+    def __init__(
+        self, example: Atoms, line: np.ndarray, is_free: np.ndarray, changing: set[tuple[int, int]]
+    ) -> None:
         self._is_free = is_free
         pairs = np.concatenate([_pairs(moved_to(example, each), is_free.sum(1) > 0) for each in line])
         center, neighbor, *shifts = np.unique(pairs, axis=0).T
+        self._is_changing = np.array([pair in changing for pair in zip(center, neighbor, strict=True)], bool)
         self._offsets = np.transpose(shifts) @ example.cell.array
         self._radii = covalent_radii[example.numbers[center]] + covalent_radii[example.numbers[neighbor]]
         rows, signs = np.tile(np.arange(len(center)), 2), np.repeat([-1.0, 1.0], len(center))
@@ -86,15 +94,18 @@ class _Measure:
         vectors += self._offsets[:, None]
         distances = np.linalg.norm(vectors, axis=2)
         scaled = distances / self._radii[:, None]
-        decay = np.exp(STEEPNESS * (1 - scaled))
+        decay = bond_order(scaled)
         steps = np.diff(decay + TAIL / scaled, axis=1)
         by_coordinate = -2 * np.diff(steps, axis=1, prepend=0, append=0)
         by_distance = by_coordinate * -(STEEPNESS * decay + TAIL / scaled**2) / self._radii[:, None]
+        middle = 2 * (len(path) // 2)
+        excess = (scaled[:, middle] - HALF_MADE) * self._is_changing
+        by_distance[:, middle] += 2 * excess / self._radii
         by_vector = (by_distance / distances)[..., None] * vectors
         by_point = (self._differences.T @ by_vector.reshape(len(vectors), -1)).reshape(points.shape)
         moves = np.diff(path, axis=0)
         by_move = -2 * FRICTION * np.diff(moves, axis=0, prepend=0, append=0)
-        measure = np.vdot(steps, steps) + FRICTION * np.vdot(moves, moves)
+        measure = np.vdot(steps, steps) + excess @ excess + FRICTION * np.vdot(moves, moves)
         return float(measure), np.einsum("pi,apx->iax", weights, by_point) + by_move
 
     def shortened(self, path: np.ndarray) -> np.ndarray:

@@ -12,13 +12,12 @@ from rdkit.Chem import rdDetermineBonds
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.transform import Rotation
 
-from symmforce.data.bonds import Bonds
+from symmforce.data.bonds import Bonds, hand_of
 from symmforce.data.electrons import likely_state
 from symmforce.workflows.structures import moved_to
 
 ON_AXIS = 0.2  # Å. An atom this near to the line of a bond does not move when that bond turns.
 DOUBLE = 0.93  # A bond between two unsaturated atoms is double if it is under this share of their radii.
-FLAT = 2.0  # Å³. Four neighbours whose edges span less lie in a plane, and have no hand.
 ORDERS = 30  # RDKit's search for the bond orders depends on the order of the atoms, so this many are tried.
 BULKY_ORTHOS = 3  # With this many groups beside it, the bond between two rings cannot turn.
 
@@ -54,7 +53,8 @@ class Topology:
     """`molecule` is RDKit's with its atoms in a canonical `order`, or None if it finds no closed shell."""
 
     def __init__(self, atoms: Atoms) -> None:
-        self.atoms, self._bonds = atoms, Bonds.of(atoms, with_metals=True)
+        self.atoms = atoms
+        self._bonds = Bonds.of(atoms, with_metals=True).with_one_for_each_hydrogen(atoms.numbers)
         self._links = np.zeros((len(atoms), len(atoms)), bool)
         self._links[self._bonds.center, self._bonds.neighbor] = True
         self._classes = self._bonds.classes(kinds_of(atoms))
@@ -78,8 +78,8 @@ class Topology:
         """Whether a shape is still this compound. The parts of a complex may rearrange as they like."""
         if not self.is_one_molecule:
             return True
-        has_same_bonds = Bonds.of(atoms).pairs() == Bonds.of(self.atoms).pairs()
-        return has_same_bonds and self._signature_of(atoms) == self._signature
+        own, given = (Bonds.of(each).with_one_for_each_hydrogen(each.numbers) for each in (atoms, self.atoms))
+        return own.pairs() == given.pairs() and self._signature_of(atoms) == self._signature
 
     def _with_bond_orders(self) -> tuple[Chem.Mol | None, np.ndarray]:
         state, masses = likely_state(self.atoms), self.atoms.get_masses()
@@ -147,8 +147,10 @@ class Topology:
         elements: list[tuple] = []
         for center in np.flatnonzero(self._links.sum(1) == 4):
             if len(arms := self._ranked(np.flatnonzero(self._links[center]))):
-                volume = np.linalg.det(positions[arms[1:]] - positions[arms[0]])
-                elements.append((classes[center], -1, np.sign(volume) * (abs(volume) > FLAT)))
+                bonds = positions[arms] - positions[center]
+                elements.append(
+                    (classes[center], -1, hand_of(bonds / np.linalg.norm(bonds, axis=1)[:, None]))
+                )
         for torsion in filter(lambda each: each.is_rigid, self.torsions):
             groups = [
                 self._ranked(np.flatnonzero(self._links[end] & (torsion.sides != 0))) for end in torsion.ends
