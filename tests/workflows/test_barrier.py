@@ -7,6 +7,7 @@ import pytest
 from ase import Atoms, units
 from ase.build import bulk
 from ase.calculators.emt import EMT
+from ase.constraints import FixAtoms
 from ase.mep import NEB
 from ase.optimize import BFGS
 from ase.thermochemistry import HarmonicThermo, IdealGasThermo
@@ -154,6 +155,14 @@ def test_an_image_between_the_ends_keeps_a_detour_that_the_model_would_not_take(
     kept = symmforce.barrier(trained, tmp_path / "path.xyz")
     assert list(kept.matching) == list(range(31)) and "Au0, Cu1 move" in kept.mechanism
     assert any("rests in a state" in note for note in kept.notes)
+
+
+def test_fixed_atoms_stay_all_along_the_path(trained, tmp_path):
+    initial, final = vacancy_hop()
+    initial.set_constraint(FixAtoms(range(10, 31)))
+    symmforce.barrier(trained, initial, final[::-1], tmp_path / "hop.html")
+    for atoms in ase.io.read(tmp_path / "hop.path.xyz", ":"):
+        np.testing.assert_allclose(atoms.positions[10:], initial.positions[10:], atol=1e-7)
 
 
 def test_the_model_decides_between_a_detour_and_the_straight_way(trained):

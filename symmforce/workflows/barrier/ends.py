@@ -57,11 +57,13 @@ class Ends:
 
     def path(self, matching: Matching) -> list[Atoms]:
         """Return the ends of a matching, with any of the user's images between them."""
-        path = [matching.first]
+        path = [matching.first.copy()]
         for atoms in (*self.images[1:-1], matching.last):
             may_turn = is_free_molecule(atoms)
-            path.append(moved_to(atoms, placed_near(path[-1], atoms.positions)) if may_turn else atoms)
-        return [Atoms(atoms, masses=self._masses) for atoms in path]
+            path.append(moved_to(atoms, placed_near(path[-1], atoms.positions)) if may_turn else atoms.copy())
+        for atoms in path:
+            atoms.set_masses(self._masses)
+        return path
 
 
 def length_of(path: Sequence[Atoms]) -> float:
