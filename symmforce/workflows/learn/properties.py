@@ -49,6 +49,7 @@ class Visits(SamplingTask):
     energy_weight = HEAVY_ENERGIES
     lacking = "the structures that the figures rest on"
     relative_tolerance = 0.02  # Curvatures need more than dynamics does.
+    wild = np.inf  # No frames lead up to a new one, so only its own label can teach it.
 
     def __init__(self, setting: Setting, atoms: Atoms) -> None:
         super().__init__(setting)

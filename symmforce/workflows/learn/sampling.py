@@ -17,7 +17,6 @@ from symmforce.workflows.structures import label_of, request, shaken, with_stret
 SEEDS = 6  # in all, but at least two of each start
 LEAST_TOLERANCE = 0.005  # eV/Å, by default
 NEW = 10.0  # An atom is new at an uncertainty of NEW times the tolerance, and at least the default one.
-WILD = 3.0  # At WILD times that, its frame is labelled only if there is no other.
 # A frame is worth a label if its error should pass the tolerance, or an atom's this multiple of it.
 ONE_ATOM = 3.0
 BATCH_SHARE = 0.15  # A round asks for up to this share of the labels so far.
@@ -70,6 +69,7 @@ class SamplingTask(Task):
 
     ends_with_long_fit = True
     relative_tolerance = 0.05  # the default, as a share of the RMS force
+    wild = 3.0  # At this many times the limit of what is new, a frame is labelled only if there is no other.
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
@@ -187,7 +187,8 @@ class SamplingTask(Task):
             self._leg.offer(atoms, start)
             self._all.offer(atoms, start)
             return
-        if (largest <= WILD * self._limit or not self._leg.frames) and not self.setting.is_unphysical(atoms):
+        is_tame = largest <= self.wild * self._limit
+        if (is_tame or not self._leg.frames) and not self.setting.is_unphysical(atoms):
             self._new.append(request(atoms, UNCERTAIN, start))
         else:
             self._cause = f"an atom's uncertainty leapt to {largest:.3g} eV/Å; try a shorter timestep"
