@@ -35,7 +35,7 @@ PROBE = "learn_probe"  # the key of one that is a probe
 
 
 class Barrier(StationaryTask):
-    """Each attempt starts from the first path again."""
+    """Each attempt that relaxes a band starts from the first path again."""
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
@@ -46,6 +46,7 @@ class Barrier(StationaryTask):
         self._options = BarrierOptions(
             setting.dynamics[0].temperature or BarrierOptions.temperature, setting.learning.images
         )
+        self._points: list[Atoms] = []  # the ends and the saddle, once the teacher has nearly confirmed that
 
     def seeds(self) -> list[Atoms]:
         path = interpolated(self._given, self._options.images)
@@ -71,6 +72,11 @@ class Barrier(StationaryTask):
         self.lacking = "relaxing the ends" if requests else "finding the path"
         if requests:
             return Attempt(requests[:labels_left], is_final_test=False)
+        probes = [label.info.get("learn_error", np.inf) for label in labels if PROBE in label.info]
+        if self._points and max(probes[-len(ORDERS) :], default=np.inf) > NEARLY * tolerance:
+            self.lacking = "the curvatures that the rate rests on"
+            if requests := [each for each in self._final_test(self._points) if PROBE in each.info]:
+                return Attempt(requests[:labels_left], is_final_test=False)
         fmax = max(setting.learning.fmax, tolerance / 2)
         routes = routes_of(evaluator, self._ends, path[0], path[-1], self._options.images, fmax, BAND_REACH)
         band = min(routes, key=_lowest_possible)
@@ -79,29 +85,23 @@ class Barrier(StationaryTask):
             raise InputError("every image of the path has atoms that overlap; give images that avoid that")
         outputs = setting.student.predict(inner)
         top = int(np.argmax([each.energy for each in outputs]))
-        self.fraction = (1 + band.converged) / 2
+        # A long path may go on settling far from its saddle, which is then the one that was found before.
+        has_arrived = band.converged or (bool(self._points) and _is_near(inner[top], self._points[1]))
+        self.fraction = (1 + has_arrived) / 2
         tests = [
             label.info
             for label in labels
             if label.info.get("learn_reason") == TEST and PROBE not in label.info
         ]
         is_known = band.uncertainty <= (limit_of_data(setting.student.model) or np.inf)
-        is_near = band.converged and bool(tests) and tests[-1].get("learn_error", np.inf) < 3 * tolerance
-        if (
-            is_near
-            and is_known
-            and (requests := self._final_test([band.images[0], inner[top], band.images[-1]]))
-        ):
-            self.needs_long_fits = True
-            probes = [label.info.get("learn_error", np.inf) for label in labels if PROBE in label.info]
-            if max(probes[-len(ORDERS) :], default=np.inf) > NEARLY * tolerance:  # The saddle can wait.
-                return Attempt(
-                    [each for each in requests if PROBE in each.info][:labels_left], is_final_test=False
-                )
+        is_near = has_arrived and bool(tests) and tests[-1].get("learn_error", np.inf) < 3 * tolerance
+        points = [band.images[0], inner[top], band.images[-1]]
+        if is_near and is_known and (requests := self._final_test(points)):
+            self.needs_long_fits, self._points = True, points
             return Attempt(requests[:labels_left], len(requests) <= labels_left)
-        requests = [request(inner[top], TEST if band.converged else UNCERTAIN)]
+        requests = [request(inner[top], TEST if has_arrived else UNCERTAIN)]
         doubts = [-1 if k == top else np.asarray(each.uncertainty).max() for k, each in enumerate(outputs)]
-        if (is_near or not band.converged) and len(inner) > 1:
+        if (is_near or not has_arrived) and len(inner) > 1:
             requests.append(request(inner[int(np.argmax(doubts))], UNCERTAIN))
         return Attempt(requests[:labels_left], is_final_test=False)
 
@@ -147,11 +147,15 @@ class Barrier(StationaryTask):
             probe = moved_to(
                 atoms, point.atoms.positions + point.modes.thermal_move(PROBE_TEMPERATURE, self.setting.rng)
             )
-            if length_of([atoms, point.atoms]) > STRAYED or self.setting.is_unphysical(probe):
+            if not _is_near(atoms, point.atoms) or self.setting.is_unphysical(probe):
                 return []
             requests += [request(point.atoms, TEST)] * order + [request(probe, TEST)]
             requests[-1].info[PROBE] = True
         return requests
+
+
+def _is_near(one: Atoms, other: Atoms) -> bool:
+    return length_of([one, other]) <= STRAYED
 
 
 def _lowest_possible(route: Route) -> float:
