@@ -57,6 +57,16 @@ CASES = {
     "diacetylene": Case("C#CC#C"),
     "phosphine": Case("CP(C)C"),
     "disulfide": Case("CSSC"),
+    "oxetane": Case("C1COC1"),
+    "hydroxylamine": Case("NO"),
+    "cyanogen": Case("N#CC#N"),
+    "thiophene": Case("c1ccsc1"),
+    "propargyl": Case("C#C[CH2]", spin=0.5),
+    "methyloxirane": Case("C[C@H]1CO1", is_chiral=True),
+    "guanidinium": Case("NC(N)=[NH2+]"),
+    "methylsilane": Case("C[SiH3]"),
+    "chloroethanol": Case("OCCCl"),
+    "formate": Case("COC=O"),
 }
 
 

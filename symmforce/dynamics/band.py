@@ -31,6 +31,7 @@ FIRST_TIMESTEP, LONGEST_TIMESTEP, FIRST_TURN = 0.1, 1.0, 0.1  # of FIRE, for ato
 class Band:
     images: list[Atoms]  # with the two ends
     converged: bool
+    energies: np.ndarray  # eV, of each image
 
 
 def climb(evaluator: Evaluator, path: Sequence[Atoms], fmax: float, reach: float = np.inf) -> Band:
@@ -69,7 +70,7 @@ def climb(evaluator: Evaluator, path: Sequence[Atoms], fmax: float, reach: float
     images = [atoms.copy() for atoms in path]
     for atoms, moved in zip(images, positions, strict=True):
         atoms.positions = moved
-    return Band(images, bool(converged))
+    return Band(images, bool(converged), energies)
 
 
 def _segments(positions: np.ndarray, may_turn: bool) -> np.ndarray:

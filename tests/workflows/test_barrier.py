@@ -24,6 +24,7 @@ from symmforce.inference.evaluator import Evaluator
 from symmforce.teachers.asking import Asker
 from symmforce.workflows.barrier import rates
 from symmforce.workflows.barrier.rates import log_tunnelling
+from symmforce.workflows.barrier.routes import Route, lowest_route
 
 
 def vacancy_hop():
@@ -222,3 +223,10 @@ def test_ends_that_make_no_path_are_refused(trained):
     final.positions = initial.positions + (final.positions - initial.positions) / 10
     with pytest.raises(SimulationError, match="same minimum"):
         symmforce.barrier(trained, initial, final)
+
+
+def test_a_band_that_has_not_settled_is_not_taken_for_the_lowest():
+    settled = Route(None, [], np.array([0, 1.3, 0]), 0.03, converged=True)
+    unsettled = Route(None, [], np.array([0, 0.4, 0]), 0.03, converged=False)
+    assert lowest_route([unsettled, settled], 0.1) is settled
+    assert lowest_route([unsettled], 0.1) is unsettled

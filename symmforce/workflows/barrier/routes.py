@@ -22,6 +22,7 @@ from symmforce.workflows.structures import digest_of, moved_to
 logger = logging.getLogger(__name__)
 
 BAND_FMAX = 0.02  # eV/Å. Newton's method takes the saddle on from there.
+FINER = 3  # A band that finds no maximum is tried again with this many times the images.
 SAME_HEIGHT = 0.005  # eV. Of routes whose barriers are this near, the likelier matching is taken.
 
 
@@ -61,7 +62,12 @@ def routes_of(
     def relaxed(given: list[Atoms], matching: Matching) -> tuple[list[np.ndarray], bool]:
         if journal:
             logger.info("Relaxing the path on which %s.", matching.description())
-        band = climb(evaluator, interpolated(given, images), fmax, max(reach, length_of(given)))
+        limit = max(reach, length_of(given))
+        band = climb(evaluator, interpolated(given, images), fmax, limit)
+        if band.converged and not has_maximum(band.energies):
+            # Two minima have a maximum between them, so it is narrow enough to hide between the images.
+            finer = climb(evaluator, interpolated(given, FINER * len(band.images)), fmax, limit)
+            band = finer if finer.converged else band
         return [atoms.positions for atoms in band.images], band.converged
 
     routes = []
@@ -84,13 +90,20 @@ def routes_of(
     return routes
 
 
+def has_maximum(energies: np.ndarray) -> bool:
+    """Say whether an image stands out above both ends."""
+    return bool(energies[1:-1].max() > energies[[0, -1]].max() + SAME_HEIGHT)
+
+
 def lowest_route(routes: Sequence[Route], limit: float | None) -> Route:
     """Return the one with the lowest barrier, among those that stay within the model's data if any does.
 
-    If none does, the model's energies decide nothing, and the least uncertain routes stand in.
+    If none does, the model's energies decide nothing, and the least uncertain routes stand in. A band that
+    has not settled may step over its barrier, so it counts only if none has settled.
     """
     least = min(route.uncertainty for route in routes)
     known = [route for route in routes if route.uncertainty <= max(limit or 0, 2 * least)] or routes
+    known = [route for route in known if route.converged] or known
     lowest = min(route.height for route in known)
     return next(route for route in known if route.height <= lowest + SAME_HEIGHT)
 

@@ -123,7 +123,13 @@ def find_barrier(
         refine(evaluator, images[place], order, settings.precision, active)
         for place, order in zip(places, ORDERS, strict=True)
     ]
-    if length_of([images[top], points[1].atoms]) > STRAYED:
+    has_strayed = length_of([images[top], points[1].atoms]) > STRAYED
+    if has_strayed and points[1].outputs.energy < max(energies[top - 1], energies[top + 1]):
+        raise SimulationError(
+            "the path's highest image slides to the saddle of another path; give more --images, or an image "
+            "near the saddle"
+        )
+    if has_strayed:
         notes.append("The saddle lies well off the band, so check that it connects the two ends.")
     for place, point in zip(places, points, strict=True):
         images[place] = point.atoms

@@ -11,14 +11,14 @@ from symmforce.dynamics.relaxation import minimize
 from symmforce.dynamics.start import free_directions
 from symmforce.errors import InputError
 from symmforce.inference.evaluator import Evaluator
-from symmforce.inference.guard import limit_of_data
+from symmforce.inference.guard import largest_uncertainty, limit_of_data
 from symmforce.model.outputs import Outputs
 from symmforce.options.relaxation import BarrierOptions, RelaxOptions
 from symmforce.runs.journal import Journal
 from symmforce.workflows.barrier.ends import Ends, length_of
 from symmforce.workflows.barrier.path import interpolated
 from symmforce.workflows.barrier.rates import ORDERS, nearest_atoms
-from symmforce.workflows.barrier.routes import Route, routes_of
+from symmforce.workflows.barrier.routes import Route, has_maximum, routes_of
 from symmforce.workflows.barrier.run import STRAYED, VIBRATING_ATOMS, find_barrier
 from symmforce.workflows.learn.stationary import TOLERANCE, StationaryTask, trusted_share
 from symmforce.workflows.learn.task import SEED, TEST, UNCERTAIN, Attempt, Setting, TaskResult
@@ -80,6 +80,8 @@ class Barrier(StationaryTask):
         fmax = max(setting.learning.fmax, tolerance / 2)
         routes = routes_of(evaluator, self._ends, path[0], path[-1], self._options.images, fmax, BAND_REACH)
         band = min(routes, key=_lowest_possible)
+        if not has_maximum(band.energies) and (requests := self._ways_out(band, tolerance)):
+            return Attempt(requests[:labels_left], is_final_test=False)
         inner = [atoms for atoms in band.images[1:-1] if not setting.is_unphysical(atoms)]
         if not inner:
             raise InputError("every image of the path has atoms that overlap; give images that avoid that")
@@ -136,6 +138,16 @@ class Barrier(StationaryTask):
                 move = trusted_share(end, minimum.atoms) * (minimum.atoms.positions - end.positions)
                 requests.append(_end(moved_to(end, end.positions + move), UNCERTAIN, index))
         return path, requests
+
+    def _ways_out(self, route: Route, tolerance: float) -> list[Atoms]:
+        """Return the least known structure between each end and its next image, where a barrier may hide."""
+        requests = []
+        for end, beside in (route.images[:2], route.images[:-3:-1]):
+            line = [moved_to(end, each) for each in np.linspace(end.positions, beside.positions, 6)[1:-1]]
+            doubts = [largest_uncertainty(each) for each in self.setting.student.predict(line)]
+            if max(doubts) > tolerance and not self.setting.is_unphysical(line[np.argmax(doubts)]):
+                requests.append(request(line[np.argmax(doubts)], UNCERTAIN))
+        return requests
 
     def _final_test(self, structures: list[Atoms]) -> list[Atoms]:
         """The saddle and a probe at each stationary point, or nothing if the model has no such points."""
