@@ -66,7 +66,7 @@ CASES = {
     "guanidinium": Case("NC(N)=[NH2+]"),
     "methylsilane": Case("C[SiH3]"),
     "chloroethanol": Case("OCCCl"),
-    "formate": Case("COC=O"),
+    "formate": Case("COC=O", with_rotor=3),
 }
 
 

@@ -143,6 +143,22 @@ CASES: dict[str, Callable[[], Case]] = {
     "diazene": partial(apart, "C/N=N/C", "C/N=N\\C"),
     "ring-opening": partial(apart, "C1CO1", "CC=O"),
     "peroxide": partial(mirrored, "OO"),
+    "hydroxycarbene": partial(apart, "C=O", "[CH]O"),
+    "phosphine": partial(mirrored, "P"),
+    "nitrous-acid": partial(twisted, "O=NO", (0, 1, 2, 3), (0, 180)),
+    "thioacid": partial(apart, "OC=S", "SC=O"),
+    "fluoroimine": partial(apart, "F/C=N/[H]", "F/C=N\\[H]"),
+    "oxime": partial(apart, "CN=O", "C=NO"),
+    "fluoroethane": partial(twisted, "FCCCl", (0, 1, 2, 3), (180, 65)),
+    "Mg-vacancy": lambda: vacancy(
+        bulk("Mg", a=3.184, c=5.184).repeat((3, 3, 2)),
+        partial(lammps_teacher, "eam/fs", "Mg_mm.eam.fs", "Mg"),
+    ),
+    "W-vacancy": lambda: vacancy(
+        bulk("W", a=3.165, cubic=True).repeat(3),
+        partial(lammps_teacher, "eam/alloy", "W_zhou.eam.alloy", "W"),
+    ),
+    "NiAl-vacancy": lambda: vacancy(bulk("NiAl", "cesiumchloride", a=2.95).repeat(3), EMT),
     "Cu-pair": dimer_on_nickel,
     "Si-vacancy": lambda: vacancy(
         bulk("Si", a=5.43, cubic=True).repeat(2), partial(lammps_teacher, "sw", "Si.sw", "Si"), 9
