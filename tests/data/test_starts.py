@@ -43,11 +43,19 @@ def poscar(elements="Cu Au\n", flags=("T T T", "T T T"), title="a title"):
 
 HYDROXYL = [("O", 0, 0, 0), ("H", 0, 0, 0.97)]
 MASSES = "Masses\n\n1 63.546\n2 196.97\n\n"
+LABELS = "Atom Type Labels\n\n1 Cu\n2 Au\n\n"
+HYDRATE = "NA1 0 0 0 1\nCL1 0.5 0 0 1\nWat 0 0.5 0 1\nO2 0 0 0.5 1\nHO2 0 0.18 0.5 1"
 PLACEHOLDER = "CRYST1    1.000    1.000    1.000  90.00  90.00  90.00 P 1           1\n"
 RIGHT = {
     "first.cif": (cif("F d -3 m :1", "Si1 0 0 0 1"), "Si8", {}),
     "second.cif": (cif("F d -3 m :2", "Si1 0.125 0.125 0.125 1"), "Si8", {}),
     "icsd.cif": (cif("F d -3 m Z", "Si1 0.125 0.125 0.125 ?"), "Si8", {}),
+    "hydrate.cif": (cif("P 1", HYDRATE, more="_chemical_formula_sum 'Cl H Na O2'\n"), "NaClO2H", {}),
+    "labels.data": (
+        lammps(f"{LABELS}Masses\n\nAu 196.97\nCu 63.546\n\n", rows="2 Cu 0 0 0\n1 Au 1.8 1.8 0"),
+        "AuCu",
+        {"comment": "x"},
+    ),
     "ion.sdf": (molfile(HYDROXYL, [(1, 2)], "M  CHG  1   1  -1\n"), "OH", {"charge": -1}),
     "radical.mol": (molfile(HYDROXYL, [(1, 2)], "M  RAD  1   1   2\n"), "OH", {"multiplicity": 2}),
     "serine.pdb": (pdb([" CA", " OG", " HG", "HB2", "1HB"], header=PLACEHOLDER), "COH3", {}),
@@ -96,6 +104,8 @@ REFUSED = {
     ),
     "origin.cif": (cif("F d -3 m", "Si1 0 0 0 1"), "two origins"),
     "ice.cif": (cif("P 1", "O1 0 0 0 1", more="_chemical_formula_sum 'H2 O'\n"), "its formula has H"),
+    "holmium.cif": (cif("P 1", HYDRATE), "HO2, its label may mean Ho or H"),
+    "stray.cif": (cif("P 1", "Fe1 0 0 0 1", more="_chemical_formula_sum Ni\n"), "which the formula lacks"),
     "cut.cif": (cif("P 1", "O1 0 0"), "no valid CIF"),
     "bare.sdf": (molfile([("C", 0, 0, 0), ("C", 0, 0, 1.5)], [(1, 2)]), "imply 6 hydrogens"),
     "flat.sdf": (molfile([("H", 0, 0, 0), ("H", 1, 0, 0)], [(1, 2)], dimensions="2D"), "flat drawing"),
@@ -118,6 +128,40 @@ def test_a_structure_that_lacks_something_is_refused(tmp_path, name):
 def test_the_option_names_numbered_types(tmp_path, name):
     (atoms,) = symmforce.read(saved(tmp_path, REFUSED[name][0], name), elements="Cu,Au")
     assert set(atoms.symbols) == {"Cu", "Au"}
+
+
+def dump(columns, *rows):
+    box = "ITEM: BOX BOUNDS pp pp pp\n" + "0 9\n" * 3
+    atoms = "".join(f"{2 - k} {row} {2 * k} 0 0\n" for k, row in enumerate(rows))
+    return f"ITEM: TIMESTEP\n0\nITEM: NUMBER OF ATOMS\n2\n{box}ITEM: ATOMS id {columns} x y z\n{atoms}"
+
+
+@pytest.mark.parametrize(
+    ("text", "elements", "symbols"),
+    [
+        (dump("type element mass", "1 C 63.546", "2 C 196.97"), None, "AuCu"),
+        (dump("element mass", "C 12.011", "C 13.003"), None, "C2"),
+        (dump("type element", "1 C", "1 C"), None, "C2"),
+        (dump("type element", "1 C", "2 C"), "Cu,Au", "AuCu"),
+        (dump("element", "C", "C"), "Si", "Si2"),
+        (dump("typelabel", "Cu", "Au"), None, "AuCu"),
+        (dump("type", "Cu", "Au"), None, "AuCu"),
+        (dump("type typelabel element", "1 Cu C", "2 Au C"), None, "AuCu"),
+        (dump("typelabel mass", "CA 12.011", "HO 1.008"), None, "HC"),
+        (dump("mass", "63.546", "196.97"), None, "AuCu"),
+    ],
+)
+def test_a_dump_names_its_atoms_by_what_tells_most(tmp_path, text, elements, symbols):
+    (atoms,) = symmforce.read(saved(tmp_path, text, "run.lammpstrj"), elements=elements)
+    assert str(atoms.symbols) == symbols
+    assert atoms.positions[:, 0].tolist() == [2, 0]
+
+
+def test_a_dump_that_leaves_its_elements_open_is_refused(tmp_path):
+    assert_refused(
+        saved(tmp_path, dump("type element", "1 C", "2 C"), "a.lammpstrj"), "calls all its types C"
+    )
+    assert_refused(saved(tmp_path, dump("typelabel", "OW", "HW"), "b.lammpstrj"), "not all elements")
 
 
 def test_masses_fixed_atoms_units_and_every_record_are_kept(tmp_path):

@@ -18,6 +18,7 @@ import symmforce
 from symmforce import InputError, SymmForceCalculator
 from symmforce.compute import Compute
 from symmforce.inference.heat import HeatCurrent
+from symmforce.interfaces.library.compiler import link_shared
 from symmforce.workflows.export import export, export_plugin
 
 
@@ -221,3 +222,106 @@ def test_what_cannot_be_exported_is_refused(trained, monkeypatch):
     with pytest.raises(InputError, match="cannot be run"):
         export("model.safetensors", "model.so")
     assert not Path("model.so").exists()
+
+
+def printed(name):
+    return np.loadtxt(f"{name}.txt")
+
+
+@pytest.mark.parametrize("sizes", [DEEP_SIZES, CHARGED_SIZES], ids=["messages", "charges"])
+def test_a_trial_deletion_of_gcmc_costs_what_the_calculator_says(load_plugin, sizes):
+    """The one atom that may go does so only if the chemical potential is below its free energy."""
+    model, atoms = random_model(sizes), upright(alloy(0, (29,), (2, 2, 3)))
+    atoms.symbols[5] = "Au"
+    calculator = SymmForceCalculator(model, dtype="float64")
+    cost = calculator.get_potential_energy(atoms) - calculator.get_potential_energy(
+        atoms[atoms.numbers == 29]
+    )
+    thermal_energy, planck = 300 * units.kB, units._hplanck * units.J * units.second
+    wavelength = planck / np.sqrt(2 * np.pi * atoms[5].mass * thermal_energy)
+    cost -= thermal_energy * np.log(atoms.get_volume() / wavelength**3)
+    style, gold = exported(model, dtype="float64"), model.elements.index("Au") + 1
+    text = load_plugin
+    for name, shift in {"below": -0.2, "above": 0.2}.items():
+        text += system(name, atoms, model.elements, 2, "charge" if model.charges else "atomic") + style
+        text += f"""
+group gas type {gold}
+fix exchange gas gcmc 1 8 0 {gold} 3 300 {cost + shift} 0.1 full_energy max 1
+run 1
+print "$(f_exchange[5]) $(f_exchange[6])" file {name}.txt
+"""
+    run(2, text)
+    (_, deleted), (tried, deleted_above) = printed("below"), printed("above")
+    assert deleted > 0 and tried > 0 and deleted_above == 0
+
+
+def test_bonds_in_a_data_file_change_nothing(load_plugin):
+    model, atoms = random_model(), upright(alloy(0, (29, 79), (2, 2, 3)))
+    text = load_plugin + system("bonded", atoms, model.elements, 2, "full").replace(
+        "bonded.data", "bonded.data extra/bond/types 1 extra/bond/per/atom 12 extra/special/per/atom 200"
+    )
+    text += "bond_style zero\nbond_coeff *\npair_style zero 4\npair_coeff * *\n"
+    text += "create_bonds many all all 1 0 2.7\n" + 'print "$(bonds)" file bonds.txt\n'
+    run(2, text + exported(model, dtype="float64") + RECORD.format(name="bonded"))
+    assert printed("bonds") > len(atoms)
+    assert_agrees("bonded", atoms, SymmForceCalculator(model, dtype="float64"), error=1e-8)
+
+
+@pytest.fixture
+def charged(load_plugin):
+    """A model with charges, its crystal, and the input up to the first run."""
+    model, atoms = random_model(CHARGED_SIZES), upright(alloy(0, (29, 79), (2, 2, 3)))
+    style = exported(model, dtype="float64").replace("1e-5", "1e-8\nkspace_modify order 7")
+    return model, atoms, load_plugin + system("start", atoms, model.elements, 2, "charge") + style
+
+
+def test_a_rerun_with_charges_follows_the_box(charged):
+    model, atoms, text = charged
+    text += """
+dump frames all custom 1 frames.dump id x y z
+dump_modify frames format float %.15g
+fix stretch all deform 1 x scale 1.1 z scale 0.95
+run 2
+unfix stretch
+undump frames
+reset_timestep 0
+dump forces all custom 1 forces.dump id type x y z fx fy fz
+dump_modify forces format float %.15g
+rerun frames.dump dump x y z box yes
+"""
+    run(2, text)
+    frames = ase.io.read("forces.dump", ":", "lammps-dump-text", specorder=model.elements)
+    assert frames[-1].cell[0, 0] == pytest.approx(1.1 * atoms.cell[0, 0])
+    for frame in frames:
+        expected = SymmForceCalculator(model, dtype="float64").get_forces(frame.copy())
+        np.testing.assert_allclose(frame.get_forces(), expected, atol=1e-4)
+
+
+def test_data_files_get_the_models_charges_and_atoms_may_swap(charged):
+    model, atoms, text = charged
+    kinds = " ".join(str(model.elements.index(symbol) + 1) for symbol in ("Cu", "Au"))
+    text += f"""
+write_data before.data nocoeff
+run 0
+write_data after.data nocoeff
+fix swap all atom/swap 1 5 1 100000 types {kinds}
+run 1
+run 1
+print "$(f_swap[2]) $(pe:%.15g)" file swaps.txt
+write_data swapped.data nocoeff
+"""
+    run(2, text)
+    before, after, swapped = (
+        ase.io.read(f"{name}.data", format="lammps-data") for name in ("before", "after", "swapped")
+    )
+    calculator = SymmForceCalculator(model, dtype="float64")
+    assert not before.get_initial_charges().any()
+    np.testing.assert_allclose(after.get_initial_charges(), calculator.get_charges(atoms), atol=1e-8)
+    assert printed("swaps")[0] > 0
+    assert printed("swaps")[1] == pytest.approx(calculator.get_potential_energy(swapped), abs=1e-4)
+
+
+def test_windows_is_told_where_to_export(monkeypatch):
+    monkeypatch.setattr("sys.platform", "win32")
+    with pytest.raises(InputError, match="under WSL"):
+        link_shared("CC", "cc", [], Path("model.dll"))

@@ -106,6 +106,18 @@ def species_of_masses(masses: np.ndarray, location: str) -> np.ndarray:
     return gaps.argmin(1)[kind]
 
 
+def species_of_names(names: Sequence[str], masses: np.ndarray | None) -> np.ndarray | None:
+    """Return the species of each atom's name, unless a name is no symbol or its atom's mass belies it.
+
+    A force field may call a carbon CA, and a hydrogen HO.
+    """
+    distinct, kind = np.unique(np.char.lower(np.asarray(names, str)), return_inverse=True)
+    if not all(name in _SPECIES for name in distinct):
+        return None
+    species = np.array([_SPECIES[name] for name in distinct], int)[kind]
+    return species if masses is None or (abs(_MASSES[species] - masses) < 3).all() else None
+
+
 def set_masses(atoms: Atoms, masses: np.ndarray) -> None:
     """Keep a file's masses, unless they are only the elements' own, rounded."""
     atoms.arrays.pop("masses", None)

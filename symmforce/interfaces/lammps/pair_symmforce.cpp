@@ -9,6 +9,7 @@
 #include "force.h"
 #include "kspace.h"
 #include "memory.h"
+#include "modify.h"
 #include "neigh_list.h"
 #include "neighbor.h"
 #include "platform.h"
@@ -17,10 +18,14 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <iterator>
 
 using namespace LAMMPS_NS;
 
 static constexpr double LEAST_CHARGE = 1e-10;    // A potential is read from an energy, so no charge may be 0.
+
+static constexpr double LEAST_WEIGHT = 1e-100;   // LAMMPS lists a bonded pair only if it has a weight.
+static constexpr int GROUP_ALL = 1;              // the bit of the group `all` in an atom's mask
 
 static int doubles_in(size_t bytes)
 {
@@ -100,6 +105,7 @@ void PairSymmForce::coeff(int count, char **words)
   }
   for (int a = 1; a <= types; a++)
     for (int b = a; b <= types; b++) setflag[a][b] = element_of_type[a] >= 0 && element_of_type[b] >= 0;
+  keep_bonded_pairs();    // LAMMPS would warn of missing pairs before it calls `init_style`.
 }
 
 void PairSymmForce::init_style()
@@ -111,8 +117,16 @@ void PairSymmForce::init_style()
     if (std::count(element_of_type.begin(), element_of_type.end(), -1) > 1)
       error->all(FLERR, "This model has charges, so it must take all atom types");
   }
-  kspace_is_ready = false;
+  if (model->smearing > 0) restore_charges();
+  keep_bonded_pairs();
   neighbor->add_request(this, NeighConst::REQ_FULL);
+}
+
+// The model needs the atoms that a data file calls bonded too. Other styles still give them next to no weight.
+void PairSymmForce::keep_bonded_pairs()
+{
+  for (int apart = 1; apart <= 3 && atom->molecular != Atom::ATOMIC; apart++)
+    if (force->special_lj[apart] == 0 && force->special_coul[apart] == 0) force->special_coul[apart] = LEAST_WEIGHT;
 }
 
 double PairSymmForce::init_one(int a, int b)
@@ -130,7 +144,12 @@ void PairSymmForce::compute(int eflag, int vflag)
   const bool wants_uncertainty = has_trigger ? uncertainty_flag : !uncertainty.empty();
   if (wants_uncertainty) uncertainty.assign(atom->nmax + 1, 0.0);
 
-  symmforce_system system = {sites, list->inum, list->ilist, sites ? atom->x[0] : nullptr, element.data(),
+  // `fix gcmc` tries a deletion by taking the atom out of every group. Its own energy must go with it.
+  centers.clear();
+  std::copy_if(list->ilist, list->ilist + list->inum, std::back_inserter(centers),
+               [this](int i) { return atom->mask[i] & GROUP_ALL; });
+
+  symmforce_system system = {sites, (int) centers.size(), centers.data(), sites ? atom->x[0] : nullptr, element.data(),
                              list->numneigh, list->firstneigh, this};
   system.share = [](void *context, char *rows, size_t stride, size_t bytes) {
     auto *self = static_cast<PairSymmForce *>(context);
@@ -185,10 +204,22 @@ void PairSymmForce::prepare_kspace()
   std::string name = "gewald", value = fmt::format("{:.17g}", 1 / (std::sqrt(2.0) * model->smearing));
   char *words[] = {&name[0], &value[0]};
   force->kspace->modify_params(2, words);
+  saved_charges.assign(atom->q, atom->q + atom->nlocal);
   double total = 0;
   for (int i = 0; i < atom->nlocal; i++) total += atom->q[i] = atom->tag[i] % 2 ? 1 : -1;
   MPI_Allreduce(MPI_IN_PLACE, &total, 1, MPI_DOUBLE, MPI_SUM, world);
   for (int i = 0; i < atom->nlocal; i++) atom->q[i] -= total / atom->natoms;
+}
+
+// The solver has started by now, so the earlier charges come back. A fix that swaps atoms wants all of a type to
+// have the same charge as it starts, so it is shown none. The first step finds them again.
+void PairSymmForce::restore_charges()
+{
+  if (!modify->get_fix_by_style("/swap").empty())
+    std::fill_n(atom->q, atom->nlocal, 0.0);
+  else
+    std::copy(saved_charges.begin(), saved_charges.end(), atom->q);
+  saved_charges.clear();
 }
 
 // LAMMPS runs the solver after the pair style, and adds its energy, forces and virial then. This earlier run only
@@ -197,13 +228,14 @@ void PairSymmForce::write_potentials(const double *charges, double *potentials)
 {
   const int own = atom->nlocal;
   KSpace *solver = force->kspace;
-  for (int i = 0; i < own; i++) atom->q[i] = std::fabs(charges[i]) < LEAST_CHARGE ? LEAST_CHARGE : charges[i];
+  for (int i : centers) atom->q[i] = std::fabs(charges[i]) < LEAST_CHARGE ? LEAST_CHARGE : charges[i];
   if (own) saved_forces.assign(atom->f[0], atom->f[0] + 3 * (size_t) own);
   solver->qsum_qsq(0);
-  if (!kspace_is_ready) solver->setup();
-  kspace_is_ready = true;
+  // Within a run, whatever changes the box fits the mesh to it. At a start, as in each frame of `rerun`, LAMMPS
+  // would do so only after this call.
+  if (update->setupflag) solver->setup();
   solver->compute(ENERGY_ATOM, 0);
-  for (int i = 0; i < own; i++) potentials[i] = 2 * solver->eatom[i] / atom->q[i];
+  for (int i : centers) potentials[i] = 2 * solver->eatom[i] / atom->q[i];
   if (own) std::copy(saved_forces.begin(), saved_forces.end(), atom->f[0]);
 }
 

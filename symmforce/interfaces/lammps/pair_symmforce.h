@@ -38,10 +38,10 @@ class PairSymmForce : public Pair {
   decltype(&symmforce_compute) library_compute = nullptr;
   decltype(&symmforce_destroy) library_destroy = nullptr;
 
-  std::vector<int> element_of_type, element;
-  std::vector<double> uncertainty, saved_forces;
+  std::vector<int> element_of_type, element, centers;
+  std::vector<double> uncertainty, saved_forces, saved_charges;
   int uncertainty_flag = 0;    // `fix pair` sets it on the steps that need the uncertainty, if it has a trigger
-  bool has_trigger = false, kspace_is_ready = false;
+  bool has_trigger = false;
   double cutoff = 0;
 
   char *shared_rows = nullptr;    // what a forward communication sends
@@ -49,7 +49,9 @@ class PairSymmForce : public Pair {
 
   void unload();
   void *function(const char *);
+  void keep_bonded_pairs();
   void prepare_kspace();
+  void restore_charges();
   void write_potentials(const double *, double *);
 };
 

@@ -1,5 +1,6 @@
 """The pair style's two files, and the plugin that is built from them."""
 
+import sys
 from pathlib import Path
 
 from symmforce.errors import InputError
@@ -31,6 +32,8 @@ def headers_in(folder: Path) -> Path:
 
 def build_plugin(headers: Path, output: FilePath) -> None:
     flags = ["-std=c++17", "-DSYMMFORCE_PLUGIN", "-DOMPI_SKIP_MPICXX", "-DMPICH_SKIP_MPICXX"]
+    if sys.platform == "darwin":  # LAMMPS's own symbols are found only as it loads the plugin.
+        flags += ["-undefined", "dynamic_lookup"]
     folders = ["-I", headers.absolute(), "-I", HEADER.parent]
     with replacing(output) as temporary:
         link_shared("MPICXX", "mpicxx", [Path(__file__).with_name(NAMES[0]), *flags, *folders], temporary)

@@ -3,6 +3,7 @@
 import os
 import shlex
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,10 @@ SHOWN = 2000  # characters of a compiler's complaint
 
 def link_shared(variable: str, default: str, arguments: Sequence[object], output: Path) -> None:
     """The environment's `variable` may name another compiler, with flags of its own."""
+    if sys.platform == "win32":
+        raise InputError(
+            "export cannot build for Windows; run it on the system that will load the library, or under WSL"
+        )
     compiler = shlex.split(os.environ.get(variable) or default)
     command = [*compiler, "-O2", "-shared", "-fPIC", *map(str, arguments), "-o", str(output)]
     try:

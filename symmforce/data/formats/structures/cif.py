@@ -65,7 +65,8 @@ def _listed_sites(block: Any, cell: np.ndarray, location: str) -> list[Site]:
         return np.array([gemmi.cif.as_number(value) for value in column(name)])
 
     labels = [gemmi.cif.as_string(label) for label in column("label") or column("type_symbol")]
-    kinds = [gemmi.cif.as_string(kind) for kind in column("type_symbol")] or labels
+    kinds = [gemmi.cif.as_string(kind) for kind in column("type_symbol")] or [""] * len(labels)
+    formula = _formula_elements(block)
     fractions = np.transpose([numbers(f"fract_{axis}") for axis in "xyz"])
     if not len(fractions):
         fractions = np.transpose([numbers(f"Cartn_{axis}") for axis in "xyz"]) @ np.linalg.inv(cell)
@@ -77,14 +78,41 @@ def _listed_sites(block: Any, cell: np.ndarray, location: str) -> list[Site]:
     sites = []
     for label, kind, place, occupancy in zip(labels, kinds, fractions, occupancies, strict=True):
         try:
-            sites += (
-                [Site(label, place, {species_of_label(kind or label): occupancy})] if occupancy > 0 else []
-            )
+            if occupancy > 0:
+                species = species_of_label(kind) if kind else _species_of_site(label, labels, formula)
+                sites.append(Site(label, place, {species: occupancy}))
         except ValueError as error:
             raise InputError(f"{location}: at the site {label}, {error}") from None
     if not sites:
         raise InputError(f"{location}: has no occupied site")
     return sites
+
+
+def _formula_elements(block: Any) -> list[str]:
+    formula = gemmi.cif.as_string(block.find_value("_chemical_formula_sum") or "?")
+    symbols = ("H" if symbol == "D" else symbol for symbol in re.findall(r"[A-Z][a-z]?", formula))
+    return [symbol for symbol in symbols if symbol in chemical_symbols[1:]]
+
+
+def _species_of_site(label: str, labels: list[str], formula: list[str]) -> int:
+    """Return the species of a site that has only a label. The formula decides between its readings.
+
+    Mineralogists call the oxygen of water Wat, and HO2 is usually the hydrogen on O2.
+    """
+    if label.lower().startswith("wat"):
+        return species_of_label("O")
+    species = species_of_label(label)
+    symbol, initial = chemical_symbols[NUMBERS[species]], label[0].upper()
+    if symbol in formula:
+        return species
+    if initial in formula:
+        return species_of_label(initial)
+    if formula:
+        raise ValueError(f"its label means {symbol}, which the formula lacks; add _atom_site_type_symbol")
+    lone_letters = {other[0].upper() for other in labels if other and not other[1:2].isalpha()}
+    if len(symbol) > 1 and label[1].isupper() and (label[1] if initial == "H" else initial) in lone_letters:
+        raise ValueError(f"its label may mean {symbol} or {initial}; add _atom_site_type_symbol")
+    return species
 
 
 def _operations(small: Any, location: str) -> list[Any]:
@@ -127,10 +155,9 @@ def _expanded(listed: list[Site], operations: list[Any], cell: np.ndarray) -> li
 
 def _refuse_missing_elements(block: Any, sites: list[Site], location: str) -> None:
     """X-rays often miss hydrogen, which the formula then shows."""
-    formula = gemmi.cif.as_string(block.find_value("_chemical_formula_sum") or "?")
     present = {chemical_symbols[NUMBERS[species]] for site in sites for species in site.shares}
-    for symbol in re.findall(r"[A-Z][a-z]?", formula):
-        if symbol in chemical_symbols[1:] and symbol not in present:
+    for symbol in _formula_elements(block):
+        if symbol not in present:
             raise InputError(
                 f"{location}: its formula has {symbol}, but none of its sites has; add those atoms first"
             )

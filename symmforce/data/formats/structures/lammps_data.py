@@ -3,21 +3,18 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from io import StringIO
 
 import numpy as np
 from ase import Atoms
-from ase.data import atomic_masses
 from ase.io.lammpsdata import read_lammps_data as read_with_ase
 
 from symmforce.data.formats.lammps_dump import STYLES
 from symmforce.data.formats.species import (
-    NUMBERS,
-    parse_species,
     set_masses,
     set_species,
     species_of_masses,
+    species_of_names,
     species_of_types,
 )
 from symmforce.data.formats.text import read_text
@@ -32,6 +29,7 @@ def read_lammps_data(path: str, options: ReadOptions) -> Iterator[Atoms]:
     style = re.search(r"units = (\w+)", text.partition("\n")[0])  # `write_data` notes it in the title.
     if style and style[1] not in STYLES:
         raise InputError(f"{path}: is in LAMMPS's units {style[1]}; only {', '.join(STYLES)} are read")
+    text = _with_numbered_types(text)
     try:
         atoms = read_with_ase(
             StringIO(text), Z_of_type=defaultdict(lambda: 1, {0: 1}), atom_style=_atom_style(text, path)
@@ -64,6 +62,25 @@ def _section(text: str, title: str) -> list[str]:
     return found[1].splitlines() if found else []
 
 
+def _with_numbered_types(text: str) -> str:
+    """Put the types' numbers where their labels stand, since ASE sorts the atoms and leaves their labels."""
+    kinds = "Improper", "Dihedral", "Angle", "Bond", "Atom"
+    rows = [row.split() for kind in kinds for row in _section(text, f"{kind} Type Labels")]
+    numbers = {row[1]: row[0] for row in rows if len(row) > 1}
+    if not numbers:
+        return text
+    title, *lines = text.splitlines()
+    defines_labels = False
+    for index, line in enumerate(lines):
+        content, mark, remark = line.partition("#")
+        words = content.split()
+        if words and not any(word[0].isdecimal() for word in words):  # This is a section's heading.
+            defines_labels = words[-1] == "Labels"
+        elif not defines_labels:
+            lines[index] = " ".join(numbers.get(word, word) for word in words) + f" {mark}{remark}"
+    return "\n".join([title, *lines, ""])
+
+
 def _atom_style(text: str, path: str) -> str | None:
     """With six columns and no remark, the third is a charge or a type, which a decimal point tells."""
     if named := re.search(r"(?m)^[ \t]*Atoms[ \t]*#[ \t]*(atomic|charge|full|molecular|bond|angle)\b", text):
@@ -85,12 +102,10 @@ def _species(
     labels = [row.split()[:2] for row in _section(text, "Atom Type Labels")]
     remarks = [[row.split()[0], row.partition("#")[2].strip()] for row in _section(text, "Masses")]
     for named in () if options.elements else (labels, remarks):
-        with suppress(ValueError, KeyError):
-            by_type = {int(kind): parse_species(name) for kind, name in named}
-            species = np.array([by_type[kind] for kind in types.tolist()])
-            # A force field may call a carbon CA, and a hydrogen HO.
-            if masses is None or (abs(atomic_masses[NUMBERS[species]] - masses) < 3).all():
-                return species
+        by_type = {int(kind): name for kind, name in named}
+        species = species_of_names([by_type.get(kind, "") for kind in types.tolist()], masses)
+        if species is not None:
+            return species
     if options.elements or masses is None:
         return species_of_types(types - 1, options.elements, path)
     return species_of_masses(masses, path)
