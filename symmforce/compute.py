@@ -51,6 +51,11 @@ class Compute:
         return replace(self, device=torch.device("cpu"), backend="numba", is_auto=False)
 
     @property
+    def threads_for_runs(self) -> int:
+        """The threads on which several runs go side by side. On a GPU they take turns."""
+        return self.threads if self.device.type == "cpu" else 1
+
+    @property
     def numpy_dtype(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -83,7 +83,8 @@ def run_with_page(
     """
     from symmforce.report.html import is_our_page  # It brings matplotlib, which is slow to import.
 
-    found = workflow(page or default, overwrite=overwrite or (not page and is_our_page(default)))
+    with redirect_stdout(sys.stderr):  # A calculator may print.
+        found = workflow(page or default, overwrite=overwrite or (not page and is_our_page(default)))
     if as_json:
         say_json(found)
     else:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import all_changes
+from ase.stress import full_3x3_to_voigt_6_stress
 
 from symmforce.data.formats import steps_in
 from symmforce.data.formats.outputs.steps import UNCONVERGED
@@ -27,6 +28,9 @@ def labelled(atoms: Atoms, calculator: Any, wanted: Sequence[str], folder: Path)
         raise RuntimeError("the calculation did not converge")
     if not all(np.isfinite(value).all() for value in results.values()):
         raise RuntimeError("the calculator returned NaN or infinity")
+    if np.size(results.get("stress")) == 9:  # ASE allows a whole tensor.
+        results["stress"] = full_3x3_to_voigt_6_stress(np.reshape(results["stress"], (3, 3)))
+    results = {name: np.asarray(value, float)[()] for name, value in results.items()}
     atoms.set_array("forces", np.reshape(results.pop("forces"), (len(atoms), 3)), float)
     atoms.info |= results | {"energy": float(results.get("free_energy", results["energy"]))}
     return atoms

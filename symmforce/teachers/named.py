@@ -30,7 +30,7 @@ def _sevennet() -> Any:
 def _chgnet() -> Any:
     from chgnet.model import CHGNet, CHGNetCalculator
 
-    return CHGNetCalculator(CHGNet.load(verbose=False), use_device="cpu")
+    return CHGNetCalculator(CHGNet.load(use_device="cpu", verbose=False), use_device="cpu")
 
 
 def _emt() -> Any:

@@ -33,7 +33,14 @@ from symmforce.errors import InputError
 from symmforce.files import writing
 from symmforce.teachers.calculation import labelled
 from symmforce.teachers.named import NAMED, named_calculator
-from symmforce.teachers.processes import MARK, kill_programs, marking, python_environment
+from symmforce.teachers.processes import (
+    MARK,
+    kill_programs,
+    kill_with_descendants,
+    marking,
+    python_environment,
+    start_apart,
+)
 from symmforce.teachers.states import own_state
 
 logger = logging.getLogger(__name__)
@@ -118,14 +125,13 @@ class Teacher:
         command = [sys.executable, "-m", __name__, str(folder)]
         environment = python_environment() | {MARK: str(folder)}
         with writing(folder), (folder / OUTPUT).open("wb") as output:
-            process = subprocess.Popen(
+            process = start_apart(
                 command,
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 cwd=self.home,
                 env=environment,
-                start_new_session=True,
             )
         try:
             process.communicate(cloudpickle.dumps(self), timeout)
@@ -133,6 +139,7 @@ class Teacher:
         except subprocess.TimeoutExpired:
             cause = f"it took over {timeout:g} s"
         finally:
+            kill_with_descendants(process)
             kill_programs(folder)
             process.wait()
         if not (folder / RESULT).exists() and not (folder / FAILURE).exists():

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import cloudpickle
 from ase import Atoms
 
-from symmforce.teachers.processes import python_environment
+from symmforce.teachers.processes import kill_with_descendants, python_environment, start_apart
 from symmforce.teachers.teacher import Teacher, described
 
 QUEUED = 2  # structures for each worker
@@ -93,14 +93,13 @@ class _Worker:
         message = pickle.dumps(atoms)
         if self._process is None:
             message = self._pickled_teacher + message
-            self._process = subprocess.Popen(
+            self._process = start_apart(
                 [sys.executable, "-c", f"import {__name__} as workers; workers.serve()"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 cwd=self._home,
                 env=python_environment() | {"OMP_NUM_THREADS": "1"},
-                start_new_session=True,  # Ctrl-C must not look like a failure of the calculator.
             )
         process = self._process
         assert process.stdin and process.stdout
@@ -115,7 +114,7 @@ class _Worker:
     def stop(self) -> None:
         process, self._process = self._process, None
         if process:
-            process.kill()
+            kill_with_descendants(process)
             with suppress(OSError), process:  # This closes its pipes, and waits for it.
                 pass
 

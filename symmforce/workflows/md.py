@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
+from symmforce.backends.select import Work, choose_hardware
 from symmforce.compute import Compute
 from symmforce.data.geometry import counts_for, filled_directions
 from symmforce.dynamics.run import GROUPS, run_one
@@ -82,6 +83,12 @@ def md(
             pass
     potential = as_potential(model)
     fractions = np.zeros(len(settings))
+    if (compute := Compute.choose(**options)).is_auto:  # All runs take the GPU in turn, or share the CPU.
+        work = Work(
+            len(read_start(start, choose(ReadOptions, options))[1]), len(settings) * settings[0].steps
+        )
+        compute = choose_hardware(compute, potential.sizes, potential.numbers, work)
+        options |= {"device": str(compute.device), "backend": compute.backend}
 
     def run_at(index: int, threads: int) -> Atoms:
         def report(latest: DynamicsProgress) -> None:
@@ -95,7 +102,7 @@ def md(
         except SimulationError as error:
             raise type(error)(f"at {own['temperature']:g} K, {error}") from error
 
-    return side_by_side(run_at, range(len(settings)), Compute.choose(**options).threads)
+    return side_by_side(run_at, range(len(settings)), compute.threads_for_runs)
 
 
 def output_at(output: FilePath, temperature: float) -> Path:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from threading import get_ident
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from symmforce.backends import gpu_checks, select
 from symmforce.backends.select import Work, choose_hardware
 from symmforce.compute import Compute
 from symmforce.training.processes import Processes
-from symmforce.workflows import selftest
+from symmforce.workflows import md, selftest
 
 LARGE = Work(atoms=10**5, calls=10**4)
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU would not fail")
@@ -79,6 +80,16 @@ def test_a_gpu_that_fails_leaves_the_results_to_the_cpu(trained, gpu, monkeypatc
         assert symmforce.train(alloy_frames(4), epochs=30, **TINY).offsets.device.type == "cpu"
     with pytest.raises(InputError, match=r"cannot be used: .*CUDA"):
         SymmForceCalculator(trained, "cuda")
+
+
+def test_runs_take_turns_on_a_gpu(trained, gpu, monkeypatch):
+    on_gpu = replace(Compute.choose(threads=2), is_auto=False)
+    assert (on_gpu.threads_for_runs, on_gpu.on_cpu().threads_for_runs) == (1, 2)
+    threads = []
+    monkeypatch.setattr(md, "choose_hardware", lambda *_: on_gpu)
+    monkeypatch.setattr(md, "run_one", lambda *_, **options: threads.append((get_ident(), options["device"])))
+    symmforce.md(trained, alloy(), steps=1, temperature=[300, 400], threads=2)
+    assert threads == [(get_ident(), "cuda")] * 2
 
 
 def test_more_processes_than_gpus_all_take_the_cpu(gpu, monkeypatch):

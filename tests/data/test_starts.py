@@ -132,7 +132,7 @@ def test_the_option_names_numbered_types(tmp_path, name):
 
 def dump(columns, *rows):
     box = "ITEM: BOX BOUNDS pp pp pp\n" + "0 9\n" * 3
-    atoms = "".join(f"{2 - k} {row} {2 * k} 0 0\n" for k, row in enumerate(rows))
+    atoms = "".join(f"{2 - k} {row} {1.8 * k} 0 0\n" for k, row in enumerate(rows))
     return f"ITEM: TIMESTEP\n0\nITEM: NUMBER OF ATOMS\n2\n{box}ITEM: ATOMS id {columns} x y z\n{atoms}"
 
 
@@ -147,14 +147,14 @@ def dump(columns, *rows):
         (dump("typelabel", "Cu", "Au"), None, "AuCu"),
         (dump("type", "Cu", "Au"), None, "AuCu"),
         (dump("type typelabel element", "1 Cu C", "2 Au C"), None, "AuCu"),
-        (dump("typelabel mass", "CA 12.011", "HO 1.008"), None, "HC"),
+        (dump("typelabel mass", "CA 12.011", "SH 32.06"), None, "SC"),
         (dump("mass", "63.546", "196.97"), None, "AuCu"),
     ],
 )
 def test_a_dump_names_its_atoms_by_what_tells_most(tmp_path, text, elements, symbols):
     (atoms,) = symmforce.read(saved(tmp_path, text, "run.lammpstrj"), elements=elements)
     assert str(atoms.symbols) == symbols
-    assert atoms.positions[:, 0].tolist() == [2, 0]
+    assert atoms.positions[:, 0].tolist() == [1.8, 0]
 
 
 def test_a_dump_that_leaves_its_elements_open_is_refused(tmp_path):

@@ -1,26 +1,33 @@
 """Calculators with the habits of real ones: each must give the right label, from one run."""
 
 import errno
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
+import warnings
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import ase.io
+import numpy as np
 import psutil
 import pytest
 from ase import Atoms
-from ase.build import molecule
+from ase.build import bulk, molecule
 from ase.calculators.calculator import Calculator
 from ase.calculators.emt import EMT
 from ase.calculators.espresso import Espresso, EspressoProfile
-from helpers import TINY, alloy
+from ase.stress import voigt_6_to_full_3x3_stress
+from helpers import TINY, alloy, command_line
 
 import symmforce
 from symmforce import DataWarning, InputError
+from symmforce.teachers.named import NAMED
+from symmforce.teachers.processes import kill_with_descendants, start_apart
 from symmforce.teachers.store import Calling, LabelStore
 from symmforce.teachers.teacher import Teacher
 from symmforce.workflows.learn import student
@@ -157,8 +164,38 @@ def test_a_full_disk_is_no_failure_of_the_teacher():
     assert not list(Path("calls").glob("*/failure.txt"))
 
 
+def test_a_whole_stress_tensor_in_single_precision_becomes_six_numbers():
+    class Whole(EMT):
+        def calculate(self, *arguments):
+            super().calculate(*arguments)
+            self.results["stress"] = voigt_6_to_full_3x3_stress(self.results["stress"]).astype("float32")
+
+    atoms = Teacher(Whole).label(alloy(), Path())
+    assert atoms.info["stress"] == pytest.approx(EMT().get_stress(alloy()), rel=1e-6)
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_each_named_calculator_labels_a_frame_and_leaves_json_whole(name, trained, monkeypatch, capsys):
+    if not find_spec(NAMED[name].package):
+        pytest.skip(f"needs {NAMED[name].package}")
+    atoms = bulk("Cu", a=3.6, cubic=True)
+    atoms.rattle(0.05, seed=0)
+    with warnings.catch_warnings(action="ignore"):
+        (label,) = ask(name, atoms.copy())
+        atoms.calc = NAMED[name].make()
+        assert label.arrays["forces"] == pytest.approx(atoms.get_forces(), abs=1e-3)
+        assert np.ravel(label.info["stress"]).size in (6, 9)
+        trained.save("model.safetensors")
+        crystal = bulk("Cu", a=3.7, cubic=True).repeat((2, 1, 1))
+        ase.io.write("ends.xyz", [crystal[1:], crystal[np.arange(len(crystal)) != 1]])
+        capsys.readouterr()
+        command = ["barrier", "model.safetensors", "ends.xyz", "--calculator", name, "--json"]
+        assert json.loads(command_line(command, monkeypatch, capsys).out)["barrier"]["value"] is not None
+
+
 SPAWNS = """
 import subprocess, sys
+from importlib.util import find_spec
 from pathlib import Path
 from ase.calculators.emt import EMT
 
@@ -198,3 +235,17 @@ def test_a_killed_run_leaves_no_program_running(flags):
                 continue
         return
     pytest.fail("the teacher's program is still running")
+
+
+def test_a_timeout_ends_the_programs_where_the_system_hides_their_environment(monkeypatch):
+    monkeypatch.setattr(psutil.Process, "environ", lambda _: {})
+    child = "subprocess.Popen([sys.executable, '-c', 'input()'])"
+    script = f"import subprocess, sys; print({child}.pid, flush=True); input()"
+    with start_apart(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
+        program = psutil.Process(int(process.stdout.readline()))
+        kill_with_descendants(process)
+        assert process.stdout.read() == b""  # The pipe closes only once both have ended.
+    with suppress(psutil.NoSuchProcess):
+        assert program.status() != psutil.STATUS_SLEEPING

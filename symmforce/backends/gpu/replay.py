@@ -3,8 +3,11 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from threading import Lock
 
 import torch
+
+_capturing = Lock()  # PyTorch allows one capture at a time in a process.
 
 
 class Replay:
@@ -33,10 +36,8 @@ class Replay:
     def _capture(self) -> torch.cuda.CUDAGraph:
         """By hand, since `torch.cuda.graph` would also wait for the device and empty its memory pool."""
         graph = torch.cuda.CUDAGraph()
-        with (
-            _without_collector(),
-            torch.cuda.stream(torch.cuda.Stream()),
-        ):  # The default stream cannot be captured.
+        # The default stream cannot be captured.
+        with _capturing, _without_collector(), torch.cuda.stream(torch.cuda.Stream()):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 self._work()

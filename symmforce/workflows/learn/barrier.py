@@ -26,9 +26,12 @@ from symmforce.workflows.structures import moved_to, request, shaken
 
 ENERGY_LENGTH = 0.2  # Å. On a path, an error in the energy counts as a force that acts over this.
 BAND_REACH = 1.5  # Å. The band stops once an atom has moved farther than this and than the path is long.
-# A probe is a thermal move from a stationary point at this many K. At the default tolerance, its forces must
-# be right to the share.
-PROBE_TEMPERATURE, PROBE_ERROR = 100.0, 0.02
+# A probe is a thermal move from a stationary point. At the default tolerance, its forces must be right to a
+# share. That share grows with the probes once they outnumber the degrees of freedom, since a floppy molecule
+# would take hundreds more, and they would change its rate by less than its own model error.
+PROBE_TEMPERATURE = 100.0  # K
+PROBE_ERROR = 0.02
+LOOSEST_PROBE_ERROR = 0.08
 NEARLY = 2.0  # times the tolerance. With probes as good as that, the next may pass.
 END = "learn_end"  # the key of a label that is an end of the path, with its index
 PROBE = "learn_probe"  # the key of one that is a probe
@@ -46,6 +49,7 @@ class Barrier(StationaryTask):
         self._options = BarrierOptions(
             setting.dynamics[0].temperature or BarrierOptions.temperature, setting.learning.images
         )
+        self._probe_error = PROBE_ERROR
         self._points: list[Atoms] = []  # the ends and the saddle, once the teacher has nearly confirmed that
 
     def seeds(self) -> list[Atoms]:
@@ -63,7 +67,7 @@ class Barrier(StationaryTask):
             )
         free, forces = free_directions(self._given[0]), label.arrays["forces"]
         share = np.linalg.norm((outputs.forces - forces)[free]) / np.linalg.norm(forces[free])
-        return float(TOLERANCE * share / PROBE_ERROR)
+        return float(TOLERANCE * share / self._probe_error)
 
     def attempt(self, labels: Sequence[Atoms], labels_left: int) -> Attempt:
         """It asks for the ends until they are relaxed, then for the highest image, and last for probes."""
@@ -73,6 +77,8 @@ class Barrier(StationaryTask):
         if requests:
             return Attempt(requests[:labels_left], is_final_test=False)
         probes = [label.info.get("learn_error", np.inf) for label in labels if PROBE in label.info]
+        spent = len(probes) / free_directions(path[0]).sum()
+        self._probe_error = float(np.clip(spent * PROBE_ERROR, PROBE_ERROR, LOOSEST_PROBE_ERROR))
         if self._points and max(probes[-len(ORDERS) :], default=np.inf) > NEARLY * tolerance:
             self.lacking = "the curvatures that the rate rests on"
             if requests := [each for each in self._final_test(self._points) if PROBE in each.info]:

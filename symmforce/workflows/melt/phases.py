@@ -11,7 +11,7 @@ import numpy as np
 from ase import Atoms, units
 
 from symmforce.backends.integrator import Motion
-from symmforce.backends.select import make_engine
+from symmforce.backends.select import Work, choose_hardware, make_engine
 from symmforce.compute import Compute
 from symmforce.dynamics.defaults import vibrations_of
 from symmforce.dynamics.simulate import Observer, Simulation
@@ -93,7 +93,10 @@ class Phases:
         self.model = model
         self.crystal = crystal
         self.options = options
-        self.compute = compute
+        # A switch takes its steps one by one, so a GPU would wait for each. It gets one only if that is
+        # named.
+        self.stepwise = compute.on_cpu() if compute.is_auto else compute
+        self.compute = compute = choose_hardware(compute, model.sizes, model.numbers, Work(len(crystal)))
         self.journal = journal
         self._watch, self._watch_heating, self._order = watch, watch_heating, Order(crystal)
         self._vibrations = vibrations_of(make_engine(model, compute), crystal)
@@ -150,7 +153,7 @@ class Phases:
             span = f"at {temperature:.0f} K and still at {phase.temperature:.0f} K"
             raise SimulationError(f"{fault} {span}; give the crystal that is stable where it melts")
 
-        return side_by_side(run, [True, False], self.compute.threads)
+        return side_by_side(run, [True, False], self.compute.threads_for_runs)
 
     def _fault_of_solid(self, solid: Phase, on_sites: bool) -> str | None:
         if solid.state is not State.CRYSTAL:

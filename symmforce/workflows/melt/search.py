@@ -30,7 +30,7 @@ class Search:
     """Once it is made, `solid` and `liquid` give the melting point to the precision, or the best so far."""
 
     def __init__(self, phases: Phases, melt: Phase) -> None:
-        self._phases, self._threads, self._melt = phases, phases.compute.threads, melt
+        self._phases, self._threads, self._melt = phases, phases.stepwise.threads_for_runs, melt
         guess = melt.temperature / SUPERHEATING
         self._begin(guess)
         if abs(self.melting_point / guess - 1) > FAR:  # The references are best near the melting point.
@@ -116,7 +116,7 @@ class Search:
             name = f"switch {task[1]} of the {task[0]} at {reference.temperature:.0f} K in {steps} steps"
             timestep = phases.timestep(reference.temperature)
             seed = phases.seed_for(name)
-            arguments = phases.model, replace(phases.compute, threads=threads), steps, timestep, seed
+            arguments = phases.model, replace(phases.stepwise, threads=threads), steps, timestep, seed
             return Switch(*phases.journal.remember(name, lambda: reference.switch(*arguments)))
 
         tasks = [(name, done + copy) for copy in range(self._copies) for name in curves]

@@ -18,7 +18,7 @@ from llvmlite import binding, ir
 
 from symmforce.backends.cpu.compiler.grids import Grid, Shape
 from symmforce.backends.cpu.compiler.lanes import Lanes
-from symmforce.backends.cpu.compiler.machine import Machine, machine
+from symmforce.backends.cpu.compiler.machine import ARM, Machine, machine
 from symmforce.backends.cpu.compiler.tracing import INT64, Index, Trace, builder, writing
 from symmforce.digests import source_digest
 from symmforce.errors import InputError
@@ -167,13 +167,12 @@ def _argument(entries: Grid, kind: Array | type[int] | type[float], real: ir.Typ
 
 
 def _target(cpu: Machine) -> Any:
-    triple = binding.get_process_triple()
-    if "windows" in triple:  # LLVM's loader aborts on the vector constants of Windows's own format, COFF.
-        triple += "-elf"
-    target = binding.Target.from_triple(triple)
-    return target.create_target_machine(
-        cpu.name, cpu.features, opt=2, reloc="pic", codemodel="small", jit=True
-    )
+    # LLVM's loader aborts on the vector constants of Windows's own format, COFF.
+    target = binding.Target.from_triple(cpu.triple + "-elf" * ("windows" in cpu.triple))
+    # On Apple silicon the loader makes no stubs, and a plain call reaches only 128 MB. The C library is
+    # farther.
+    model = "large" if cpu.triple.startswith(ARM) and "apple" in cpu.triple else "small"
+    return target.create_target_machine(cpu.name, cpu.features, opt=2, reloc="pic", codemodel=model, jit=True)
 
 
 def _compile(module: ir.Module, cpu: Machine) -> bytes:
