@@ -28,7 +28,7 @@ def labelled(atoms: Atoms, calculator: Any, wanted: Sequence[str], folder: Path)
         raise RuntimeError("the calculation did not converge")
     if not all(np.isfinite(value).all() for value in results.values()):
         raise RuntimeError("the calculator returned NaN or infinity")
-    if np.size(results.get("stress")) == 9:  # ASE allows a whole tensor.
+    if np.size(results.get("stress", ())) == 9:  # ASE allows a whole tensor.
         results["stress"] = full_3x3_to_voigt_6_stress(np.reshape(results["stress"], (3, 3)))
     results = {name: np.asarray(value, float)[()] for name, value in results.items()}
     atoms.set_array("forces", np.reshape(results.pop("forces"), (len(atoms), 3)), float)

@@ -33,7 +33,7 @@ def start_apart(command: list[str], **arguments: Any) -> subprocess.Popen:
 
 def kill_with_descendants(process: subprocess.Popen) -> None:
     """End a process from `start_apart`, and all that it has started."""
-    descendants = []
+    descendants: list[psutil.Process] = []
     with suppress(psutil.Error):
         descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
     if sys.platform != "win32":  # Its group also holds the programs whose parents have ended.

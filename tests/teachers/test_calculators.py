@@ -175,22 +175,27 @@ def test_a_whole_stress_tensor_in_single_precision_becomes_six_numbers():
 
 
 @pytest.mark.parametrize("name", NAMED)
-def test_each_named_calculator_labels_a_frame_and_leaves_json_whole(name, trained, monkeypatch, capsys):
+def test_each_named_calculator_labels_a_crystal(name):
     if not find_spec(NAMED[name].package):
         pytest.skip(f"needs {NAMED[name].package}")
-    atoms = bulk("Cu", a=3.6, cubic=True)
+    atoms = bulk("C", cubic=True)
     atoms.rattle(0.05, seed=0)
     with warnings.catch_warnings(action="ignore"):
         (label,) = ask(name, atoms.copy())
         atoms.calc = NAMED[name].make()
         assert label.arrays["forces"] == pytest.approx(atoms.get_forces(), abs=1e-3)
-        assert np.ravel(label.info["stress"]).size in (6, 9)
-        trained.save("model.safetensors")
-        crystal = bulk("Cu", a=3.7, cubic=True).repeat((2, 1, 1))
-        ase.io.write("ends.xyz", [crystal[1:], crystal[np.arange(len(crystal)) != 1]])
-        capsys.readouterr()
-        command = ["barrier", "model.safetensors", "ends.xyz", "--calculator", name, "--json"]
-        assert json.loads(command_line(command, monkeypatch, capsys).out)["barrier"]["value"] is not None
+        assert label.info["stress"] == pytest.approx(atoms.get_stress(), abs=1e-4)
+
+
+def test_what_a_calculator_prints_stays_out_of_the_json(trained, monkeypatch, capsys):
+    Path("loud.py").write_text(
+        "from ase.calculators.emt import EMT\ndef make():\n    print('Hi')\n    return EMT()"
+    )
+    trained.save("model.safetensors")
+    crystal = bulk("Cu", a=3.7, cubic=True).repeat(2)
+    ase.io.write("ends.xyz", [crystal[1:], crystal[np.arange(len(crystal)) != 1]])
+    command = ["barrier", "model.safetensors", "ends.xyz", "--calculator", "loud.py:make", "--json"]
+    assert json.loads(command_line(command, monkeypatch, capsys).out)["barrier"]["value"] > 0.1
 
 
 SPAWNS = """
