@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import ase.io
@@ -20,6 +21,8 @@ from symmforce.compute import Compute
 from symmforce.inference.heat import HeatCurrent
 from symmforce.interfaces.library.compiler import link_shared
 from symmforce.workflows.export import export, export_plugin
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="export refuses Windows")
 
 
 @pytest.fixture(autouse=True)

@@ -184,7 +184,7 @@ def test_each_named_calculator_labels_a_crystal(name):
         (label,) = ask(name, atoms.copy())
         atoms.calc = NAMED[name].make()
         assert label.arrays["forces"] == pytest.approx(atoms.get_forces(), abs=1e-3)
-        assert label.info["stress"] == pytest.approx(atoms.get_stress(), abs=1e-4)
+        assert label.info["stress"] == pytest.approx(atoms.get_stress(voigt=False), abs=1e-4)
 
 
 def test_what_a_calculator_prints_stays_out_of_the_json(trained, monkeypatch, capsys):
