@@ -4,7 +4,7 @@
     python scripts/run_on_gpu.py run -o results         # on the GPU's machine, in a copy of this checkout
     python scripts/run_on_gpu.py run -o results --tiny  # anywhere, in Triton's interpreter
 
-The other machine also needs numba, scipy, matplotlib, safetensors, rich, typer, hypothesis and pytest. The
+The other machine also needs llvmlite, scipy, matplotlib, safetensors, rich, typer, hypothesis and pytest. The
 results are the logs, and table.md for docs/benchmarks.md. The tests run first and side by side, which also
 compiles the kernels, and then the benchmarks run alone. Each part is stopped at its share of the time.
 """

@@ -61,7 +61,7 @@ class Compute:
 
     @property
     def torch_threads(self) -> int:
-        """Beside the numba kernels torch gets one, since its idle threads spin on the cores they need."""
+        """Beside the CPU's kernels torch gets one, since its idle threads spin on the cores they need."""
         return 1 if self.backend == "numba" else self.threads
 
 

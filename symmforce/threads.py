@@ -1,7 +1,4 @@
-"""CPU threads: how many to use, and a pool for work that releases the GIL.
-
-numba's own pool would overwrite torch's thread count and kill forked workers, so kernels run here instead.
-"""
+"""CPU threads: how many to use, and a pool for work that releases the GIL."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The three back ends that evaluate a model: plain PyTorch, numba on a CPU, and Triton on a GPU.
+"""The three back ends that evaluate a model: plain PyTorch, LLVM on a CPU, and Triton on a GPU.
 
 `select.py` chooses among them.
 """

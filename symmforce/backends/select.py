@@ -76,7 +76,7 @@ def is_large(compute: Compute, sizes: Architecture, work: Work, least_seconds: f
 
 
 def get_backend(name: str, device: torch.device) -> Backend:
-    """The back end that `name` means on a device. numba and Triton are imported only when they are needed."""
+    """The back end that `name` means on a device. Each is imported only when it is needed."""
     name = find_backend(name, device)
     if name == "numba":
         from symmforce.backends.cpu.backend import CpuBackend

@@ -1,5 +1,7 @@
-"""The function that exported files call. It must stay under this name, and take the same arguments."""
+"""The function that exports for `pair_style mliap unified` call as LAMMPS loads them."""
 
-from symmforce.interfaces.lammps.mliap import pair_style
 
-__all__ = ["pair_style"]
+def pair_style(*_: object) -> None:
+    raise SystemExit(
+        "SymmForce no longer runs this export. Convert it: symmforce export OLD.lammps -o model.so"
+    )

@@ -1,5 +1,6 @@
 """`export`: a model as a shared library, and the pair style with which LAMMPS loads it."""
 
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,27 @@ from symmforce.interfaces.lammps import plugin
 from symmforce.interfaces.lammps.script import input_lines
 from symmforce.interfaces.library.export import HEADER, write_library
 from symmforce.options.compute import ExportOptions
-from symmforce.options.declaring import choose, refuse_unknown
+from symmforce.options.declaring import choose, refuse_unknown, without_none
 from symmforce.potential import load
 from symmforce.runs.outputs import claim
+from symmforce.storage.pickled import is_pickled_export, unpack
 
 
 def export(model: FilePath, output: FilePath, overwrite: bool = False, **options: Any) -> str:
-    """Write the library with its C header beside it, and return the lines of LAMMPS's input that use it."""
+    """Write the library with its C header beside it, and return the lines of LAMMPS's input that use it.
+
+    `model` may also be an earlier release's export for `pair_style mliap unified`.
+    """
     refuse_unknown(options, [ExportOptions])
+    if is_pickled_export(model):
+        content, earlier_dtype = unpack(model)
+        with tempfile.TemporaryDirectory() as folder:
+            (file := Path(folder, Path(model).name)).write_bytes(content)
+            potential = load(file)
+        options = {"dtype": earlier_dtype} | without_none(options)
+    else:
+        potential = load(model)
     dtype = choose(ExportOptions, options).dtype
-    potential = load(model)
     lines = input_lines(potential, output)
     if not is_fused(potential):
         raise InputError(f"{model}: has a stage that the kernels do not compute")

@@ -9,7 +9,7 @@ from helpers import alloy, command_line
 
 import symmforce
 from symmforce import InputError, SimulationError
-from symmforce.backends.cpu.loops.fluid import fluid_energy
+from symmforce.backends.cpu.kernels.fluid import fluid_energy
 from symmforce.compute import Compute
 from symmforce.dynamics.modes import HBAR, Modes
 from symmforce.inference.evaluator import Evaluator
@@ -69,10 +69,7 @@ def test_the_fluids_forces_are_the_gradient_of_its_formula():
     element, widths = (atoms.numbers == 17).astype(np.int64), np.array([[1.5, 1.2], [1.2, 1.6]])
 
     def energy_of(positions):
-        forces = np.zeros_like(positions)
-        return fluid_energy(
-            forces, positions @ np.linalg.inv(atoms.cell), atoms.cell.array, element, widths, 2.0
-        ), forces
+        return fluid_energy(positions @ np.linalg.inv(atoms.cell), atoms.cell.array, element, widths, 2.0)
 
     energy, forces = energy_of(atoms.positions)
     ratios = (atoms.get_all_distances(mic=True) / widths[element][:, element])[np.triu_indices(len(atoms), 1)]

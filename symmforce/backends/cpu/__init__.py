@@ -1,1 +1,1 @@
-"""The CPU back end, on kernels that numba compiles."""
+"""The CPU back end, on kernels that LLVM compiles. The option `backend` calls it numba."""

@@ -15,7 +15,6 @@ from symmforce.backends.cpu.team import team
 from symmforce.backends.interface import Meanwhile
 
 ATOM_COST = 40  # An atom's invariants and MLP take about as long as this many edges.
-NO_GHOSTS = 2**62
 # At most, in a forward pass. Small tasks even out threads that start at different times.
 TASKS_PER_THREAD = 8
 
@@ -23,9 +22,7 @@ TASKS_PER_THREAD = 8
 class SiteInputs:
     """Atoms with their edges as in a `Batch`, and the order in which the kernel takes them.
 
-    With messages, every edge must have its reverse. `hops` may say how many edges each atom is away from
-    those whose energy is wanted, which come first. The others are ghosts, and run only the stages that reach
-    those atoms.
+    With messages, every edge must have its reverse.
     """
 
     def __init__(
@@ -35,14 +32,12 @@ class SiteInputs:
         pair: np.ndarray,
         element: np.ndarray,
         neighbor: np.ndarray,
-        hops: np.ndarray | None = None,
     ) -> None:
         self.vectors = vectors
         self.first = first
         self.pair = pair
         self.element = element
         self.neighbor = neighbor
-        self.hops = hops
         self._counts = first[1:] - first[:-1]
         self._by_element = element.argsort(kind="stable")
         self.most_edges = int(self._counts.max(initial=0))
@@ -50,11 +45,9 @@ class SiteInputs:
     def __len__(self) -> int:
         return len(self.element)
 
-    def shares(self, most: int, reach: int) -> tuple[np.ndarray, list[tuple[int, int]]]:
-        """The atoms within `hops` edges, and the starts and stops of up to `most` tasks of equal cost."""
+    def shares(self, most: int) -> tuple[np.ndarray, list[tuple[int, int]]]:
+        """Return the atoms by element, and the starts and stops of up to `most` tasks of equal cost."""
         atoms = self._by_element
-        if self.hops is not None:
-            atoms = atoms[self.hops[atoms] <= reach]
         count = min(most, len(atoms) // BLOCK)
         if count <= 1:
             return atoms, [(0, len(atoms))]
@@ -76,8 +69,6 @@ class Passes:
         for form, call in zip(self.forms, self.calls, strict=True):
             if form.sends:
                 call.set(next_radial=networks[form.depth + 1].arrays["radial"])
-            if "first_ghost" in call.kernel.declared:
-                call.set(first_ghost=NO_GHOSTS)
 
     def allocate(self, atoms: int, most_edges: int, threads: int) -> None:
         """Allocate the workspaces and buffers for `atoms` atoms with up to `most_edges` edges each."""
@@ -106,7 +97,7 @@ class Passes:
         meanwhile: Meanwhile = None,
         after_sending: Callable[[], None] | None = None,
     ) -> int:
-        """Give each stage its further arguments, and return the largest number of tasks in a pass.
+        """Give each stage its further arguments, and return the number of tasks in a pass.
 
         `after_sending` is called before the first pullback.
         """
@@ -117,19 +108,13 @@ class Passes:
             shared["site"] = np.arange(len(inputs), dtype=np.int32)
         if rounds:
             shared["far_site"] = inputs.neighbor
-        if rounds and inputs.hops is not None:
-            self._messages[:, : len(inputs)] = 0  # A ghost that skips a round must reply with nothing.
-        largest = 0
+        atoms, shares = inputs.shares(most_tasks if self._threads > 1 else 1)
         for form, call in zip(self.forms, self.calls, strict=True):
             if after_sending and not form.only_sends:
                 after_sending()
                 after_sending = None
-            atoms, shares = inputs.shares(most_tasks if self._threads > 1 else 1, rounds - form.depth)
             arguments = shared | by_depth[form.depth] | {"atoms": atoms}
             call.set(**{name: value for name, value in arguments.items() if name in call.kernel.declared})
-            if "first_ghost" in call.kernel.declared:
-                call.set(first_ghost=NO_GHOSTS if inputs.hops is None else int((inputs.hops == 0).sum()))
             team(self._threads).run([(call, *share) for share in shares], meanwhile)
             meanwhile = None
-            largest = max(largest, len(shares))
-        return largest
+        return len(shares)

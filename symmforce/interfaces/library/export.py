@@ -16,7 +16,6 @@ from symmforce.backends.cpu.kernels.edges import CHUNK
 from symmforce.backends.cpu.kernels.messages import MessageRow, row_shapes
 from symmforce.backends.cpu.kernels.mlp import BLOCK
 from symmforce.backends.cpu.kernels.sites import SiteForm, curvature_passes, passes, sites
-from symmforce.backends.cpu.passes import NO_GHOSTS
 from symmforce.compute import Compute
 from symmforce.files import FilePath, replacing
 from symmforce.inference.guard import limit_of_data
@@ -126,7 +125,7 @@ def _constants(model: Potential, fused: FusedModel) -> Iterator[str]:
 
 def _caller(name: str, form: SiteForm, fused: FusedModel, weights: bytearray, machines: int) -> Iterator[str]:
     """A function that fills the kernel's table. The arrays that it reads are appended to the `weights`."""
-    fixed = fused.networks[form.depth].arrays | {"first_ghost": NO_GHOSTS}
+    fixed = dict(fused.networks[form.depth].arrays)
     if form.sends:
         fixed["next_radial"] = fused.networks[form.depth + 1].arrays["radial"]
     table = []

@@ -1,5 +1,5 @@
 /* A force call on a caller's neighbour list. It takes tiles of atoms through the kernels in model.h, as
-   backends/cpu/loops/tiles.py does for our own engine. */
+   backends/cpu/stepping/tiles.py does for our own engine. */
 
 #include <math.h>
 #include <setjmp.h>

@@ -16,7 +16,7 @@ import numpy as np
 from ase import Atoms, units
 from scipy.special import betainc
 
-from symmforce.backends.cpu.loops.fluid import fluid_energy
+from symmforce.backends.cpu.kernels.fluid import fluid_energy
 from symmforce.backends.integrator import Motion, take_step
 from symmforce.compute import Compute
 from symmforce.data.neighbors import find_neighbors
@@ -131,12 +131,9 @@ def simple_fluid(liquid: Phase) -> Reference:
     width = (2 * FLUID_DENSITY / density) ** (1 / 3) / math.sqrt(math.pi)
 
     def fluid(widths: np.ndarray) -> Surface:
-        def surface(atoms: Atoms) -> tuple[float, np.ndarray]:
-            forces = np.zeros((len(atoms), 3))
-            fractions = atoms.positions @ inverse
-            return fluid_energy(forces, fractions, cell, element, widths, STRENGTH * thermal_energy), forces
-
-        return surface
+        return lambda atoms: fluid_energy(
+            atoms.positions @ inverse, cell, element, widths, STRENGTH * thermal_energy
+        )
 
     surfaces = [fluid(np.full((len(counts), len(counts)), width))]
     if len(counts) > 1:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from symmforce.backends.cpu.compiler.grids import Grid, spans
 from symmforce.backends.cpu.compiler.lanes import Lanes, Real, clamp, exp, multiply_add, widened
-from symmforce.backends.cpu.compiler.tracing import Index, Integer, builder, loop, trace
+from symmforce.backends.cpu.compiler.tracing import Index, Integer, loop
 from symmforce.backends.cpu.kernels.algebra import ROW_TILE, inner_product, matmul
 from symmforce.backends.cpu.kernels.invariants import Matrices
 from symmforce.model.architecture import Architecture
@@ -41,13 +41,11 @@ class Block(NamedTuple):
             yield member, atom, self.given.element[atom]
 
     def seed(self, atom: Index) -> Real:
-        """The cotangent of an atom's energy. It is 1, or 0 for a ghost. The dual form gives it a tangent."""
+        """The cotangent of an atom's energy. It is 1, and the dual form gives it a tangent."""
         if not self.has_energy:
             return 0.0
         if hasattr(self.given, "energy_bar"):
             return Lanes(widened(1.0, 1) + self.given.energy_bar[atom].parts)
-        if hasattr(self.given, "first_ghost"):
-            return Lanes([builder().uitofp(atom < self.given.first_ghost, trace().real)])
         return 1.0
 
 

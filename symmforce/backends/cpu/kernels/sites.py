@@ -119,8 +119,6 @@ class SiteForm(NamedTuple):
             declared |= message_arguments(self.sizes, self.parts)
         if self.sizes.charges:
             declared |= readout_arguments(self.parts)
-        if self.sends and self.parts == 1:
-            declared["first_ghost"] = int  # From this atom on, they send messages but have no energy here.
         if self.parts == 1 or self.is_curvature:
             declared |= {"repulsion": Array((0, REPULSION_COLUMNS)), "vectors_bar": Array((0, 3))}
         if self.is_curvature:

@@ -1,1 +1,0 @@
-"""Scalar loops in numba, for work that few runs need."""
