@@ -69,9 +69,9 @@ def main() -> None:
             model, atoms, DynamicsOptions(temperature=500, swap="Cu,Au"), Compute.choose(threads=1)
         )
         began = perf_counter()
-        while simulation.swaps.attempted < 4000:
-            simulation.swaps(simulation.motion)
-        seconds = (perf_counter() - began) / simulation.swaps.attempted
+        while simulation.moves[0].attempted < 4000:
+            simulation.moves[0](simulation.motion)
+        seconds = (perf_counter() - began) / simulation.moves[0].attempted
         print(f"{len(atoms)} atoms: {1e6 * seconds:.0f} µs for an attempt")
 
 

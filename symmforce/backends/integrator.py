@@ -4,7 +4,7 @@ The CPU and GPU engines compile the same step, and are tested against it.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -62,6 +62,16 @@ class Tape(NamedTuple):
         return cls(interval, followed, np.zeros(1, np.int64), *rows)
 
 
+class AddedForce(NamedTuple):
+    """A force beside the model's, such as a bias. It acts at each multiple of `interval` steps.
+
+    `add(step, atoms, outputs)` changes the forces and the strain gradients of the outputs in place.
+    """
+
+    add: Callable[[int, Atoms, Outputs[np.ndarray]], None]
+    interval: int = 1
+
+
 @dataclass
 class Motion:
     """The state of a simulation, in ASE's units and in float64."""
@@ -74,6 +84,14 @@ class Motion:
     inverse_mass: np.ndarray  # (atoms, 3), 0 along a fixed direction
     bath: Bath
     tape: Tape = field(default_factory=Tape.blank)
+    added: Sequence[AddedForce] = ()  # The `outputs` include them.
+
+    def add_forces(self, step: int, outputs: Outputs[np.ndarray]) -> Outputs[np.ndarray]:
+        """Return the same outputs, with the added forces that act at this step."""
+        for force in self.added:
+            if step % force.interval == 0:
+                force.add(step, self.atoms, outputs)
+        return outputs
 
     @property
     def masses(self) -> np.ndarray:
@@ -138,7 +156,7 @@ def take_step(motion: Motion, evaluate: Callable[[Atoms], Outputs[np.ndarray]]) 
         atoms.positions = atoms.positions @ _exponential(strain)
         atoms.cell = atoms.cell.array @ _exponential(strain)
         motion.velocities[:] = motion.velocities @ _exponential(-strain).T
-    motion.outputs = evaluate(atoms)
+    motion.outputs = motion.add_forces(motion.step + 1, evaluate(atoms))
     motion.velocities[:] = motion.kicked_velocities()
     motion.step += 1
     motion.record()

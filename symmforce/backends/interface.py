@@ -79,6 +79,7 @@ class Engine(ABC):
     """
 
     electric_field: np.ndarray | None = None  # (3,) V/Å, which acts on a model with charges
+    takes_added_forces = False  # If not, its own `advance` is passed over for a `Motion` that has any.
 
     @abstractmethod
     def __call__(

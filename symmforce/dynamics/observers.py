@@ -69,27 +69,17 @@ def recorders(simulation: Simulation, model: Potential, trajectory: Trajectory) 
         observers.append(Observer.every(options.heat_interval, logging("heat", heat_row)))
     if options.sample_interval:
         observers.append(_tape_recorder(simulation, trajectory, options.sample_interval))
-    if simulation.swaps:
-        observers.append(
-            Observer.every(options.interval, _swap_notes(simulation, model), sees_last_step=True)
-        )
+    if options.swap and (committee := Committee.of(Evaluator(model, simulation.compute))):
+
+        def note_committee(motion: Motion, _: Thermo) -> None:
+            """Keep in the frame what `analyze` reweights the order with."""
+            motion.atoms.info[COMMITTEE_KEY] = committee.energies(motion.atoms).round(5)
+
+        observers.append(Observer.every(options.interval, note_committee, sees_last_step=True))
     return [
         *observers,
         Observer.every(options.interval, partial(trajectory.append_frame, model), sees_last_step=True),
     ]
-
-
-def _swap_notes(simulation: Simulation, model: Potential) -> Callable[[Motion, Thermo], None]:
-    """Frames say how many exchanges were accepted, and hold what `analyze` reweights the order with."""
-    committee = Committee.of(Evaluator(model, simulation.compute))
-
-    def note(motion: Motion, _: Thermo) -> None:
-        assert simulation.swaps
-        motion.atoms.info["swap_acceptance"] = simulation.swaps.accepted / max(1, simulation.swaps.attempted)
-        if committee:
-            motion.atoms.info[COMMITTEE_KEY] = committee.energies(motion.atoms).round(5)
-
-    return note
 
 
 def _row(thermo: Thermo, **vectors: np.ndarray) -> Row:

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from ase import Atoms
 
-from symmforce.backends.integrator import MAX_MOVE, Motion
+from symmforce.backends.integrator import MAX_MOVE, AddedForce, Motion
+from symmforce.backends.interface import Engine
 from symmforce.backends.select import Work, choose_hardware, make_engine
 from symmforce.compute import Compute
-from symmforce.dynamics import swaps
 from symmforce.dynamics.defaults import with_defaults
 from symmforce.dynamics.start import refuse_contradictions, set_in_motion
+from symmforce.dynamics.swaps import Swaps
 from symmforce.dynamics.thermo import Thermo
 from symmforce.errors import InputError, SimulationError
 from symmforce.options.dynamics import DynamicsOptions
@@ -52,6 +53,14 @@ class Observer(NamedTuple):
         return cls(lambda step: next_multiple(step, interval), see, sees_last_step)
 
 
+class Move(Protocol):
+    """A change to the atoms between two steps, at each multiple of `interval`. It renews the outputs."""
+
+    interval: int
+
+    def __call__(self, motion: Motion) -> None: ...
+
+
 def next_multiple(step: int, interval: int) -> int:
     return step + interval - step % interval
 
@@ -65,7 +74,10 @@ class Origin(NamedTuple):
 
 
 class Simulation:
-    """`options` has every default filled in. The `atoms`, as `starting_atoms` gives them, move in place."""
+    """`options` has every default filled in. The `atoms`, as `starting_atoms` gives them, move in place.
+
+    Beside the model and the bath, only `moves` and the forces given to `add_forces` act on them.
+    """
 
     def __init__(
         self,
@@ -93,9 +105,14 @@ class Simulation:
             options = replace(options, temperature=self._origin.temperature)
         self.motion = set_in_motion(self.engine, atoms, location, options, step, fresh=origin is None)
         self._is_fresh = origin is None
-        self.swaps = (
-            swaps.Swaps(model, self.engine, self.compute, atoms, options.swap) if options.swap else None
-        )
+        self.moves: list[Move] = []
+        if options.swap:
+            self.moves.append(Swaps(model, self.engine, self.compute, atoms, options.swap))
+
+    def add_forces(self, *forces: AddedForce) -> None:
+        """Let these act from the present step on, in place of any earlier ones."""
+        self.motion.added = forces
+        self.motion.outputs = self.motion.add_forces(self.motion.step, self.engine(self.motion.atoms))
 
     @property
     def timestep(self) -> float:
@@ -122,8 +139,8 @@ class Simulation:
         while motion.step < last:
             stop_if_interrupted()
             due = [observer.next_step(motion.step) for observer in observers]
-            next_swaps = next_multiple(motion.step, swaps.INTERVAL) if self.swaps else last
-            stop = int(min(last, next_swaps, motion.step + steps_per_call, *due))
+            next_moves = [next_multiple(motion.step, move.interval) for move in self.moves]
+            stop = int(min(last, *next_moves, motion.step + steps_per_call, *due))
             now = self._advance_to(stop, first)
             for observer, step in zip(observers, due, strict=True):
                 if stop == step or (stop == last and observer.sees_last_step):
@@ -138,9 +155,13 @@ class Simulation:
     def _advance_to(self, stop: int, first: Thermo) -> Thermo:
         motion = self.motion
         try:
-            self.engine.advance(motion, stop - motion.step)
-            if self.swaps and motion.step == stop and stop % swaps.INTERVAL == 0:
-                self.swaps(motion)
+            if motion.added and not self.engine.takes_added_forces:
+                Engine.advance(self.engine, motion, stop - motion.step)
+            else:
+                self.engine.advance(motion, stop - motion.step)
+            for move in self.moves:
+                if motion.step == stop and stop % move.interval == 0:
+                    move(motion)
         except InputError as error:
             raise _blown_up(f"after step {motion.step}", str(error)) from error
         now = self.thermo()

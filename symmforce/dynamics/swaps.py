@@ -48,12 +48,17 @@ def mixed(source: Atoms, names: str, share: float, rng: np.random.Generator) -> 
 
 
 class Swaps:
+    """A `Move`. It notes the share that was accepted in the atoms' `info`."""
+
+    interval = INTERVAL
+
     def __init__(self, model: Potential, engine: Engine, compute: Compute, atoms: Atoms, names: str) -> None:
         self._members = exchangeable(atoms, names)
         self._engine, self._compute = engine, compute.on_cpu()
         has_local_energy = is_fused(model) and not model.charges
         self._fused = FusedModel(model.frozen(self._compute), threads=1) if has_local_energy else None
         self.attempted = self.accepted = 0
+        atoms.info["swap_acceptance"] = 0.0
 
     def __call__(self, motion: Motion) -> None:
         """One round.
@@ -73,7 +78,8 @@ class Swaps:
                 self.accepted += attempt(first, second, motion.thermal_energy * rng.exponential())
                 self.attempted += 1
                 count -= 1
-        motion.outputs = self._engine(atoms)
+        atoms.info["swap_acceptance"] = self.accepted / self.attempted
+        motion.outputs = motion.add_forces(motion.step, self._engine(atoms))
 
 
 def _exchange(values: np.ndarray, first: int, second: int) -> None:

@@ -6,13 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from ase import units
-from helpers import MESH_ERROR, alloy, random_model
+from helpers import CHARGED_SIZES, MESH_ERROR, ODD_SIZES, alloy, random_model
 
-from symmforce.backends.integrator import Bath, Motion, random_normals, splitmix, take_step
+from symmforce.backends.integrator import AddedForce, Bath, Motion, random_normals, splitmix, take_step
 from symmforce.backends.select import make_engine
 from symmforce.compute import Compute
+from symmforce.dynamics.simulate import Simulation
 from symmforce.model.architecture import Architecture
 from symmforce.model.strain import strain_modes
+from symmforce.options.dynamics import DynamicsOptions
 
 RADIAL_ONLY = Architecture(3.3, 2, 1, 0, 1, 0, 0, 3, 1, zbl=False)  # the least work for Triton's interpreter
 
@@ -82,3 +84,23 @@ def test_every_engine_takes_the_steps_of_the_definition(fused_backend, bath, fir
         found.outputs.forces, expected.outputs.forces, rtol=0, atol=100 * tolerance["atol"]
     )
     assert (found.atoms.positions[0, 1] == start().atoms.positions[0, 1]) == (not bath.fixes_center)
+
+
+@pytest.mark.parametrize("sizes", [ODD_SIZES, CHARGED_SIZES], ids=["local", "charges"])
+def test_the_compiled_loop_adds_forces_as_the_definition_does(sizes):
+    def pull(step, atoms, outputs):
+        outputs.forces[1] -= step * atoms.positions[1]
+        outputs.strain_gradients[0, :3] += outputs.energy
+
+    ends = []
+    for backend in ("numba", "reference"):
+        options = DynamicsOptions(7, 0.2, 300, pressure=0.0, ensemble="langevin")
+        compute = Compute.choose(device="cpu", backend=backend, dtype="float64")
+        simulation = Simulation(random_model(sizes), alloy(), options, compute)
+        simulation.add_forces(AddedForce(pull, interval=2))
+        simulation.run([])
+        ends.append(np.vstack([simulation.motion.velocities, simulation.motion.atoms.cell]))
+    free = Simulation(random_model(sizes), alloy(), options, compute)
+    free.run([])
+    np.testing.assert_allclose(*ends, atol=1e-5)
+    assert abs(free.motion.velocities - simulation.motion.velocities).max() > 1e-3

@@ -24,7 +24,7 @@ SWAPPING = DynamicsOptions(timestep=1, temperature=3000, swap="Cu,Au")
 def test_an_exchange_is_accepted_just_if_the_whole_energy_allows_it(sizes):
     atoms = alloy(2, (1, 29, 79), (12, 1, 1))
     simulation = Simulation(random_model(sizes), atoms, SWAPPING, COMPUTE)
-    fused = simulation.swaps._fused
+    fused = simulation.moves[0]._fused
     state = (
         swaps._Sites(fused, atoms, COMPUTE)
         if fused
@@ -53,7 +53,7 @@ def test_the_arrangements_have_boltzmanns_weights(trained):
     energies, seen = np.array(energies), []
     simulation.motion.bath = simulation.motion.bath._replace(thermal_energy=energies.std())
     for simulation.motion.step in range(2500):
-        simulation.swaps(simulation.motion)
+        simulation.moves[0](simulation.motion)
         seen.append(abs(energies - simulation.motion.outputs.energy).argmin())
     weights = np.exp(-(energies - energies.min()) / energies.std())
     np.testing.assert_allclose(np.bincount(seen, minlength=6) / len(seen), weights / weights.sum(), atol=0.05)

@@ -1,5 +1,6 @@
 """The CPU engine: the calls into its loop, and what it does when that pauses."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,14 @@ from ase import Atoms
 from symmforce.backends.cpu.batches import FusedModel
 from symmforce.backends.cpu.charged_engine import EngineCharges
 from symmforce.backends.cpu.coulomb import Meshes
-from symmforce.backends.cpu.engine_loop import AWAITS_FORCES, COINCIDE, NEXT_PASS, STEP, EngineLoop
+from symmforce.backends.cpu.engine_loop import (
+    AWAITS_ADDED,
+    AWAITS_FORCES,
+    COINCIDE,
+    NEXT_PASS,
+    STEP,
+    EngineLoop,
+)
 from symmforce.backends.cpu.stepping.arguments import (
     BORN_PASS,
     TILE,
@@ -26,6 +34,8 @@ class CpuEngine(Engine):
 
     To profile one thread, set `clock` to zeros for `kernels.profile.lap`, before the first call.
     """
+
+    takes_added_forces = True
 
     def __init__(self, model: Model, compute: Compute) -> None:
         self.threads = compute.threads
@@ -46,7 +56,7 @@ class CpuEngine(Engine):
         self, atoms: Atoms, location: str = "the structure", stresses: bool = False, born: bool = False
     ) -> Outputs[np.ndarray]:
         loop = self._begin(atoms, location, born)
-        loop.set_mode(is_moving=0, last_step=0, wants_stresses=int(stresses))
+        loop.set_mode(is_moving=0, added_interval=0, last_step=0, wants_stresses=int(stresses))
         loop.progress[AWAITS_FORCES] = 1
         self._run(loop, atoms, location)
         return self._outputs(loop, loop.take_sums("stress_sums") if stresses else None)
@@ -55,7 +65,8 @@ class CpuEngine(Engine):
         atoms, bath, tape = motion.atoms, motion.bath, motion.tape
         loop = self._begin(atoms, "the structure", born=False)
         motion.velocities = np.require(motion.velocities, float, ["C", "W"])
-        loop.set_mode(is_moving=1, last_step=motion.step + steps, wants_stresses=0)
+        interval = math.gcd(*(force.interval for force in motion.added))
+        loop.set_mode(is_moving=1, added_interval=interval, last_step=motion.step + steps, wants_stresses=0)
         loop.call.set(
             **bath._asdict()
             | {"modes": np.ascontiguousarray(bath.modes, float), "mode_count": len(bath.modes)},
@@ -105,8 +116,10 @@ class CpuEngine(Engine):
                     raise coincident(location, *loop.verlet.closest_atoms())
                 if not progress[AWAITS_FORCES]:
                     return
-                is_stale = not progress[NEXT_PASS]
-                if charges and not is_stale:
+                is_stale = not (progress[NEXT_PASS] or progress[AWAITS_ADDED])
+                if motion and progress[AWAITS_ADDED]:
+                    self._add_forces(loop, motion)
+                elif charges and not is_stale:
                     needs_stress = motion is not None and motion.needs_stress_at(progress[STEP])
                     if loop.kind_of_next_pass() == BORN_PASS:
                         charges.before_born_pass()
@@ -115,6 +128,13 @@ class CpuEngine(Engine):
         except BaseException:
             self._loop = None  # Its sums may hold a part of a force call.
             raise
+
+    def _add_forces(self, loop: EngineLoop, motion: Motion) -> None:
+        outputs = self._outputs(loop, None)
+        before = outputs.strain_gradients.sum(0)
+        motion.add_forces(int(loop.progress[STEP]), outputs)
+        loop.forces[:] = outputs.forces
+        loop.strain_gradient += outputs.strain_gradients.sum(0) - before
 
     def _outputs(self, loop: EngineLoop, strain_gradients: np.ndarray | None) -> Outputs[np.ndarray]:
         if strain_gradients is None:

@@ -27,7 +27,8 @@ from symmforce.backends.cpu.stepping.conductor import conduct, do_job
 from symmforce.backends.cpu.team import team
 from symmforce.backends.cpu.verlet_list import FIRST_CAPACITY, CpuVerletList
 
-STEP, AWAITS_FORCES, NEXT_PASS, _, COINCIDE = map(int, Progress)  # An enum would slow a molecule's call.
+# An enum would slow a molecule's force call.
+STEP, AWAITS_FORCES, NEXT_PASS, _, COINCIDE, AWAITS_ADDED = map(int, Progress)
 
 
 def _kind_of(form: SiteForm, rounds: int) -> int:

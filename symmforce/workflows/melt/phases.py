@@ -98,7 +98,7 @@ class Phases:
         self.stepwise = compute.on_cpu() if compute.is_auto else compute
         self.compute = compute = choose_hardware(compute, model.sizes, model.numbers, Work(len(crystal)))
         self.journal = journal
-        self._watch, self._watch_heating, self._order = watch, watch_heating, Order(crystal)
+        self.watch, self._watch_heating, self._order = watch, watch_heating, Order(crystal)
         self._vibrations = vibrations_of(make_engine(model, compute), crystal)
 
     def timestep(self, temperature: float) -> float:
@@ -182,7 +182,7 @@ class Phases:
         )
         if kind == "heating":  # Its last frames tell.
             options = replace(options, steps=steps)
-        watch = self._watch_heating if kind == "heating" else self._watch
+        watch = self._watch_heating if kind == "heating" else self.watch
         found = self.journal.remember(name, lambda: self._simulate(start, options, watch, threads))
         frames = [moved_to(self.crystal, *frame) for frame in found["frames"]]
         state = self._order.state_of(frames[-FRAMES // 3 :])

@@ -116,7 +116,14 @@ class Search:
             name = f"switch {task[1]} of the {task[0]} at {reference.temperature:.0f} K in {steps} steps"
             timestep = phases.timestep(reference.temperature)
             seed = phases.seed_for(name)
-            arguments = phases.model, replace(phases.stepwise, threads=threads), steps, timestep, seed
+            arguments = (
+                phases.model,
+                replace(phases.stepwise, threads=threads),
+                steps,
+                timestep,
+                seed,
+                phases.watch,
+            )
             return Switch(*phases.journal.remember(name, lambda: reference.switch(*arguments)))
 
         tasks = [(name, done + copy) for copy in range(self._copies) for name in curves]

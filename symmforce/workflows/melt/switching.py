@@ -8,8 +8,7 @@ Leite and de Koning 2019).
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -17,22 +16,22 @@ from ase import Atoms, units
 from scipy.special import betainc
 
 from symmforce.backends.cpu.kernels.fluid import fluid_energy
-from symmforce.backends.integrator import Motion, take_step
+from symmforce.backends.integrator import AddedForce, Motion
 from symmforce.compute import Compute
 from symmforce.data.neighbors import find_neighbors
 from symmforce.dynamics.modes import HBAR
-from symmforce.dynamics.simulate import Simulation
-from symmforce.errors import SimulationError
+from symmforce.dynamics.simulate import Observer, Simulation
+from symmforce.dynamics.thermo import Thermo
 from symmforce.model.outputs import Outputs
 from symmforce.options.dynamics import DynamicsOptions
 from symmforce.potential import Potential
-from symmforce.threads import stop_if_interrupted
 from symmforce.workflows.melt.order import spacing_of
-from symmforce.workflows.melt.phases import Phase
+from symmforce.workflows.melt.phases import Phase, Watch
 from symmforce.workflows.structures import moved_to
 
 RESTING_STEPS = 150  # at each end of a switch
 FRICTION = 0.03  # in one step
+GUARDED_PLACE = 0.1  # The guard watches while the reference has less than this share of the forces.
 # The fluid's σ is set to give it the density x = (π·σ²)^(3/2)·ρ / 2. At that strength in kT and that density,
 # its excess free energy in kT for an atom is known (Paula Leite and others, J. Chem. Phys. 145, 194101).
 STRENGTH, FLUID_DENSITY, FLUID_EXCESS = 50.0, 0.5, 10.15757
@@ -59,40 +58,57 @@ class Reference:
     surfaces: Sequence[Surface]  # that follow the model's
     free_energy: float  # eV, Helmholtz's, of the last of them
 
-    def switch(self, model: Potential, compute: Compute, steps: int, timestep: float, seed: int) -> Switch:
+    def switch(
+        self,
+        model: Potential,
+        compute: Compute,
+        steps: int,
+        timestep: float,
+        seed: int,
+        watch: Watch | None = None,
+    ) -> Switch:
+        """Go through the surfaces and back. Each leg starts and ends gently, where they disagree most."""
+        leg = np.append(np.zeros(RESTING_STEPS), betainc(3, 3, np.linspace(0, 1, steps)))
+        places = np.concatenate([number + leg for number in range(len(self.surfaces))])
+        blend = _Blend(self.surfaces, [0.0, *places, *(len(self.surfaces) - places)])
         options = DynamicsOptions(
-            steps, timestep, self.temperature, ensemble="langevin", friction=FRICTION / timestep, seed=seed
+            2 * len(places),
+            timestep,
+            self.temperature,
+            ensemble="langevin",
+            friction=FRICTION / timestep,
+            seed=seed,
         )
         simulation = Simulation(model, self.start.copy(), options, compute)
-
-        def own(atoms: Atoms) -> tuple[float, np.ndarray]:
-            outputs = simulation.engine(atoms)
-            return outputs.energy, outputs.forces
-
-        legs = list(pairwise([own, *self.surfaces]))
-        away = sum(_work(simulation.motion, first, second, steps) for first, second in legs)
-        back = sum(_work(simulation.motion, second, first, steps) for first, second in reversed(legs))
+        simulation.add_forces(AddedForce(blend.add))
+        simulation.run([blend.watching(watch(simulation))] if watch else [])
+        away, back = (sum(each) for each in np.split(blend.works[1:], 2))
         return Switch(steps, (back - away) / 2, (back + away) / 2)
 
 
-def _work(motion: Motion, first: Surface, second: Surface, steps: int) -> float:
-    """eV. The switch starts and ends gently, where the two surfaces disagree most."""
-    shares = np.append(np.zeros(RESTING_STEPS), betainc(3, 3, np.linspace(0, 1, steps)))
-    work = last_share = 0.0
+class _Blend:
+    """The forces between two surfaces. Place 0 is the model, 1 the first of the others, and so on."""
 
-    def blend(atoms: Atoms) -> Outputs[np.ndarray]:
-        nonlocal work, last_share
-        (old_energy, old_forces) = first(atoms)
-        (new_energy, new_forces) = second(atoms)
-        work += (share - last_share) * (new_energy - old_energy)
-        last_share = share
-        return replace(motion.outputs, forces=old_forces + share * (new_forces - old_forces))
+    def __init__(self, surfaces: Sequence[Surface], places: Sequence[float]) -> None:
+        self._surfaces, self._places = surfaces, places
+        self.works = np.zeros(len(places))  # eV, of each step's change of place
 
-    for share in shares.tolist():  # noqa: B007
-        stop_if_interrupted()
-        if not take_step(motion, blend):
-            raise SimulationError("the model blew up on the way to the reference; train it on hotter frames")
-    return work
+    def add(self, step: int, atoms: Atoms, outputs: Outputs[np.ndarray]) -> None:
+        place, before = self._places[step], self._places[max(0, step - 1)]
+        leg = min(int(min(place, before)), len(self._surfaces) - 1)
+        old_energy, old_forces = self._surfaces[leg - 1](atoms) if leg else (outputs.energy, outputs.forces)
+        new_energy, new_forces = self._surfaces[leg](atoms)
+        self.works[step] = (place - before) * (new_energy - old_energy)
+        outputs.forces[:] = old_forces + (place - leg) * (new_forces - old_forces)
+
+    def watching(self, watch: Observer) -> Observer:
+        """Return a guard for where the model leads. Elsewhere its energy need only be smooth, not right."""
+
+        def see(motion: Motion, thermo: Thermo) -> None:
+            if self._places[motion.step] < GUARDED_PLACE:
+                watch.see(motion, thermo)
+
+        return watch._replace(see=see)
 
 
 def einstein_crystal(crystal: Atoms, solid: Phase) -> Reference:

@@ -28,6 +28,7 @@ class Progress(IntEnum):
     NEXT_PASS = auto()  # It is above 0 while the loop has paused, for the host to sum over the charges.
     WANTS_NOVELTY = auto()  # 1 in the last pass of a force call whose uncertainty is needed
     COINCIDE = auto()  # 1 once two atoms have been found in one place
+    AWAITS_ADDED = auto()  # 1 while the loop has paused, for the host to add forces of its own
 
 
 class Job(IntEnum):
@@ -36,6 +37,7 @@ class Job(IntEnum):
     PLACE_POINTS = 0
     RUN_TILES = auto()
     COLLECT = auto()
+    KICK = auto()
     PREPARE = auto()
     MOVE = auto()
 
@@ -95,7 +97,7 @@ class EngineForm(NamedTuple):
             ("charge_forces", vectors),
             ("charge_strain_gradient", Array((6,))),
             # `Motion`, with its `Bath` and its `Tape`. A lone force call has no moving atoms.
-            ("is_moving last_step mode_count fixes_center rescales mixing_interval seed", int),
+            ("is_moving added_interval last_step mode_count fixes_center rescales mixing_interval seed", int),
             ("timestep damping thermal_energy heating pressure compliance", float),
             ("velocities inverse_mass tape_velocities", vectors),
             ("masses noise", numbers),

@@ -35,8 +35,7 @@ def conduct(form: EngineForm, given: Any, work: Work) -> None:
     progress = given.progress
     for _ in while_loop(lambda: constant(1) > 0):
         with when(progress[Progress.AWAITS_FORCES] > 0):
-            _find_forces(given)
-            integrator.finish_step(given, _in_batches(given, Job.COLLECT, given.atoms))
+            _finish_step(given)
             progress[Progress.AWAITS_FORCES] = constant(0)
         leave_if(progress[Progress.STEP] + 1 > given.last_step)
         integrator.plan_move(given, _in_batches(given, Job.PREPARE, given.atoms))
@@ -51,12 +50,31 @@ def do_job(form: EngineForm, given: Any, work: Work) -> None:
         Job.PLACE_POINTS: verlet.place_points,
         Job.RUN_TILES: tiles.run_tiles,
         Job.COLLECT: integrator.collect,
+        Job.KICK: integrator.kick,
         Job.PREPARE: integrator.prepare,
         Job.MOVE: integrator.move,
     }
     for job, function in jobs.items():
         with when(work.task.equals(job)):
             function(form, given, work)
+
+
+def _finish_step(given: Any) -> None:
+    """Find the forces and give the second kick. Where forces are added, the loop pauses between the two."""
+    progress, sums = given.progress, Variable(zeros(SUMS))
+    has_paused = progress[Progress.AWAITS_ADDED]
+    with when(has_paused.equals(0)):
+        _find_forces(given)
+        progress[Progress.AWAITS_ADDED] = integrator.is_multiple(
+            progress[Progress.STEP], given.added_interval
+        )
+        sums.value = _in_batches(given, Job.COLLECT, given.atoms)
+        integrator.write_strain_gradient(given, sums.value)
+        leave_if(progress[Progress.AWAITS_ADDED] > 0)
+    with when(has_paused > 0):
+        progress[Progress.AWAITS_ADDED] = constant(0)
+        sums.value = _in_batches(given, Job.KICK, given.atoms)
+    integrator.record(given, sums.value)
 
 
 def _find_forces(given: Any) -> None:

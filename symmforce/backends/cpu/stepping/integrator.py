@@ -59,7 +59,7 @@ ON_POSITIONS, ON_VELOCITIES, CENTER, FACTORS = range(4)
 
 
 def collect(form: EngineForm, given: Any, work: Work) -> None:
-    """Add up the threads' forces, and give the second kick."""
+    """Add up the threads' forces, and give the second kick unless the host is to add forces first."""
     for batch, start, stop in batches(work, given.atoms):
         kinetic, virial = Variable(zeros(6)), Variable(zeros(9))
         for atom in loop(stop, start):
@@ -73,10 +73,24 @@ def collect(form: EngineForm, given: Any, work: Work) -> None:
                 given.forces[atom, AXES] += given.charge_forces[atom, AXES]
             with when(given.progress[Progress.WANTS_NOVELTY] > 0):
                 given.uncertainty[atom] = _uncertainty(given, atom, picked(sums.value, [3]))
-            with when(given.is_moving > 0):
-                given.velocities[atom, AXES] = velocity = _kicked(given, atom)
-                kinetic.value += given.masses[atom] * _outer(velocity, velocity)
+            with when(given.is_moving > given.progress[Progress.AWAITS_ADDED]):
+                kinetic.value += _kick(given, atom)
         given.sums[batch, KINETIC], given.sums[batch, VIRIAL] = kinetic.value, virial.value
+
+
+def kick(form: EngineForm, given: Any, work: Work) -> None:
+    """Give the second kick alone."""
+    for batch, start, stop in batches(work, given.atoms):
+        kinetic = Variable(zeros(6))
+        for atom in loop(stop, start):
+            kinetic.value += _kick(given, atom)
+        given.sums[batch, KINETIC] = kinetic.value
+
+
+def _kick(given: Any, atom: Integer) -> Lanes:
+    """Kick one atom, and return its m·v ⊗ v."""
+    given.velocities[atom, AXES] = velocity = _kicked(given, atom)
+    return given.masses[atom] * _outer(velocity, velocity)
 
 
 def _uncertainty(given: Any, atom: Integer, weighted: Lanes) -> Lanes:
@@ -87,15 +101,18 @@ def _uncertainty(given: Any, atom: Integer, weighted: Lanes) -> Lanes:
     return sqrt((own + weighted / (weights + TINY)) * 0.5 + deficit * deficit)
 
 
-def finish_step(given: Any, sums: Lanes) -> None:
-    """Write the strain gradient, and `Motion.record`."""
+def write_strain_gradient(given: Any, sums: Lanes) -> None:
     virial = _part(sums, VIRIAL)
     upper, lower = (
         [3 * a + b for a, b in zip(*order, strict=True)]
         for order in ((VOIGT_ROWS, VOIGT_COLUMNS), (VOIGT_COLUMNS, VOIGT_ROWS))
     )
     given.strain_gradient[VOIGT] = 0.5 * (picked(virial, upper) + picked(virial, lower))
-    with when(given.is_moving * _is_multiple(given.progress[Progress.STEP], given.tape_interval) > 0):
+
+
+def record(given: Any, sums: Lanes) -> None:
+    """Do what `Motion.record` does."""
+    with when(given.is_moving * is_multiple(given.progress[Progress.STEP], given.tape_interval) > 0):
         row, volume = given.tape_filled[0], Variable(zeros() + 1.0)
         with when(zeros() < _volume(given)):
             volume.value = _volume(given)
@@ -160,7 +177,7 @@ def plan_move(given: Any, sums: Lanes) -> None:
     orders, factors = given.orders, given.orders[FACTORS, 0]
     orders[CENTER, 0, AXES], orders[CENTER, 1, AXES] = drift, noise_drift
     factors[0], factors[1] = given.damping, 1.0  # on the velocities and on the noise
-    mixes = _is_multiple(given.progress[Progress.STEP], given.mixing_interval)
+    mixes = is_multiple(given.progress[Progress.STEP], given.mixing_interval)
     with when(given.rescales > mixes), when(zeros() < old):
         factors[0], factors[1] = sqrt(new / old), 0.0
     with when(given.mode_count > 0):
@@ -180,9 +197,8 @@ def move(form: EngineForm, given: Any, work: Work) -> None:
     for _, start, stop in batches(work, given.atoms):
         for atom in loop(stop, start):
             before = _kicked(given, atom) - orders[CENTER, 0, AXES]
-            after = orders[FACTORS, 0, 0] * before + orders[FACTORS, 0, 1] * (
-                noises[atom, AXES] - orders[CENTER, 1, AXES]
-            )
+            velocity_factor, noise_factor = orders[FACTORS, 0, 0], orders[FACTORS, 0, 1]
+            after = velocity_factor * before + noise_factor * (noises[atom, AXES] - orders[CENTER, 1, AXES])
             given.positions[atom, AXES] += 0.5 * given.timestep * (before + after)
             given.velocities[atom, AXES] = after
             with when(given.mode_count > 0):
@@ -227,8 +243,8 @@ def _part(sums: Lanes, span: Span) -> Lanes:
     return picked(sums, range(span.start, span.start + span.width))
 
 
-def _is_multiple(step: Index, interval: Index) -> Index:
-    """0 for an interval of 0."""
+def is_multiple(step: Index, interval: Index) -> Index:
+    """Return 1 or 0, and always 0 for an interval of 0."""
     return flag(interval > 0) * flag((step % choose(interval > 0, interval, 1)).equals(0))
 
 
