@@ -125,6 +125,12 @@ def vacancy(crystal: Atoms, teacher: Callable, first: int = 0) -> Case:
     return ends, teacher
 
 
+def nickel_aluminide() -> Atoms:
+    crystal = bulk("Ni", a=3.6, cubic=True)
+    crystal.symbols[0] = "Al"
+    return crystal
+
+
 CASES: dict[str, Callable[[], Case]] = {
     "keto-enol": partial(apart, "C=CO", "CC=O"),
     "isonitrile": partial(apart, "C[N+]#[C-]", "CC#N"),
@@ -158,7 +164,7 @@ CASES: dict[str, Callable[[], Case]] = {
         bulk("W", a=3.165, cubic=True).repeat(3),
         partial(lammps_teacher, "eam/alloy", "W_zhou.eam.alloy", "W"),
     ),
-    "NiAl-vacancy": lambda: vacancy(bulk("NiAl", "cesiumchloride", a=2.95).repeat(3), EMT),
+    "Ni3Al-vacancy": lambda: vacancy(nickel_aluminide().repeat(2), EMT, 1),
     "Cu-pair": dimer_on_nickel,
     "Si-vacancy": lambda: vacancy(
         bulk("Si", a=5.43, cubic=True).repeat(2), partial(lammps_teacher, "sw", "Si.sw", "Si"), 9

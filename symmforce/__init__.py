@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from symmforce.workflows.analyze.run import analyze as analyze
     from symmforce.workflows.barrier.run import barrier as barrier
     from symmforce.workflows.learn.run import learn as learn
-    from symmforce.workflows.md import md as md
+    from symmforce.workflows.md.run import md as md
     from symmforce.workflows.melt.run import melt as melt
     from symmforce.workflows.properties.run import properties as properties
     from symmforce.workflows.relax import relax as relax
@@ -34,7 +34,7 @@ _MODULES = {
     "barrier": "workflows.barrier.run",
     "learn": "workflows.learn.run",
     "load": "potential",
-    "md": "workflows.md",
+    "md": "workflows.md.run",
     "melt": "workflows.melt.run",
     "properties": "workflows.properties.run",
     "read": "data.reading",

@@ -1,29 +1,133 @@
-"""What a workflow returns: typed fields to compute with, and the same figures as JSON can hold them."""
+"""What a workflow returns. A figure is declared once, and the table, the JSON and the page follow."""
 
 import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any
+from functools import reduce
+from operator import getitem
+from typing import Any, NamedTuple
 
 import numpy as np
 
+COLUMNS = ["figure", "value", "model error", "unit", "note"]
+DIGITS = 6  # A figure with no error is shown with this many, unless it declares otherwise.
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure with its standard error. `note` says why it is missing or cannot be trusted."""
+
+    value: float | None = None
+    error: float | None = None
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Prediction(Estimate):
+    """`model_error` is one standard deviation of how far the figure lies from that of the model's teacher."""
+
+    model_error: float | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.model_error is not None:  # NaN comes from a model that has no committee.
+            known = float(self.model_error) if math.isfinite(self.model_error) else None
+            object.__setattr__(self, "model_error", known)
+
+
+class Figure(NamedTuple):
+    """One row of a table. The `value` is a number, an `Estimate` or text."""
+
+    label: str
+    value: Any
+    unit: str = ""
+    digits: int = DIGITS
+    factor: float = 1.0  # It takes the value to the unit.
+    path: tuple = ()  # These keys lead to it in the JSON, and to its error under `model_error`.
+    note: str = ""
+
+    def row(self, model_errors: Any = None) -> list[str]:
+        """Return the `COLUMNS`, with the digits that the errors leave."""
+        if isinstance(self.value, str):
+            return [self.label, self.value, "", self.unit, self.note]
+        found = self.value
+        if not isinstance(found, Estimate):
+            found = Prediction(found, model_error=_under(model_errors, self.path))
+        note = self.note or found.note or ""
+        if interval := getattr(found, "interval", None):
+            note = f"95%: {_rounded(interval[0], 2)} to {_rounded(interval[1], 2)}" + (note and f"; {note}")
+        if found.value is None:
+            return [self.label, "", "", self.unit, note]
+        numbers = found.value, found.error, getattr(found, "model_error", None)
+        value, error, model_error = (self.factor * np.array(numbers, float)).tolist()
+        digits = self.digits
+        if value and (errors := [each for each in (error, model_error) if 0 < each < math.inf]):
+            digits = 2 + math.floor(math.log10(abs(value))) - math.floor(math.log10(max(errors)))
+        text = _rounded(value + 0.0, min(max(digits, 2), 12))
+        if abs(value) * 10.0**-digits / 2 < error < math.inf:
+            text += f" ± {_rounded(error, 2)}"
+        return [
+            self.label,
+            text,
+            "" if math.isnan(model_error) else _rounded(model_error, 2),
+            self.unit,
+            note,
+        ]
+
+
+class Shown(NamedTuple):
+    """This declares a field as a figure: `barrier: Annotated[Prediction, Shown("barrier", "eV")]`.
+
+    The label may name other fields, as in "rate at {temperature:g} K". A dict gives a row for each `{key}`,
+    and so does an array whose keys and indices `at` returns. A field with no label is a dataclass that
+    declares figures of its own.
+    """
+
+    label: str = ""
+    unit: str = ""
+    digits: int = DIGITS
+    factor: float = 1.0
+    at: Callable[[Any], Mapping[str, Any]] | None = None
+
 
 def optional() -> Any:
-    """A field whose key is left out while it is None."""
+    """Declare a field whose key is left out while it is None."""
     return field(default=None, kw_only=True, metadata={"is_optional": True})
 
 
 def under_key(key: str) -> Any:
-    """A field whose key is not its name."""
+    """Declare a field whose key is not its name."""
     return field(metadata={"key": key})
 
 
+def declared_figures(owner: Any, *names: str, path: tuple = (), key: str = "") -> Iterator[Figure]:
+    """Yield the figures of a dataclass in the order of its fields, or only those of the named fields."""
+    for entry in fields(owner):
+        (shown,), value = getattr(entry.type, "__metadata__", [None]), getattr(owner, entry.name)
+        if shown is None or value is None or (names and entry.name not in names):
+            continue
+        own = (*path, entry.name)
+        if shown.at:
+            items = [(name, value[index], (*own, *index)) for name, index in shown.at(value).items()]
+        elif isinstance(value, dict):
+            items = [(name, item, (*own, name)) for name, item in value.items()]
+        else:
+            items = [(key, value, own)]
+        for name, item, place in items:
+            if shown.label:
+                label = shown.label.format(key=name, **vars(owner))
+                yield Figure(label, item, shown.unit, shown.digits, shown.factor, place)
+            else:
+                yield from declared_figures(item, path=place, key=name)
+
+
 def as_plain(value: Any) -> Any:
-    """Dataclasses become dicts, arrays become lists, and a number that is not finite becomes None."""
+    """Turn dataclasses into dicts, arrays into lists, and a number that is not finite into None."""
     if is_dataclass(value):
+        keeps_all = getattr(value, "keeps_empty_keys", False)
         shown = [
-            e
-            for e in fields(value)
-            if not e.metadata.get("is_optional") or getattr(value, e.name) is not None
+            entry
+            for entry in fields(value)
+            if keeps_all or not entry.metadata.get("is_optional") or getattr(value, entry.name) is not None
         ]
         value = {entry.metadata.get("key", entry.name): getattr(value, entry.name) for entry in shown}
     if isinstance(value, np.ndarray | np.generic):
@@ -44,51 +148,24 @@ class Result(dict):
     def __post_init__(self) -> None:
         self.update(as_plain(self))
 
+    def figures(self) -> Iterator[Figure]:
+        return declared_figures(self)
+
     def table(self) -> list[list[str]]:
-        """A header, and a row for each figure."""
-        raise NotImplementedError
+        """Return a header, and a row for each figure."""
+        return [COLUMNS, *(each.row(self.get("model_error")) for each in self.figures())]
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """A figure with its standard error. `note` says why it is missing or cannot be trusted."""
-
-    value: float | None = None
-    error: float | None = None
-    note: str | None = None
-
-
-@dataclass(frozen=True)
-class Prediction(Estimate):
-    """`model_error` is one standard deviation of how far the figure lies from that of the model's teacher."""
-
-    model_error: float | None = field(default=None, kw_only=True)
-
-
-FIGURE_COLUMNS = ["figure", "value", "model error", "unit", "note"]
-
-
-def figure_row(name: str, figure: Estimate, unit: str) -> list[str]:
-    """The `FIGURE_COLUMNS`, with the digits that the errors leave."""
-    value, model_error = figure.value, getattr(figure, "model_error", None)
-    text = ""
-    if value is not None:
-        errors = [error for error in (figure.error, model_error) if error and math.isfinite(error)]
-        digits = 6
-        if errors and value:
-            digits = 2 + math.floor(math.log10(abs(value))) - math.floor(math.log10(max(errors)))
-        text = _rounded(value, min(max(digits, 2), 12))
-        if figure.error and figure.error in errors and figure.error > abs(value) * 10.0**-digits / 2:
-            text += f" ± {_rounded(figure.error, 2)}"
-    note = figure.note or ""
-    if interval := getattr(figure, "interval", None):
-        note = f"95%: {_rounded(interval[0], 2)} to {_rounded(interval[1], 2)}" + (note and f"; {note}")
-    shown_error = "" if model_error is None or value is None else _rounded(model_error, 2)
-    return [name.replace("_", " "), text, shown_error, unit, note]
+def _under(nested: Any, path: tuple) -> Any:
+    """Return what lies under these keys and indices, or None."""
+    try:
+        return reduce(getitem, path, nested) if path else None
+    except (KeyError, IndexError, TypeError):
+        return None
 
 
 def _rounded(number: float, digits: int) -> str:
-    """To these significant digits, and with an exponent only if it is very large or small."""
+    """Write a number to these significant digits, and with an exponent only if it is very large or small."""
     if not 1e-4 <= abs(number) < 1e7:
         return f"{number:.{digits}g}"
     decimals = digits - 1 - math.floor(math.log10(abs(number)))

@@ -6,12 +6,11 @@ import typer
 
 from symmforce.cli.flags import AsJson, Correcting, ModelFile, Overwrite, Page, Resume, with_flags
 from symmforce.cli.terminal import run_with_page
-from symmforce.options.compute import ComputeOptions
-from symmforce.options.reading import ReadOptions
-from symmforce.options.relaxation import BarrierOptions
+from symmforce.options.relaxation import BARRIER_GROUPS
+from symmforce.runs.journal import own_page
 
 
-@with_flags(BarrierOptions, ReadOptions, ComputeOptions)
+@with_flags(*BARRIER_GROUPS)
 def barrier(
     model: ModelFile,
     structures: Annotated[
@@ -28,6 +27,6 @@ def barrier(
     from symmforce.workflows.barrier.run import barrier
 
     ends = "-".join(path.stem for path in structures[:: max(1, len(structures) - 1)])
-    default = model.with_name(f"{model.stem}.{ends}.barrier.html")
+    default = own_page(model.with_name(f"{model.stem}.{ends}.barrier.html"), structures, resume)
     work = partial(barrier, model, structures, None, calculator=calculator, resume=resume, **options)
     run_with_page(work, report, default, overwrite, as_json)

@@ -23,7 +23,7 @@ def md(
 ) -> None:
     """Run molecular dynamics, in NVE, NVT or NPT."""
     from symmforce.cli.progress import showing_dynamics
-    from symmforce.workflows.md import md, output_at
+    from symmforce.workflows.md.run import md, output_at
 
     options |= {"temperature": (temperatures := temperatures_in(temperature)), "swap": swap}
     with showing_dynamics() as progress:

@@ -6,13 +6,11 @@ import typer
 
 from symmforce.cli.flags import AsJson, Correcting, ModelFile, Overwrite, Page, Resume, with_flags
 from symmforce.cli.terminal import run_with_page
-from symmforce.options.compute import ComputeOptions
-from symmforce.options.dynamics import GuardOptions
-from symmforce.options.melting import MeltOptions
-from symmforce.options.reading import ReadOptions
+from symmforce.options.melting import MELT_GROUPS
+from symmforce.runs.journal import own_page
 
 
-@with_flags(MeltOptions, GuardOptions, ReadOptions, ComputeOptions)
+@with_flags(*MELT_GROUPS)
 def melt(
     model: ModelFile,
     crystal: Annotated[Path, typer.Argument(help="A crystal; of several, the last.")],
@@ -26,6 +24,6 @@ def melt(
     """Give a crystal's melting point, its latent heat and the free energies."""
     from symmforce.workflows.melt.run import melt
 
-    default = model.with_name(f"{model.stem}.{crystal.stem}.melt.html")
+    default = own_page(model.with_name(f"{model.stem}.{crystal.stem}.melt.html"), [crystal], resume)
     work = partial(melt, model, crystal, calculator=calculator, resume=resume, **options)
     run_with_page(work, report, default, overwrite, as_json)

@@ -4,24 +4,25 @@ from typing import Annotated, Any
 
 import typer
 
-from symmforce.cli.flags import AsJson, ModelFile, Overwrite, Page, with_flags
+from symmforce.cli.flags import AsJson, ModelFile, Overwrite, Page, Resume, with_flags
 from symmforce.cli.terminal import run_with_page
-from symmforce.options.compute import ComputeOptions
-from symmforce.options.reading import ReadOptions
-from symmforce.options.relaxation import CrystalOptions, MoleculeOptions
+from symmforce.options.relaxation import PROPERTIES_GROUPS
+from symmforce.runs.journal import own_page
 
 
-@with_flags(CrystalOptions, MoleculeOptions, ReadOptions, ComputeOptions)
+@with_flags(*PROPERTIES_GROUPS)
 def properties(
     model: ModelFile,
     structure: Annotated[Path, typer.Argument(help="A crystal or a molecule; of several, the last.")],
     as_json: AsJson = False,
     report: Page = None,
+    resume: Resume = False,
     overwrite: Overwrite = False,
     **options: Any,
 ) -> None:
     """Give a crystal's elastic constants, phonons and defects, or a molecule's conformers and spectrum."""
     from symmforce.workflows.properties.run import properties
 
-    default = model.with_name(f"{model.stem}.{structure.stem}.html")
-    run_with_page(partial(properties, model, structure, **options), report, default, overwrite, as_json)
+    default = own_page(model.with_name(f"{model.stem}.{structure.stem}.html"), [structure], resume)
+    work = partial(properties, model, structure, resume=resume, **options)
+    run_with_page(work, report, default, overwrite, as_json)

@@ -103,11 +103,17 @@ class StationaryPoint:
     error: float  # eV, what Newton's method still expects of the energy
     converged: bool  # and with as many imaginary modes as were asked for
 
+    def stepped(self, other: Evaluator, order: int) -> Atoms:
+        """Return the same point of a similar model, which lies one of Newton's steps away."""
+        atoms = self.atoms.copy()
+        atoms.positions += self.modes.trusted_step(other.of(atoms).forces, order)
+        return atoms
+
 
 def refine(
     evaluator: Evaluator, start: Atoms, order: int, precision: float, active: np.ndarray | None = None
 ) -> StationaryPoint:
-    """The nearby minimum or, for an `order` of 1, saddle. `precision` is in eV.
+    """Return the nearby minimum or, for an `order` of 1, saddle. `precision` is in eV.
 
     Symmetry may hold a structure on a ridge, so it is pushed along any imaginary mode that is too many.
     """

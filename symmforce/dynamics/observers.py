@@ -69,7 +69,7 @@ def recorders(simulation: Simulation, model: Potential, trajectory: Trajectory) 
         observers.append(Observer.every(options.heat_interval, logging("heat", heat_row)))
     if options.sample_interval:
         observers.append(_tape_recorder(simulation, trajectory, options.sample_interval))
-    if options.swap and (committee := Committee.of(Evaluator(model, simulation.compute))):
+    if options.swap and (committee := Committee(Evaluator(model, simulation.compute))):
 
         def note_committee(motion: Motion, _: Thermo) -> None:
             """Keep in the frame what `analyze` reweights the order with."""

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 
 import numpy as np
 from ase import Atoms, units
@@ -92,15 +91,6 @@ def read_start(source: Atoms | FilePath, options: ReadOptions) -> tuple[str, Ato
     location = "the structure" if isinstance(source, Atoms) else str(source)
     _, structure = structures_of(source, options)[-1]
     return location, starting_atoms(detached(structure), location)
-
-
-def read_starts(
-    sources: Sequence[Atoms | FilePath], options: ReadOptions, is_path: bool
-) -> list[tuple[str, Atoms]]:
-    """Return the `starting_atoms` of each file's last frame, or of all if one file holds a path."""
-    found = [structures_of(source, options) for source in sources]
-    chosen = found[0] if is_path and len(sources) == 1 else [frames[-1] for frames in found]
-    return [(location, starting_atoms(detached(atoms), location)) for location, atoms in chosen]
 
 
 def repeated(atoms: Atoms, counts: Counts | None, location: str) -> Atoms:

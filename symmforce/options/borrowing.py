@@ -14,3 +14,9 @@ class BorrowOptions:
     pool_temperature: float | None = option(
         None, "In K: the hottest of the baseline's frames. Default: 400 K above the data.", 1, 1e5
     )
+    timeout: float | None = option(
+        None,
+        "Seconds after which a call of the baseline is given up. Default: as its others take.",
+        1e-3,
+        1e9,
+    )

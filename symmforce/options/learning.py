@@ -25,10 +25,18 @@ class LearnOptions:
         None, "In eV/Å: at which an atom is new. Default: ten times the tolerance.", 1e-9, 1e9
     )
     workers: int | None = option(None, "Calls of the teacher at a time.", 1, 1e4, OnResume.OF_THE_MACHINE)
-    timeout: float | None = option(None, "Seconds after which a call of the teacher is given up.", 1e-3, 1e9)
     fmax: float = option(0.01, "In eV/Å: the model's largest force at a minimum or on a path.", 1e-9, 1e3)
     keep_bad_frames: bool = option(False, "Train on the frames of --data that look wrong, too.")
     images: int | None = option(None, "Of a path, between its ends. Default: as its length needs.", 1, 100)
+
+
+@dataclass(frozen=True)
+class TeacherOptions:
+    """The calls of a calculator."""
+
+    on_resume = OnResume.CHANGEABLE
+
+    timeout: float | None = option(None, "Seconds after which a call is given up.", 1e-3, 1e9)
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class SelectOptions:
 
 LEARNING_GROUPS = (
     LearnOptions,
+    TeacherOptions,
     DynamicsOptions,
     PrecisionOptions,
     FieldOptions,

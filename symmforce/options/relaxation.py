@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-from symmforce.options.declaring import CellFreedom, option
+from symmforce.options.compute import ComputeOptions
+from symmforce.options.declaring import CellFreedom, OnResume, option
+from symmforce.options.learning import TeacherOptions
+from symmforce.options.reading import ReadOptions
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class RelaxOptions:
 class CrystalOptions:
     """How a crystal's properties are found."""
 
+    on_resume = OnResume.FIXED
+
     symprec: float = option(0.01, "In Å: how far atoms may lie from their symmetric places.", 1e-8, 1)
     supercell: float = option(14.0, "In Å: the least width of supercells and slabs.", 3, 100)
     max_temperature: float = option(1000.0, "In K: of the heat capacity and the thermal expansion.", 300, 1e4)
@@ -33,6 +38,8 @@ class CrystalOptions:
 class MoleculeOptions:
     """How a molecule's properties are found."""
 
+    on_resume = OnResume.FIXED
+
     temperature: float = option(298.15, "In K: of a molecule's populations and free energy.", 1, 1e4)
 
 
@@ -40,9 +47,17 @@ class MoleculeOptions:
 class BarrierOptions:
     """A path over a saddle."""
 
+    on_resume = OnResume.CHANGEABLE
+
     temperature: float = option(300.0, "In K: of the rate.", 1, 1e5)
-    images: int | None = option(None, "Of the path, between its ends. Default: as its length needs.", 1, 100)
+    images: int | None = option(
+        None, "Of the path, between its ends. Default: as its length needs.", 1, 100, OnResume.FIXED
+    )
     isotope: str | None = option(None, "Mass numbers of elements or of single atoms, as H=2 or H=2,C0=13.")
     precision: float = option(
         1e-7, "In eV: how near the saddle and the ends come to their energies.", 1e-12, 1
     )
+
+
+BARRIER_GROUPS = BarrierOptions, TeacherOptions, ReadOptions, ComputeOptions
+PROPERTIES_GROUPS = CrystalOptions, MoleculeOptions, ReadOptions, ComputeOptions

@@ -11,13 +11,22 @@ Values = Mapping[str, Any]  # options by name, in which None stands for the defa
 
 
 def kept_options(values: Values, groups: Iterable[type]) -> dict[str, Any]:
-    """Those of the values that a run stores for going on."""
+    """Return those of the values that a run stores for going on."""
     names = [entry.name for entry, rule in _rules(groups) if rule is not OnResume.OF_THE_MACHINE]
     return {name: values[name] for name in names if values.get(name) is not None}
 
 
+def fixed_options(values: Values, groups: Iterable[type]) -> dict[str, Any]:
+    """Return the options that must not change while a run goes on, with their defaults filled in."""
+    fixed = [entry for entry, rule in _rules(groups) if rule is OnResume.FIXED]
+    return {
+        entry.name: checked_value(entry, values[entry.name]) if entry.name in values else entry.default
+        for entry in fixed
+    }
+
+
 def resumed_options(given: Values, stored: Values, groups: Iterable[type], run: object) -> dict[str, Any]:
-    """The given options over the stored ones. A change to a fixed option is refused in the name of `run`."""
+    """Return the given options over the stored ones, and refuse a change to a fixed one."""
     for entry, rule in _rules(groups):
         if rule is not OnResume.FIXED or given.get(entry.name) is None:
             continue

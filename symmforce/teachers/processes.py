@@ -20,7 +20,7 @@ MARK = "SYMMFORCE_CALL"
 
 
 def python_environment() -> dict[str, str]:
-    """That of a new Python process that imports what this one does."""
+    """Return the environment of a new Python process that imports what this one does."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
 
 
@@ -56,7 +56,7 @@ def marking(folder: Path) -> Iterator[None]:
 
 
 def kill_programs(folder: Path) -> None:
-    """Those of the call in this folder, or of the calls in its subfolders."""
+    """End the programs of the call in this folder, or of the calls in its subfolders."""
     for _ in range(3):  # A shell may start its next program while the others are being found.
         found = []
         for process in psutil.process_iter():

@@ -1,115 +1,73 @@
-"""Thousands of quick calls of a calculator, side by side in processes that keep it from call to call."""
+"""A process that makes call after call, so that a crash or a hang costs only the one."""
 
 import os
 import pickle
 import subprocess
 import sys
-import tempfile
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from queue import SimpleQueue
+from threading import Timer
 from time import monotonic
-from typing import NamedTuple
 
-import cloudpickle
-from ase import Atoms
+from symmforce.errors import InputError
+from symmforce.teachers.calls import Answer, Call, answer, failed
+from symmforce.teachers.processes import (
+    MARK,
+    kill_programs,
+    kill_with_descendants,
+    python_environment,
+    start_apart,
+)
 
-from symmforce.teachers.processes import kill_with_descendants, python_environment, start_apart
-from symmforce.teachers.teacher import Teacher, described
-
-QUEUED = 2  # structures for each worker
-
-
-class Answer(NamedTuple):
-    atoms: Atoms  # with its results, unless the call has failed
-    failure: str | None = None
-    seconds: float = 0.0
+OUTPUT = "output.txt"  # This file in a call's folder gets what the calculator prints.
+TOO_SLOW = "it took over"
 
 
-def answer(teacher: Teacher, atoms: Atoms) -> Answer:
-    """One call in this process, in a folder that goes afterwards."""
-    began = monotonic()
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            return Answer(teacher.label(atoms.copy(), Path(folder)), None, monotonic() - began)
-        except (Exception, SystemExit) as error:
-            return Answer(atoms, described(error))
+class Worker:
+    """Its process starts on demand, and again after a crash. The folders of its calls lie in `scratch`."""
 
-
-class Workers:
-    """Each has one thread. A calculator that cannot be sent to another process is called in this one."""
-
-    def __init__(self, teacher: Teacher, count: int) -> None:
-        self._teacher = teacher
-        try:
-            self._all = [_Worker(cloudpickle.dumps(teacher), teacher.home) for _ in range(count)]
-        except Exception:  # Pickling fails with every kind of exception.
-            self._all = []
-
-    def answers(self, structures: Iterable[Atoms]) -> Iterator[Answer]:
-        """In the structures' order. The next ones are drawn while the workers are busy."""
-        if not self._all:
-            yield from (answer(self._teacher, atoms) for atoms in structures)
-            return
-        idle = SimpleQueue[_Worker]()
-        pending = deque[Future[Answer]]()
-        for worker in self._all:
-            idle.put(worker)
-
-        def ask(atoms: Atoms) -> Answer:
-            worker = idle.get()
-            try:
-                return worker.ask(atoms)
-            finally:
-                idle.put(worker)
-
-        threads = ThreadPoolExecutor(len(self._all))
-        try:
-            for atoms in structures:
-                pending.append(threads.submit(ask, atoms))
-                while pending and (pending[0].done() or len(pending) > QUEUED * len(self._all)):
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
-
-    def close(self) -> None:
-        for worker in self._all:
-            worker.stop()
-
-
-class _Worker:
-    """Its process starts on demand, and again after a crash. It ends when its input does."""
-
-    def __init__(self, pickled_teacher: bytes, home: Path) -> None:
-        self._pickled_teacher, self._home = pickled_teacher, home
+    def __init__(self, pickled_source: bytes, home: Path, scratch: Path, environment: dict[str, str]) -> None:
+        self._pickled_source = pickled_source
+        self._home = home
+        self._environment = python_environment() | environment | {MARK: str(scratch)}
         self._process: subprocess.Popen | None = None
 
-    def ask(self, atoms: Atoms) -> Answer:
-        message = pickle.dumps(atoms)
+    def ask(self, call: Call, timeout: float | None) -> Answer:
+        message = pickle.dumps(call)
         if self._process is None:
-            message = self._pickled_teacher + message
+            message = self._pickled_source + message
             self._process = start_apart(
                 [sys.executable, "-c", f"import {__name__} as workers; workers.serve()"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 cwd=self._home,
-                env=python_environment() | {"OMP_NUM_THREADS": "1"},
+                env=self._environment,
             )
-        process = self._process
+        process, began = self._process, monotonic()
         assert process.stdin and process.stdout
+        alarm = Timer(timeout or 0, kill_with_descendants, [process])
+        if timeout:
+            alarm.start()
         try:
             process.stdin.write(message)
             process.stdin.flush()
-            return pickle.load(process.stdout)
+            found = pickle.load(process.stdout)
         except (OSError, ValueError, EOFError, pickle.UnpicklingError):
+            was_stopped = self._process is None
             self.stop()
-            return Answer(atoms, f"its process ended with status {process.returncode}")
+            if was_stopped:  # The run is ending, which is no failure of the call.
+                raise
+            if call.folder:
+                kill_programs(call.folder)
+            if timeout and monotonic() - began >= timeout:
+                return failed(call, f"{TOO_SLOW} {timeout:g} s")
+            return failed(call, f"its process ended with status {process.returncode}")
+        finally:
+            alarm.cancel()
+        if isinstance(found, InputError):
+            raise found
+        return found
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -120,11 +78,20 @@ class _Worker:
 
 
 def serve() -> None:
-    """A worker's life. Whatever the calculator prints must not get among the answers."""
-    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    teacher = pickle.load(sys.stdin.buffer)
+    """Answer calls until the input ends. What the calculator prints must not get among the answers."""
+    calls, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # A program such as mpirun would read the calls.
+    source, scratch = pickle.load(calls), Path(os.environ[MARK])
     with suppress(EOFError):
         while True:
-            pickle.dump(answer(teacher, pickle.load(sys.stdin.buffer)), answers)
+            call = pickle.load(calls)
+            with (call.folder / OUTPUT if call.folder else Path(os.devnull)).open("wb") as output:
+                os.dup2(output.fileno(), 1)
+                os.dup2(output.fileno(), 2)
+            try:
+                found: Answer | InputError = answer(source, call, scratch)
+            except InputError as error:
+                found = error
+            sys.stdout.flush()
+            pickle.dump(found, answers)
             answers.flush()

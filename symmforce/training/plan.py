@@ -1,7 +1,6 @@
 """What a run is asked to do: its arguments, its config file and its checkpoint, merged and checked."""
 
 import logging
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ from symmforce.compute import Compute
 from symmforce.errors import InputError
 from symmforce.options.declaring import choose, without_none
 from symmforce.options.reading import DataOptions
-from symmforce.options.training import TRAINING_GROUPS, FitOptions, ModelOptions, OutputOptions
+from symmforce.options.training import TRAINING_GROUPS, FitOptions, ModelOptions
 from symmforce.potential import Potential, as_potential
 from symmforce.runs.resuming import resumed_options
 from symmforce.training.checkpoint import Checkpoint
@@ -94,25 +93,9 @@ class Plan:
 
 
 def make_plan(
-    given: dict[str, Any], processes: Processes, resume: bool, overwrite: bool, inputs: list, locks: ExitStack
+    given: dict[str, Any], processes: Processes, files: RunFiles | None, resumed: Checkpoint | None
 ) -> Plan:
-    """From the options by name, with `output` and `init` among them.
-
-    Whatever can be refused without reading the data is refused here. The outputs stay locked until `locks`
-    is closed.
-    """
-    # Time to spare is spent on borrowing.
-    borrows = bool(given.keys() & {"baseline", "baseline_data", "time"})
-    files = (
-        RunFiles(given["output"], choose(OutputOptions, given).report, borrows)
-        if given.get("output")
-        else None
-    )
-    if resume and not files:
-        raise InputError("resume needs the output of the run to go on with")
-    resumed = (
-        processes.run_on_main(partial(files.prepare, inputs, resume, overwrite, locks)) if files else None
-    )
+    """Make it from the options by name, with `init` among them. What needs no data to be refused is."""
     parent = processes.run_on_each(partial(as_potential, given["init"])) if "init" in given else None
     lineage = None
     if files and resumed:
@@ -127,8 +110,6 @@ def make_plan(
     elif parent:
         given = {"learning_rate": FINE_TUNING_LEARNING_RATE} | options_of_parent(given, parent)
         lineage = Lineage.of(parent)
-    if resume and not resumed:
-        logger.info("There is no checkpoint yet, so the run starts from the beginning.")
     if not given.keys() & DEFAULT_SCHEDULE:
         given = given | DEFAULT_SCHEDULE | {"open_ended": files is not None}
     return Plan(
@@ -148,7 +129,7 @@ def make_plan(
 
 
 def options_of_parent(given: dict[str, Any], parent: Potential) -> dict[str, Any]:
-    """The given options with the sizes of a model to go on from, which they must not contradict."""
+    """Return the given options with the sizes of a model to go on from, which they must agree with."""
     fixed = asdict(parent.sizes) | {"preset": parent.metadata.get("options", {}).get("preset", "balanced")}
     if not parent.charges:  # This stage alone may be added.
         del fixed["charges"]
@@ -169,7 +150,7 @@ def _check_parent(parent: Potential | None, resumed: Checkpoint, files: RunFiles
 
 
 def _options_to_resume(given: dict[str, Any], resumed: Checkpoint, files: RunFiles) -> dict[str, Any]:
-    """The checkpoint's options. The run's length and the hardware may change; the data has its own check."""
+    """Return the checkpoint's options. The run's length and the hardware may change."""
     stored = dict(resumed.model.metadata["options"])
     if given.keys() & DEFAULT_SCHEDULE:
         stored |= dict.fromkeys([*DEFAULT_SCHEDULE, "open_ended"])

@@ -19,17 +19,21 @@ from scipy.spatial.distance import cdist
 from symmforce.data.frame import Frame
 from symmforce.options.training import FitOptions
 
-MIN_TRAINING_FRAMES = 2  # of each element, which are never held out for validation
-FOLD_SHARE = 0.3  # of the frames, that the second fit of a cross-validation is tested on
-GROUPS, BLOCKS = 12, 3  # that are left out in turn: of unrelated frames, and of each trajectory
+MIN_TRAINING_FRAMES = 2  # This many frames of each element are never held out for validation.
+FOLD_SHARE = 0.3  # A trial fit is tested on this share of the frames.
+GROUPS = 12  # Unrelated frames are left out in turn in this many groups.
+BLOCKS = 3  # A trajectory is left out in this many.
 ENOUGH_TESTS = 10  # With fewer independent frames or blocks held out, the fit is cross-validated.
-BLOCK_FRAMES = 200  # of a trajectory, that count as one independent test
+BLOCK_FRAMES = 200  # This many frames of a trajectory count as one independent test.
 
 # Frames form a trajectory if the nearest one lies within NEAR_COPY Å for each atom, and within NEAR_SHARE of
 # the distance to the eighth nearest. That share is 1/4 for smooth motion, and near 1 for unrelated frames.
-NEAR_COPY, NEAR_SHARE, NEIGHBORS = 0.25, 0.6, 8
+NEAR_COPY = 0.25
+NEAR_SHARE = 0.6
+NEIGHBORS = 8
 AT_REST = 0.1  # A frame whose RMS force is under this share of the set's tells little of the force error.
-FOLLOWED_ATOMS, PROBED_FRAMES = 16, 40
+FOLLOWED_ATOMS = 16
+PROBED_FRAMES = 40
 GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples fill the range from 0 to 1 most evenly.
 
 
@@ -47,7 +51,7 @@ class CrossSplit(NamedTuple):
 
 
 def split(frames: list[Frame], options: FitOptions, cutoff: float) -> tuple[Split, CrossSplit | None]:
-    """The split of the fit and, if its validation frames tell too little, that of a cross-validation."""
+    """Return the fit's split and, if its validation frames tell too little, that of a cross-validation."""
     rng = np.random.default_rng(options.seed)
     count = round(options.valid_fraction * len(frames))
     if not options.valid_fraction:
@@ -61,14 +65,24 @@ def split(frames: list[Frame], options: FitOptions, cutoff: float) -> tuple[Spli
     share = is_in_trajectory.mean()
     if count / (1 - share + share**2 * BLOCK_FRAMES) >= ENOUGH_TESTS:
         return main, None
-    fold_size = round(FOLD_SHARE * len(frames))
-    fold_order = _with_forces_first(frames, np.roll(order, -len(order) // 3), fold_size)
-    fold = _held_out(frames, fold_order, fold_size, 1, cutoff)
+    fold = _fold(frames, order, cutoff)
     if not fold.validation:
         return main, None
     groups = np.where(is_in_trajectory, BLOCKS * ranks, GROUPS * ranks).astype(int)
     held_out = set(main.validation)
     return main, CrossSplit(fold, groups[[frame not in held_out for frame in frames]])
+
+
+def fold_of(frames: list[Frame], seed: int, cutoff: float) -> Split:
+    """Return the split of every trial fit. It holds out nothing if no frame can be spared."""
+    ranks, _ = _ranks(frames, np.random.default_rng(seed))
+    return _fold(frames, np.argsort(ranks), cutoff)
+
+
+def _fold(frames: list[Frame], order: np.ndarray, cutoff: float) -> Split:
+    count = round(FOLD_SHARE * len(frames))
+    rolled = np.roll(order, -len(order) // 3)  # The validation frames are the first in the order.
+    return _held_out(frames, _with_forces_first(frames, rolled, count), count, 1, cutoff)
 
 
 def _with_forces_first(frames: list[Frame], order: np.ndarray, count: int) -> np.ndarray:
@@ -100,7 +114,7 @@ def _held_out(frames: list[Frame], order: np.ndarray, count: int, kept: int, cut
 
 
 def _is_isolated(frame: Frame, cutoff: float) -> bool:
-    """Whether a frame is one atom that sees no image of itself."""
+    """Say whether a frame is one atom that sees no image of itself."""
     if frame.size > 1:
         return False
     atoms = frame.atoms
@@ -111,7 +125,7 @@ def _is_isolated(frame: Frame, cutoff: float) -> bool:
 
 
 def _ranks(frames: Sequence[Frame], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Each frame's rank, and whether it belongs to a trajectory."""
+    """Return each frame's rank, and whether it belongs to a trajectory."""
     systems: dict[tuple, dict[int, np.ndarray]] = defaultdict(dict)
     force_sizes = np.zeros(len(frames))
     for index, frame in enumerate(frames):
@@ -130,7 +144,7 @@ def _ranks(frames: Sequence[Frame], rng: np.random.Generator) -> tuple[np.ndarra
 
 
 def _place(atoms: Atoms) -> np.ndarray:
-    """A point whose distance from another frame's is the RMS move of a few atoms, wrapped or not."""
+    """Return a point whose distance from another frame's is the RMS move of a few atoms."""
     positions = atoms.positions[:: max(1, len(atoms) // FOLLOWED_ATOMS)]
     cell = atoms.cell.complete()
     fractions = cell.scaled_positions(positions)
@@ -141,7 +155,7 @@ def _place(atoms: Atoms) -> np.ndarray:
 
 
 def _order_in_time(places: np.ndarray) -> np.ndarray | None:
-    """The order of the frames along their trajectories, even if shuffled, or None if they form none."""
+    """Return the frames' order along their trajectories, even if shuffled, or None if they form none."""
     count, size = places.shape
     if count <= NEIGHBORS or size <= 2 * 6:  # A dimer's curve is a scan, whose every part is needed.
         return None

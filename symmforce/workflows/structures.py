@@ -1,6 +1,5 @@
 """The structures that a teacher is given: seeds, and never an unphysical one."""
 
-import hashlib
 from collections.abc import Sequence
 from itertools import product
 
@@ -9,31 +8,22 @@ from ase import Atoms
 from ase.data import covalent_radii
 from numpy.typing import ArrayLike
 
-from symmforce.data.electrons import CHARGE_KEYS, SPIN_KEYS, state_of
 from symmforce.data.neighbors import find_neighbors
 from symmforce.dynamics.start import free_directions
 from symmforce.errors import InputError
 
-PASSED_COLUMNS = "numbers", "positions", "tags", "masses", "initial_magmoms", "initial_charges"
-RATTLE = 0.015, 0.05  # of the first and the last seed, along each axis, times the atom's distance to the next
-STRETCHES = -0.1, 0.15  # Å
-STRAIN = 0.02  # of the last seed, in each component and again in all lengths together
-# An unphysical structure has two atoms closer than the first share of their covalent radii, and than the
-# second of the closest pair of the user's own structures; or its volume per atom is off theirs by the last
-# factor.
-CLOSEST, CLOSEST_OF_START, VOLUME_FACTOR = 0.6, 0.85, 3.0
-
-
-def bare_copy(source: Atoms) -> Atoms:
-    """A copy with only what a teacher reads."""
-    atoms = Atoms(cell=source.cell, pbc=source.pbc)
-    atoms.arrays = {name: source.arrays[name].copy() for name in PASSED_COLUMNS if name in source.arrays}
-    atoms.info = {key: value for key, value in source.info.items() if key.lower() in CHARGE_KEYS + SPIN_KEYS}
-    return atoms
+# Atoms are rattled along each axis by these shares of their distance to the next, at strengths 0 and 1.
+RATTLE = 0.015, 0.05
+STRETCHES = -0.1, 0.15  # Bonds to hydrogen are changed by these Å.
+STRAIN = 0.02  # At strength 1, each component is strained by up to this, and all lengths together as well.
+# A structure is unphysical if two atoms are closer than both of these shares:
+CLOSEST = 0.6  # of their covalent radii
+CLOSEST_OF_START = 0.85  # of the closest pair in the user's own structures
+VOLUME_FACTOR = 3.0  # It is unphysical too if its volume per atom is off the user's by this factor.
 
 
 def moved_to(source: Atoms, positions: ArrayLike, cell: ArrayLike | None = None) -> Atoms:
-    """A copy with these positions, and perhaps this cell."""
+    """Return a copy with these positions, and perhaps this cell."""
     atoms = source.copy()
     atoms.positions = positions
     if cell is not None:
@@ -41,28 +31,14 @@ def moved_to(source: Atoms, positions: ArrayLike, cell: ArrayLike | None = None)
     return atoms
 
 
-def request(source: Atoms, reason: str, start: int = 0) -> Atoms:
-    """A `bare_copy` that says why `learn` asks for it, and which start it stems from."""
-    atoms = bare_copy(source)
-    atoms.info |= {"learn_reason": reason, "learn_start": start}
-    return atoms
-
-
-def digest_of(atoms: Atoms) -> str:
-    """It is the same for one structure in two files, unless they round it very differently."""
-    parts = atoms.numbers, atoms.positions, atoms.cell.array * atoms.pbc[:, None], state_of(atoms)
-    rounded = b"".join((np.round(np.asarray(part, float), 4) + 0.0).tobytes() for part in parts)
-    return "s" + hashlib.sha256(rounded).hexdigest()[:20]  # With a letter, it never reads as a number.
-
-
 def label_of(atoms: Atoms, labels: Sequence[Atoms]) -> Atoms | None:
-    """The label that has the same positions, if any."""
+    """Return the label that has the same positions, if any."""
     alike = (label for label in labels if len(label) == len(atoms))
     return next((label for label in alike if np.allclose(label.positions, atoms.positions, atol=1e-6)), None)
 
 
 def shaken(source: Atoms, strength: float, is_strained: bool, rng: np.random.Generator) -> Atoms:
-    """A rattled copy, for a `strength` from 0 to 1. Fixed atoms stay, and only a crystal is strained."""
+    """Return a copy rattled with a `strength` up to 1. Fixed atoms stay, and only a crystal is strained."""
     atoms = source.copy()
     center, _, vectors = find_neighbors(atoms, 3.0)
     nearest = np.full(len(atoms), 3.0)
@@ -76,7 +52,7 @@ def shaken(source: Atoms, strength: float, is_strained: bool, rng: np.random.Gen
 
 
 def with_stretched_hydrogens(molecule: Atoms) -> list[Atoms]:
-    """Copies in which all bonds of hydrogen to one element are shorter, and others in which they are longer.
+    """Return copies in which all bonds of hydrogen to one element are shorter, or are longer.
 
     Dynamics hardly stretches these bonds, so only such copies show the dipole's slope along them.
     """
@@ -112,7 +88,7 @@ class Plausibility:
 
 
 def _closest_approach(atoms: Atoms) -> float:
-    """The least ratio of a distance to the sum of the covalent radii, or 1."""
+    """Return the least ratio of a distance to the sum of the covalent radii, or 1."""
     radii = covalent_radii[atoms.numbers]
     center, neighbor, vectors = find_neighbors(atoms, 2 * radii.max())
     return float((np.linalg.norm(vectors, axis=1) / (radii[center] + radii[neighbor])).min(initial=1))

@@ -13,7 +13,7 @@ COMPUTE = Compute.choose(device="cpu", dtype="float64")
 
 def test_a_member_is_the_model_with_its_draws_energy_added(trained):
     evaluator, atoms = Evaluator(trained, COMPUTE), alloy(500)
-    committee = Committee.of(evaluator)
+    committee = Committee(evaluator)
     changes = [member.of(atoms).energy - evaluator.of(atoms).energy for member in committee.members()]
     np.testing.assert_allclose(changes, committee.energies(atoms)[:MEMBERS], atol=1e-8)
 
@@ -31,6 +31,5 @@ def test_the_scatter_has_the_size_of_the_energies_errors_inside_the_data_and_bey
 
 @pytest.mark.filterwarnings("ignore:.*the model is unfinished")
 def test_a_model_of_an_earlier_release_has_none():
-    assert (
-        Committee.of(Evaluator(symmforce.load(ROOT / "tests/stored/v3/model.safetensors"), COMPUTE)) is None
-    )
+    committee = Committee(Evaluator(symmforce.load(ROOT / "tests/stored/v3/model.safetensors"), COMPUTE))
+    assert not committee and np.isnan(committee.error_of_energy([(1, alloy())]))

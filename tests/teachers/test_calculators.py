@@ -22,13 +22,15 @@ from ase.calculators.calculator import Calculator
 from ase.calculators.emt import EMT
 from ase.calculators.espresso import Espresso, EspressoProfile
 from ase.stress import voigt_6_to_full_3x3_stress
-from helpers import TINY, alloy, command_line
+from helpers import TINY, alloy, alloy_frames, command_line
 
 import symmforce
 from symmforce import DataWarning, InputError
 from symmforce.teachers.named import NAMED
 from symmforce.teachers.processes import kill_with_descendants, start_apart
-from symmforce.teachers.store import Calling, LabelStore
+from symmforce.teachers.query import Query
+from symmforce.teachers.source import CalculatorSource
+from symmforce.teachers.store import LabelStore
 from symmforce.teachers.teacher import Teacher
 from symmforce.workflows.learn import student
 
@@ -41,8 +43,9 @@ def briefly(tmp_path, monkeypatch):
 
 
 def ask(calculator, *structures):
-    store = LabelStore(Path("labels.xyz"), Path("calls"), Teacher(calculator), Calling())
-    return store.ask(structures or [alloy()], lambda label: None)
+    with Teacher(CalculatorSource(calculator)) as teacher:
+        store = LabelStore(Path("labels.xyz"), Path("calls"), teacher)
+        return store.ask(list(map(Query.of, structures or [alloy()])), lambda label: None)
 
 
 class OnRequest(Calculator):
@@ -154,6 +157,21 @@ def test_a_teacher_that_computes_another_charge_is_refused(calculator, message):
         symmforce.learn(Atoms(molecule("H2O"), info={"charge": 1}), calculator, task="relax", **TINY)
 
 
+def test_a_teacher_that_corrects_a_barrier_must_compute_its_charge(trained):
+    ends = [Atoms("Cu3", [[0, 0, 0], [2.3, 0, 0], [1.1, side, 0]], info={"charge": 1}) for side in (2, 1)]
+    for calculator, message in (EMT(), "ignores"), (Ionic("own", charge=0), "is set to 0"):
+        with pytest.raises(InputError, match=message), warnings.catch_warnings(action="ignore"):
+            symmforce.barrier(trained, *ends, calculator=calculator)
+
+
+def test_a_baseline_that_hangs_is_given_up(monkeypatch):
+    Path("stuck.py").write_text(SPAWNS)
+    monkeypatch.setattr("symmforce.workflows.borrow.baseline.LEAST_TIMEOUT", 1.0)
+    with pytest.warns(DataWarning, match="took over 1 s"):
+        model = symmforce.train(alloy_frames(8), baseline="stuck.py:Slow", epochs=1, **TINY)
+    assert model.metadata["options"]["borrowing"]["frames"] == 0
+
+
 def test_a_full_disk_is_no_failure_of_the_teacher():
     class Full(EMT):
         def calculate(self, *arguments):
@@ -170,7 +188,7 @@ def test_a_whole_stress_tensor_in_single_precision_becomes_six_numbers():
             super().calculate(*arguments)
             self.results["stress"] = voigt_6_to_full_3x3_stress(self.results["stress"]).astype("float32")
 
-    atoms = Teacher(Whole).label(alloy(), Path())
+    atoms = CalculatorSource(Whole).label(alloy(), Path())
     assert atoms.info["stress"] == pytest.approx(EMT().get_stress(alloy()), rel=1e-6)
 
 

@@ -21,7 +21,7 @@ from symmforce import InputError, SimulationError, SymmForceCalculator
 from symmforce.compute import Compute
 from symmforce.dynamics.modes import HBAR, TERAHERTZ, Modes, refine
 from symmforce.inference.evaluator import Evaluator
-from symmforce.teachers.asking import Asker
+from symmforce.teachers.source import CalculatorSource
 from symmforce.workflows.barrier import rates
 from symmforce.workflows.barrier.rates import log_tunnelling
 from symmforce.workflows.barrier.routes import Route, lowest_route
@@ -181,7 +181,7 @@ def test_the_teachers_calls_in_a_released_journal_are_not_made_again(tmp_path):
 
     stored = ROOT / "tests/stored/v5"
     parts = json.loads((stored / "hop.journal.json").read_text())
-    name = f"teacher {Asker(Refusing).fingerprint}"
+    name = f"teacher {CalculatorSource(Refusing).examine().fingerprint}"
     parts = {re.sub(r"^teacher \S+", name, key): value for key, value in parts.items()}
     (tmp_path / "hop.journal.json").write_text(json.dumps(parts))
     found = symmforce.barrier(

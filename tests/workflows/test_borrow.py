@@ -18,8 +18,10 @@ from symmforce import DataWarning, InputError
 from symmforce.data.frame import Frame
 from symmforce.data.reading import load_frames
 from symmforce.teachers import named
+from symmforce.teachers.calls import Call
+from symmforce.teachers.query import Query
+from symmforce.teachers.source import CalculatorSource
 from symmforce.teachers.teacher import Teacher
-from symmforce.teachers.workers import Workers
 from symmforce.training.fit import fit, with_steps
 from symmforce.training.plan import Plan
 from symmforce.workflows.borrow import run as borrowing
@@ -27,7 +29,7 @@ from symmforce.workflows.borrow import transfer
 from symmforce.workflows.borrow.baseline import Baseline
 from symmforce.workflows.borrow.correction import Pair, best_scale
 from symmforce.workflows.borrow.trial import Blend
-from symmforce.workflows.learn import borrowing as learning
+from symmforce.workflows.learn import student
 from symmforce.workflows.learn.loop import affordable_labels
 
 # With these caps the steps end every fit and the pool, so no result depends on the machine's speed.
@@ -85,7 +87,7 @@ def test_a_soft_baseline_lowers_the_error_and_its_frames_never_pass_for_real():
     assert force_error(model, test) < 0.6 * force_error(plain, test)
     assert record["scale"] == pytest.approx(1 / 0.8, rel=0.05)
     assert errors["train"]["frames"] == 4 and record["frames"] == 180
-    assert 1 / 3 < errors["valid"]["forces"]["rmse"] / force_error(model, test) < 3
+    assert 0.7 < errors["valid"]["forces"]["rmse"] / force_error(model, test) < 2
     gaps = [
         results["energy"] - atoms.get_potential_energy()
         for results, atoms in zip(model.predict(test), test, strict=True)
@@ -114,10 +116,14 @@ def test_a_resumed_run_repeats_no_call(monkeypatch):
     assert calls() == 184
     with pytest.raises(InputError, match="another baseline"):
         symmforce.train(alloy_frames(4), **arguments | {"baseline": "emt"})
+    with pytest.raises(InputError, match="another set"):
+        symmforce.train(alloy_frames(5), **arguments)
     with pytest.raises(InputError, match="go on with --resume"):
         symmforce.train(alloy_frames(4), **arguments | {"resume": False})
     with pytest.raises(KeyboardInterrupt):
         symmforce.train(alloy_frames(4), progress=lambda now: now.fraction > 0.5 and interrupt(), **arguments)
+    with pytest.raises(InputError, match="another baseline"):
+        symmforce.train(alloy_frames(4), **arguments | {"baseline": "emt"})
     model = symmforce.train(alloy_frames(4), output="model.safetensors", resume=True, report=False)
     assert calls() == 184
     assert (
@@ -170,9 +176,8 @@ def test_a_failure_or_a_crash_costs_one_frame():
         "        super().calculate(atoms, *rest)\n"
     )
     structures = [bulk("Cu").repeat((count, 1, 1)) for count in (1, 2, 3, 4, 5)]
-    workers = Workers(Teacher("faulty.py:Faulty"), 2)
-    answers = list(workers.answers(structures))
-    workers.close()
+    with Teacher(CalculatorSource("faulty.py:Faulty"), workers=2) as teacher:
+        answers = list(teacher.answers(map(Call, structures)))
     failures = [None, "its process ended with status 7", "RuntimeError: no convergence", None, None]
     assert [answer.failure for answer in answers] == failures
     assert answers[4].atoms.info["energy"] == pytest.approx(EMT().get_potential_energy(structures[4]))
@@ -228,9 +233,8 @@ def test_one_frame_cannot_judge_a_baseline():
 
 
 def test_learn_fits_a_pool_and_keeps_it_apart_from_the_labels(monkeypatch):
-    monkeypatch.setattr(learning, "STEPS", 100)
-    monkeypatch.setattr(learning, "LONG_MEMBERS", 1)
-    monkeypatch.setattr(learning, "MEMBERS", 1)
+    monkeypatch.setattr(student, "BORROWING_STEPS", 100)
+    monkeypatch.setattr(student, "MEMBERS", 1)
     options = {"temperature": 600, "steps": 200, "preset": "fast", "threads": 1, "max_labels": 6}
     with pytest.warns(DataWarning, match="max_labels"):
         plain, model = (
@@ -243,16 +247,5 @@ def test_learn_fits_a_pool_and_keeps_it_apart_from_the_labels(monkeypatch):
 
 
 def test_the_limit_of_labels_follows_the_teachers_cost():
-    limits = [affordable_labels([Atoms(info={"learn_seconds": seconds})]) for seconds in (600, 1.0, 0.01)]
+    limits = [affordable_labels([Query(info={"learn_seconds": seconds})]) for seconds in (600, 1.0, 0.01)]
     assert (affordable_labels([]), *limits) == (300, 300, 900, 2000)
-
-
-def test_time_to_spare_goes_into_labels_from_the_mean_of_several_fits(monkeypatch):
-    for name, value in {"STEPS": 120, "MEMBERS": 2, "POOL_PER_ATOM": 3}.items():
-        monkeypatch.setattr(f"symmforce.workflows.borrow.averaging.{name}", value)
-    monkeypatch.setattr("symmforce.workflows.train.MAX_EPOCHS", 15)
-    frames, tests = alloy_frames(16)[:10], alloy_frames(16)[10:]
-    model = symmforce.train(frames, output="m.safetensors", preset="fast", threads=1, time=600, report=False)
-    assert len(ase.io.read("m.borrowed.xyz", ":")) >= 2 * len(frames)
-    size = 1000 * np.sqrt(np.mean([atoms.get_forces() ** 2 for atoms in tests]))
-    assert force_error(model, tests) < 0.2 * size

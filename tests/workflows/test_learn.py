@@ -24,7 +24,9 @@ from helpers import TINY, alloy, alloy_frames, command_line, labelled
 import symmforce
 from symmforce import DataWarning, InputError, SimulationError
 from symmforce.dynamics.swaps import mixed
-from symmforce.teachers.store import Calling, LabelStore
+from symmforce.teachers.query import Query
+from symmforce.teachers.source import CalculatorSource
+from symmforce.teachers.store import LabelStore
 from symmforce.teachers.teacher import Teacher
 from symmforce.workflows.learn import student
 from symmforce.workflows.structures import Plausibility
@@ -234,18 +236,16 @@ def test_no_learned_model_holds_a_coordinate_a_smiles_or_a_folder(task, tmp_path
     assert not any(word in contents for word in (b"positions", b"smiles", tmp_path.name.encode()))
 
 
-def ask(moods, executor=None, is_apart=False, timeout=None, teacher="teacher.py:Moody"):
-    library = LabelStore(
-        Path("labels.xyz"), Path("calls"), Teacher(teacher), Calling(executor, is_apart, timeout)
-    )
-    return library.ask([Atoms(alloy(), info={"mood": mood}) for mood in moods], lambda label: None)
+def ask(moods, calculator="teacher.py:Moody", **calling):
+    queries = [Query.of(Atoms(alloy(seed), info={"mood": mood})) for seed, mood in enumerate(moods)]
+    with Teacher(CalculatorSource(calculator), **calling) as teacher:
+        return LabelStore(Path("labels.xyz"), Path("calls"), teacher).ask(queries, lambda label: None)
 
 
 def test_a_call_that_fails_costs_its_frame_alone():
     with pytest.warns(DataWarning) as caught:
         labels = ask(["raises", "nan", "unconverged", "fine"])
-        with ThreadPoolExecutor(3) as pool:
-            labels += ask(["hangs", "crashes", "fine"], pool, is_apart=True, timeout=15)
+        labels += ask(["hangs", "crashes", "fine"], workers=3, timeout=15)
     assert [label.info["learn_call"] for label in labels] == [4, 7]
     messages = " ".join(str(warning.message) for warning in caught)
     for cause in ("RuntimeError: no SCF", "NaN", "did not converge", "took over 15 s", "status 3"):
@@ -255,8 +255,7 @@ def test_a_call_that_fails_costs_its_frame_alone():
 
 def test_threads_share_no_calculator():
     with ThreadPoolExecutor(4) as pool:
-        library = LabelStore(Path("labels.xyz"), Path("calls"), Teacher(EMT()), Calling(pool))
-        labels = library.ask([alloy(seed) for seed in range(12)], lambda label: None)
+        labels = ask(["fine"] * 12, EMT(), executor=pool)
     assert len(labels) == 12
     for label in labels:
         np.testing.assert_allclose(label.arrays["forces"], EMT().get_forces(label), atol=1e-7)
@@ -265,7 +264,7 @@ def test_threads_share_no_calculator():
 def test_executorlib_runs_the_calls():
     executorlib = pytest.importorskip("executorlib")
     with executorlib.SingleNodeExecutor(max_workers=2) as executor:
-        assert len(ask(["fine", "fine"], executor)) == 2
+        assert len(ask(["fine", "fine"], executor=executor, timeout=100)) == 2
     assert Path("calls/0001/note.txt").read_text() != str(os.getpid())
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Sequence
 from io import TextIOWrapper
 from typing import Any, TextIO
 
@@ -20,7 +21,7 @@ from symmforce.errors import InputError
 from symmforce.files import FilePath, replacing
 
 
-def write_structures(path: FilePath, frames: list[Atoms]) -> None:
+def write_structures(path: FilePath, frames: Sequence[Atoms]) -> None:
     """Write extxyz, compressed if the name says so. The file appears whole or not at all."""
     with (
         replacing(path) as temporary,

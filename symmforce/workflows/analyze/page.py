@@ -12,6 +12,7 @@ from symmforce.files import FilePath
 from symmforce.report.html import findings, heading, image, tag, write_page
 from symmforce.report.panels import logarithmic, panels
 from symmforce.report.structures import drawn
+from symmforce.results import declared_figures
 from symmforce.workflows.analyze.results import (
     MAX_PAIRS,
     ROOM_TEMPERATURE,
@@ -110,8 +111,9 @@ def _band(axes: Axes, x: np.ndarray | None, curve: Curve, label: str | None = No
 def _ramp(stretches: list[Stretch]) -> Figure:
     points: dict[tuple[str, str], list[tuple]] = {}
     for stretch in stretches:
-        for key, each in stretch.figures().items():
-            points.setdefault(key, []).append((stretch.temperature.value, each.value, each.error))
+        for each in stretch.figures():
+            point = stretch.temperature.value, each.value.value, each.value.error
+            points.setdefault((each.label, each.unit), []).append(point)
     figure, boxes = panels(len(points))
     for axes, ((name, unit), rows) in zip(boxes, points.items(), strict=True):
         temperatures, values, errors = np.array(rows, float).T
@@ -177,5 +179,5 @@ def _integrals(found: Analysis, names: list[str]) -> Figure:
         transport = getattr(found, name)
         _band(axes, transport.running_integral.time, transport.running_integral)
         axes.axhline(transport.value, color="0.3", linestyle="dashed", linewidth=0.8)
-        axes.set(title=name.replace("_", " "), xlabel="ps", ylabel=TRANSPORT[name])
+        axes.set(title=name.replace("_", " "), xlabel="ps", ylabel=next(declared_figures(found, name)).unit)
     return figure

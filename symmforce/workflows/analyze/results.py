@@ -1,16 +1,17 @@
 """What `analyze` finds. docs/analysis.md gives the units."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from symmforce.results import FIGURE_COLUMNS, Estimate, Prediction, Result, figure_row, optional
+from symmforce.results import Estimate, Figure, Prediction, Result, Shown, declared_figures, optional
 
-MEANS = {"temperature": "K", "pressure": "GPa", "potential_energy": "eV", "volume": "Å³", "density": "g/cm³"}
-TRANSPORT = {"viscosity": "mPa·s", "thermal_conductivity": "W/(m·K)"}
+TRANSPORT = "viscosity", "thermal_conductivity"
 SPECTRA = "vibrational_spectrum", "infrared_spectrum"
 PEAKS_PER_ROW = 4
-MAX_PAIRS = 21  # that get a panel, and rows of the table
+MAX_PAIRS = 21  # At most this many get a panel, and rows of the table.
 ROOM_TEMPERATURE = 300.0  # K
 TOO_SHORT = "the run is too short"
 
@@ -54,17 +55,10 @@ class Shell(Prediction):
 
 @dataclass(frozen=True)
 class Conduction:
-    nernst_einstein: Prediction  # mS/cm
-    collective: Prediction
-    haven_ratio: Estimate  # the first over the second
+    nernst_einstein: Annotated[Prediction, Shown("ionic conductivity, Nernst–Einstein", "mS/cm")]
+    collective: Annotated[Prediction, Shown("ionic conductivity, collective", "mS/cm")]
+    haven_ratio: Annotated[Estimate, Shown("Haven ratio")]
     charges: dict[str, float]
-
-    def rows(self) -> list[list[str]]:
-        return [
-            figure_row("ionic conductivity, Nernst–Einstein", self.nernst_einstein, "mS/cm"),
-            figure_row("ionic conductivity, collective", self.collective, "mS/cm"),
-            figure_row("Haven ratio", self.haven_ratio, ""),
-        ]
 
 
 @dataclass(frozen=True)
@@ -81,112 +75,89 @@ class Spectrum:
     peaks: np.ndarray | None = optional()  # cm⁻¹, of the strongest bands
 
 
+@dataclass(frozen=True, eq=False)
+class Steady:
+    """These figures belong to a run at one temperature, and to each part of a ramp."""
+
+    temperature: Annotated[Estimate, Shown("temperature", "K")]
+    pressure: Annotated[Estimate, Shown("pressure", "GPa")]
+    potential_energy: Annotated[Estimate, Shown("potential energy", "eV")]
+    volume: Annotated[Estimate, Shown("volume", "Å³")]
+    density: Annotated[Estimate, Shown("density", "g/cm³")]
+    diffusion: Annotated[dict[str, Diffusion], Shown("diffusion of {key}", "Å²/ps")]
+    ionic_conductivity: Annotated[Conduction | None, Shown()] = optional()
+    viscosity: Annotated[Transport | None, Shown("viscosity", "mPa·s")] = optional()
+    thermal_conductivity: Annotated[Transport | None, Shown("thermal conductivity", "W/(m·K)")] = optional()
+
+
 @dataclass(frozen=True)
-class Stretch:
+class Stretch(Steady):
     """The figures of one part of a ramp."""
 
-    temperature: Estimate
-    pressure: Estimate
-    potential_energy: Estimate
-    volume: Estimate
-    density: Estimate
-    diffusion: dict[str, Diffusion]
-    ionic_conductivity: Conduction | None
-    viscosity: Transport | None
-    thermal_conductivity: Transport | None
+    keeps_empty_keys = True
 
-    def figures(self) -> dict[tuple[str, str], Estimate]:
-        """Return those that are shown against the temperature, by their names and units."""
-        figures = {(name, MEANS[name]): getattr(self, name) for name in ("potential_energy", "density")}
-        figures |= {(f"diffusion of {name}", "Å²/ps"): each for name, each in self.diffusion.items()}
-        figures |= {(name, unit): getattr(self, name) for name, unit in TRANSPORT.items()}
-        if self.ionic_conductivity:
-            figures["ionic conductivity, Nernst–Einstein", "mS/cm"] = self.ionic_conductivity.nernst_einstein
-        is_shown = {key: each and each.value is not None for key, each in figures.items()}
-        return {
-            key: each for key, each in figures.items() if is_shown[key] and (key[0] in MEANS or not each.note)
-        }
+    def figures(self) -> list[Figure]:
+        """Return those that are shown against the temperature."""
+        means = declared_figures(self, "potential_energy", "density")
+        others = declared_figures(self, "diffusion", "ionic_conductivity", *TRANSPORT)
+        sound = [
+            each
+            for each in others
+            if not each.value.note and each.path[-1] not in ("collective", "haven_ratio")
+        ]
+        return [each for each in (*means, *sound) if each.value.value is not None]
 
 
-@dataclass(frozen=True, eq=False)
-class Analysis(Result):
-    settled_from: float  # ps
-    temperature: Estimate
-    pressure: Estimate
-    potential_energy: Estimate
-    volume: Estimate
-    density: Estimate
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Analysis(Result, Steady):
+    settled_from: Annotated[float, Shown("settled from", "ps", 4)]
     frames: int
     rdf: dict[str, Curve]
     coordination: dict[str, Coordination]
     msd: dict[str, Curve]
-    diffusion: dict[str, Diffusion]
     vibrational_spectrum: Spectrum
     history: dict[str, np.ndarray]
-    heat_capacity: Prediction | None = optional()
+    heat_capacity: Annotated[Prediction | None, Shown("heat capacity", "J/(K·mol of atoms)")] = optional()
     short_range_order: dict[str, list[Shell]] | None = optional()
-    swap_acceptance: float | None = optional()
-    ionic_conductivity: Conduction | None = optional()
+    swap_acceptance: Annotated[float | None, Shown("swaps accepted", "%", 2, 100)] = optional()
     infrared_spectrum: Spectrum | None = optional()
-    viscosity: Transport | None = optional()
-    thermal_conductivity: Transport | None = optional()
     molecules: dict[str, Molecule] | None = optional()
     ramp: list[Stretch] | None = optional()
 
-    def table(self) -> list[list[str]]:
+    def figures(self) -> Iterator[Figure]:
         """Figures that the system does not have, such as a molecule's density, get no row."""
-        rows = [FIGURE_COLUMNS, ["settled from", f"{self.settled_from:.4g}", "", "ps", ""]]
-        for name, unit in MEANS.items():
-            if (mean := getattr(self, name)).value is not None:
-                rows.append(figure_row(name, mean, unit))
-        if self.heat_capacity and self.heat_capacity.value is not None:
-            rows.append(figure_row("heat capacity", self.heat_capacity, "J/(K·mol of atoms)"))
+        yield from declared_figures(self, "settled_from")
+        means = "temperature", "pressure", "potential_energy", "volume", "density", "heat_capacity"
+        yield from (each for each in declared_figures(self, *means) if each.value.value is not None)
         if self.swap_acceptance is not None:
-            rows.append(["swaps accepted", f"{100 * self.swap_acceptance:.2g}", "", "%", ""])
-            rows += self.order_rows()
-        for element, diffusion in self.diffusion.items():
-            if element in self.msd:
-                rows.append(figure_row(f"diffusion of {element}", diffusion, "Å²/ps"))
-            if diffusion.infinite_cell:
-                rows.append(
-                    figure_row("  in an infinite cell (Yeh–Hummer)", diffusion.infinite_cell, "Å²/ps")
-                )
+            yield from (*declared_figures(self, "swap_acceptance"), *self.order_figures())
+        for each in declared_figures(self, "diffusion"):
+            if each.path[-1] in self.msd:
+                yield each
+            if each.value.infinite_cell:
+                yield Figure("  in an infinite cell (Yeh–Hummer)", each.value.infinite_cell, each.unit)
         for formula, molecule in list((self.molecules or {}).items())[:MAX_PAIRS]:
             charge = f", of charge {molecule.charge:+g}" if molecule.charge else ""
-            rows.append(
-                figure_row(f"diffusion of {molecule.count} {formula}{charge}", molecule.diffusion, "Å²/ps")
-            )
-        if self.ionic_conductivity:
-            rows += self.ionic_conductivity.rows()
+            yield Figure(f"diffusion of {molecule.count} {formula}{charge}", molecule.diffusion, "Å²/ps")
+        yield from declared_figures(self, "ionic_conductivity", *TRANSPORT)
         for pair, shell in list(self.coordination.items())[: 2 * MAX_PAIRS]:
             center, other = pair.split("-")
             if shell.radius and self.density.value:
-                rows.append(figure_row(f"{other} around {center}", shell, f"within {shell.radius:.2f} Å"))
-        for name, unit in TRANSPORT.items():
-            if figure := getattr(self, name):
-                rows.append(figure_row(name, figure, unit))
+                yield Figure(f"{other} around {center}", shell, f"within {shell.radius:.2f} Å")
         for name in SPECTRA:
             if (spectrum := getattr(self, name)) and self.swap_acceptance is None:
                 peaks = [] if spectrum.peaks is None else [f"{peak:.0f}" for peak in spectrum.peaks]
                 for line in range(0, len(peaks) or 1, PEAKS_PER_ROW):
                     title = "" if line else f"peaks of the {name.replace('_', ' ')}"
                     shown = " ".join(peaks[line : line + PEAKS_PER_ROW])
-                    rows.append([title, shown, "", "cm⁻¹" if peaks else "", spectrum.note or ""])
+                    yield Figure(title, shown, "cm⁻¹" if peaks else "", note=spectrum.note or "")
         for stretch in self.ramp or ():
-            at = f"{stretch.temperature.value or 0:.0f} K"
-            rows += [
-                figure_row(f"{at}: {name}", each, unit) for (name, unit), each in stretch.figures().items()
-            ]
-        return rows
+            yield from _at(stretch.temperature.value or 0, stretch.figures())
 
-    def order_rows(self) -> list[list[str]]:
-        rows = []
+    def order_figures(self) -> Iterator[Figure]:
         for pair, shells in list((self.short_range_order or {}).items())[:MAX_PAIRS]:
             for number, shell in enumerate(shells, 1):
-                rows.append(
-                    figure_row(f"order of {pair}, shell {number}", shell, f"within {shell.radius:.2f} Å")
-                )
-        return rows
+                yield Figure(f"order of {pair}, shell {number}", shell, f"within {shell.radius:.2f} Å")
 
 
 @dataclass(frozen=True)
@@ -198,7 +169,7 @@ class Extrapolation(Prediction):
 class ExtrapolatedConduction(Conduction):
     """At `ROOM_TEMPERATURE`."""
 
-    activation_energy: Prediction
+    activation_energy: Annotated[Prediction, Shown("activation energy of σ·T", "eV")]
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,40 +177,27 @@ class Arrhenius(Result):
     """Runs of one material at several temperatures."""
 
     temperatures: list[float]
-    activation_energy: dict[str, Prediction]
-    diffusion_at_300K: dict[str, Extrapolation]
+    activation_energy: Annotated[dict[str, Prediction], Shown("activation energy of {key}", "eV")]
+    diffusion_at_300K: Annotated[dict[str, Extrapolation], Shown("diffusion of {key}", "Å²/ps")]
     bends: dict[str, bool | None]  # None for only two temperatures
     runs: list[Analysis]
-    ionic_conductivity: ExtrapolatedConduction | None = optional()
+    ionic_conductivity: Annotated[ExtrapolatedConduction | None, Shown()] = optional()
 
-    def table(self) -> list[list[str]]:
-        def at(temperature: float, rows: list[list[str]]) -> list[list[str]]:
-            return [[f"{temperature:.0f} K: {name}", *cells] for name, *cells in rows]
-
-        rows, extrapolated = [FIGURE_COLUMNS], []
-        for element, energy in self.activation_energy.items():
-            rows.append(figure_row(f"activation energy of {element}", energy, "eV"))
-            extrapolated.append(
-                figure_row(f"diffusion of {element}", self.diffusion_at_300K[element], "Å²/ps")
-            )
-        if self.ionic_conductivity:
-            rows.append(
-                figure_row("activation energy of σ·T", self.ionic_conductivity.activation_energy, "eV")
-            )
-            extrapolated += self.ionic_conductivity.rows()
-        rows += at(ROOM_TEMPERATURE, extrapolated)
+    def figures(self) -> Iterator[Figure]:
+        declared = list(super().figures())
+        yield from (each for each in declared if "activation_energy" in each.path)
+        yield from _at(ROOM_TEMPERATURE, (each for each in declared if "activation_energy" not in each.path))
         for temperature, run in zip(self.temperatures, self.runs, strict=True):
             own = [
-                figure_row(f"diffusion of {name}", diffusion, "Å²/ps")
-                for name, diffusion in run.diffusion.items()
-                if name in self.activation_energy or diffusion.value is None or diffusion.note is None
+                each
+                for each in declared_figures(run, "diffusion")
+                if each.path[-1] in self.activation_energy or each.value.value is None or not each.value.note
             ]
-            if run.ionic_conductivity:
-                own += run.ionic_conductivity.rows()
-            if run.swap_acceptance is not None and run.heat_capacity:
-                own += [
-                    figure_row("heat capacity", run.heat_capacity, "J/(K·mol of atoms)"),
-                    *run.order_rows(),
-                ]
-            rows += at(temperature, own)
-        return rows
+            own += declared_figures(run, "ionic_conductivity")
+            if run.swap_acceptance is not None:
+                own += [*declared_figures(run, "heat_capacity"), *run.order_figures()]
+            yield from _at(temperature, own)
+
+
+def _at(temperature: float, figures: Iterable[Figure]) -> Iterator[Figure]:
+    return (each._replace(label=f"{temperature:.0f} K: {each.label}") for each in figures)

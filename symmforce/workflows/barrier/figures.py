@@ -10,7 +10,7 @@ from ase import Atoms, units
 
 from symmforce.dynamics.modes import HBAR, TERAHERTZ, StationaryPoint
 from symmforce.dynamics.trajectory import with_results
-from symmforce.inference.committee import LACKING, Committee, scatter
+from symmforce.inference.committee import Committee
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import largest_uncertainty, limit_of_data
 from symmforce.model.outputs import Outputs
@@ -45,14 +45,10 @@ def crossing_of(
     errors = abs(differences) @ [point.error for point in points]
     vibrations = Vibrations.of(structures, [point.modes for point in points], settings.temperature)
 
-    energy_errors = np.full(3, np.nan)
-    unknown = np.full(2, np.nan)
-    unsure = Vibrations(unknown, unknown, unknown, math.nan)
-    if committee := Committee.of(evaluator):
-        energy_errors = scatter((differences @ [committee.energies(atoms) for atoms in structures]).T)
-        unsure = vibrations_errors(evaluator, committee, points, settings.temperature)
-    else:
-        notes.append(LACKING)
+    committee = Committee(evaluator)
+    notes += committee.notes
+    energy_errors = committee.error_of_energy(zip(differences.T, structures, strict=True))
+    unsure = vibrations_errors(committee, points, settings.temperature)
     correction = None
     if corrections is not None:  # The part that rests on the model's Hessian is taken as half unknown.
         shifts = differences @ corrections.sum(0)
@@ -130,7 +126,7 @@ def _thermal_figures(
 
 def _predictions(values: Any, errors: Any, model_errors: Any) -> list[Prediction]:
     return [
-        Prediction(float(value), float(error), model_error=None if math.isnan(unsure) else float(unsure))
+        Prediction(float(value), float(error), model_error=unsure)
         for value, error, unsure in zip(values, errors, model_errors, strict=True)
     ]
 

@@ -16,11 +16,11 @@ from scipy.special import logsumexp
 
 from symmforce.dynamics.modes import HBAR, TERAHERTZ, Modes, StationaryPoint, log_rotations
 from symmforce.dynamics.start import free_directions
-from symmforce.inference.committee import Committee, scatter
+from symmforce.inference.committee import Committee
 from symmforce.inference.evaluator import Evaluator
 
 ORDERS = 0, 1, 0  # the imaginary modes of the first end, the saddle and the last end
-MEMBER_ATOMS = 24  # that vibrate for a member of the committee. The others' errors cancel in a ratio.
+MEMBER_ATOMS = 24  # This many vibrate for a member of the committee. The others' errors cancel in a ratio.
 ECKART_POINTS = 20_000  # The transmission is summed over this many energies.
 
 
@@ -34,7 +34,7 @@ class Vibrations(NamedTuple):
 
     @classmethod
     def of(cls, structures: Sequence[Atoms], modes: Sequence[Modes], temperature: float) -> "Vibrations":
-        """From the first end, the saddle and the last end."""
+        """Find them from the first end, the saddle and the last end."""
         thermal_energy, rows = units.kB * temperature, []
         for atoms, each, order in zip(structures, modes, ORDERS, strict=True):
             quanta = HBAR * np.sqrt(each.stiffnesses[order:]) / thermal_energy
@@ -77,7 +77,7 @@ def log_tunnelling(heights: np.ndarray, frequency: float, temperature: float) ->
 
 
 def nearest_atoms(path: Sequence[Atoms], count: int) -> np.ndarray:
-    """A mask of the free atoms that lie nearest to those which move, at any of these images."""
+    """Return a mask of the free atoms that lie nearest to those which move, at any of these images."""
     moves = np.linalg.norm(path[-1].positions - path[0].positions, axis=1)
     everyone = np.arange(len(moves))
     movers = np.flatnonzero(moves > moves.max() / 2)[:count]
@@ -89,16 +89,14 @@ def nearest_atoms(path: Sequence[Atoms], count: int) -> np.ndarray:
 
 
 def vibrations_errors(
-    evaluator: Evaluator, committee: Committee, points: Sequence[StationaryPoint], temperature: float
+    committee: Committee, points: Sequence[StationaryPoint], temperature: float
 ) -> Vibrations:
     """Return the committee's scatter in each figure. One Newton step finds each member's points."""
     active = nearest_atoms([point.atoms for point in points], MEMBER_ATOMS)
-    found = []
-    for member in (evaluator, *committee.members()):
-        structures = [point.atoms.copy() for point in points]
-        for atoms, point, order in zip(structures, points, ORDERS, strict=True):
-            atoms.positions += point.modes.trusted_step(member.of(atoms).forces, order)
+
+    def find(member: Evaluator) -> dict[str, Any]:
+        structures = [point.stepped(member, order) for point, order in zip(points, ORDERS, strict=True)]
         modes = [Modes.of(member, atoms, active) for atoms in structures]
-        found.append(Vibrations.of(structures, modes, temperature))
-    errors: list[Any] = [scatter(np.subtract(others, own)) for own, *others in zip(*found, strict=True)]
-    return Vibrations(*errors)
+        return Vibrations.of(structures, modes, temperature)._asdict()
+
+    return Vibrations(**committee.error_of(find))

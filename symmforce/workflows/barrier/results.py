@@ -1,33 +1,12 @@
 """What `barrier` finds. docs/rates.md gives the units."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from symmforce.results import FIGURE_COLUMNS, Estimate, Prediction, Result, figure_row, optional
-
-UNITS = {
-    "barrier": "eV",
-    "reverse_barrier": "eV",
-    "reaction_energy": "eV",
-    "zero_point_correction": "eV",
-    "reverse_zero_point_correction": "eV",
-    "free_energy_barrier": "eV",
-    "reverse_free_energy_barrier": "eV",
-    "prefactor": "THz",
-    "reverse_prefactor": "THz",
-    "classical_rate": "1/s",
-    "reverse_classical_rate": "1/s",
-    "tunnelling_factor": "",
-    "rate": "1/s",
-    "reverse_rate": "1/s",
-    "imaginary_frequency": "THz",
-}
-THERMAL = (
-    "rate",
-    "energy_barrier",
-    "tunnelling_factor",
-)  # The figures whose names end so depend on the temperature.
+from symmforce.results import Estimate, Figure, Prediction, Result, Shown, optional
 
 
 @dataclass(frozen=True)
@@ -41,21 +20,23 @@ class Profile:
 
 @dataclass(frozen=True, eq=False)
 class Barrier(Result):
-    barrier: Prediction
-    reverse_barrier: Prediction
-    reaction_energy: Prediction
-    zero_point_correction: Prediction
-    reverse_zero_point_correction: Prediction
-    free_energy_barrier: Prediction
-    reverse_free_energy_barrier: Prediction
-    prefactor: Prediction
-    reverse_prefactor: Prediction
-    classical_rate: Prediction
-    reverse_classical_rate: Prediction
-    tunnelling_factor: Prediction
-    rate: Prediction
-    reverse_rate: Prediction
-    imaginary_frequency: Prediction
+    barrier: Annotated[Prediction, Shown("barrier", "eV")]
+    reverse_barrier: Annotated[Prediction, Shown("reverse barrier", "eV")]
+    reaction_energy: Annotated[Prediction, Shown("reaction energy", "eV")]
+    zero_point_correction: Annotated[Prediction, Shown("zero point correction", "eV")]
+    reverse_zero_point_correction: Annotated[Prediction, Shown("reverse zero point correction", "eV")]
+    free_energy_barrier: Annotated[Prediction, Shown("free energy barrier at {temperature:g} K", "eV")]
+    reverse_free_energy_barrier: Annotated[
+        Prediction, Shown("reverse free energy barrier at {temperature:g} K", "eV")
+    ]
+    prefactor: Annotated[Prediction, Shown("prefactor", "THz")]
+    reverse_prefactor: Annotated[Prediction, Shown("reverse prefactor", "THz")]
+    classical_rate: Annotated[Prediction, Shown("classical rate at {temperature:g} K", "1/s")]
+    reverse_classical_rate: Annotated[Prediction, Shown("reverse classical rate at {temperature:g} K", "1/s")]
+    tunnelling_factor: Annotated[Prediction, Shown("tunnelling factor at {temperature:g} K")]
+    rate: Annotated[Prediction, Shown("rate at {temperature:g} K", "1/s")]
+    reverse_rate: Annotated[Prediction, Shown("reverse rate at {temperature:g} K", "1/s")]
+    imaginary_frequency: Annotated[Prediction, Shown("imaginary frequency", "THz")]
     temperature: float
     imaginary_modes: int
     converged: bool
@@ -63,13 +44,8 @@ class Barrier(Result):
     path: Profile
     mechanism: str  # what breaks, forms or moves
     matching: np.ndarray  # (atoms,) the index in the last end of each atom of the first
-    teacher_correction: Estimate | None = optional()  # eV, which `barrier` includes
+    teacher_correction: Annotated[Estimate | None, Shown("teacher's correction, included", "eV")] = optional()
 
-    def table(self) -> list[list[str]]:
-        rows = [FIGURE_COLUMNS, ["mechanism", "", "", "", self.mechanism]]
-        for name, unit in UNITS.items():
-            shown = f"{name} at {self.temperature:g} K" if name.endswith(THERMAL) else name
-            rows.append(figure_row(shown, getattr(self, name), unit))
-        if self.teacher_correction:
-            rows.append(figure_row("teacher's correction, included", self.teacher_correction, "eV"))
-        return rows
+    def figures(self) -> Iterator[Figure]:
+        yield Figure("mechanism", "", note=self.mechanism)
+        yield from super().figures()

@@ -14,10 +14,11 @@ from symmforce.errors import InputError, SimulationError
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import largest_uncertainty
 from symmforce.runs.journal import Journal
+from symmforce.teachers.query import digest_of
 from symmforce.workflows.barrier.ends import Ends, length_of
 from symmforce.workflows.barrier.matching import SAME_PLACE, Matching
 from symmforce.workflows.barrier.path import interpolated
-from symmforce.workflows.structures import digest_of, moved_to
+from symmforce.workflows.structures import moved_to
 
 logger = logging.getLogger(__name__)
 

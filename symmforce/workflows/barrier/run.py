@@ -2,48 +2,42 @@
 
 import logging
 from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ase import Atoms
 from scipy.signal import find_peaks
 
-from symmforce.compute import Compute
 from symmforce.data.formats.species import masses_with_isotopes
 from symmforce.data.formats.writing import write_structures
 from symmforce.data.geometry import superposed
 from symmforce.data.reading import Source, listed
 from symmforce.dynamics.modes import StationaryPoint, refine
 from symmforce.dynamics.relaxation import minimize
-from symmforce.dynamics.start import is_free_molecule, read_starts
+from symmforce.dynamics.start import is_free_molecule, starting_atoms
 from symmforce.errors import InputError, SimulationError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import limit_of_data
 from symmforce.limits import MAX_HESSIAN_ATOMS
-from symmforce.options.compute import ComputeOptions
-from symmforce.options.declaring import choose, refuse_unknown
-from symmforce.options.reading import ReadOptions
-from symmforce.options.relaxation import BarrierOptions, RelaxOptions
-from symmforce.potential import Potential, as_potential
-from symmforce.runs.journal import Journal, beside, journal_beside
-from symmforce.teachers.asking import Asker
+from symmforce.options.relaxation import BARRIER_GROUPS, BarrierOptions, RelaxOptions
+from symmforce.potential import Potential
+from symmforce.runs.journal import TEACHER, Journal, beside
+from symmforce.teachers.teacher import Teacher
 from symmforce.workflows.barrier.ends import Ends, length_of
 from symmforce.workflows.barrier.figures import Crossing, crossing_of
 from symmforce.workflows.barrier.matching import SAME_PLACE
 from symmforce.workflows.barrier.rates import ORDERS, nearest_atoms
 from symmforce.workflows.barrier.results import Barrier
 from symmforce.workflows.barrier.routes import BAND_FMAX, choice_note, lowest_route, routes_of
-from symmforce.workflows.structures import bare_copy, digest_of
+from symmforce.workflows.opening import Files, Inputs, open_run
 
 logger = logging.getLogger(__name__)
 
 END_FMAX = 1e-4  # eV/Å
-VIBRATING_ATOMS = 400  # at most, around those that move
+VIBRATING_ATOMS = 400  # At most this many atoms vibrate, around those that move.
 OTHER_PEAK = 0.02  # eV. A second maximum that stands out by this much marks a state in between.
-STRAYED = 1.0  # Å that an atom may move while an end is relaxed or the saddle is refined
+STRAYED = 1.0  # An atom may move this many Å while an end is relaxed or the saddle is refined
 
 
 def barrier(
@@ -62,34 +56,29 @@ def barrier(
     Lists of structures, or one file that holds a whole path, give images between the ends. The options are
     that command's flags. With a `calculator`, three of its calls correct the energies.
     """
-    refuse_unknown(options, (BarrierOptions, ReadOptions, ComputeOptions))
-    settings = choose(BarrierOptions, options)
     path_file = beside(report, "path.xyz")
-    sources = listed(initial) + ([] if final is None else listed(final))
-    with journal_beside(report, [model, *sources], overwrite, resume, path_file) as journal:
-        located = read_starts(sources, choose(ReadOptions, options), is_path=True)
-        potential = as_potential(model)
-        potential.check_states(located)
-        evaluator = Evaluator(potential, Compute.choose(**options).precise(options.get("dtype")))
+    inputs = Inputs(model, listed(initial) + ([] if final is None else listed(final)), is_path=True)
+    with open_run(
+        BARRIER_GROUPS, options, inputs, Files.with_page(report, path_file), resume, overwrite
+    ) as run:
+        settings = run.choose(BarrierOptions)
+        located = [(location, starting_atoms(atoms, location)) for location, atoms in run.structures]
         for location, atoms in located:
             if len(atoms) > MAX_HESSIAN_ATOMS:
                 raise InputError(
                     f"{location}: {len(atoms):,} atoms are past the limit of {MAX_HESSIAN_ATOMS:,}"
                 )
-            evaluator.prepare(atoms, location)  # This refuses what the model cannot take.
+        evaluator = run.precise_evaluator(located)
         ends = Ends([atoms for _, atoms in located])
         if settings.isotope:
             ends.set_masses(masses_with_isotopes(ends.images[0], settings.isotope))
-        structures = [digest_of(atoms) for _, atoms in located]
-        journal.belongs_to(model=potential.digest(), structure=structures, images=settings.images)
-        ask = None if calculator is None else Asker(calculator)
-        found, images = find_barrier(potential, evaluator, ends, settings, journal, ask)
+        teacher = None if calculator is None else run.teacher(calculator, located[0])
+        found, images = find_barrier(run.model, evaluator, ends, settings, run.journal, teacher)
         if report and path_file:
-            from symmforce.report.html import write_page  # It brings matplotlib, which is slow to import.
-            from symmforce.workflows.barrier.page import sections
+            from symmforce.workflows.barrier.page import sections  # It brings matplotlib.
 
             write_structures(path_file, images)
-            write_page(report, Path(report).stem, sections(found, images))
+            run.finish_with_page(report, sections(found, images))
     return found
 
 
@@ -99,7 +88,7 @@ def find_barrier(
     ends: Ends,
     settings: BarrierOptions,
     journal: Journal,
-    ask: Asker | None = None,
+    teacher: Teacher | None = None,
 ) -> Crossing:
     notes: list[str] = []
     logger.info("Relaxing the ends.")
@@ -133,7 +122,7 @@ def find_barrier(
         notes.append("The saddle lies well off the band, so check that it connects the two ends.")
     for place, point in zip(places, points, strict=True):
         images[place] = point.atoms
-    corrections = _corrections(ask, points, journal) if ask else None
+    corrections = _corrections(teacher, points, journal) if teacher else None
     return crossing_of(model, evaluator, route.matching, images, points, settings, corrections, notes)
 
 
@@ -148,32 +137,24 @@ def _relaxed_ends(evaluator: Evaluator, path: Sequence[Atoms], notes: list[str])
     return [minimum.atoms for minimum in minima]
 
 
-def _corrections(ask: Asker, points: Sequence[StationaryPoint], journal: Journal) -> np.ndarray:
-    """(2, points) eV. The teacher's energy over the model's, and what it gains in moving to its own point."""
-
-    def correction(point: StationaryPoint, order: int) -> tuple[float, float]:
-        label = ask(bare_copy(point.atoms))
-        _, gains = point.modes.step(label.arrays["forces"], order)
-        return label.info["energy"] - point.outputs.energy, gains.sum()
-
+def _corrections(teacher: Teacher, points: Sequence[StationaryPoint], journal: Journal) -> np.ndarray:
+    """Return (2, points) eV: the teacher's energy over the model's, and its gain on relaxing."""
     logger.info("Asking the teacher for the ends and the saddle.")
-    return np.transpose(
-        [
-            journal.remember(_name_of_call(ask, points, k, journal), partial(correction, points[k], order))
-            for k, order in enumerate(ORDERS)
-        ]
-    )
+    corrections = []
+    for index, (point, order) in enumerate(zip(points, ORDERS, strict=True)):
+        # A journal of format version 5 numbers its corrections, which serve if its band has these points.
+        correction = journal.finished(f"{TEACHER} {teacher.traits.fingerprint} {index}")
+        if not (correction and _lies_on(journal.finished("band"), point.atoms, index)):
+            label = teacher.label(point.atoms, journal)
+            _, gains = point.modes.step(label.forces, order)
+            correction = label.energy - point.outputs.energy, gains.sum()
+        corrections.append(correction)
+    return np.transpose(corrections)
 
 
-def _name_of_call(ask: Asker, points: Sequence[StationaryPoint], index: int, journal: Journal) -> str:
-    """Return the journal's name for the teacher's call on one point.
-
-    A journal of format version 5 numbers its calls. They serve if its band has passed through these points.
-    """
-    atoms = points[index].atoms
-    if (band := journal.finished("band")) and np.shape(band)[1] == len(atoms):
-        images = superposed(np.array(band), atoms.positions) if is_free_molecule(atoms) else np.array(band)
-        own = images[1:-1] if ORDERS[index] else images[[-bool(index)]]
-        if abs(own - atoms.positions).max((1, 2)).min() < SAME_PLACE:
-            return f"teacher {ask.fingerprint} {index}"
-    return f"teacher {ask.fingerprint} {digest_of(atoms)}"
+def _lies_on(band: list, atoms: Atoms, index: int) -> bool:
+    if np.shape(band)[1:2] != (len(atoms),):
+        return False
+    images = superposed(np.array(band), atoms.positions) if is_free_molecule(atoms) else np.array(band)
+    own = images[1:-1] if ORDERS[index] else images[[-bool(index)]]
+    return abs(own - atoms.positions).max((1, 2)).min() < SAME_PLACE

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
@@ -15,68 +16,85 @@ from symmforce.data.formats.extxyz import read_extxyz
 from symmforce.data.formats.writing import write_structures
 from symmforce.data.frame import Frame
 from symmforce.errors import DataWarning, InputError
+from symmforce.teachers.calls import Answer, Call
+from symmforce.teachers.query import bare_copy, digest_of
+from symmforce.teachers.source import CalculatorSource
 from symmforce.teachers.store import append_frame, cut_off_partial_frame
-from symmforce.teachers.teacher import Teacher
-from symmforce.teachers.workers import Answer, Workers
-from symmforce.workflows.structures import bare_copy, digest_of
+from symmforce.teachers.teacher import CannotTravel, Teacher
+from symmforce.teachers.workers import TOO_SLOW
 
 logger = logging.getLogger(__name__)
 
-NAMES = "energy", "forces", "stress"  # the labels that are borrowed
-# No reader takes a key that starts with symmforce_ for a label. So the file's frames never pass for real
-# ones.
-BASELINE, BORROWED = "symmforce_baseline_", "symmforce_borrowed_"
-DIGEST, FINGERPRINT, SECONDS, FAILURE, IS_POOL = (
-    BASELINE + name for name in ("structure", "fingerprint", "seconds", "failure", "pool")
-)
+NAMES = "energy", "forces", "stress"  # These labels are borrowed.
+# No reader takes a key that starts with symmforce_ for a label, so these frames never pass for real ones.
+BASELINE = "symmforce_baseline_"
+BORROWED = "symmforce_borrowed_"
+DIGEST = BASELINE + "structure"
+FINGERPRINT = BASELINE + "fingerprint"
+SECONDS = BASELINE + "seconds"
+FAILURE = BASELINE + "failure"
+IS_POOL = BASELINE + "pool"
 WEIGHT = BORROWED + "weight"
-MAX_FAILURES = 20  # in a row, after which the baseline is asked no more
-REPORT_SECONDS = 20.0  # between two lines of progress
+MAX_FAILURES = 20  # After this many in a row, the baseline is asked no more.
+REPORT_SECONDS = 20.0  # A line of progress is logged this often.
+# By default a call is given up after this many seconds, and this many times what the slowest has taken.
+LEAST_TIMEOUT = 60.0
+PATIENCE = 10
 
 
-class Baseline:
-    """A calculator, with the calls that it has answered. Each is appended to the `file`, if there is one."""
+class Baseline(ExitStack):
+    """A calculator, with the calls that it has answered. Each is appended to the `file`, if there is one.
 
-    def __init__(self, calculator: Any, threads: int, file: Path | None) -> None:
-        teacher = Teacher(calculator)
-        self._fingerprint = teacher.examine(travels=False).fingerprint
-        teacher.is_made_at_home = True
-        self._workers, self._threads, self._file = Workers(teacher, threads), threads, file
+    It may ignore a charge or a spin, since the real frames judge and correct whatever it computes.
+    """
+
+    def __init__(
+        self, calculator: Any, threads: int, file: Path | None, timeout: float | None = None
+    ) -> None:
+        super().__init__()
+        source = CalculatorSource(calculator, reuses_calculator=True)
+        try:
+            teacher = Teacher(source, threads, timeout or LEAST_TIMEOUT, environment={"OMP_NUM_THREADS": "1"})
+        except CannotTravel:
+            if timeout:
+                raise
+            teacher = Teacher(source)
+        self._teacher = self.enter_context(teacher)
+        self._has_own_timeout = timeout is not None
+        self.fingerprint = teacher.traits.fingerprint
+        self._threads = threads
+        self._file = file
         self._calls: list[Atoms] = []
-
-    def __enter__(self) -> "Baseline":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._workers.close()
 
     def start_anew(self) -> None:
         if self._file:
             self._file.unlink(missing_ok=True)
 
-    def recall(self) -> None:
-        """Take up the calls in the file."""
+    def recall(self, real: Sequence[Frame] = ()) -> None:
+        """Take up the calls in the file. Its first must be of the first `real` frame, if any is given."""
         if not self._file or not self._file.exists():
             return
         cut_off_partial_frame(self._file)
         self._calls = list(read_extxyz(str(self._file))) if self._file.stat().st_size else []
-        if any(atoms.info.get(FINGERPRINT) != self._fingerprint for atoms in self._calls):
+        if any(atoms.info.get(FINGERPRINT) != self.fingerprint for atoms in self._calls):
             raise InputError(
                 f"{self._file}: is of another baseline; give that one, or start anew with --overwrite"
             )
+        if real and self._calls and self._calls[0].info[DIGEST] != digest_of(real[0].atoms):
+            raise InputError(f"{self._file}: is of other data; give the same, or start anew with --overwrite")
 
     @property
     def pool(self) -> list[Frame]:
-        """The frames that were made for the baseline to label, with its labels."""
+        """These frames were made for the baseline to label, and have its labels."""
         return [_frame(atoms, BASELINE) for atoms in self._pool_calls()]
 
     @property
     def seconds_per_atom(self) -> float:
-        """With all workers busy. The median leaves out the first calls, which load the calculator."""
+        """This holds with all workers busy. The median leaves out the calls that load the calculator."""
         return float(np.median([atoms.info[SECONDS] / len(atoms) for atoms in self._calls])) / self._threads
 
     def labels_of(self, frames: Sequence[Frame]) -> list[Frame | None]:
-        """For each real frame, the same with the baseline's labels, or None if its call fails."""
+        """Return each real frame with the baseline's labels, or None if its call fails."""
         digests = [digest_of(frame.atoms) for frame in frames]
         known = {atoms.info[DIGEST] for atoms in self._calls}
         lacking = {
@@ -100,18 +118,19 @@ class Baseline:
         return [atoms for atoms in self._calls if atoms.info[IS_POOL] and FAILURE not in atoms.info]
 
     def _ask(self, structures: Iterable[Atoms], is_pool: bool) -> None:
-        def prepared() -> Iterator[Atoms]:
+        def prepared() -> Iterator[Call]:
             for source in structures:
                 have_all_failed = all(FAILURE in each.info for each in self._calls[-MAX_FAILURES:])
-                if len(failures) >= MAX_FAILURES and have_all_failed:
+                has_hung = len(failures) > 1 and failures[-1].startswith(TOO_SLOW)
+                if have_all_failed and (has_hung or len(failures) >= MAX_FAILURES):
                     return
                 atoms = bare_copy(source)
-                atoms.info |= {DIGEST: digest_of(source), FINGERPRINT: self._fingerprint, IS_POOL: is_pool}
-                yield atoms
+                atoms.info |= {DIGEST: digest_of(source), FINGERPRINT: self.fingerprint, IS_POOL: is_pool}
+                yield Call(atoms)
 
         failures: list[str] = []
         report_due = monotonic() + REPORT_SECONDS
-        for answer in self._workers.answers(prepared()):
+        for answer in self._teacher.answers(prepared()):
             self._keep(answer)
             if monotonic() > report_due:
                 logger.info("The baseline has labelled %d frames.", len(self._calls))
@@ -126,7 +145,9 @@ class Baseline:
     def _keep(self, answer: Answer) -> None:
         atoms = answer.atoms
         atoms.info.pop("free_energy", None)
-        atoms.info[SECONDS] = round(answer.seconds, 6)
+        atoms.info[SECONDS] = seconds = atoms.info.pop("learn_seconds", 0.0)
+        if self._teacher.timeout and not self._has_own_timeout:
+            self._teacher.timeout = max(self._teacher.timeout, PATIENCE * seconds)
         if answer.failure:
             atoms.info[FAILURE] = answer.failure
         else:
@@ -140,7 +161,7 @@ class Baseline:
 
 
 def write_borrowed(file: Path | None, borrowed: Sequence[Frame]) -> None:
-    """For frames whose cheap labels the user has in another file."""
+    """Write frames whose cheap labels the user has in another file."""
     structures = [bare_copy(frame.atoms) for frame in borrowed]
     for atoms, frame in zip(structures, borrowed, strict=True):
         _put_borrowed(atoms, frame)
@@ -149,7 +170,7 @@ def write_borrowed(file: Path | None, borrowed: Sequence[Frame]) -> None:
 
 
 def read_borrowed(file: Path) -> list[Frame]:
-    """The frames that a run has written with their borrowed labels."""
+    """Return the frames that a run has written with their borrowed labels."""
     structures = read_extxyz(str(file)) if file.exists() else []
     frames = [
         replace(_frame(atoms, BORROWED), weight=float(atoms.info[WEIGHT]))

@@ -16,9 +16,8 @@ from symmforce.workflows.borrow.baseline import NAMES
 from symmforce.workflows.borrow.correction import Correction, Labels, Pair, fit_difference
 from symmforce.workflows.borrow.transfer import Pretrained
 
-# A baseline helps if its share is over the first, and its error over the plain one is under the second.
-MIN_SHARE, MAX_ERROR_RATIO = 0.25, 0.95
-MEAN_OF_FITS = 0.85  # The mean of several fits has about this share of the error of one.
+MIN_SHARE = 0.25  # A baseline helps only if the best blend takes more of it than this.
+MAX_ERROR_RATIO = 0.95  # That blend's error over the plain fit's must also be under this.
 
 
 class Blend(NamedTuple):
@@ -35,7 +34,7 @@ class Blend(NamedTuple):
 
     @classmethod
     def of(cls, firsts: Sequence[Labels], seconds: Sequence[Labels]) -> "Blend":
-        """From the errors of each."""
+        """Find it from the errors of each."""
         both = list(zip(firsts, seconds, strict=True))
         name = _judged_label(seconds)
         judged = [(first[name].ravel(), second[name].ravel()) for first, second in both if name in second]
@@ -87,11 +86,10 @@ def try_baseline(
 def try_transfer(
     trial: Trial, pretrained: Pretrained, tuned: Potential, held_out: Sequence[Pair]
 ) -> tuple[float, Blend]:
-    """The best `detail` for a model that was tuned on the trial's frames, and its blend with the trial's."""
+    """Return the best `detail` for a model tuned on the trial's frames, and its blend with the trial."""
     without, with_all = (_errors_of(pretrained.correction(tuned, detail), held_out) for detail in (0, 1))
     best = Blend.of(without, with_all)
-    of_mean = [{name: MEAN_OF_FITS * values for name, values in each.items()} for each in trial.blend.errors]
-    return best.share, Blend.of(of_mean, best.errors)
+    return best.share, Blend.of(trial.blend.errors, best.errors)
 
 
 def _errors_of(correction: Correction, held_out: Sequence[Pair]) -> list[Labels]:
@@ -100,7 +98,7 @@ def _errors_of(correction: Correction, held_out: Sequence[Pair]) -> list[Labels]
 
 
 def _errors(frame: Frame, predicted: Labels) -> Labels:
-    """In the units in which errors are shown."""
+    """Return them in the units in which errors are shown."""
     return {
         name: np.asarray(error_scale(LABELS[name], frame) * (predicted[name] - frame.labels[name]))
         for name in predicted

@@ -9,12 +9,13 @@ from symmforce.data.formats.writing import write_structures
 from symmforce.dynamics.modes import refine
 from symmforce.dynamics.relaxation import minimize
 from symmforce.dynamics.start import free_directions
-from symmforce.errors import InputError
+from symmforce.errors import InputError, SimulationError
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import largest_uncertainty, limit_of_data
 from symmforce.model.outputs import Outputs
 from symmforce.options.relaxation import BarrierOptions, RelaxOptions
 from symmforce.runs.journal import Journal
+from symmforce.teachers.query import Query, request
 from symmforce.workflows.barrier.ends import Ends, length_of
 from symmforce.workflows.barrier.path import interpolated
 from symmforce.workflows.barrier.rates import ORDERS, nearest_atoms
@@ -22,7 +23,7 @@ from symmforce.workflows.barrier.routes import Route, has_maximum, routes_of
 from symmforce.workflows.barrier.run import STRAYED, VIBRATING_ATOMS, find_barrier
 from symmforce.workflows.learn.stationary import TOLERANCE, StationaryTask, trusted_share
 from symmforce.workflows.learn.task import SEED, TEST, UNCERTAIN, Attempt, Setting, TaskResult
-from symmforce.workflows.structures import moved_to, request, shaken
+from symmforce.workflows.structures import moved_to, shaken
 
 ENERGY_LENGTH = 0.2  # Å. On a path, an error in the energy counts as a force that acts over this.
 BAND_REACH = 1.5  # Å. The band stops once an atom has moved farther than this and than the path is long.
@@ -32,9 +33,8 @@ BAND_REACH = 1.5  # Å. The band stops once an atom has moved farther than this 
 PROBE_TEMPERATURE = 100.0  # K
 PROBE_ERROR = 0.02
 LOOSEST_PROBE_ERROR = 0.08
-NEARLY = 2.0  # times the tolerance. With probes as good as that, the next may pass.
-END = "learn_end"  # the key of a label that is an end of the path, with its index
-PROBE = "learn_probe"  # the key of one that is a probe
+NEARLY = 2.0  # With probes within this many times the tolerance, the next may pass.
+MAX_FRUITLESS = 6  # A path that passes this many tests in a row and has no stationary points never will.
 
 
 class Barrier(StationaryTask):
@@ -50,9 +50,10 @@ class Barrier(StationaryTask):
             setting.dynamics[0].temperature or BarrierOptions.temperature, setting.learning.images
         )
         self._probe_error = PROBE_ERROR
+        self._fruitless = 0
         self._points: list[Atoms] = []  # the ends and the saddle, once the teacher has nearly confirmed that
 
-    def seeds(self) -> list[Atoms]:
+    def seeds(self) -> list[Query]:
         path = interpolated(self._given, self._options.images)
         inner = [shaken(path[len(path) * k // 4], 0.2, False, self.setting.rng) for k in (1, 2)]
         return [
@@ -60,28 +61,26 @@ class Barrier(StationaryTask):
             *(request(atoms, SEED) for atoms in inner),
         ]
 
-    def error(self, label: Atoms, outputs: Outputs[np.ndarray]) -> float:
-        if PROBE not in label.info:
-            return max(
-                super().error(label, outputs), abs(outputs.energy - label.info["energy"]) / ENERGY_LENGTH
-            )
-        free, forces = free_directions(self._given[0]), label.arrays["forces"]
+    def error(self, label: Query, outputs: Outputs[np.ndarray]) -> float:
+        if not label.probe:
+            return max(super().error(label, outputs), abs(outputs.energy - label.energy) / ENERGY_LENGTH)
+        free, forces = free_directions(self._given[0]), label.forces
         share = np.linalg.norm((outputs.forces - forces)[free]) / np.linalg.norm(forces[free])
         return float(TOLERANCE * share / self._probe_error)
 
-    def attempt(self, labels: Sequence[Atoms], labels_left: int) -> Attempt:
-        """It asks for the ends until they are relaxed, then for the highest image, and last for probes."""
+    def attempt(self, labels: Sequence[Query], labels_left: int) -> Attempt:
+        """Ask for the ends until they are relaxed, then for the highest image, and last for probes."""
         setting, evaluator, tolerance = self.setting, self.setting.student.evaluator, self.tolerance(labels)
         path, requests = self._path(labels)
         self.lacking = "relaxing the ends" if requests else "finding the path"
         if requests:
             return Attempt(requests[:labels_left], is_final_test=False)
-        probes = [label.info.get("learn_error", np.inf) for label in labels if PROBE in label.info]
+        probes = [label.error for label in labels if label.probe]
         spent = len(probes) / free_directions(path[0]).sum()
         self._probe_error = float(np.clip(spent * PROBE_ERROR, PROBE_ERROR, LOOSEST_PROBE_ERROR))
         if self._points and max(probes[-len(ORDERS) :], default=np.inf) > NEARLY * tolerance:
             self.lacking = "the curvatures that the rate rests on"
-            if requests := [each for each in self._final_test(self._points) if PROBE in each.info]:
+            if requests := [each for each in self._final_test(self._points) if each.probe]:
                 return Attempt(requests[:labels_left], is_final_test=False)
         fmax = max(setting.learning.fmax, tolerance / 2)
         routes = routes_of(evaluator, self._ends, path[0], path[-1], self._options.images, fmax, BAND_REACH)
@@ -96,24 +95,28 @@ class Barrier(StationaryTask):
         # A long path may go on settling far from its saddle, which is then the one that was found before.
         has_arrived = band.converged or (bool(self._points) and _is_near(inner[top], self._points[1]))
         self.fraction = (1 + has_arrived) / 2
-        tests = [
-            label.info
-            for label in labels
-            if label.info.get("learn_reason") == TEST and PROBE not in label.info
-        ]
+        tests = [label for label in labels if label.reason == TEST and not label.probe]
         is_known = band.uncertainty <= (limit_of_data(setting.student.model) or np.inf)
-        is_near = has_arrived and bool(tests) and tests[-1].get("learn_error", np.inf) < 3 * tolerance
+        is_near = has_arrived and bool(tests) and tests[-1].error < 3 * tolerance
         points = [band.images[0], inner[top], band.images[-1]]
-        if is_near and is_known and (requests := self._final_test(points)):
-            self.needs_long_fits, self._points = True, points
-            return Attempt(requests[:labels_left], len(requests) <= labels_left)
+        if is_near and is_known:
+            if requests := self._final_test(points):
+                self.needs_long_fits, self._points, self._fruitless = True, points, 0
+                return Attempt(requests[:labels_left], len(requests) <= labels_left)
+            self._fruitless += tests[-1].error < tolerance
+        if self._fruitless >= MAX_FRUITLESS:
+            raise SimulationError(
+                "the model agrees with the teacher along the path, but an end or the highest image slides "
+                "far away once its symmetry is broken; rattle and relax both ends, or give an image near the "
+                "saddle"
+            )
         requests = [request(inner[top], TEST if has_arrived else UNCERTAIN)]
         doubts = [-1 if k == top else np.asarray(each.uncertainty).max() for k, each in enumerate(outputs)]
         if (is_near or not has_arrived) and len(inner) > 1:
             requests.append(request(inner[int(np.argmax(doubts))], UNCERTAIN))
         return Attempt(requests[:labels_left], is_final_test=False)
 
-    def finish(self, labels: Sequence[Atoms]) -> TaskResult:
+    def finish(self, labels: Sequence[Query]) -> TaskResult:
         from symmforce.workflows.barrier.page import sections  # It brings matplotlib.
 
         self._ends.images = self._path(labels)[0]
@@ -128,24 +131,24 @@ class Barrier(StationaryTask):
     def _precise(self) -> Evaluator:
         return Evaluator(self.setting.student.model, self.setting.student.compute.precise())
 
-    def _path(self, labels: Sequence[Atoms]) -> tuple[list[Atoms], list[Atoms]]:
-        """With each end at its lowest label, and the requests that the ends need to become minima."""
+    def _path(self, labels: Sequence[Query]) -> tuple[list[Atoms], list[Query]]:
+        """Return the path with each end at its lowest label, and the requests that the ends still need."""
         path = list(self._given)
         requests = []
         free = free_directions(self._given[0])
         for index in (0, -1):
-            if not (own := [label for label in labels if label.info.get(END) == index]):
+            if not (own := [label for label in labels if label.end == index]):
                 requests.append(_end(path[index], SEED, index))
                 continue
-            lowest = min(own, key=lambda label: label.info["energy"])
+            lowest = min(own, key=lambda label: label.energy)
             path[index] = end = moved_to(path[index], lowest.positions)
-            if np.linalg.norm(lowest.arrays["forces"] * free, axis=1).max() > self.tolerance(labels):
+            if np.linalg.norm(lowest.forces * free, axis=1).max() > self.tolerance(labels):
                 (minimum,) = minimize(self.setting.student.evaluator, [("an end", end)], RelaxOptions())
                 move = trusted_share(end, minimum.atoms) * (minimum.atoms.positions - end.positions)
                 requests.append(_end(moved_to(end, end.positions + move), UNCERTAIN, index))
         return path, requests
 
-    def _ways_out(self, route: Route, tolerance: float) -> list[Atoms]:
+    def _ways_out(self, route: Route, tolerance: float) -> list[Query]:
         """Return the least known structure between each end and its next image, where a barrier may hide."""
         requests = []
         for end, beside in (route.images[:2], route.images[:-3:-1]):
@@ -155,8 +158,8 @@ class Barrier(StationaryTask):
                 requests.append(request(line[np.argmax(doubts)], UNCERTAIN))
         return requests
 
-    def _final_test(self, structures: list[Atoms]) -> list[Atoms]:
-        """The saddle and a probe at each stationary point, or nothing if the model has no such points."""
+    def _final_test(self, structures: list[Atoms]) -> list[Query]:
+        """Return the saddle and a probe at each stationary point, or nothing if the model has none."""
         evaluator = self._precise()
         active = nearest_atoms(structures, VIBRATING_ATOMS)
         requests = []
@@ -168,7 +171,7 @@ class Barrier(StationaryTask):
             if not _is_near(atoms, point.atoms) or self.setting.is_unphysical(probe):
                 return []
             requests += [request(point.atoms, TEST)] * order + [request(probe, TEST)]
-            requests[-1].info[PROBE] = True
+            requests[-1].probe = True
         return requests
 
 
@@ -177,11 +180,11 @@ def _is_near(one: Atoms, other: Atoms) -> bool:
 
 
 def _lowest_possible(route: Route) -> float:
-    """eV. A route that the model does not know may be lower than it seems, and is then worth a label."""
+    """Return it in eV. A route that the model does not know may be lower than it seems."""
     return route.height - ENERGY_LENGTH * route.uncertainty
 
 
-def _end(atoms: Atoms, reason: str, index: int) -> Atoms:
+def _end(atoms: Atoms, reason: str, index: int) -> Query:
     end = request(atoms, reason)
-    end.info[END] = index
+    end.end = index
     return end

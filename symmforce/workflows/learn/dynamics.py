@@ -13,7 +13,7 @@ from ase import Atoms, units
 from symmforce.backends.integrator import Motion
 from symmforce.data.formats.text import CutOffError
 from symmforce.data.trajectories import read_trajectory
-from symmforce.dynamics.run import going_on_from, record
+from symmforce.dynamics.recording import going_on_from, record
 from symmforce.dynamics.simulate import Observer, Origin, Simulation
 from symmforce.dynamics.start import refuse_contradictions, repeated, starting_atoms
 from symmforce.dynamics.swaps import mixed
@@ -26,11 +26,12 @@ from symmforce.options.analysis import AnalysisOptions
 from symmforce.options.declaring import choose
 from symmforce.options.dynamics import DynamicsOptions
 from symmforce.potential import Potential
+from symmforce.teachers.query import Query, request
 from symmforce.workflows.learn.sampling import Interruption, SamplingTask
 from symmforce.workflows.learn.task import HEAVY_ENERGIES, SEED, Setting, TaskResult
 from symmforce.workflows.properties.conformers import guesses_for
 from symmforce.workflows.properties.topology import Topology
-from symmforce.workflows.structures import request, shaken
+from symmforce.workflows.structures import shaken
 
 WATCH_INTERVAL = 10  # steps between looks at the uncertainty
 KEEP_INTERVAL = 100  # steps between states to go back to
@@ -81,9 +82,10 @@ class Dynamics(SamplingTask):
         self._records = False
         self._recorded_with: Potential | None = None
 
-    def seeds(self) -> list[Atoms]:
+    def seeds(self) -> list[Query]:
         """They include what a run avoids while its model is wrong: other conformers, and other orders."""
-        seeds = [repeated(atoms, self.setting.dynamics[0].repeat, "the start") for atoms in super().seeds()]
+        counts = self.setting.dynamics[0].repeat
+        seeds = [Query.of(repeated(atoms, counts, "the start")) for atoms in super().seeds()]
         for index, start in enumerate(self.setting.starts):
             if not start.pbc.any() and "move_mask" not in start.arrays and len(start) <= MAX_MOLECULE_ATOMS:
                 others = guesses_for(Topology(start))[2 : 2 + OTHER_CONFORMERS // len(self.setting.starts)]
@@ -138,7 +140,7 @@ class Dynamics(SamplingTask):
             state = {"positions": atoms.positions, "cell": atoms.cell.array, "origin": run.origin}
             self.setting.journal.keep(f"state of {run.name}", state | {"velocities": atoms.get_velocities()})
 
-    def finish(self, labels: Sequence[Atoms]) -> TaskResult:
+    def finish(self, labels: Sequence[Query]) -> TaskResult:
         if self._recorded_with is not self.setting.student.model:
             self.start_over()
             self._begin_leg(labels)

@@ -3,16 +3,14 @@
 import json
 import logging
 import re
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from symmforce.errors import InputError
 from symmforce.files import replacing, writing
 from symmforce.results import as_plain
-from symmforce.runs.outputs import claim
+from symmforce.runs.journal import read_json
+from symmforce.workflows.opening import Files
 
 logger = logging.getLogger(__name__)
 
@@ -34,22 +32,19 @@ class LearningFiles:
         self._options = self.calls / "options.json"
 
     def stored_options(self) -> dict[str, Any]:
-        """The options of the run to resume, if there is one."""
+        """Return the options of the run to resume, if there is one."""
         if not self._options.exists():
             return {}
-        try:
-            stored = dict(json.loads(self._options.read_text("utf-8-sig")))
-        except (OSError, ValueError, TypeError) as error:
-            raise InputError(f"{self._options}: cannot be read: {error}") from error
+        stored = read_json(self._options)
         if "teacher" in stored:
             return stored
         # A run of format version 3 goes on with the defaults of that time.
         thermostat = {"ensemble": "langevin"} if stored.get("temperature") is not None else {}
         return {"timestep": 1.0, "max_labels": 300, "free_energy": False} | thermostat | stored
 
-    def claim(self, inputs: Sequence[object], resume: bool, overwrite: bool) -> AbstractContextManager[bool]:
-        outputs = [self.labels, self.model, *self._results()]
-        return claim(outputs, inputs, overwrite, resume, [self._options, self.labels])
+    def of_run(self) -> Files:
+        outputs = [self.model, self.labels, *self._results()]
+        return Files(outputs, self.journal, [self._options, self.labels], self.stored_options)
 
     def start_anew(self) -> None:
         """Labels are precious, so those of an earlier run are only moved aside."""

@@ -13,17 +13,18 @@ from symmforce.errors import DataWarning, InputError, SimulationError
 from symmforce.inference.metrics import errors
 from symmforce.potential import Potential
 from symmforce.results import as_plain
+from symmforce.teachers.calls import FAILURE
+from symmforce.teachers.query import Query
 from symmforce.teachers.store import SET_ASIDE, LabelStore
-from symmforce.teachers.teacher import FAILURE
 from symmforce.workflows.learn.checks import set_aside_if_wrong, surprising
 from symmforce.workflows.learn.results import Ending, Record, Test
-from symmforce.workflows.learn.task import SEED, TEST, Task, TaskResult
+from symmforce.workflows.learn.task import TEST, Task, TaskResult
 from symmforce.workflows.structures import label_of, shaken
 
 GOOD_ENOUGH = 0.6  # After mere tests with errors under this share of the tolerance, the model is not fitted.
 LEEWAY = 3.0  # times the tolerance, for a frame of a final test that is picked as the most uncertain
-MAX_FAILURES = 10  # of the teacher in a row, or three if none of its calls has worked
-LABEL_LIMITS = 300, 2000  # the least and the most by default
+MAX_FAILURES = 10  # This many failed calls in a row end the run, and three do if none has worked.
+LABEL_LIMITS = 300, 2000  # The default limit lies between these.
 TEACHER_SECONDS = 900.0  # Between those limits, the calls may take this long in all.
 RECENT_ERRORS = 5  # The progress shows the median of this many.
 ALMOST_DONE = 0.95  # The progress stays below this until the answer is there.
@@ -81,7 +82,7 @@ class Loop:
             worst = max((_share_of_limit(label, task.tolerance(labels)) for label in found), default=0)
             if attempt.is_final_test and len(found) == len(attempt.requests) and worst < 1:
                 return self._finish("converged")
-            is_needed = attempt.is_final_test or any(label.info["learn_reason"] != TEST for label in found)
+            is_needed = attempt.is_final_test or any(label.reason != TEST for label in found)
             if found and self._labels_left() > 0 and (is_needed or worst > GOOD_ENOUGH):
                 self._fit()
             elif found:
@@ -94,7 +95,7 @@ class Loop:
             return
         task, labels = self._task, self._labels
         tolerance = task.tolerance(labels)
-        errors = [label.info["learn_error"] for label in labels if "learn_error" in label.info]
+        errors = [label.error for label in labels if label.is_tested]
         excess = max(float(np.median(errors[-RECENT_ERRORS:] or [np.inf])) / tolerance, 1)
         # The errors fall by about the same factor with each doubling of the labels.
         accuracy = 1 - math.log(excess) / math.log(max(errors, default=0) / tolerance + 1) if errors else 0.0
@@ -105,7 +106,7 @@ class Loop:
             remaining = task.lacking
         else:
             remaining = f"errors {excess:.2g} times as small" if 1.05 < excess < np.inf else "the final test"
-        error = labels[-1].info.get("learn_error") if labels else None
+        error = labels[-1].error if labels and labels[-1].is_tested else None
         self._progress(
             LearningProgress(fraction, len(labels), error, tolerance, task.simulated_fs, remaining)
         )
@@ -123,14 +124,11 @@ class Loop:
                 raise InputError("max_labels is too low for a label of each start")
             self.ask(lacking[:1])
 
-    def ask(self, requests: list[Atoms]) -> list[Atoms]:
-        """The labels that hold up.
-
-        A structure whose call has failed is shaken a little before another try.
-        """
+    def ask(self, requests: list[Query]) -> list[Query]:
+        """Return the labels that hold up. A structure whose call has failed before is shaken a little."""
         for index, atoms in enumerate(requests):
             if atoms in self._asked and not label_of(atoms, self._labels):
-                requests[index] = shaken(atoms, 0, False, self._task.setting.rng)
+                requests[index] = Query.of(shaken(atoms, 0, False, self._task.setting.rng))
         self._asked += requests
         found = self._vet(self._store.ask(requests, self._test))
         self._failures_in_a_row = 0 if found else self._failures_in_a_row + len(requests)
@@ -140,14 +138,14 @@ class Loop:
             raise SimulationError(f"{failed}. Mend it, and go on with --resume.")
         return found
 
-    def _test(self, label: Atoms) -> None:
+    def _test(self, label: Query) -> None:
         if self._task.needs_stress and label.pbc.any() and "stress" not in label.info:
             raise InputError(NO_STRESS)
         if (outputs := self._student.test(label)) is not None:
-            label.info["learn_error"] = self._task.error(label, outputs)
+            label.error = self._task.error(label, outputs)
 
-    def _vet(self, new: list[Atoms]) -> list[Atoms]:
-        """Those of the new labels that are no surprise, or that a second call bears out."""
+    def _vet(self, new: list[Query]) -> list[Query]:
+        """Return those of the new labels that are no surprise, or that a second call bears out."""
         sound = [label for label in self._labels if not any(label is each for each in new)]
         doubted = surprising(new, self._labels, self._task.tolerance(sound))
         wrong = [label for label in doubted if set_aside_if_wrong(label, self._store, self._task.setting.rng)]
@@ -183,14 +181,9 @@ class Loop:
     def _save(self, ending: Ending | None, result: TaskResult | None) -> None:
         student, labels = self._student, self._labels
         tests = [
-            Test(
-                count,
-                label.info.get("learn_reason", SEED),
-                label.info["learn_error"],
-                count >= student.trained_on,
-            )
+            Test(count, label.reason, label.error, count >= student.trained_on)
             for count, label in enumerate(labels)
-            if "learn_error" in label.info
+            if label.is_tested
         ]
         record = Record(
             ending,
@@ -213,12 +206,12 @@ class Loop:
             student.model.save(self._output)
 
 
-def affordable_labels(labels: list[Atoms]) -> int:
-    """The default limit, which follows the teacher's cost."""
-    seconds = float(np.median([label.info.get("learn_seconds", np.inf) for label in labels] or [np.inf]))
+def affordable_labels(labels: list[Query]) -> int:
+    """Return the default limit, which follows the teacher's cost."""
+    seconds = float(np.median([label.seconds for label in labels] or [np.inf]))
     return int(np.clip(TEACHER_SECONDS / max(seconds, 1e-9), *LABEL_LIMITS))
 
 
-def _share_of_limit(label: Atoms, tolerance: float) -> float:
-    limit = tolerance * (1 if label.info["learn_reason"] == TEST else LEEWAY)
-    return label.info.get("learn_error", np.inf) / limit
+def _share_of_limit(label: Query, tolerance: float) -> float:
+    limit = tolerance * (1 if label.reason == TEST else LEEWAY)
+    return label.error / limit

@@ -15,6 +15,7 @@ from symmforce.errors import InputError, SimulationError
 from symmforce.options.dynamics import GuardOptions
 from symmforce.options.melting import MeltOptions
 from symmforce.runs.journal import Journal
+from symmforce.teachers.query import Query, request
 from symmforce.workflows.learn.dynamics import WATCH_INTERVAL
 from symmforce.workflows.learn.sampling import SEEDS, Interruption, SamplingTask
 from symmforce.workflows.learn.task import CORRECTION, HEAVY_ENERGIES, SEED, Attempt, Setting, TaskResult
@@ -26,7 +27,7 @@ from symmforce.workflows.melt.run import (
     supercell,
     unit_cell,
 )
-from symmforce.workflows.structures import request, shaken
+from symmforce.workflows.structures import shaken
 
 STEPS = 1200  # of each phase
 SHARES = 0.9, 1.1  # of the likely melting point, at which both phases are run
@@ -45,19 +46,19 @@ class Melting(SamplingTask):
         precision = setting.precision or MeltOptions.precision
         self._options = MeltOptions(dynamics.pressure or 0.0, precision, dynamics.seed)
 
-    def seeds(self) -> list[Atoms]:
+    def seeds(self) -> list[Query]:
         crystal = self._cell.repeat(counts_for(self._cell, TEACHER_ATOMS))
         return [
             request(shaken(crystal, strength, True, self.setting.rng), SEED)
             for strength in np.linspace(0, 1, SEEDS)
         ]
 
-    def attempt(self, labels: Sequence[Atoms], labels_left: int) -> Attempt:
+    def attempt(self, labels: Sequence[Query], labels_left: int) -> Attempt:
         if not self._is_through:
             self.start_over()
         return super().attempt(labels, labels_left)
 
-    def finish(self, labels: Sequence[Atoms]) -> TaskResult:
+    def finish(self, labels: Sequence[Query]) -> TaskResult:
         from symmforce.workflows.melt.page import sections  # It brings matplotlib, which is slow to import.
 
         student = self.setting.student
@@ -67,7 +68,7 @@ class Melting(SamplingTask):
 
     def _energies(self, frames: Sequence[Atoms]) -> list[float]:
         labels = [self.setting.ask([request(atoms, CORRECTION)]) for atoms in frames]
-        return [found[0].info["energy"] if found else np.nan for found in labels]
+        return [found[0].energy if found else np.nan for found in labels]
 
     def _run(self) -> bool:
         student = self.setting.student

@@ -13,6 +13,7 @@ from symmforce.dynamics.start import as_ase_atoms
 from symmforce.inference.guard import UNGUARDED
 from symmforce.interfaces.calculator import SymmForceCalculator
 from symmforce.potential import Potential
+from symmforce.teachers.query import Query
 from symmforce.workflows.learn.sampling import Interruption, SamplingTask
 from symmforce.workflows.learn.task import Attempt, Setting, TaskResult
 
@@ -37,11 +38,11 @@ class OwnTask(SamplingTask):
         self._result: Any = None
         self._run_with: Potential | None = None
 
-    def attempt(self, labels: Sequence[Atoms], labels_left: int) -> Attempt:
+    def attempt(self, labels: Sequence[Query], labels_left: int) -> Attempt:
         self.start_over()  # What it does may depend on the model.
         return super().attempt(labels, labels_left)
 
-    def finish(self, labels: Sequence[Atoms]) -> TaskResult:
+    def finish(self, labels: Sequence[Query]) -> TaskResult:
         if self._run_with is not self.setting.student.model:
             self._begin_leg(labels)
             self._run()

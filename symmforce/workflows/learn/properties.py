@@ -14,6 +14,7 @@ from symmforce.errors import InputError
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.outputs import Outputs
 from symmforce.options.relaxation import CrystalOptions, MoleculeOptions
+from symmforce.teachers.query import Query, request
 from symmforce.workflows.learn.sampling import SEEDS, Interruption, SamplingTask
 from symmforce.workflows.learn.task import HEAVY_ENERGIES, SEED, Attempt, Setting, TaskResult
 from symmforce.workflows.properties import defects
@@ -21,12 +22,12 @@ from symmforce.workflows.properties.bench import LOOSE, Workbench
 from symmforce.workflows.properties.conformers import distinct, guesses_for
 from symmforce.workflows.properties.crystal import crystal_properties
 from symmforce.workflows.properties.molecule import FMAX, molecule_properties
-from symmforce.workflows.properties.page import write_properties_page
+from symmforce.workflows.properties.page import sections
 from symmforce.workflows.properties.run import conformer_frames, crystal_or_molecule
 from symmforce.workflows.properties.symmetry import Symmetry, crystal_symmetry
 from symmforce.workflows.properties.thermochemistry import RIGID_EXCESS, whole_turn
 from symmforce.workflows.properties.topology import Topology
-from symmforce.workflows.structures import moved_to, request, shaken, with_stretched_hydrogens
+from symmforce.workflows.structures import moved_to, shaken, with_stretched_hydrogens
 
 SAMPLES = 240  # around all structures together
 BULK_ATOMS, DEFECT_WIDTH = 32, 10.0  # of a cell for the teacher, and the Å of one with a vacancy or a surface
@@ -59,7 +60,7 @@ class Visits(SamplingTask):
     def _frames(self) -> Iterator[Atoms]:
         """Those that need no model come first, so a model knows something before it relaxes the others."""
 
-    def attempt(self, labels: Sequence[Atoms], labels_left: int) -> Attempt:
+    def attempt(self, labels: Sequence[Query], labels_left: int) -> Attempt:
         self.start_over()
         return super().attempt(labels, labels_left)
 
@@ -82,13 +83,13 @@ class Crystal(Visits):
         super().__init__(setting, atoms)
         self._symmetry = crystal_symmetry(atoms, CrystalOptions.symprec, "the start")
 
-    def seeds(self) -> list[Atoms]:
+    def seeds(self) -> list[Query]:
         frames = [*self._strained(self._symmetry.primitive, SEEDS), *self._defects(self._symmetry)]
         return [request(shaken(atoms, 0, False, self.setting.rng), SEED) for atoms in frames]
 
-    def finish(self, labels: Sequence[Atoms]) -> TaskResult:
+    def finish(self, labels: Sequence[Query]) -> TaskResult:
         found = crystal_properties(self._bench(), self._atoms, CrystalOptions(), "the start")
-        write_properties_page(page := self.setting.file("properties.html"), found.formula, found, self._atoms)
+        page = self.setting.write_page("properties", sections(found, self._atoms))
         return TaskResult([page], answer=found)
 
     def _frames(self) -> Iterator[Atoms]:
@@ -130,18 +131,18 @@ class Molecule(Visits):
         self._topology = Topology(atoms)
         self._guesses = guesses_for(self._topology)[:MAX_GUESSES]
 
-    def seeds(self) -> list[Atoms]:
+    def seeds(self) -> list[Query]:
         frames = [self._atoms, *self._shaken_guesses(max(SEEDS, 2 * len(self._guesses)))]
         frames += with_stretched_hydrogens(self._atoms) if self.setting.student.has_charges else []
         return [request(atoms, SEED) for atoms in frames]
 
-    def error(self, label: Atoms, outputs: Outputs[np.ndarray]) -> float:
-        return max(super().error(label, outputs), abs(outputs.energy - label.info["energy"]) / ENERGY_LENGTH)
+    def error(self, label: Query, outputs: Outputs[np.ndarray]) -> float:
+        return max(super().error(label, outputs), abs(outputs.energy - label.energy) / ENERGY_LENGTH)
 
-    def finish(self, labels: Sequence[Atoms]) -> TaskResult:
+    def finish(self, labels: Sequence[Query]) -> TaskResult:
         found = molecule_properties(self._bench(), self._atoms, self._temperature)
         write_structures(file := self.setting.file("conformers.xyz"), conformer_frames(self._atoms, found))
-        write_properties_page(page := self.setting.file("properties.html"), found.formula, found, self._atoms)
+        page = self.setting.write_page("properties", sections(found, self._atoms))
         return TaskResult([file, page], answer=found)
 
     def _shaken_guesses(self, count: int) -> Iterator[Atoms]:

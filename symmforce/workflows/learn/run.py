@@ -5,7 +5,7 @@ import tempfile
 import warnings
 import zlib
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -19,28 +19,30 @@ from symmforce.data.checks.unused import refuse_mixed_states
 from symmforce.data.frame import Frame
 from symmforce.data.neighbors import find_neighbors
 from symmforce.data.reading import Source, listed, load_frames
-from symmforce.dynamics.start import read_starts
+from symmforce.dynamics.start import starting_atoms
 from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import evaluate_frames
-from symmforce.options.declaring import choose, refuse_unknown, without_none
+from symmforce.options.declaring import choose
 from symmforce.options.dynamics import DynamicsOptions, FieldOptions, PrecisionOptions
-from symmforce.options.learning import LEARNING_GROUPS, LearnOptions
-from symmforce.options.reading import DataOptions, ReadOptions
+from symmforce.options.learning import LEARNING_GROUPS, LearnOptions, TeacherOptions
+from symmforce.options.reading import DataOptions
 from symmforce.options.training import FitOptions, ModelOptions
-from symmforce.potential import Potential, as_potential, load
+from symmforce.potential import Potential, load
 from symmforce.results import as_plain
-from symmforce.runs.journal import Journal
-from symmforce.runs.resuming import Values, kept_options, resumed_options
-from symmforce.teachers.processes import watched
-from symmforce.teachers.states import agreed_state, in_state
-from symmforce.teachers.store import Calling, LabelStore
+from symmforce.runs.journal import refuse_another
+from symmforce.runs.resuming import Values, kept_options
+from symmforce.teachers.query import Query
+from symmforce.teachers.source import CalculatorSource
+from symmforce.teachers.states import agreed_state, heeded_state, in_state
+from symmforce.teachers.store import LabelStore
 from symmforce.teachers.teacher import Teacher
 from symmforce.training.charges import without_undefined_dipoles
+from symmforce.training.dataset import fingerprint
 from symmforce.training.plan import Lineage, Plan, options_of_parent
 from symmforce.workflows.borrow.baseline import Baseline
 from symmforce.workflows.learn.barrier import Barrier
-from symmforce.workflows.learn.checks import heeded_state, refuse_another_teacher
+from symmforce.workflows.learn.checks import refuse_another_teacher
 from symmforce.workflows.learn.dynamics import Dynamics
 from symmforce.workflows.learn.files import LearningFiles
 from symmforce.workflows.learn.loop import NO_STRESS, LearningProgress, Loop
@@ -50,6 +52,7 @@ from symmforce.workflows.learn.properties import properties_task
 from symmforce.workflows.learn.stationary import Relaxation
 from symmforce.workflows.learn.student import Student
 from symmforce.workflows.learn.task import Setting, Task
+from symmforce.workflows.opening import Inputs, Run, open_run
 from symmforce.workflows.structures import Plausibility
 
 logger = logging.getLogger(__name__)
@@ -78,134 +81,152 @@ def learn(
     progress: Callable[[LearningProgress], None] | None = None,
     **options: Any,
 ) -> Potential:
-    """A model for a task, from as few calls of an ASE calculator as it needs. See docs/learning.md.
+    """Learn a model for a task, from as few calls of an ASE calculator as it needs. See docs/learning.md.
 
     The options are the flags of `symmforce learn`. `task` is one of `TASKS`, or a function. The model's
     `metadata["learning"]` says why the run stopped. Without `output`, no label and no result is kept.
     """
-    refuse_unknown(options, LEARNING_GROUPS)
     if resume and output is None:
         raise InputError("resume needs the output of the run to go on with")
-    sources = listed(start)
     frames = [] if data is None else listed(data)
     with ExitStack() as stack:
-        path = output or Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
-        files = LearningFiles(Path(path))
-        is_resumed = stack.enter_context(files.claim([*sources, *frames, init], resume, overwrite))
-        stored = files.stored_options() if is_resumed else {}
-        given = (
-            resumed_options(options, stored, LEARNING_GROUPS, files.model)
-            if stored
-            else without_none(options)
+        files = LearningFiles(
+            Path(output or Path(stack.enter_context(tempfile.TemporaryDirectory()), "model"))
         )
-        task = "neb" if task == "barrier" else task
-        name = "own" if callable(task) else task or stored.get("task", "md")
-        located = _starts(sources, choose(ReadOptions, given), is_path=name == "neb")
-        digest = zlib.crc32(b"".join(atoms.numbers.astype("int64").tobytes() for _, atoms in located))
-        identity = {"start": digest, "task": name, "init": init is not None, "data": bool(frames)}
-        identity["baseline"] = baseline is not None
-        _refuse_another_run(identity, stored, files)
-
-        settings = choose(LearnOptions, given)
-        student = _student(given, init, frames)
-        teacher = Teacher(calculator, student.has_charges, choose(DataOptions, given).free_energy)
-        has_workers = executor is None and (settings.workers or 1) > 1
-        is_apart = has_workers or settings.timeout is not None
-        traits = teacher.examine(travels=is_apart)
-        states = stored.get("states") or [
-            agreed_state(atoms, traits.state, place) for place, atoms in located
-        ]
-        # A resumed run must not draw the numbers of its beginning again.
-        calls_so_far = len(list(files.calls.glob("*"))) if is_resumed else 0
-        rng = np.random.default_rng([choose(FitOptions, given).seed, calls_so_far])
-
-        def task_in(states: list[dict[str, float]]) -> Task:
-            starts = [in_state(atoms, state) for (_, atoms), state in zip(located, states, strict=True)]
-            if given.get("charges") is None and not student.has_charges:
-                refuse_mixed_states([*student.data, *(Frame(atoms, file="the starts") for atoms in starts)])
-            setting = Setting(
-                starts=starts,
-                student=student,
-                learning=settings,
-                dynamics=_dynamics(given),
-                field=choose(FieldOptions, given),
-                stem=files.stem,
-                rng=rng,
-                is_unphysical=Plausibility(starts),
-                show_progress=lambda: loop.show_progress(),
-                ask=lambda requests: loop.ask(requests),
-                precision=choose(PrecisionOptions, given).precision,
-                journal=Journal(files.journal, is_resumed and files.journal.exists()),
-            )
-            return _task(
-                task if callable(task) else name, setting, takes_a_list=isinstance(start, list | tuple)
-            )
-
-        if task_in(states).needs_stress and not traits.may_have_stress:
-            raise InputError(NO_STRESS)
-        kept = as_plain(kept_options(given, LEARNING_GROUPS)) | identity | {"teacher": traits.fingerprint}
-        if is_resumed and files.model.exists():
-            with warnings.catch_warnings(action="ignore", category=DataWarning):  # It may be unfinished.
-                model = load(files.model)
-            if model.metadata.get("learning", {}).get("stopped") and kept.items() <= stored.items():
-                return _finished_already(model, files)
-
-        if baseline is not None:
-            cheap = stack.enter_context(Baseline(baseline, student.compute.threads, files.borrowed))
-            student.borrow_from(cheap)
-            if is_resumed:
-                cheap.recall()
-
-        # All that can be refused without a call has been by now.
-        if not is_resumed:
-            files.start_anew()
-        if has_workers:
-            executor = stack.enter_context(ThreadPoolExecutor(settings.workers))
-        stack.enter_context(watched(files.calls.absolute()))
-        store = LabelStore(files.labels, files.calls, teacher, Calling(executor, is_apart, settings.timeout))
-        if store.labels and stored.get("teacher") != traits.fingerprint:
-            refuse_another_teacher(store, files.model)
-        if "states" not in stored:
-            states = [
-                heeded_state(atoms, state, traits.state, store)
-                for (_, atoms), state in zip(located, states, strict=True)
-            ]
-        files.store_options(kept | {"states": states})
-        if is_resumed and files.model.exists():
-            student.recall(model, store.labels)
-        loop = Loop(task_in(states), store, files.model if output else None, progress)
-        model = loop.run()
-        if output:
-            _write_report(files, student, store.labels)
-    if model.metadata["learning"]["stopped"] != "converged":
-        message = f"learning stopped at max_labels = {len(store.labels)}, before it had converged"
+        stored = files.stored_options() if resume else {}
+        task = "neb" if task == "barrier" else task or stored.get("task", "md")
+        inputs = Inputs(init, listed(start), is_path=task == "neb", others=frames)
+        run = stack.enter_context(
+            open_run(LEARNING_GROUPS, options, inputs, files.of_run(), resume, overwrite)
+        )
+        learning = Learning(run, files, stored, task, frames, takes_a_list=isinstance(start, list | tuple))
+        learning.engage(calculator, baseline, executor)
+        if finished := learning.finished_model():
+            return finished
+        model = learning.learn(progress, keeps_files=bool(output))
+    if (record := model.metadata["learning"])["stopped"] != "converged":
+        message = f"learning stopped at max_labels = {record['labels']}, before it had converged"
         warnings.warn(f"{message}; --resume with a higher --max-labels goes on", DataWarning, stacklevel=2)
     return model
 
 
-def _finished_already(model: Potential, files: LearningFiles) -> Potential:
-    """Its files are named as they lie now, since the folder may have moved."""
-    logger.info("%s is finished already.", files.model)
-    record = model.metadata["learning"]
-    record["files"] = [str(files.model.with_name(Path(file).name)) for file in record.get("files", [])]
-    return model
+class Learning:
+    """An open run. Nothing is written and no call is made before `learn`, so a refusal costs nothing."""
 
+    def __init__(
+        self,
+        run: Run,
+        files: LearningFiles,
+        stored: Values,
+        task: str | Callable,
+        data: list,
+        takes_a_list: bool,
+    ) -> None:
+        self._run, self._files, self._stored = run, files, stored
+        self._task, self._takes_a_list = task, takes_a_list
+        self._starts = [(location, starting_atoms(atoms, location)) for location, atoms in run.structures]
+        if not self._starts:
+            raise InputError("learn needs a structure to start from")
+        for location, atoms in self._starts:
+            find_neighbors(atoms, 2.0, location=location)  # It refuses atoms that coincide.
+        # Earlier releases know a run by these, and by `baseline`.
+        elements = zlib.crc32(b"".join(atoms.numbers.astype("int64").tobytes() for _, atoms in self._starts))
+        name = "own" if callable(task) else task
+        self._kept: dict[str, Any] = {
+            "start": elements,
+            "task": name,
+            "init": run.model is not None,
+            "data": bool(data),
+        }
+        refuse_another(self._kept, stored, files.model)
+        self._student = _student(run.options, run.model, data)
+        run.journal.belongs_to(data=fingerprint(self._student.data))
+        # A resumed run must not draw the numbers of its beginning again.
+        calls_so_far = len(list(files.calls.glob("*"))) if run.is_resumed else 0
+        self._rng = np.random.default_rng([run.choose(FitOptions).seed, calls_so_far])
 
-def _refuse_another_run(identity: Values, stored: Values, files: LearningFiles) -> None:
-    for name, value in identity.items():
-        if stored.get(name, value) != value:
-            advice = f"give that again, or give {files.labels} as --data with a new output"
-            raise InputError(f"{files.model}: was begun with another {name}; {advice}")
+    def engage(self, calculator: Any, baseline: Any, executor: Executor | None) -> None:
+        """Make the teacher and any baseline, and refuse them if they do not suit the run."""
+        run, files, student = self._run, self._files, self._student
+        refuse_another({"baseline": baseline is not None}, self._stored, files.model)
+        source = CalculatorSource(calculator, student.has_charges, run.choose(DataOptions).free_energy)
+        workers, timeout = run.choose(LearnOptions).workers or 1, run.choose(TeacherOptions).timeout
+        own_workers = workers if workers > 1 and not executor else 0
+        self._teacher = Teacher(source, own_workers, timeout, executor, files.calls.absolute())
+        traits = run.until_the_end.enter_context(self._teacher).traits
+        self._states = self._stored.get("states") or [
+            agreed_state(atoms, traits.state, location) for location, atoms in self._starts
+        ]
+        if self._new_task().needs_stress and not traits.may_have_stress:
+            raise InputError(NO_STRESS)
+        self._kept |= {"baseline": baseline is not None, "teacher": traits.fingerprint}
+        self._kept |= as_plain(kept_options(run.options, LEARNING_GROUPS))
+        if baseline is not None:
+            cheap = Baseline(baseline, student.compute.threads, files.borrowed, timeout)
+            student.borrow_from(run.until_the_end.enter_context(cheap))
+            if run.is_resumed:
+                cheap.recall()
 
+    def finished_model(self) -> Potential | None:
+        """Return the model if it needs no more. Its files are named anew, since the folder may have moved."""
+        model = self._saved_model()
+        record = model.metadata.get("learning", {}) if model else {}
+        if not record.get("stopped") or not self._kept.items() <= self._stored.items():
+            return None
+        logger.info("%s is finished already.", self._files.model)
+        record["files"] = [
+            str(self._files.model.with_name(Path(file).name)) for file in record.get("files", [])
+        ]
+        return model
 
-def _starts(items: list[FilePath | Atoms], options: ReadOptions, is_path: bool) -> list[tuple[str, Atoms]]:
-    """Of each file its last frame, unless it alone holds a path. Each comes after its location."""
-    starts = read_starts(items, options, is_path)
-    for location, atoms in starts:
-        find_neighbors(atoms, 2.0, location=location)  # It refuses atoms that coincide.
-    if not starts:
-        raise InputError("learn needs a structure to start from")
-    return starts
+    def learn(self, progress: Callable[[LearningProgress], None] | None, keeps_files: bool) -> Potential:
+        files, traits = self._files, self._teacher.traits
+        if not self._run.is_resumed:
+            files.start_anew()
+        store = LabelStore(files.labels, files.calls, self._teacher)
+        if store.labels and self._stored.get("teacher") != traits.fingerprint:
+            refuse_another_teacher(store, files.model)
+        if "states" not in self._stored:
+            self._states = [
+                heeded_state(atoms, state, traits.state, store.check)
+                for (_, atoms), state in zip(self._starts, self._states, strict=True)
+            ]
+        files.store_options(self._kept | {"states": self._states})
+        self._run.journal.write()
+        if saved := self._saved_model():
+            self._student.recall(saved, store.labels)
+        self._loop = Loop(self._new_task(), store, files.model if keeps_files else None, progress)
+        model = self._loop.run()
+        if keeps_files:
+            _write_report(files, self._student, store.labels)
+        return model
+
+    def _saved_model(self) -> Potential | None:
+        with warnings.catch_warnings(action="ignore", category=DataWarning):  # It may be unfinished.
+            return load(self._files.model) if self._run.is_resumed and self._files.model.exists() else None
+
+    def _new_task(self) -> Task:
+        run, student = self._run, self._student
+        starts = [
+            in_state(atoms, state) for (_, atoms), state in zip(self._starts, self._states, strict=True)
+        ]
+        if "charges" not in run.options and not student.has_charges:
+            refuse_mixed_states([*student.data, *(Frame(atoms, file="the starts") for atoms in starts)])
+        setting = Setting(
+            starts=starts,
+            student=student,
+            learning=run.choose(LearnOptions),
+            dynamics=_dynamics(run.options),
+            field=run.choose(FieldOptions),
+            stem=self._files.stem,
+            rng=self._rng,
+            is_unphysical=Plausibility(starts),
+            show_progress=lambda: self._loop.show_progress(),
+            ask=lambda requests: self._loop.ask(requests),
+            precision=run.choose(PrecisionOptions).precision,
+            journal=run.journal,
+        )
+        return _task(self._task, setting, self._takes_a_list)
 
 
 def _dynamics(given: Values) -> list[DynamicsOptions]:
@@ -213,10 +234,7 @@ def _dynamics(given: Values) -> list[DynamicsOptions]:
     return [choose(DynamicsOptions, {**given, "temperature": temperature}) for temperature in temperatures]
 
 
-def _student(
-    given: dict[str, Any], init: Potential | FilePath | None, data: list[FilePath | Atoms]
-) -> Student:
-    parent = None if init is None else as_potential(init)
+def _student(given: dict[str, Any], parent: Potential | None, data: list[FilePath | Atoms]) -> Student:
     if parent:
         parent.required_uncertainty()
     model = choose(ModelOptions, options_of_parent(given, parent) if parent else given)
@@ -249,7 +267,7 @@ def _task(task: str | Callable, setting: Setting, takes_a_list: bool) -> Task:
     return TASKS[task](setting)
 
 
-def _write_report(files: LearningFiles, student: Student, labels: list[Atoms]) -> None:
+def _write_report(files: LearningFiles, student: Student, labels: list[Query]) -> None:
     from symmforce.report.page import write_report  # It brings matplotlib, which is slow to import.
 
     frames = student.data + student.frames_of(labels)

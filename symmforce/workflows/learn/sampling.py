@@ -11,8 +11,9 @@ from ase import Atoms
 from symmforce.errors import SimulationError
 from symmforce.inference.selection import most_valuable
 from symmforce.model.outputs import Outputs
+from symmforce.teachers.query import Query, request
 from symmforce.workflows.learn.task import SEED, TEST, UNCERTAIN, Attempt, Setting, Task, latest_error
-from symmforce.workflows.structures import label_of, request, shaken, with_stretched_hydrogens
+from symmforce.workflows.structures import label_of, shaken, with_stretched_hydrogens
 
 SEEDS = 6  # in all, but at least two of each start
 LEAST_TOLERANCE = 0.005  # eV/Å, by default
@@ -21,10 +22,10 @@ NEW = 10.0  # An atom is new at an uncertainty of NEW times the tolerance, and a
 ONE_ATOM = 3.0
 BATCH_SHARE = 0.15  # A round asks for up to this share of the labels so far.
 FINAL_TESTS = 4  # drawn at random from the whole task
-LEG_FRAMES, TASK_FRAMES = 150, 600  # that are kept as a sample
-# An error in the energy counts as a force that acts on each atom over this many Å, and one in the dipole as
-# the force of this many V/Å, spread over the atoms as the root of their number.
-ENERGY_LENGTH, DIPOLE_FIELD = 0.15, 8.0
+LEG_FRAMES = 150  # This many are kept as a sample of a leg.
+TASK_FRAMES = 600  # This many are kept of the whole task.
+ENERGY_LENGTH = 0.15  # An error in the energy counts as a force that acts on each atom over this many Å.
+DIPOLE_FIELD = 8.0  # One in the dipole counts as the force of this many V/Å, over the root of the atoms.
 MAX_BLOW_UPS = 8  # in a row
 
 
@@ -36,7 +37,7 @@ class Reservoir:
     """An even sample of a stream of frames (Vitter's algorithm R). Each comes after its place in it."""
 
     def __init__(self, size: int, rng: np.random.Generator) -> None:
-        self.frames: list[tuple[int, Atoms]] = []
+        self.frames: list[tuple[int, Query]] = []
         self._size, self._rng, self._seen = size, rng, 0
 
     def offer(self, atoms: Atoms, start: int) -> None:
@@ -45,7 +46,7 @@ class Reservoir:
         if place < self._size:
             self.frames[place : place + 1] = [(self._seen, request(atoms, UNCERTAIN, start))]
 
-    def draw(self, count: int) -> list[Atoms]:
+    def draw(self, count: int) -> list[Query]:
         """One at random from each of `count` stretches of the stream."""
         ordered = [atoms for _, atoms in sorted(self.frames, key=lambda entry: entry[0])]
         stretches = np.array_split(np.arange(len(ordered)), count)
@@ -55,9 +56,9 @@ class Reservoir:
         self.frames = [entry for entry in self.frames if not any(entry[1] == atoms for atoms in taken)]
 
 
-def _as_tests(frames: list[Atoms]) -> list[Atoms]:
+def _as_tests(frames: list[Query]) -> list[Query]:
     for atoms in frames:
-        atoms.info["learn_reason"] = TEST
+        atoms.reason = TEST
     return frames
 
 
@@ -76,7 +77,7 @@ class SamplingTask(Task):
         self._all = Reservoir(TASK_FRAMES, setting.rng)
         self._is_through = False
         self._blow_ups = 0
-        self._new: list[Atoms] = []  # frames with an atom that is new, which have ended this leg
+        self._new: list[Query] = []  # frames with an atom that is new, which have ended this leg
         self._cause: str | None = None  # of a blow-up in this leg
 
     @abstractmethod
@@ -87,7 +88,7 @@ class SamplingTask(Task):
         """Start over for new frames, since nearly all have been labelled."""
         self.start_over()
 
-    def seeds(self) -> list[Atoms]:
+    def seeds(self) -> list[Query]:
         starts, rng = self.setting.starts, self.setting.rng
         strengths = np.linspace(0, 1, max(2, math.ceil(SEEDS / len(starts))))
         seeds = [
@@ -99,10 +100,10 @@ class SamplingTask(Task):
                 seeds += [request(each, SEED, index) for each in with_stretched_hydrogens(atoms)]
         return seeds
 
-    def error(self, label: Atoms, outputs: Outputs[np.ndarray]) -> float:
+    def error(self, label: Query, outputs: Outputs[np.ndarray]) -> float:
         errors = [
-            label.info["learn_rmse"],
-            abs(outputs.energy - label.info["energy"]) / (len(label) * ENERGY_LENGTH),
+            label.rmse,
+            abs(outputs.energy - label.energy) / (len(label) * ENERGY_LENGTH),
         ]
         if "dipole" in label.info and outputs.dipoles is not None:
             wrong = outputs.dipoles.sum(0) - label.info["dipole"]
@@ -112,22 +113,22 @@ class SamplingTask(Task):
     def start_over(self) -> None:
         self._all, self._is_through = Reservoir(TASK_FRAMES, self.setting.rng), False
 
-    def other_tests(self, count: int) -> list[Atoms]:
+    def other_tests(self, count: int) -> list[Query]:
         tests = _as_tests(self._all.draw(count)) if count else []
         self._all.remove(tests)
         return tests
 
-    def tolerance(self, labels: Sequence[Atoms]) -> float:
+    def tolerance(self, labels: Sequence[Query]) -> float:
         return self.setting.learning.tolerance or self._default_tolerance(labels)
 
-    def _default_tolerance(self, labels: Sequence[Atoms]) -> float:
+    def _default_tolerance(self, labels: Sequence[Query]) -> float:
         """The tests tell the task's forces best. Before them, whatever frames there are stand in."""
-        tests = [label for label in labels if label.info.get("learn_reason") == TEST]
-        forces = [label.arrays["forces"] for label in tests or labels if "forces" in label.arrays]
+        tests = [label for label in labels if label.reason == TEST]
+        forces = [label.forces for label in tests or labels if "forces" in label.arrays]
         scale = np.sqrt(np.mean(np.concatenate(forces) ** 2)) if forces else 1.0
         return max(LEAST_TOLERANCE, self.relative_tolerance * float(scale))
 
-    def attempt(self, labels: Sequence[Atoms], labels_left: int) -> Attempt:
+    def attempt(self, labels: Sequence[Query], labels_left: int) -> Attempt:
         setting, tolerance = self.setting, self.tolerance(labels)
         self._begin_leg(labels)
         if self._is_through and len(self._all.frames) < 2 * FINAL_TESTS:
@@ -145,10 +146,10 @@ class SamplingTask(Task):
             )
 
         # While the picks turn out no worse than the tolerance, one at a time is enough.
-        is_learning = latest_error(labels, np.inf, UNCERTAIN) > tolerance
-        count = min(
-            labels_left, max(setting.learning.workers or 1, round(is_learning * BATCH_SHARE * len(labels)))
-        )
+        count = setting.learning.workers or 1
+        if latest_error(labels, np.inf, UNCERTAIN) > tolerance:
+            count = max(count, round(BATCH_SHARE * len(labels)))
+        count = min(count, labels_left)
         is_stopped = bool(self._new or self._cause)
         useful = self._most_useful([atoms for _, atoms in sample.frames], tolerance, count, is_stopped)
         sample.remove(useful)
@@ -159,14 +160,14 @@ class SamplingTask(Task):
         self._all.remove(requests)
         return Attempt(requests, is_final_test and len(requests) == len(tests) > 0)
 
-    def _begin_leg(self, labels: Sequence[Atoms]) -> None:
+    def _begin_leg(self, labels: Sequence[Query]) -> None:
         usual = max(self.tolerance(labels), self._default_tolerance(labels))
         self._limit = self.setting.learning.max_uncertainty or NEW * usual
         self._leg, self._new, self._cause = Reservoir(LEG_FRAMES, self.setting.rng), [], None
 
     def _most_useful(
-        self, frames: list[Atoms], tolerance: float, count: int, is_stopped: bool
-    ) -> list[Atoms]:
+        self, frames: list[Query], tolerance: float, count: int, is_stopped: bool
+    ) -> list[Query]:
         student = self.setting.student
         # An uncertainty is the length of a force's error, and the tolerance is for its components.
         errors = [np.asarray(outputs.uncertainty) / math.sqrt(3) for outputs in student.predict(frames)]

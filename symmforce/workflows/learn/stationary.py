@@ -12,6 +12,7 @@ from symmforce.dynamics.trajectory import with_results
 from symmforce.model.outputs import Outputs
 from symmforce.model.strain import as_voigt
 from symmforce.options.relaxation import RelaxOptions
+from symmforce.teachers.query import Query, request
 from symmforce.workflows.learn.task import (
     HEAVY_ENERGIES,
     SEED,
@@ -22,22 +23,24 @@ from symmforce.workflows.learn.task import (
     Task,
     TaskResult,
 )
-from symmforce.workflows.structures import request, shaken
+from symmforce.workflows.structures import shaken
 
 TOLERANCE = 0.05  # eV/Å, the default
-TRUSTED_MOVE, TRUSTED_STRAIN = 0.4, 0.05  # from a label to the next; the first in Å
+# From one label to the next, a structure changes by no more than these.
+TRUSTED_MOVE = 0.4  # Å
+TRUSTED_STRAIN = 0.05
 
 
 class StationaryTask(Task):
     energy_weight = HEAVY_ENERGIES
 
-    def tolerance(self, labels: Sequence[Atoms]) -> float:
+    def tolerance(self, labels: Sequence[Query]) -> float:
         return self.setting.learning.tolerance or TOLERANCE
 
-    def error(self, label: Atoms, outputs: Outputs[np.ndarray]) -> float:
-        """That of the worst atom that is free, since a few atoms decide such a point."""
-        free = free_directions(self.setting.starts[label.info["learn_start"]])
-        return float(np.linalg.norm((outputs.forces - label.arrays["forces"]) * free, axis=1).max())
+    def error(self, label: Query, outputs: Outputs[np.ndarray]) -> float:
+        """Return that of the worst atom that is free, since a few atoms decide such a point."""
+        free = free_directions(self.setting.starts[label.start])
+        return float(np.linalg.norm((outputs.forces - label.forces) * free, axis=1).max())
 
 
 class Relaxation(StationaryTask):
@@ -51,7 +54,7 @@ class Relaxation(StationaryTask):
         self._settings = RelaxOptions(setting.learning.fmax, dynamics.cell, dynamics.pressure)
         self.needs_stress = bool(self._settings.freedom) and any(atoms.pbc.any() for atoms in setting.starts)
 
-    def seeds(self) -> list[Atoms]:
+    def seeds(self) -> list[Query]:
         rng, is_strained = self.setting.rng, self._settings.freedom == "full"
         return [
             request(seed, SEED, index)
@@ -59,7 +62,7 @@ class Relaxation(StationaryTask):
             for seed in (atoms, shaken(atoms, 0.3, is_strained, rng), shaken(atoms, 0.6, is_strained, rng))
         ]
 
-    def error(self, label: Atoms, outputs: Outputs[np.ndarray]) -> float:
+    def error(self, label: Query, outputs: Outputs[np.ndarray]) -> float:
         error = super().error(label, outputs)
         if self._settings.freedom and "stress" in label.info:
             stress = np.asarray(label.info["stress"])
@@ -67,7 +70,7 @@ class Relaxation(StationaryTask):
             error = max(error, float(abs(outputs.strain_gradients.sum(0) - given).max()) / len(label))
         return error
 
-    def attempt(self, labels: Sequence[Atoms], labels_left: int) -> Attempt:
+    def attempt(self, labels: Sequence[Query], labels_left: int) -> Attempt:
         tolerance, requests, is_final_test = self.tolerance(labels), [], True
         origins = self._origins(labels)
         for index, (origin, minimum) in enumerate(zip(origins, self._minima(origins), strict=True)):
@@ -87,7 +90,7 @@ class Relaxation(StationaryTask):
         self.fraction = 1 - len(requests) / len(origins)
         return Attempt(requests[:labels_left], is_final_test and len(requests) <= labels_left)
 
-    def finish(self, labels: Sequence[Atoms]) -> TaskResult:
+    def finish(self, labels: Sequence[Query]) -> TaskResult:
         """A confirmed minimum is written with the teacher's results, and any other with the model's."""
         frames, model = [], self.setting.student.model
         for index, minimum in enumerate(self._minima(self._origins(labels))):
@@ -101,12 +104,12 @@ class Relaxation(StationaryTask):
         write_structures(path := self.setting.file("relaxed.xyz"), frames)
         return TaskResult([path])
 
-    def _origins(self, labels: Sequence[Atoms]) -> list[Atoms]:
+    def _origins(self, labels: Sequence[Query]) -> list[Atoms]:
         pressure, origins = (self._settings.pressure or 0) * units.GPa, []
         for index, start in enumerate(self.setting.starts):
             origins.append(start.copy())
-            if own := [label for label in labels if label.info.get("learn_start") == index]:
-                lowest = min(own, key=lambda label: label.info["energy"] + pressure * label.cell.volume)
+            if own := [label for label in labels if label.start == index]:
+                lowest = min(own, key=lambda label: label.energy + pressure * label.cell.volume)
                 origins[-1].positions, origins[-1].cell = lowest.positions, lowest.cell
         return origins
 
@@ -115,9 +118,9 @@ class Relaxation(StationaryTask):
         return minimize(self.setting.student.evaluator, located, self._settings, self._settings.pressure or 0)
 
 
-def _is_confirmed(label: Atoms, start: int, tolerance: float) -> bool:
-    is_its_test = label.info.get("learn_start") == start and label.info.get("learn_reason") == TEST
-    return is_its_test and label.info.get("learn_error", np.inf) < tolerance
+def _is_confirmed(label: Query, start: int, tolerance: float) -> bool:
+    is_its_test = label.start == start and label.reason == TEST
+    return is_its_test and label.error < tolerance
 
 
 def trusted_share(origin: Atoms, target: Atoms) -> float:

@@ -16,22 +16,31 @@ from symmforce.errors import DataWarning
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.outputs import Outputs
 from symmforce.potential import Potential
+from symmforce.teachers.query import Query
 from symmforce.training.fit import fit, going_on_from, usual_steps_per_epoch
 from symmforce.training.plan import FINE_TUNING_LEARNING_RATE, Plan
 from symmforce.training.posterior import draw_committee
 from symmforce.workflows.borrow.baseline import Baseline
-from symmforce.workflows.learn.borrowing import Borrower
+from symmforce.workflows.borrow.correction import with_real_frames
+from symmforce.workflows.borrow.run import Borrower, Effort
 
-ROUND_STEPS = 400  # of the optimiser after new labels, or if they are more,
-ROUND_EPOCHS = 60  # the steps of ROUND_EPOCHS epochs,
-MOST_STEPS = 4000  # but no more steps than this.
-BORROWED_EPOCHS = 15  # in place of ROUND_EPOCHS, over a baseline's pool
+# After new labels the optimiser takes the steps of ROUND_EPOCHS epochs, but within these limits.
+ROUND_STEPS = 400
+MOST_STEPS = 4000
+ROUND_EPOCHS = 60
+BORROWED_EPOCHS = 15  # These take the place of ROUND_EPOCHS over a baseline's pool.
 LONGER = 3  # A fit from a random start, and one before a final test, take this many times as long.
 # The features' scales and the radial functions' ranges are set from the data at a random start. So a fit
 # starts anew once there are this many times the frames.
 GROWTH = 3
 DIPOLE_WEIGHT = 2000.0  # With few labels, a looser fit of the dipoles leaves their derivatives wild.
-RECENT_TESTS = 6  # that the uncertainty is calibrated on
+RECENT_TESTS = 6  # The uncertainty is calibrated on this many.
+# These bound the borrowing in one round.
+BORROWING_STEPS = 500  # of each short fit
+MEMBERS = 2  # of the correction, and LONGER times as many before a final test
+POOL_PER_ATOM = 30  # atoms in the pool for each real one
+MAX_POOL_ATOMS = 60_000
+POOL_SECONDS = 300.0
 
 
 class Student:
@@ -60,13 +69,13 @@ class Student:
         assert self._model is not None
         return self._model
 
-    def knows(self, structures: Sequence[Atoms], labels: Sequence[Atoms] = ()) -> bool:
-        """Whether the parent, the data or the labels have all their elements."""
+    def knows(self, structures: Sequence[Atoms], labels: Sequence[Query] = ()) -> bool:
+        """Say whether the parent, the data or the labels have all their elements."""
         known = set(self._plan.parent.numbers if self._plan.parent else ())
         known.update(*(frame.composition for frame in self.data), *(label.numbers for label in labels))
         return all(known.issuperset(atoms.numbers) for atoms in structures)
 
-    def recall(self, model: Potential, labels: Sequence[Atoms]) -> None:
+    def recall(self, model: Potential, labels: Sequence[Query]) -> None:
         """Go on from the model that a run has saved."""
         record = model.metadata.get("learning", {})
         self.trained_on = record.get("trained_on", 0)
@@ -74,14 +83,14 @@ class Student:
         self.had_long_fit = record.get("had_long_fit", False)
         self.take(model, labels)
 
-    def take(self, model: Potential, labels: Sequence[Atoms]) -> None:
+    def take(self, model: Potential, labels: Sequence[Query]) -> None:
         """Make it the model, with its uncertainty at the size of the latest errors."""
         self._model, unit = model, deepcopy(model)  # The uncertainty of that copy is the novelty alone.
         unit.required_uncertainty().set_factor(1.0)
         unit.required_uncertainty().slope.zero_()
         self._unit_evaluator = Evaluator(unit, self.compute)
-        tests = [label.info for label in labels if label.info.get("learn_novelty")][-RECENT_TESTS:]
-        if ratios := [math.sqrt(3) * test["learn_rmse"] / test["learn_novelty"] for test in tests]:
+        tests = [label for label in labels if label.novelty][-RECENT_TESTS:]
+        if ratios := [math.sqrt(3) * test.rmse / test.novelty for test in tests]:
             uncertainty = model.required_uncertainty()
             before = float(uncertainty.factor.mean())
             uncertainty.set_factor(float(np.sqrt(np.mean(np.square(ratios)))))
@@ -89,7 +98,7 @@ class Student:
                 model.metadata["largest_uncertainty"] *= float(uncertainty.factor.mean()) / before
         self.evaluator = Evaluator(model, self.compute)
 
-    def draw_committee(self, labels: Sequence[Atoms]) -> None:
+    def draw_committee(self, labels: Sequence[Query]) -> None:
         """Only a model that is saved needs one. A parent that has not been fitted keeps its own."""
         if frames := self.data + self.frames_of(labels[: self.trained_on]):
             draw_committee(self.model, frames, self.compute)
@@ -98,24 +107,35 @@ class Student:
     def predict(self, structures: Sequence[Atoms]) -> list[Outputs[np.ndarray]]:
         return list(self.evaluator(self.evaluator.prepare(atoms, "the structure") for atoms in structures))
 
-    def test(self, label: Atoms) -> Outputs[np.ndarray] | None:
+    def test(self, label: Query) -> Outputs[np.ndarray] | None:
         """Note in a new label how the model does on it, and return the model's outputs."""
         if not self.has_model or not set(label.numbers) <= set(self.model.numbers):
             return None
         outputs = self._unit_evaluator.of(label)
         assert outputs.uncertainty is not None
-        label.info["learn_rmse"] = float(np.sqrt(np.mean((outputs.forces - label.arrays["forces"]) ** 2)))
-        label.info["learn_novelty"] = float(np.sqrt(np.mean(outputs.uncertainty**2)))
+        label.rmse = float(np.sqrt(np.mean((outputs.forces - label.forces) ** 2)))
+        label.novelty = float(np.sqrt(np.mean(outputs.uncertainty**2)))
         return outputs
 
-    def frames_of(self, labels: Sequence[Atoms]) -> list[Frame]:
+    def frames_of(self, labels: Sequence[Query]) -> list[Frame]:
         if not labels:
             return []
         with warnings.catch_warnings(action="ignore", category=DataWarning):  # ASE's units are not in doubt.
             return load_frames(labels, charges=self._plan.has_charges)
 
-    def fit(self, labels: Sequence[Atoms], energy_weight: float | None, is_long: bool = False) -> None:
-        """On the data and all labels. With neither, the parent is taken as it is."""
+    def _with_borrowed(self, real: list[Frame], is_long: bool) -> list[Frame]:
+        """Return real and borrowed frames for a fit, or none while no baseline helps."""
+        if not self._borrower:
+            return []
+        pool_atoms = min(MAX_POOL_ATOMS, POOL_PER_ATOM * sum(frame.size for frame in real))
+        effort = Effort(
+            BORROWING_STEPS, MEMBERS * (LONGER if is_long else 1), pool_atoms, POOL_SECONDS, BORROWED_EPOCHS
+        )
+        borrowed = self._borrower.borrow(real, effort, explorer=self._model).frames
+        return with_real_frames(borrowed, real) if borrowed else []
+
+    def fit(self, labels: Sequence[Query], energy_weight: float | None, is_long: bool = False) -> None:
+        """Fit the data and all labels. With neither, the parent is taken as it is."""
         frames, plan = self.data + self.frames_of(labels), self._plan
         self.had_long_fit, self.trained_on = is_long, len(labels)
         if not frames and plan.parent:
@@ -126,7 +146,7 @@ class Student:
             self.started_with = len(frames)
         elif not plan.parent:
             plan = going_on_from(self.model, plan)  # All that it knew is still among the frames.
-        with_borrowed = self._borrower.frames_for(frames, self._model, is_long) if self._borrower else []
+        with_borrowed = self._with_borrowed(frames, is_long)
         steps_per_epoch = usual_steps_per_epoch(with_borrowed or frames)
         epochs = BORROWED_EPOCHS if with_borrowed else ROUND_EPOCHS
         steps = min(max(ROUND_STEPS, epochs * steps_per_epoch), MOST_STEPS)

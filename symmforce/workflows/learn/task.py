@@ -13,12 +13,16 @@ from symmforce.options.dynamics import DynamicsOptions, FieldOptions
 from symmforce.options.learning import LearnOptions
 from symmforce.results import Result
 from symmforce.runs.journal import Journal
+from symmforce.teachers.query import Query
 from symmforce.workflows.learn.student import Student
 from symmforce.workflows.structures import Plausibility
 
-# Why a label was asked for, as its `learn_reason` says.
-SEED, UNCERTAIN, TEST, CORRECTION = "seed", "uncertain", "test", "correction"
-HEAVY_ENERGIES = 300.0  # the energies' weight in the loss, for a task whose answer turns on a few meV
+# These are the reasons for which a label is asked.
+SEED = "seed"
+UNCERTAIN = "uncertain"
+TEST = "test"
+CORRECTION = "correction"
+HEAVY_ENERGIES = 300.0  # Energies get this weight in the loss if a task's answer turns on a few meV.
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Setting:
     rng: np.random.Generator
     is_unphysical: Plausibility
     show_progress: Callable[[], None]
-    ask: Callable[[list[Atoms]], list[Atoms]]  # the teacher, for the labels of some requests that hold up
+    ask: Callable[[list[Query]], list[Query]]  # the teacher, for the labels of some requests that hold up
     precision: float | None
     journal: Journal  # A task keeps here what it goes on from after a stop.
 
@@ -50,7 +54,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Attempt:
-    requests: list[Atoms]
+    requests: list[Query]
     is_final_test: bool  # The task has run through, so learning ends if the model passes all requests.
 
 
@@ -76,11 +80,11 @@ class Task(ABC):
         self.setting = setting
 
     @abstractmethod
-    def seeds(self) -> list[Atoms]:
-        """The first requests, for a model that knows nothing."""
+    def seeds(self) -> list[Query]:
+        """Return the first requests, for a model that knows nothing."""
 
     @abstractmethod
-    def attempt(self, labels: Sequence[Atoms], labels_left: int) -> Attempt:
+    def attempt(self, labels: Sequence[Query], labels_left: int) -> Attempt:
         """Run with the student's model, as far as it is trusted."""
 
     def start_over(self) -> None:  # noqa: B027
@@ -89,24 +93,25 @@ class Task(ABC):
     def go_on(self, was_last_run: bool) -> None:  # noqa: B027
         """Take up a stopped run, which may have been in the run that follows a long fit."""
 
-    def other_tests(self, count: int) -> list[Atoms]:
-        """Stand-ins for frames of a final test whose calls have failed."""
+    def other_tests(self, count: int) -> list[Query]:
+        """Return stand-ins for frames of a final test whose calls have failed."""
         return []
 
     @abstractmethod
-    def error(self, label: Atoms, outputs: Outputs[np.ndarray]) -> float:
-        """eV/Å, what is held against the tolerance."""
+    def error(self, label: Query, outputs: Outputs[np.ndarray]) -> float:
+        """Return the eV/Å that are held against the tolerance."""
 
     @abstractmethod
-    def tolerance(self, labels: Sequence[Atoms]) -> float:
-        """eV/Å"""
+    def tolerance(self, labels: Sequence[Query]) -> float:
+        """Return it in eV/Å."""
 
     @abstractmethod
-    def finish(self, labels: Sequence[Atoms]) -> TaskResult:
+    def finish(self, labels: Sequence[Query]) -> TaskResult:
         """Write the result, which must be that of the student's present model."""
 
 
-def latest_error(labels: Sequence[Atoms], default: float, reason: str = TEST) -> float:
-    """That of the last label which was asked for for this reason."""
-    alike = (label.info for label in reversed(labels) if label.info.get("learn_reason") == reason)
-    return next((info["learn_error"] for info in alike if "learn_error" in info), default)
+def latest_error(labels: Sequence[Query], default: float, reason: str = TEST) -> float:
+    """Return that of the last label which was asked for for this reason."""
+    return next(
+        (label.error for label in reversed(labels) if label.reason == reason and label.is_tested), default
+    )

@@ -106,6 +106,13 @@ class Phases:
         speed = math.sqrt(3 * units.kB * temperature / self.crystal.get_masses().min()) * units.fs
         return min(STEP_PHASE / self._vibrations.highest, STEP_MOVE / speed)
 
+    @property
+    def of_cell(self) -> str:
+        """This ending tells the parts of this cell from those of the journal's first, which have none."""
+        heating = f"heating of {len(self.crystal)} atoms"
+        first = next((name for name in list(self.journal.parts) if name.startswith("heating")), heating)
+        return "" if first.startswith(heating) else f" of {len(self.crystal)} atoms"
+
     def seed_for(self, name: str) -> int:
         return zlib.crc32(f"{self.options.seed} {name}".encode())
 

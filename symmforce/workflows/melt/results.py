@@ -1,10 +1,11 @@
 """What `melt` finds. docs/melting.md gives the units."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from symmforce.results import FIGURE_COLUMNS, Estimate, Prediction, Result, figure_row, optional
+from symmforce.results import Estimate, Prediction, Result, Shown, optional
 
 
 @dataclass(frozen=True)
@@ -18,30 +19,16 @@ class Curves:
     sampled_enthalpy: np.ndarray
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Melting(Result):
     formula: str
     pressure: float
-    melting_point: Prediction
-    latent_heat: Prediction
-    entropy_of_fusion: Prediction
-    volume_change: Estimate
-    free_energies: dict[str, Prediction]  # of the solid and the liquid, at the model's own melting point
+    melting_point: Annotated[Prediction, Shown("melting point at {pressure:g} GPa", "K")]
+    teacher_correction: Annotated[Estimate | None, Shown("teacher's correction, included", "K")] = optional()
+    latent_heat: Annotated[Prediction, Shown("latent heat", "eV/atom")]
+    entropy_of_fusion: Annotated[Prediction, Shown("entropy of fusion", "k/atom")]
+    volume_change: Annotated[Estimate, Shown("volume change", "%")]
+    # These are at the model's own melting point.
+    free_energies: Annotated[dict[str, Prediction], Shown("free energy of the {key}", "eV/atom")]
     atoms: int
     curves: Curves
-    teacher_correction: Estimate | None = optional()  # K, which `melting_point` includes
-
-    def table(self) -> list[list[str]]:
-        rows = [
-            FIGURE_COLUMNS,
-            figure_row(f"melting point at {self.pressure:g} GPa", self.melting_point, "K"),
-        ]
-        if self.teacher_correction:
-            rows.append(figure_row("teacher's correction, included", self.teacher_correction, "K"))
-        rows.append(figure_row("latent heat", self.latent_heat, "eV/atom"))
-        rows.append(figure_row("entropy of fusion", self.entropy_of_fusion, "k/atom"))
-        rows.append(figure_row("volume change", self.volume_change, "%"))
-        return rows + [
-            figure_row(f"free energy of the {name}", each, "eV/atom")
-            for name, each in self.free_energies.items()
-        ]

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,41 +11,38 @@ from ase import Atoms, units
 
 from symmforce.compute import Compute
 from symmforce.data.geometry import counts_for
-from symmforce.data.reading import structures_of
 from symmforce.dynamics.observers import watcher
 from symmforce.dynamics.relaxation import minimize
 from symmforce.dynamics.simulate import Observer, Simulation
 from symmforce.errors import SimulationError
 from symmforce.files import FilePath
-from symmforce.inference.committee import LACKING, Committee, scatter
+from symmforce.inference.committee import Committee
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import Guard, limit_of_data
-from symmforce.options.compute import ComputeOptions
-from symmforce.options.declaring import choose, refuse_unknown
 from symmforce.options.dynamics import GuardOptions
-from symmforce.options.melting import MeltOptions
-from symmforce.options.reading import ReadOptions
+from symmforce.options.melting import MELT_GROUPS, MeltOptions
 from symmforce.options.relaxation import CrystalOptions, RelaxOptions
-from symmforce.potential import Potential, as_potential
+from symmforce.potential import Potential
 from symmforce.results import Estimate, Prediction
-from symmforce.runs.journal import Journal, journal_beside
-from symmforce.teachers.asking import Asker
+from symmforce.runs.journal import Journal
+from symmforce.teachers.teacher import Teacher
 from symmforce.workflows.melt.curves import crossing
 from symmforce.workflows.melt.disorder import refuse_disordered, refuse_disordering
 from symmforce.workflows.melt.phases import SUPERHEATING, Phases
 from symmforce.workflows.melt.results import Curves, Melting
 from symmforce.workflows.melt.search import Search
+from symmforce.workflows.opening import Files, Inputs, open_run
 from symmforce.workflows.properties.symmetry import bulk_crystal, crystal_symmetry
-from symmforce.workflows.structures import bare_copy, digest_of
 
 logger = logging.getLogger(__name__)
 
-LEAST_ATOMS, TEACHER_ATOMS = 200, 64  # in the cell of the free energies, and in one that a teacher is given
+LEAST_ATOMS = 200  # The cell of the free energies has at least this many.
+TEACHER_ATOMS = 64  # A cell that a teacher is given has about this many.
 # Over the precision, this is the number of atoms whose cell's error is about half of it. A larger cell needs
 # fewer steps, so it costs little.
 ATOMS_BY_PRECISION = 4
-TEACHER_STEPS = 1200  # of each phase. In a longer run, so small a cell often melts or freezes by chance.
-TEACHER_FRAMES = 4  # of each phase
+TEACHER_STEPS = 1200  # Each phase runs this long. In a longer run, a small cell may melt or freeze by chance.
+TEACHER_FRAMES = 4  # The teacher is given this many of each phase.
 
 # A teacher's energies of some structures, with NaN where it has failed.
 Energies = Callable[[Sequence[Atoms]], list[float]]
@@ -66,29 +62,26 @@ def melt(
 
     The options are that command's flags. With a `calculator`, eight of its calls correct the melting point.
     """
-    refuse_unknown(options, (MeltOptions, GuardOptions, ReadOptions, ComputeOptions))
-    settings = choose(MeltOptions, options)
-    compute = Compute.choose(**options)
-    with journal_beside(report, [model, crystal], overwrite, resume) as journal:
-        location, given = structures_of(crystal, choose(ReadOptions, options))[-1]
-        potential = as_potential(model)
-        cell = unit_cell(given, location)
-        Evaluator(potential, compute).prepare(cell, location)  # This refuses what the model cannot take.
-        identity = {"crystal": (cell.numbers, cell.positions, cell.get_masses()), "model": potential.digest()}
-        journal.belongs_to(**identity, pressure=settings.pressure, seed=settings.seed)
-        teacher = None if calculator is None else partial(_energies, Asker(calculator), journal)
-        guard = choose(GuardOptions, options)
-        found, structures = find_melting_point(potential, cell, settings, guard, compute, journal, teacher)
+    files = Files.with_page(report)
+    with open_run(MELT_GROUPS, options, Inputs(model, [crystal]), files, resume, overwrite) as run:
+        ((location, given),), journal = run.structures, run.journal
+        cell, compute = unit_cell(given, location), Compute.choose(**options)
+        Evaluator(run.model, compute).prepare(cell, location)  # This refuses what the model cannot take.
+        # A journal of format version 5 knows its structure by this alone.
+        journal.belongs_to(crystal=(cell.numbers, cell.positions, cell.get_masses()))
+        teacher = None if calculator is None else run.teacher(calculator, (location, cell))
+        energies = partial(_energies, teacher, journal) if teacher else None
+        settings, guard = run.choose(MeltOptions), run.choose(GuardOptions)
+        found, structures = find_melting_point(run.model, cell, settings, guard, compute, journal, energies)
         if report:
-            from symmforce.report.html import write_page  # It brings matplotlib, which is slow to import.
-            from symmforce.workflows.melt.page import sections
+            from symmforce.workflows.melt.page import sections  # It brings matplotlib.
 
-            write_page(report, Path(report).stem, sections(found, structures))
+            run.finish_with_page(report, sections(found, structures))
     return found
 
 
 def unit_cell(crystal: Atoms, location: str) -> Atoms:
-    """Its conventional cell, whose supercells are compact."""
+    """Return the conventional cell, whose supercells are compact."""
     crystal = bulk_crystal(crystal, location)
     refuse_disordered(crystal, location)
     return crystal_symmetry(crystal, CrystalOptions().symprec, location).conventional
@@ -108,7 +101,7 @@ def find_melting_point(
     journal: Journal,
     teacher: Energies | None = None,
 ) -> tuple[Melting, dict[str, Atoms]]:
-    """The figures, and a frame of each phase."""
+    """Return the figures, and a frame of each phase."""
 
     def watch(simulation: Simulation) -> Observer:
         return watcher(simulation, Guard(model, guard))
@@ -129,15 +122,18 @@ def find_melting_point(
     solid, liquid = (curve.nearest(temperature) for curve in curves.values())
     count, error = len(solid.frames[0]), math.hypot(*search.errors())
 
-    changes = None  # (phases, draws) of the free energies, which to first order are the mean δE
-    if committee := Committee.of(evaluator):
-        changes = (
-            np.mean([[committee.energies(each) for each in phase.frames] for phase in (solid, liquid)], 1)
-            / count
+    committee = Committee(evaluator)
+
+    def error_of_mean(of_solid: float, of_liquid: float) -> float:
+        """To first order, a member changes a free energy by the mean of its δE."""
+        weights = (of_solid, solid.frames), (of_liquid, liquid.frames)
+        return committee.error_of_energy(
+            (weight / len(frames) / count, atoms) for weight, frames in weights if weight for atoms in frames
         )
-    unsure = None if changes is None else float(scatter(changes[1] - changes[0]))
+
+    unsure = error_of_mean(-1, 1)
     corrected, latent_heat, correction = temperature, heat, None
-    point_unsure = None if unsure is None else temperature * unsure / heat
+    point_unsure: float | None = temperature * unsure / heat
     if teacher:
         shift, shift_error = _teachers_shift(phases_of(TEACHER_ATOMS), temperature, evaluator, teacher)
         corrected = crossing(search.solid, search.liquid, shift)
@@ -145,7 +141,7 @@ def find_melting_point(
         point_unsure = correction.error
         # The teacher's few calls cannot tell how much of the shift is entropy, so the heat's error stays.
         latent_heat = float((search.liquid.enthalpy() - search.solid.enthalpy())(corrected)) + shift
-        unsure = math.hypot(unsure or shift, shift_error)
+        unsure = math.hypot(unsure if committee else shift, shift_error)
 
     heat_error = math.hypot(solid.enthalpy_error, liquid.enthalpy_error)
     thermal_energy = units.kB * corrected
@@ -153,11 +149,11 @@ def find_melting_point(
         name: Prediction(
             curve.free_energy(temperature),
             math.hypot(curve.switching_error(temperature), curve.enthalpy_error(temperature)),
-            model_error=None if changes is None else float(scatter(changes[row])),
+            model_error=error_of_mean(curve is search.solid, curve is search.liquid),
         )
-        for row, (name, curve) in enumerate(curves.items())
+        for name, curve in curves.items()
     }
-    notes = [] if committee else [LACKING]
+    notes = committee.notes
     if error > 1.2 * settings.precision:
         notes.append(f"The error is still {error:.2%} of the melting point.")
     volume_error = math.hypot(solid.volume_error, liquid.volume_error)
@@ -169,7 +165,7 @@ def find_melting_point(
         entropy_of_fusion=Prediction(
             latent_heat / thermal_energy,
             heat_error / thermal_energy,
-            model_error=unsure and unsure / thermal_energy,
+            model_error=unsure / thermal_energy,
         ),
         volume_change=Estimate(100 * (liquid.volume / solid.volume - 1), 100 * volume_error / solid.volume),
         free_energies=free_energies,
@@ -185,7 +181,7 @@ def find_melting_point(
 def _teachers_shift(
     small: Phases, temperature: float, evaluator: Evaluator, teacher: Energies
 ) -> tuple[float, float]:
-    """eV for an atom, by which the teacher raises the liquid over the solid, and its error."""
+    """Return the eV for an atom by which the teacher raises the liquid over the solid, and its error."""
     logger.info("Asking the teacher for frames of %d atoms.", len(small.crystal))
     phases = small.lasting(small.melt(), temperature, TEACHER_STEPS)
     frames = [frame for phase in phases for frame in phase.frames[:: -len(phase.frames) // TEACHER_FRAMES]]
@@ -198,14 +194,8 @@ def _teachers_shift(
     return (liquid - solid) / len(small.crystal), error / len(small.crystal)
 
 
-def _energies(ask: Asker, journal: Journal, frames: Sequence[Atoms]) -> list[float]:
-    def energy(atoms: Atoms) -> float:
-        return ask(bare_copy(atoms)).info["energy"]
-
-    return [
-        journal.remember(f"teacher {ask.fingerprint} {digest_of(each)}", partial(energy, each))
-        for each in frames
-    ]
+def _energies(teacher: Teacher, journal: Journal, frames: Sequence[Atoms]) -> list[float]:
+    return [teacher.label(atoms, journal).energy for atoms in frames]
 
 
 def _curves(search: Search) -> Curves:

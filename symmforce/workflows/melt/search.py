@@ -124,7 +124,9 @@ class Search:
                 seed,
                 phases.watch,
             )
-            return Switch(*phases.journal.remember(name, lambda: reference.switch(*arguments)))
+            return Switch(
+                *phases.journal.remember(name + phases.of_cell, lambda: reference.switch(*arguments))
+            )
 
         tasks = [(name, done + copy) for copy in range(self._copies) for name in curves]
         for (name, _), switch in zip(tasks, side_by_side(run, tasks, self._threads), strict=True):

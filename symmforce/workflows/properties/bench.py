@@ -3,25 +3,33 @@
 from collections.abc import Sequence
 from typing import cast
 
+import numpy as np
 from ase import Atoms
 from numpy.typing import ArrayLike
 
 from symmforce.dynamics.relaxation import Minimum, minimize
+from symmforce.inference.committee import Committee
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import largest_uncertainty, limit_of_data
 from symmforce.options.declaring import CellFreedom
 from symmforce.options.relaxation import RelaxOptions
 from symmforce.potential import Potential
+from symmforce.runs.journal import Journal
+from symmforce.teachers.query import digest_of
+from symmforce.workflows.structures import moved_to
 
-TIGHT, LOOSE = 1e-5, 2e-3  # eV/Å, the forces that are left where derivatives follow, and where energies do
+TIGHT = 1e-5  # A relaxation leaves forces of these eV/Å where derivatives follow.
+LOOSE = 2e-3  # It leaves these where only energies follow.
 MAX_STEPS = 1000
 
 
 class Workbench:
     """`uncertainties` holds the largest of each figure's structures in eV/Å, and `notes` what went wrong."""
 
-    def __init__(self, evaluator: Evaluator) -> None:
+    def __init__(self, evaluator: Evaluator, journal: Journal | None = None) -> None:
         self.evaluator = evaluator
+        self.committee = Committee(evaluator)
+        self._journal = journal
         self.uncertainties: dict[str, float] = {}
         self.notes: list[str] = []
         self.limit = limit_of_data(cast(Potential, evaluator.model))
@@ -35,8 +43,13 @@ class Workbench:
         fmax: float = TIGHT,
     ) -> list[Minimum]:
         name = figure.replace("_", " ")
+        part = f"{name} from {' '.join(map(digest_of, structures))} at {np.ravel(pressures).tolist()}"
+        if self._journal and (ends := self._journal.finished(part)):
+            structures = [moved_to(atoms, *end) for atoms, end in zip(structures, ends, strict=True)]
         located = [(f"a structure for the {name}", atoms) for atoms in structures]
         minima = minimize(self.evaluator, located, RelaxOptions(fmax, cell, steps=MAX_STEPS), pressures)
+        if self._journal and self._journal.path:
+            self._journal.keep(part, [(each.atoms.positions, each.atoms.cell.array) for each in minima])
         if failures := sum(not minimum.converged for minimum in minima):
             self.notes.append(f"For the {name}, {failures} of {len(minima)} relaxations did not converge.")
         self.record(figure, minima)
@@ -47,9 +60,9 @@ class Workbench:
         self.uncertainties[figure] = max([self.uncertainties.get(figure, 0.0), *found])
 
     def is_outside(self, uncertainty: float) -> bool | None:
-        """None for a model that has no uncertainty."""
+        """Return None for a model that has no uncertainty."""
         return None if self.limit is None else not uncertainty <= self.limit
 
     def verdict(self, minimum: Minimum) -> tuple[bool, bool | None]:
-        """Whether it has converged, and whether it lies outside the data."""
+        """Say whether it has converged, and whether it lies outside the data."""
         return minimum.converged, self.is_outside(largest_uncertainty(minimum.outputs))

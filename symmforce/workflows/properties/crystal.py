@@ -12,11 +12,10 @@ from ase import Atoms
 from symmforce.dynamics.relaxation import Minimum
 from symmforce.dynamics.thermo import GRAMS_PER_CUBIC_CENTIMETRE
 from symmforce.errors import InputError, SimulationError
-from symmforce.inference.committee import LACKING, Committee, scatter
+from symmforce.inference.committee import LACKING, MEMBERS
 from symmforce.inference.evaluator import Evaluator
 from symmforce.limits import MAX_HESSIAN_ATOMS
 from symmforce.options.relaxation import CrystalOptions
-from symmforce.results import as_plain
 from symmforce.workflows.properties import defects
 from symmforce.workflows.properties.bench import Workbench
 from symmforce.workflows.properties.mechanics import (
@@ -39,18 +38,21 @@ from symmforce.workflows.properties.symmetry import Symmetry, crystal_symmetry
 
 logger = logging.getLogger(__name__)
 
-EXPANDED, COMPRESSED = 1, 4  # the points of the equation of state whose phonons give the expansion
+# The phonons at these two points of the equation of state give the expansion.
+EXPANDED = 1
+COMPRESSED = 4
 RELAXED_SYMPREC = 1e-3  # Å, at most. A relaxed crystal's slight distortion is real.
 LEAST_SUPERCELL = 2.0  # cutoffs. In a narrower one, an atom sees a vacancy and its image at once.
 COLLAPSED = 0.25  # A crystal that relaxes to under this share of its volume has fallen out of the data.
 CELL_PARAMETERS = "a", "b", "c", "alpha", "beta", "gamma"
 
-# The figures that the members of the committee find again. The others are axes, or follow from their
-# energies.
-COMPARED = {
-    *("lattice", "conventional_cell", *CELL_PARAMETERS, "density", "elastic", "standard_elastic", *MODULI),
-    *("equation_of_state", "volume", "pressure_derivative", "phonons", "highest", "special_points"),
-    *("heat_capacity", "values", "thermal_expansion", "linear_coefficient"),
+# The members of the committee find these figures again, and these parts of the figures that have parts.
+COMPARED = "lattice", "conventional_cell", "density", "elastic", "standard_elastic", *MODULI
+COMPARED_PARTS = {
+    "equation_of_state": ("volume", "bulk_modulus", "pressure_derivative"),
+    "phonons": ("highest", "special_points"),
+    "heat_capacity": ("values",),
+    "thermal_expansion": ("linear_coefficient",),
 }
 
 
@@ -69,41 +71,44 @@ def crystal_properties(
     width = supercell_width(bench, before, settings.supercell)
     copies = np.rint(atoms.cell.array @ np.linalg.inv(before.primitive_as_given.cell.array))
 
-    def bulk_by(bench: Workbench, start: Atoms, is_rough: bool) -> Bulk:
-        return _bulk(bench, start, copies, width, settings, is_rough)
+    collapses: list[SimulationError] = []
 
-    def rough_figures(evaluator: Evaluator) -> dict[str, Any] | None:
+    def compared_figures(evaluator: Evaluator) -> dict[str, Any] | None:
         try:
-            return as_plain(bulk_by(Workbench(evaluator), relaxed.atoms, is_rough=True).figures)
-        except SimulationError:
+            found = _bulk(Workbench(evaluator), relaxed.atoms, copies, width, settings, is_rough=True).figures
+        except SimulationError as error:
+            collapses.append(error)
             return None
+        return {name: found[name] for name in COMPARED} | {
+            name: found[name] and {part: getattr(found[name], part) for part in parts}
+            for name, parts in COMPARED_PARTS.items()
+        }
 
     logger.info(
         "Relaxing %s, of space group %s, and finding its phonons.",
         before.primitive.symbols.formula,
         before.space_group,
     )
-    symmetry, relaxed, figures = bulk_by(bench, before.primitive_as_given, is_rough=False)
+    symmetry, relaxed, figures = _bulk(
+        bench, before.primitive_as_given, copies, width, settings, is_rough=False
+    )
     if symmetry.number != before.number:
         bench.notes.insert(
             0, f"Relaxing took the space group from {before.space_group} to {symmetry.space_group}."
         )
     logger.info("Relaxing its vacancies and surfaces.")
-    committee = Committee.of(bench.evaluator)
-    crystal = defects.Perfect(symmetry, figures["energy_per_atom"], width, committee)
+    crystal = defects.Perfect(symmetry, figures["energy_per_atom"], width)
     vacancy_energy, vacancies, vacancy_errors = defects.vacancies(bench, crystal)
     surfaces, surface_errors = defects.surfaces(bench, crystal)
     model_error = None
-    if committee:
+    if bench.committee:
         logger.info("Finding the model's errors.")
-        own = rough_figures(bench.evaluator)
-        others = [rough_figures(member) for member in committee.members()]
-        if lost := others.count(None):
+        model_error = (bench.committee.error_of(compared_figures) or {}) | vacancy_errors | surface_errors
+        if collapses:
             bench.notes.append(
-                f"The crystal collapses with {lost} of the {len(others)} variants of the model that its data "
-                "allow, so the model's errors are too small. Add compressed frames of the crystal."
+                f"The crystal collapses with {len(collapses)} of the {MEMBERS} variants of the model that "
+                "its data allow, so the model's errors are too small. Add compressed frames of the crystal."
             )
-        model_error = _scatter_of(own, others, COMPARED) | vacancy_errors | surface_errors
     elif bench.limit is not None:
         bench.notes.append(LACKING)
     else:
@@ -118,30 +123,6 @@ def crystal_properties(
         model_error=model_error,
         notes=bench.notes,
     )
-
-
-def _scatter_of(own: Any, others: list[Any], keys: set[str] | None) -> Any:
-    """Of the figures under these keys, or all.
-
-    A member that lacks one, as for an unstable crystal, has no say.
-    """
-    if isinstance(own, dict):
-        return {
-            key: _scatter_of(
-                value,
-                [other.get(key) for other in others if other],
-                None if key == "special_points" else keys,
-            )
-            for key, value in own.items()
-            if keys is None or key in keys
-        }
-    others = [other for other in others if other is not None]
-    if own is None or len(others) < 2:
-        return None
-    if np.ndim(own) == 1:  # A curve may end sooner.
-        length = min(map(len, [own, *others]))
-        own, others = own[:length], [other[:length] for other in others]
-    return scatter(np.subtract(others, own))
 
 
 def _bulk(
@@ -184,7 +165,7 @@ def _bulk(
 
 
 def supercell_width(bench: Workbench, symmetry: Symmetry, asked: float) -> float:
-    """In Å. One that is too narrow for right figures is widened, and one that is too wide is refused."""
+    """Return it in Å. One that is too narrow for right figures is widened, and one too wide is refused."""
     width = max(asked, LEAST_SUPERCELL * bench.evaluator.model.cutoff)
     if width > asked:
         bench.notes.append(f"Supercells and slabs are {width:g} Å wide, since the model's cutoff needs that.")

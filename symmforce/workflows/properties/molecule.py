@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms, units
@@ -12,7 +13,7 @@ from scipy.special import logsumexp, softmax
 from symmforce.data.electrons import likely_state
 from symmforce.dynamics.modes import WAVENUMBERS, Modes, StationaryPoint, refine
 from symmforce.errors import SimulationError
-from symmforce.inference.committee import LACKING, Committee, scatter
+from symmforce.inference.committee import scatter
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import largest_uncertainty
 from symmforce.workflows.properties.bench import Workbench
@@ -21,12 +22,13 @@ from symmforce.workflows.properties.point_group import PointGroup, mappings
 from symmforce.workflows.properties.results import Conformer, MoleculeErrors, MoleculeProperties
 from symmforce.workflows.properties.thermochemistry import Rotor, Thermochemistry, free_rotors
 from symmforce.workflows.properties.topology import Topology, Torsion
-from symmforce.workflows.structures import moved_to
 
 logger = logging.getLogger(__name__)
 
-FMAX, PRECISION = 1e-3, 1e-9  # eV/Å of the first relaxation, and eV of Newton's method after it
-WINDOW, MAX_CONFORMERS = 0.5, 50  # eV above the lowest, and how many are kept at most
+FMAX = 1e-3  # The first relaxation leaves forces of these eV/Å.
+PRECISION = 1e-9  # Newton's method then comes within these eV.
+WINDOW = 0.5  # Conformers count up to this many eV above the lowest.
+MAX_CONFORMERS = 50
 SOFT_MODE = 30.0  # cm⁻¹. The entropy of a softer harmonic mode is in doubt.
 KM_PER_MOLE = 974.88  # in e²/amu
 
@@ -59,7 +61,7 @@ def _torsions(rotors: list[Rotor]) -> list[Torsion]:
 
 
 def conformers_of(bench: Workbench, topology: Topology, guesses: Sequence[Atoms]) -> list[StationaryPoint]:
-    """The distinct minima that the guesses relax to, with the lowest first."""
+    """Return the distinct minima that the guesses relax to, with the lowest first."""
     minima = sorted(bench.relax("conformers", guesses, fmax=FMAX), key=lambda each: each.outputs.energy)
     shapes = ((each, topology.same_compound(each.atoms)) for each in minima)
     if not (whole := [replace(each, atoms=atoms) for each, atoms in shapes if atoms is not None]):
@@ -134,21 +136,15 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
         bench.notes.append("Infrared intensities need a model with charges, which --charges gives.")
 
     model_error = None
-    if committee := Committee.of(evaluator):
-        changes = np.transpose([committee.energies(point.atoms) for point in points])
+    if bench.committee:
+        changes = np.transpose([bench.committee.energies(point.atoms) for point in points])
         changes -= changes[:, [lowest]]
-        frequencies, intensities, thermal_errors = _vibrations_errors(
-            committee, evaluator, wells[lowest], temperature
-        )
         model_error = MoleculeErrors(
-            scatter(changes),
-            scatter(softmax(logits - changes / thermal_energy, 1) - populations),
-            frequencies,
-            intensities,
-            *thermal_errors,
+            conformer_energies=scatter(changes),
+            populations=scatter(softmax(logits - changes / thermal_energy, 1) - populations),
+            **bench.committee.error_of(partial(_vibrations, wells[lowest], temperature)),
         )
-    else:
-        bench.notes.append(LACKING)
+    bench.notes += bench.committee.notes
     return MoleculeProperties(
         formula=atoms.get_chemical_formula(),
         smiles=topology.smiles,
@@ -187,29 +183,17 @@ def _limits_of_the_theory(well: Well) -> list[str]:
 
 
 def _intensities(evaluator: Evaluator, atoms: Atoms, modes: Modes) -> np.ndarray | None:
-    """km/mol, from the dipole's slope along each mode."""
+    """Return them in km/mol, from the dipole's slope along each mode."""
     if (born := evaluator.of(atoms, wants_born_charges=True).born_charges) is None:
         return None
     return KM_PER_MOLE * np.square(np.einsum("iab,mib->ma", born, modes.vectors)).sum(1)
 
 
-def _vibrations_errors(
-    committee: Committee, evaluator: Evaluator, well: Well, temperature: float
-) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
-    """Those of the frequencies, the intensities and the `Thermochemistry`.
-
-    A member's minimum is a step away.
-    """
-    point, frequencies, intensities, thermal = well.point, [], [], []
-    for member in (evaluator, *committee.members()):
-        step = point.modes.trusted_step(member.of(point.atoms).forces, 0)
-        atoms = moved_to(point.atoms, point.atoms.positions + step)
-        modes = Modes.of(member, atoms)
-        frequencies.append(WAVENUMBERS * modes.frequencies)
-        intensities.append(_intensities(member, atoms, modes))
-        thermal.append(well.thermochemistry(atoms, modes, temperature))
-
-    def error(values: list) -> np.ndarray:
-        return scatter(np.subtract(values[1:], values[0]))
-
-    return error(frequencies), None if intensities[0] is None else error(intensities), error(thermal)
+def _vibrations(well: Well, temperature: float, member: Evaluator) -> dict[str, Any]:
+    """Return the spectrum and the thermochemistry by a member of the committee."""
+    atoms = well.point.stepped(member, 0)
+    modes = Modes.of(member, atoms)
+    return well.thermochemistry(atoms, modes, temperature)._asdict() | {
+        "frequencies": WAVENUMBERS * modes.frequencies,
+        "infrared_intensities": _intensities(member, atoms, modes),
+    }

@@ -7,8 +7,7 @@ from ase import Atoms
 from matplotlib.figure import Figure
 
 from symmforce.data.geometry import counts_for
-from symmforce.files import FilePath
-from symmforce.report.html import findings, heading, image, table, tag, verdict, write_page
+from symmforce.report.html import findings, heading, image, table, tag, verdict
 from symmforce.report.panels import panels
 from symmforce.report.structures import drawn
 from symmforce.workflows.properties.results import (
@@ -19,17 +18,13 @@ from symmforce.workflows.properties.results import (
 )
 from symmforce.workflows.structures import moved_to
 
-SHOWN_CONFORMERS, LINE_WIDTH = 6, 8.0  # and half of a line's width in cm⁻¹
+SHOWN_CONFORMERS = 6
+LINE_WIDTH = 8.0  # This is half of a line's width, in cm⁻¹.
 VOIGT = "xx", "yy", "zz", "yz", "xz", "xy"
 
 
-def write_properties_page(
-    path: FilePath, title: str, found: CrystalProperties | MoleculeProperties, atoms: Atoms
-) -> None:
-    sections = (
-        _of_crystal(found, atoms) if isinstance(found, CrystalProperties) else _of_molecule(found, atoms)
-    )
-    write_page(path, title, sections)
+def sections(found: CrystalProperties | MoleculeProperties, atoms: Atoms) -> Iterator[str]:
+    return _of_crystal(found, atoms) if isinstance(found, CrystalProperties) else _of_molecule(found, atoms)
 
 
 def _of_molecule(found: MoleculeProperties, atoms: Atoms) -> Iterator[str]:

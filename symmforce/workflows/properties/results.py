@@ -2,31 +2,50 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
-from operator import getitem
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from ase import units
 
-from symmforce.results import FIGURE_COLUMNS, Result, under_key
+from symmforce.results import Figure, Result, Shown, under_key
 
-TEMPERATURE_STEP, AT_300_K = 10.0, 30  # in K, of the thermal properties; and an index into them
+TEMPERATURE_STEP = 10.0  # The thermal properties are given at multiples of this many K.
 OUTSIDE = "outside the data"
-MODULI = {
-    "bulk_modulus": ("bulk modulus", "GPa"),
-    "shear_modulus": ("shear modulus", "GPa"),
-    "youngs_modulus": ("Young's modulus", "GPa"),
-    "poissons_ratio": ("Poisson's ratio", ""),
+MODULI = "bulk_modulus", "shear_modulus", "youngs_modulus", "poissons_ratio"
+LEAST_SHOWN = 0.002  # An elastic constant under this share of the largest gets no row.
+# These figures rest on the structures of another, whose entry in `outside_data` holds for them.
+RESTS_ON = dict.fromkeys([*MODULI, "standard_elastic"], "elastic") | {
+    "conventional_cell": "lattice",
+    "density": "lattice",
+    "heat_capacity": "phonons",
+    "vacancy_energy": "vacancies",
 }
-LEAST_SHOWN = 0.002  # times the largest elastic constant
+
+
+def _at_300_k(curve: np.ndarray) -> dict[str, tuple[int]]:
+    index = round(300 / TEMPERATURE_STEP)
+    return {"300 K": (index,)} if index < len(curve) else {}
+
+
+def _distinct_constants(elastic: np.ndarray) -> dict[str, tuple[int, int]]:
+    """Return those that are not about 0, and that do not repeat an earlier one of their kind."""
+    resolution = LEAST_SHOWN * abs(elastic).max()
+    seen: list[tuple] = []
+    shown = {}
+    for a, b in zip(*np.triu_indices(6), strict=True):
+        kind, value = (a == b, a < 3, b < 3), elastic[a, b]
+        is_repeat = any(kind == other and abs(value - earlier) < resolution / 10 for other, earlier in seen)
+        if abs(value) > resolution and not is_repeat:
+            seen.append((kind, value))
+            shown[f"C{a + 1}{b + 1}"] = int(a), int(b)
+    return shown
 
 
 @dataclass(frozen=True)
 class BirchMurnaghan:
     volume: float
-    bulk_modulus: float
-    pressure_derivative: float
+    bulk_modulus: Annotated[float, Shown("equation of state: B", "GPa", 4)]
+    pressure_derivative: Annotated[float, Shown("equation of state: dB/dP", "", 3)]
     volumes: np.ndarray
     energies: np.ndarray
     fitted_energies: np.ndarray
@@ -52,7 +71,7 @@ class PhononSpectrum:
 
     stable: bool
     lowest: float
-    highest: float
+    highest: Annotated[float, Shown("highest phonon", "THz", 4)]
     lo_to_splitting: bool
     special_points: dict[str, np.ndarray]
     bands: list[BandSegment]
@@ -62,14 +81,16 @@ class PhononSpectrum:
 @dataclass(frozen=True)
 class HeatCapacity:
     temperatures: np.ndarray
-    values: np.ndarray
+    values: Annotated[np.ndarray, Shown("heat capacity, {key}", "J/(K·mol of atoms)", 4, at=_at_300_k)]
 
 
 @dataclass(frozen=True)
 class ThermalExpansion:
     temperatures: np.ndarray
     volumes: np.ndarray
-    linear_coefficient: np.ndarray
+    linear_coefficient: Annotated[
+        np.ndarray, Shown("linear expansion, {key}", "10⁻⁶/K", 3, 1e6, at=_at_300_k)
+    ]
 
 
 @dataclass(frozen=True)
@@ -83,7 +104,7 @@ class Vacancy:
 
 @dataclass(frozen=True)
 class Surface:
-    energy: float
+    energy: Annotated[float, Shown("surface ({key})", "J/m²", 3)]
     converged: bool
     outside_data: bool | None
 
@@ -91,65 +112,37 @@ class Surface:
 @dataclass(frozen=True, eq=False)
 class CrystalProperties(Result):
     formula: str
-    space_group: str
+    space_group: Annotated[str, Shown("space group")]
     lattice: np.ndarray
-    conventional_cell: dict[str, float]
-    density: float
+    conventional_cell: Annotated[dict[str, float], Shown("{key}", "Å", 5)]
+    density: Annotated[float, Shown("density", "g/cm³", 4)]
     energy_per_atom: float
     elastic: np.ndarray
-    standard_elastic: np.ndarray  # in the axes of the conventional cell, as tables give them
-    bulk_modulus: float
-    shear_modulus: float | None
-    youngs_modulus: float | None
-    poissons_ratio: float | None
-    equation_of_state: BirchMurnaghan | None
-    phonons: PhononSpectrum
-    heat_capacity: HeatCapacity | None
-    thermal_expansion: ThermalExpansion | None
-    vacancy_energy: float
+    # These are in the axes of the conventional cell, as tables give them.
+    standard_elastic: Annotated[np.ndarray, Shown("{key}", "GPa", 4, at=_distinct_constants)]
+    bulk_modulus: Annotated[float, Shown("bulk modulus", "GPa", 4)]
+    shear_modulus: Annotated[float | None, Shown("shear modulus", "GPa", 4)]
+    youngs_modulus: Annotated[float | None, Shown("Young's modulus", "GPa", 4)]
+    poissons_ratio: Annotated[float | None, Shown("Poisson's ratio", "", 4)]
+    equation_of_state: Annotated[BirchMurnaghan | None, Shown()]
+    phonons: Annotated[PhononSpectrum, Shown()]
+    heat_capacity: Annotated[HeatCapacity | None, Shown()]
+    thermal_expansion: Annotated[ThermalExpansion | None, Shown()]
+    vacancy_energy: Annotated[float, Shown("vacancy", "eV", 3)]
     vacancies: list[Vacancy]
-    surfaces: dict[str, Surface]
+    surfaces: Annotated[dict[str, Surface], Shown()]
     outside_data: dict[str, bool | None]
     uncertainty: dict[str, float | None]
     model_error: dict[str, Any] | None  # with the keys and the shapes of the figures above
 
-    def table(self) -> list[list[str]]:
-        rows = [FIGURE_COLUMNS, ["space group", self.space_group, "", "", ""]]
-        outside, errors = self.outside_data, self.model_error or {}
-
-        def add(name: str, path: tuple, unit: str, kind: str, digits: int = 4, factor: float = 1) -> None:
-            """`path` leads to the figure among the keys."""
-            if (value := _at(self, path)) is not None:
-                error = _at(errors, path)
-                shown = "" if error is None else f"{factor * error:.2g}"
-                is_outside = self.surfaces[path[1]].outside_data if kind == "surfaces" else outside[kind]
-                rows.append(
-                    [name, f"{factor * value:.{digits}g}", shown, unit, OUTSIDE if is_outside else ""]
-                )
-
-        for name in self.conventional_cell:
-            add(name, ("conventional_cell", name), "Å" if len(name) == 1 else "degrees", "lattice", 5)
-        add("density", ("density",), "g/cm³", "lattice")
-        for a, b in _distinct_constants(self.standard_elastic):
-            add(f"C{a + 1}{b + 1}", ("standard_elastic", a, b), "GPa", "elastic")
-        for key, (name, unit) in MODULI.items():
-            add(name, (key,), unit, "elastic")
-        add("equation of state: B", ("equation_of_state", "bulk_modulus"), "GPa", "equation_of_state")
-        add(
-            "equation of state: dB/dP",
-            ("equation_of_state", "pressure_derivative"),
-            "",
-            "equation_of_state",
-            3,
-        )
-        add("highest phonon", ("phonons", "highest"), "THz", "phonons")
-        add("heat capacity, 300 K", ("heat_capacity", "values", AT_300_K), "J/(K·mol of atoms)", "phonons")
-        expansion = "thermal_expansion", "linear_coefficient", AT_300_K
-        add("linear expansion, 300 K", expansion, "10⁻⁶/K", "thermal_expansion", 3, 1e6)
-        add("vacancy", ("vacancy_energy",), "eV", "vacancies", 3)
-        for plane in self.surfaces:
-            add(f"surface ({plane})", ("surfaces", plane, "energy"), "J/m²", "surfaces", 3)
-        return rows
+    def figures(self) -> Iterator[Figure]:
+        for each in super().figures():
+            name = each.path[0]
+            is_outside = self.outside_data.get(RESTS_ON.get(name, name))
+            if name == "surfaces":
+                is_outside = self.surfaces[each.path[1]].outside_data
+            unit = "degrees" if each.label in ("alpha", "beta", "gamma") else each.unit
+            yield each._replace(unit=unit, note=OUTSIDE if is_outside else "")
 
 
 @dataclass(frozen=True)
@@ -187,66 +180,24 @@ class MoleculeProperties(Result):
     smiles: str | None
     multiplicity: int
     temperature: float
-    energy: float  # This, the zero-point energy and the spectrum are those of the lowest conformer.
-    zero_point_energy: float
-    enthalpy: float
-    entropy: float
-    free_energy: float
+    # The energy, the zero-point energy and the spectrum are those of the lowest conformer.
+    energy: Annotated[float, Shown("energy", "eV", 8)]
+    zero_point_energy: Annotated[float, Shown("zero-point energy", "eV", 5)]
+    enthalpy: Annotated[float, Shown("enthalpy at {temperature:g} K", "eV", 8)]
+    entropy: Annotated[float, Shown("entropy at 1 atm", "J/(K·mol)", 4, units.mol / units.J)]
+    free_energy: Annotated[float, Shown("free energy", "eV", 8)]
     frequencies: np.ndarray
     infrared_intensities: np.ndarray | None
     conformers: list[Conformer]
     model_error: MoleculeErrors | None
 
-    def table(self) -> list[list[str]]:
-        rows, errors = [FIGURE_COLUMNS], self["model_error"] or {}
-
-        def add(
-            name: str, value: float, decimals: int, path: tuple, unit: str, factor: float = 1, note: str = ""
-        ) -> None:
-            error = _at(errors, path)
-            rows.append(
-                [
-                    name,
-                    f"{factor * value:z.{decimals}f}",
-                    "" if error is None else f"{factor * error:.{decimals}f}",
-                    unit,
-                    note,
-                ]
-            )
-
-        add("energy", self.energy, 4, ("energy",), "eV")
-        add("zero-point energy", self.zero_point_energy, 4, ("zero_point_energy",), "eV")
-        add(f"enthalpy at {self.temperature:g} K", self.enthalpy, 4, ("enthalpy",), "eV")
-        add("entropy at 1 atm", self.entropy, 1, ("entropy",), "J/(K·mol)", units.mol / units.J)
-        add("free energy", self.free_energy, 4, ("free_energy",), "eV")
+    def figures(self) -> Iterator[Figure]:
+        yield from super().figures()
         for k, each in enumerate(self.conformers):
             note = OUTSIDE if each.outside_data else "" if each.converged else "no minimum"
-            add(f"conformer {k + 1}", each.energy, 1, ("conformer_energies", k), "meV", 1000, note)
+            yield Figure(f"conformer {k + 1}", each.energy, "meV", 4, 1000, ("conformer_energies", k), note)
             if each.population is not None:
-                add("  population", each.population, 1, ("populations", k), "%", 100)
+                yield Figure("  population", each.population, "%", 3, 100, ("populations", k))
         for k, frequency in enumerate(self.frequencies):
-            strength = (
-                "" if self.infrared_intensities is None else f"{self.infrared_intensities[k]:.1f} km/mol"
-            )
-            add(f"mode {k + 1}", frequency, 1, ("frequencies", k), "cm⁻¹", note=strength)
-        return rows
-
-
-def _at(nested: Any, path: tuple) -> Any:
-    """What lies under these keys and indices, or None."""
-    try:
-        return reduce(getitem, path, nested)
-    except (KeyError, IndexError, TypeError):
-        return None
-
-
-def _distinct_constants(elastic: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Those that are not about 0, and that do not repeat an earlier one of their kind."""
-    resolution = LEAST_SHOWN * abs(elastic).max()
-    seen: list[tuple] = []
-    for a, b in zip(*np.triu_indices(6), strict=True):
-        kind, value = (a == b, a < 3, b < 3), elastic[a, b]
-        is_repeat = any(kind == other and abs(value - earlier) < resolution / 10 for other, earlier in seen)
-        if abs(value) > resolution and not is_repeat:
-            seen.append((kind, value))
-            yield int(a), int(b)
+            note = "" if self.infrared_intensities is None else f"{self.infrared_intensities[k]:.1f} km/mol"
+            yield Figure(f"mode {k + 1}", frequency, "cm⁻¹", 5, path=("frequencies", k), note=note)

@@ -5,28 +5,22 @@ from typing import Any
 
 from ase import Atoms
 
-from symmforce.compute import Compute
 from symmforce.data.electrons import check_electrostatics, likely_state
 from symmforce.data.formats.writing import write_structures
 from symmforce.data.geometry import filled_directions, unboxed
-from symmforce.data.reading import structures_of
 from symmforce.dynamics.start import starting_atoms
 from symmforce.errors import InputError
 from symmforce.files import FilePath
-from symmforce.inference.evaluator import Evaluator
 from symmforce.limits import MAX_MOLECULE_ATOMS
-from symmforce.options.compute import ComputeOptions
-from symmforce.options.declaring import choose, refuse_unknown
-from symmforce.options.reading import ReadOptions
-from symmforce.options.relaxation import CrystalOptions, MoleculeOptions
-from symmforce.potential import Potential, as_potential
+from symmforce.options.relaxation import PROPERTIES_GROUPS, CrystalOptions, MoleculeOptions
+from symmforce.potential import Potential
 from symmforce.runs.journal import beside
-from symmforce.runs.outputs import claim
 from symmforce.teachers.states import in_state
+from symmforce.workflows.opening import Files, Inputs, open_run
 from symmforce.workflows.properties.bench import Workbench
 from symmforce.workflows.properties.crystal import crystal_properties
 from symmforce.workflows.properties.molecule import molecule_properties
-from symmforce.workflows.properties.page import write_properties_page
+from symmforce.workflows.properties.page import sections
 from symmforce.workflows.properties.results import CrystalProperties, MoleculeProperties
 from symmforce.workflows.properties.symmetry import bulk_crystal
 from symmforce.workflows.structures import moved_to
@@ -37,6 +31,7 @@ def properties(
     crystal: Atoms | FilePath,
     report: FilePath | None = None,
     *,
+    resume: bool = False,
     overwrite: bool = False,
     **options: Any,
 ) -> CrystalProperties | MoleculeProperties:
@@ -45,20 +40,15 @@ def properties(
     `report` is an HTML page to write, with a molecule's conformers beside it. The options are that command's
     flags. Here `dtype` defaults to float64.
     """
-    refuse_unknown(options, (CrystalOptions, MoleculeOptions, ReadOptions, ComputeOptions))
-    settings = choose(CrystalOptions, options)
-    temperature = choose(MoleculeOptions, options).temperature
-    location, given = structures_of(crystal, choose(ReadOptions, options))[-1]
-    atoms = crystal_or_molecule(given, location)
-    conformers_file = None if atoms.pbc.any() else beside(report, "conformers.xyz")
-    with claim([report, conformers_file], [model, crystal], overwrite):
-        potential = as_potential(model)
-        if not atoms.pbc.any() and list(state := likely_state(atoms)) in potential.metadata.get("states", []):
+    conformers_file = beside(report, "conformers.xyz")
+    files = Files.with_page(report, conformers_file)
+    with open_run(PROPERTIES_GROUPS, options, Inputs(model, [crystal]), files, resume, overwrite) as run:
+        settings, temperature = run.choose(CrystalOptions), run.choose(MoleculeOptions).temperature
+        ((location, given),) = run.structures
+        atoms = crystal_or_molecule(given, location)
+        if not atoms.pbc.any() and list(state := likely_state(atoms)) in run.model.metadata.get("states", []):
             atoms = in_state(atoms, state._asdict())
-        potential.check_states([(location, atoms)])
-        evaluator = Evaluator(potential, Compute.choose(**options).precise(options.get("dtype")))
-        evaluator.prepare(atoms, location)  # This refuses what the model cannot take.
-        bench = Workbench(evaluator)
+        bench = Workbench(run.precise_evaluator([(location, atoms)]), run.journal)
         found = (
             crystal_properties(bench, atoms, settings, location)
             if atoms.pbc.any()
@@ -70,12 +60,12 @@ def properties(
             title = (
                 found.formula if isinstance(model, Potential) else f"{found.formula} by {Path(model).name}"
             )
-            write_properties_page(report, title, found, atoms)
+            run.finish_with_page(report, sections(found, atoms), title)
     return found
 
 
 def crystal_or_molecule(atoms: Atoms, location: str) -> Atoms:
-    """A bulk crystal, or a free molecule or atom without its box. Anything else is refused."""
+    """Return a bulk crystal, or a free molecule or atom without its box. Anything else is refused."""
     if not len(atoms) or filled_directions(atoms).any():
         return bulk_crystal(atoms, location)
     if len(atoms) > MAX_MOLECULE_ATOMS:

@@ -15,7 +15,7 @@ from ase import Atoms
 from symmforce.backends.select import Work, choose_hardware
 from symmforce.compute import Compute
 from symmforce.data.geometry import counts_for, filled_directions
-from symmforce.dynamics.run import GROUPS, run_one
+from symmforce.dynamics.recording import GROUPS
 from symmforce.dynamics.simulate import DynamicsProgress
 from symmforce.dynamics.start import read_start
 from symmforce.dynamics.trajectory import LOST_KEY, Trajectory
@@ -27,15 +27,19 @@ from symmforce.options.reading import ReadOptions
 from symmforce.potential import Potential, as_potential
 from symmforce.runs.outputs import claim
 from symmforce.threads import side_by_side
+from symmforce.workflows.md.single import run_one
 
 logger = logging.getLogger(__name__)
 
-DIFFUSION_PRECISION = 0.1  # by default, as a share of the coefficient
+DIFFUSION_PRECISION = 0.1  # By default, a diffusion coefficient's error must fall to this share of it.
 ORDER_PRECISION = 0.005
-UNIT_CELL, LEAST_ATOMS = 100, 250  # A start with fewer atoms than the first is repeated up to the second.
-FIRST_STEPS, FIRST_STEPS_WITH_SWAPS, MOST_STEPS = 20_000, 4000, 1_000_000
+UNIT_CELL = 100  # A start with fewer atoms than this is repeated up to LEAST_ATOMS.
+LEAST_ATOMS = 250
+FIRST_STEPS = 20_000
+FIRST_STEPS_WITH_SWAPS = 4000
+MOST_STEPS = 1_000_000
 BOUND_STEPS = 160_000  # If no atom has begun to diffuse by then, the run ends.
-GROWTH = 1.25, 3.0  # the least and the most that a run is lengthened by
+GROWTH = 1.25, 3.0  # A run is lengthened by a factor between these.
 
 Progress = Callable[[DynamicsProgress], None] | None
 
@@ -106,7 +110,7 @@ def md(
 
 
 def output_at(output: FilePath, temperature: float) -> Path:
-    """run-600.xyz for run.xyz"""
+    """Return run-600.xyz for run.xyz"""
     return Path(output).with_stem(f"{Path(output).stem}-{temperature:g}")
 
 
@@ -128,7 +132,7 @@ def _until_precise(
     precision: float,
     options: dict[str, Any],
 ) -> Atoms:
-    """It goes on in legs, each as long as the error so far suggests. Any given `steps` are the most."""
+    """Go on in legs, each as long as the error so far suggests. Any given `steps` are the most."""
     # The analysis brings scipy.signal, which is slow to import.
     from symmforce.workflows.analyze.run import precision_reached
 

@@ -1,0 +1,1 @@
+"""`md`. `run.py` decides which simulations to run and for how long, and `single.py` runs one."""
