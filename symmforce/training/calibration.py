@@ -1,9 +1,7 @@
 """Giving a trained model its `Uncertainty`, whose docstring has the formulas and the meaning of C."""
 
-import math
 from collections.abc import Iterable
 from copy import deepcopy
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,24 +17,18 @@ from symmforce.potential import Potential
 from symmforce.training.dataset import Dataset
 from symmforce.training.examples import Example, ExampleSet
 from symmforce.training.rehearsal import StoredStructure
-from symmforce.training.statistics import FORCE_SCALE_RANGE
 
 # The matrices C.
 MAX_ATOMS = 200_000  # A larger set is thinned evenly.
-MAX_FEATURES = 2048  # A larger model uses a random part of its features,
-MAX_ENTRIES = 3e7  # and so does one whose matrices would hold more numbers than this.
+MAX_FEATURES = 2048  # A larger model uses a random part of its features.
+MAX_ENTRIES = 3e7  # So does one whose matrices would hold more numbers than this.
 RIDGE = 1e-4  # of the features' mean square. From 10⁻³ to 10⁻⁶, the ranking of atoms hardly changes.
 FINE_TUNING_RIDGE = 1e-3  # It is larger, because the features of the parent's data have moved a little.
 
 # The size of the uncertainty.
-PRIOR_ATOMS = 10  # the weight of all elements' factor in each one's own
+PRIOR_ATOMS = 10  # The factor of all elements counts as this many atoms in each one's own.
 SYMMETRIC_FORCE = 1e-4  # eV/Å. A smaller force vanishes by symmetry, and says nothing of a model's errors.
-# Data at rest says nothing of atoms off their sites. So atoms that are rattled by RATTLE along each axis are
-# taken to have an error of RATTLED_ERROR, which is about the whole force on them in a usual solid.
-RATTLE = 0.1  # Å
-RATTLED_ERROR = 1.0  # eV/Å
-UNEXPLAINED = 0.5  # A fit whose error is over this share of the forces has learned nothing from them.
-UNLABELLED_ERROR = 0.2  # times the RMS force, for data with no forces to calibrate on
+UNLABELLED_ERROR = 0.2  # Data with no forces is taken to have errors of this share of the RMS force.
 
 
 @torch.no_grad()
@@ -75,19 +67,6 @@ def calibrate(model: Potential, dataset: Dataset, compute: Compute) -> None:
     dataset.training.processes.copy_from_main(list(uncertainty.buffers()))
 
 
-def scale_uncertainty(model: Potential, examples: ExampleSet, force_rmse: float, compute: Compute) -> None:
-    """Give the examples the uncertainty that goes with this error, in eV/Å in each component."""
-
-    def squares(_: Example, outputs: Outputs) -> np.ndarray:
-        assert outputs.uncertainty is not None
-        return outputs.uncertainty**2
-
-    size = math.sqrt(np.concatenate(examples.map_outputs(Evaluator(model, compute), squares)).mean())
-    if size > 0 and force_rmse > 0:
-        uncertainty = model.required_uncertainty()
-        uncertainty.set_factor(uncertainty.factor * math.sqrt(3) * force_rmse / size)
-
-
 def _set_ranges(uncertainty: Uncertainty, dataset: Dataset, cutoff: float) -> None:
     """Note the shortest distances and the numbers of neighbours. An element with no atoms gets zeros."""
 
@@ -107,7 +86,7 @@ def _set_ranges(uncertainty: Uncertainty, dataset: Dataset, cutoff: float) -> No
 
 
 def used_features(model: Potential, generator: torch.Generator) -> Tensor:
-    """The indices of those that C is of."""
+    """Return the indices of those that C is of."""
     live = model.mlp.live.cpu().nonzero()[:, 0]
     most = min(MAX_FEATURES, int((MAX_ENTRIES / len(model.numbers)) ** 0.5))
     return live[torch.randperm(len(live), generator=generator)][:most]
@@ -177,7 +156,7 @@ def _draw_heads(
 def _corrections(
     model: Potential, examples: ExampleSet, is_inherited: np.ndarray, compute: Compute
 ) -> Tensor | None:
-    """The likeliest ratio of each element's errors to its uncertainty, or None if no force tests the model.
+    """Return the likeliest ratio of each element's errors to its uncertainty, or None if no force tests it.
 
     An element with few atoms leans on the ratio of all elements or, if its factor is inherited, on 1.
     """
@@ -200,37 +179,3 @@ def _corrections(
         return None
     prior = np.where(is_inherited, 1, ratios.sum() / counts.sum())
     return torch.tensor(np.sqrt((ratios + PRIOR_ATOMS * prior) / (counts + PRIOR_ATOMS))).to(model.isolated)
-
-
-def distrust_data_at_rest(model: Potential, dataset: Dataset, force_rmse: float, compute: Compute) -> None:
-    """Set the uncertainty of a fit to perfect crystals or to minima, whose small errors prove nothing.
-
-    `force_rmse` is in eV/Å. A soft solid has weak forces too, but a fit explains them.
-    """
-    if dataset.statistics.has_forces and dataset.statistics.force_scale > FORCE_SCALE_RANGE[0]:
-        return
-    examples = dataset.training.thinned(MAX_ATOMS)
-    squares = examples.map(lambda example: np.mean(np.square(example.targets.get("forces", 0))))
-    is_unexplained = force_rmse > UNEXPLAINED * math.sqrt(np.mean(squares))
-    evaluator = Evaluator(model, compute)
-    largest_force = max(examples.map_outputs(evaluator, lambda _, outputs: abs(outputs.forces).max()))
-    if not is_unexplained and largest_force > SYMMETRIC_FORCE:
-        return
-
-    def square_when_rattled(example: Example) -> float:
-        structure = example.neighborhoods
-        rng = np.random.default_rng(example.id)
-        moves = rng.normal(0, RATTLE, structure.positions.shape)
-        shifts = moves[structure.neighbor] - moves[structure.center]
-        if example.size == 1:  # Its edges all lead to its own images, so each must move by itself.
-            shifts = rng.normal(0, RATTLE * math.sqrt(2), shifts.shape)
-        (outputs,) = evaluator(
-            [replace(structure, vectors=structure.vectors + shifts.astype(compute.numpy_dtype))]
-        )
-        assert outputs.uncertainty is not None
-        return float(np.mean(outputs.uncertainty**2))
-
-    size = math.sqrt(np.quantile(examples.map(square_when_rattled), 0.25))  # Most frames lie above it.
-    if size > 0:
-        uncertainty = model.required_uncertainty()
-        uncertainty.set_factor(uncertainty.factor * RATTLED_ERROR / size)

@@ -23,14 +23,13 @@ from symmforce.compute import Compute
 from symmforce.data.frame import Frame
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.metrics import ErrorTable, error_sums, tabulate
-from symmforce.labels import FORCES, LABELS
+from symmforce.labels import FORCES
 from symmforce.model.outputs import Outputs
 from symmforce.potential import Potential
 from symmforce.training.calibration import (
     RIDGE,
     SYMMETRIC_FORCE,
     feature_products,
-    scale_uncertainty,
     used_features,
 )
 from symmforce.training.dataset import Dataset, examples_of
@@ -46,9 +45,11 @@ from symmforce.training.transfer import starting_model
 logger = logging.getLogger(__name__)
 
 MIN_STEPS = 200  # A shorter fit has not had the time to learn its frames by heart.
-SECOND_FIT_SHARE = 0.5  # The second fit takes this share of the real one's steps,
-SECOND_FIT_STEPS = 1500, 10_000  # but within these, unless the real one is shorter still.
-VALIDATIONS, VALIDATION_ATOMS = 15, 2000  # during the second fit
+# The second fit takes a share of the real one's steps, within limits, and never more than that one.
+SECOND_FIT_SHARE = 0.5
+SECOND_FIT_STEPS = 1500, 10_000
+VALIDATIONS = 15
+VALIDATION_ATOMS = 2000
 MAX_ATOMS = 50_000  # A larger set is a long trajectory, which loses little if it is thinned.
 GROWTH = 2 / 3  # The squared error grows as this power of the novelty, over many subsets of DFT sets.
 CEILING = 0.1  # The squared error of a very novel frame is about this share of its squared forces.
@@ -124,7 +125,7 @@ class Tested:
 
 
 def second_fit(loop: Loop, dataset: Dataset) -> Tested | None:
-    """For a fit that has ended, and that needs a cross-validation."""
+    """Test another fit on the fold, if the one that has ended needs a cross-validation."""
     plan = loop.plan
     if not dataset.cross_split or loop.step < MIN_STEPS or (plan.is_fine_tuning and not plan.parent):
         return None
@@ -165,7 +166,7 @@ def trial_of_baseline(
 
 
 def _with_misfit(sums: dict[str, np.ndarray], misfits: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    """One frame's `error_sums`, with the mean of other errors added as if the two were independent."""
+    """Return one frame's `error_sums`, with the mean of other errors added as if they were independent."""
     combined = {}
     for name, (count, squares, sizes) in sums.items():
         total = sum((each[name] for each in misfits if name in each), np.zeros(3))
@@ -174,8 +175,13 @@ def _with_misfit(sums: dict[str, np.ndarray], misfits: list[dict[str, np.ndarray
     return combined
 
 
-def cross_validate(model: Potential, dataset: Dataset, second: Tested, compute: Compute) -> ErrorTable:
-    """Return the errors to expect of a finished model, and scale its uncertainty to match them."""
+def cross_validate(
+    model: Potential, dataset: Dataset, second: Tested, compute: Compute
+) -> tuple[ErrorTable, float]:
+    """Return the errors to expect of a finished model on new frames, and a force RMSE in meV/Å.
+
+    The uncertainty of the training frames must go with the latter, if it is not 0.
+    """
     training = dataset.training.thinned(MAX_ATOMS)
     seen = Moments.of(model, training, compute)
     tests = [second]
@@ -185,20 +191,17 @@ def cross_validate(model: Potential, dataset: Dataset, second: Tested, compute: 
     tested = [each for test in tests for each in test.novelties]
     new = _novelties_when_left_out(model, dataset, training, seen, compute)
     if not all(any(each.mean for each in part) for part in (tested, new)) or not table[FORCES.name]["rmse"]:
-        return table
+        return table, 0.0
 
     atoms, novelty, _ = np.transpose(new)
     squares = _square_errors(new, tested, table[FORCES.name]["rmse"] ** 2)
     scale = math.sqrt(np.average(squares, weights=atoms)) / table[FORCES.name]["rmse"]
-    for name in filter(table.__contains__, LABELS):
-        table[name] |= {kind: scale * table[name][kind] for kind in ("rmse", "mae")}
+    table[FORCES.name] |= {kind: scale * table[FORCES.name][kind] for kind in ("rmse", "mae")}
 
     # The uncertainty cannot level off, so it takes the mean slope of the squared errors in the novelty.
     is_moving = novelty > 0
     slope = np.average(squares[is_moving] / novelty[is_moving], weights=atoms[is_moving])
-    own_error = math.sqrt(slope * np.vdot(seen.inverses(), seen.products) / seen.atoms.sum())
-    scale_uncertainty(model, training, own_error / FORCES.error_scale, compute)
-    return table
+    return table, math.sqrt(slope * np.vdot(seen.inverses(), seen.products) / seen.atoms.sum())
 
 
 def _square_errors(new: list[Novelty], tested: list[Novelty], tested_square: float) -> np.ndarray:

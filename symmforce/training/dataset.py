@@ -34,7 +34,8 @@ logger = logging.getLogger(__name__)
 
 HEAD_START_ATOMS = 1000  # The model's sizes are guessed from the elements of these first atoms.
 # A set's frames and its edges each stay in memory up to these sizes, in all processes together.
-FRAME_BYTES, EDGE_BYTES = 1e8, 3e8
+FRAME_BYTES = 1e8
+EDGE_BYTES = 3e8
 MAX_VALIDATION_ATOMS = 50_000  # More would take longer than the steps between. The final errors use all.
 STAND_IN_FRAMES = 50  # training frames that serve for validation if none is held out
 
@@ -49,6 +50,10 @@ class Dataset:
     digest: str  # `fingerprint`
     rehearsed: list[StoredStructure]  # structures with the elements that a fine-tuning's frames lack
     cross_split: CrossSplit | None = None  # if the validation set tells too little
+
+    def named_sets(self) -> dict[str, ExampleSet]:
+        sets = {"train": self.training, "valid": self.validation}
+        return {name: examples for name, examples in sets.items() if examples.size}
 
     def shard_alone(self) -> "Dataset":
         return replace(self, training=self.training.shard_alone(), validation=self.validation.shard_alone())

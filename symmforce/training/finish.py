@@ -7,27 +7,26 @@ from ase import Atoms
 
 from symmforce.data.electrons import State
 from symmforce.inference.evaluator import Evaluator
-from symmforce.inference.metrics import Evaluated, error_sums, tabulate
-from symmforce.labels import FORCES
+from symmforce.inference.metrics import Evaluated
 from symmforce.potential import Potential
-from symmforce.training.calibration import calibrate, distrust_data_at_rest, scale_uncertainty
+from symmforce.training.calibration import calibrate
 from symmforce.training.charges import fix_sign
 from symmforce.training.conventions import convention_warnings
-from symmforce.training.cross_validation import Tested, cross_validate
+from symmforce.training.cross_validation import Tested
 from symmforce.training.dataset import Dataset
-from symmforce.training.examples import ExampleSet
 from symmforce.training.history import learning_curve
 from symmforce.training.loop import Loop
 from symmforce.training.offsets import refit_offsets
 from symmforce.training.plan import Plan
 from symmforce.training.rehearsal import draw_sample
 from symmforce.training.repulsion import raise_walls
+from symmforce.training.stated_errors import state_errors
 
 MAX_EVALUATED_ATOMS = 300_000  # of a set, whose outputs are all held at once for the checks and the report
 
 
 def label_warnings(loop: Loop, dataset: Dataset) -> list[str]:
-    """From the latest weights, since wrong validation labels make an untrained model look best."""
+    """Find them with the latest weights, since wrong validation labels make an untrained model look best."""
     with np.errstate(all="ignore"):  # They may have diverged.
         sets = _evaluated_sets(dataset, Evaluator(loop.model, loop.plan.compute))
         return convention_warnings([pair for evaluated in sets.values() for pair in evaluated])
@@ -51,22 +50,7 @@ def finish(
     known = replace(with_pool, validation=dataset.validation) if with_pool else dataset
     calibrate(model, known, compute)
 
-    final = Evaluator(model, compute)
-    errors = {
-        name: tabulate(
-            examples.map_outputs(final, lambda example, outputs: error_sums(example.frame, outputs))
-        )
-        for name, examples in _named_sets(dataset).items()
-    }
-    if second:
-        errors["valid"] = cross_validate(model, dataset, second, compute)
-        if with_pool and FORCES.name in errors["valid"]:
-            scale_uncertainty(
-                model, dataset.training, errors["valid"][FORCES.name]["rmse"] / FORCES.error_scale, compute
-            )
-    if loop.parent_uncertainty is None:
-        stated = errors.get("valid", errors["train"]).get(FORCES.name, {}).get("rmse", 0.0)
-        distrust_data_at_rest(model, known, stated / FORCES.error_scale, compute)
+    errors = state_errors(model, dataset, second, with_pool, loop.parent_uncertainty is not None, compute)
     model.keep_sample(
         draw_sample(dataset.training) + [Atoms(**stored) for stored in dataset.rehearsed], compute
     )
@@ -97,20 +81,15 @@ def write_results(model: Potential, dataset: Dataset, plan: Plan) -> None:
 
 
 def _states(dataset: Dataset, plan: Plan) -> list[list[float]]:
-    """Each total charge and multiplicity that the model, or its parent, has been trained on."""
+    """Return each total charge and multiplicity that the model, or its parent, has been trained on."""
     states = set(dataset.training.map(lambda example: example.neighborhoods.state.rounded()))
     states.update(State(*state) for state in (plan.lineage.parent_states if plan.lineage else ()))
     return [list(state) for state in sorted(states) if np.isfinite(state).all()]
 
 
-def _named_sets(dataset: Dataset) -> dict[str, ExampleSet]:
-    sets = {"train": dataset.training, "valid": dataset.validation}
-    return {name: examples for name, examples in sets.items() if examples.size}
-
-
 def _evaluated_sets(dataset: Dataset, evaluator: Evaluator) -> dict[str, list[Evaluated]]:
     sets = {}
-    for name, examples in _named_sets(dataset).items():
+    for name, examples in dataset.named_sets().items():
         sample = examples.thinned(MAX_EVALUATED_ATOMS)
         sets[name if sample is examples else f"{name}, a sample"] = sample.evaluated(evaluator)
     return sets

@@ -20,6 +20,7 @@ from symmforce.teachers.query import Query
 from symmforce.training.fit import fit, going_on_from, usual_steps_per_epoch
 from symmforce.training.plan import FINE_TUNING_LEARNING_RATE, Plan
 from symmforce.training.posterior import draw_committee
+from symmforce.training.stated_errors import rescale
 from symmforce.workflows.borrow.baseline import Baseline
 from symmforce.workflows.borrow.correction import with_real_frames
 from symmforce.workflows.borrow.run import Borrower, Effort
@@ -91,11 +92,7 @@ class Student:
         self._unit_evaluator = Evaluator(unit, self.compute)
         tests = [label for label in labels if label.novelty][-RECENT_TESTS:]
         if ratios := [math.sqrt(3) * test.rmse / test.novelty for test in tests]:
-            uncertainty = model.required_uncertainty()
-            before = float(uncertainty.factor.mean())
-            uncertainty.set_factor(float(np.sqrt(np.mean(np.square(ratios)))))
-            if "largest_uncertainty" in model.metadata:
-                model.metadata["largest_uncertainty"] *= float(uncertainty.factor.mean()) / before
+            rescale(model, float(np.sqrt(np.mean(np.square(ratios)))))
         self.evaluator = Evaluator(model, self.compute)
 
     def draw_committee(self, labels: Sequence[Query]) -> None:
