@@ -1,6 +1,6 @@
 """Train DPA4C or DeepPot-SE with deepmd-kit, or serve their forces to another process.
 
-benchmark_frontier.py runs this with a Python of its own, since deepmd-kit's wheel needs another torch:
+scripts/accuracy/frontier.py runs this with a Python of its own, since deepmd-kit's wheel needs another torch:
 
     pip install deepmd-kit==3.2.0 torch==2.11.0 e3nn "vesin[torch]==0.6.0" mpich ase
 

@@ -29,7 +29,7 @@ CHECKS = {
     "training": (*PYTEST, "tests/training/test_gpu_trainer.py"),
     "layer": (*PYTEST, "tests/triton_kernels/test_launchers.py"),
     "shared": (*PYTEST, "tests/backends", "tests/model", "tests/inference", "tests/dynamics", "-k", "triton"),
-    "warm-up": ("scripts/benchmark_gpu.py", "--warm-up"),
+    "warm-up": ("-m", "scripts.speed.gpu", "--warm-up"),
 }
 CHECK_SECONDS, BENCHMARK_SECONDS = 380, 200
 
@@ -76,7 +76,7 @@ def run(options: argparse.Namespace) -> None:
             zip(checks, pool.map(lambda name: part(name, checks[name], CHECK_SECONDS), checks), strict=True)
         )
     outcomes["benchmarks"] = part(
-        "benchmarks", ("scripts/benchmark_gpu.py", *["--tiny"] * options.tiny), BENCHMARK_SECONDS
+        "benchmarks", ("-m", "scripts.speed.gpu", *["--tiny"] * options.tiny), BENCHMARK_SECONDS
     )
     lines = (options.output / "benchmarks.log").read_text(encoding="utf-8").splitlines(keepends=True)
     (options.output / "table.md").write_text(

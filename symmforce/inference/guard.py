@@ -168,7 +168,7 @@ class Guard:
         """Return the RMS force error to expect from the atoms outside the data, over the data's RMS force.
 
         The uncertainty understates the error of forces that are stronger than any frame's in the data, by
-        about the square of their ratio. scripts/benchmark_guard.py measures that against teachers.
+        about the square of their ratio. scripts/trust/guard.py measures that against teachers.
         """
         errors = np.where(uncertainty <= self._edge, 0, uncertainty)
         return float(np.sqrt(np.mean(errors**2) / 3) / self._scale * np.mean(forces**2) / self._strongest**2)

@@ -1,3 +1,4 @@
+import re
 from itertools import combinations
 
 import ase.io
@@ -90,7 +91,16 @@ def test_a_run_goes_on_as_if_unbroken_and_gives_its_order(trained, tmp_path, mon
     assert list(whole.symbols) == list(start.symbols) and abs(whole.positions - start.positions).max() > 2
     found = symmforce.analyze("whole.xyz")
     assert found["diffusion"] == {} and 0 < found["swap_acceptance"] < 1 and not found["notes"][1:]
-    assert found["short_range_order"]["Cu-Au"][0]["model_error"] > 0 < found["heat_capacity"]["model_error"]
+    # To first order, a committee that strays twice as far doubles each error.
+    frames = ase.io.read("whole.xyz", ":")
+    text = (tmp_path / "whole.xyz").read_text()
+    doubled = iter(" ".join(map(str, 2 * atoms.info["symmforce_committee"])) for atoms in frames)
+    (tmp_path / "whole.xyz").write_text(
+        re.sub(r'(?<=symmforce_committee=")[^"]*', lambda _: next(doubled), text)
+    )
+    wider = symmforce.analyze("whole.xyz")
+    for figure_of in (lambda each: each.short_range_order["Cu-Au"][0], lambda each: each.heat_capacity):
+        assert figure_of(wider).model_error / figure_of(found).model_error == pytest.approx(2, rel=0.05)
 
 
 def test_swaps_that_cannot_be_made_are_refused(trained):

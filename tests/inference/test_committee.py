@@ -26,7 +26,7 @@ def test_the_scatter_has_the_size_of_the_energies_errors_inside_the_data_and_bey
         / scatter(Committee(evaluator).energies(atoms))
         for atoms in (alloy(seed, rattle=rattle) for seed in range(500, 540))
     ]
-    assert 0.1 < np.median(np.abs(scores)) < 1.5
+    assert np.mean(np.abs(scores) < 2) > 0.85 and np.median(np.abs(scores)) > 0.2
 
 
 @pytest.mark.filterwarnings("ignore:.*the model is unfinished")

@@ -20,6 +20,7 @@ import symmforce
 from symmforce import InputError, SimulationError, SymmForceCalculator
 from symmforce.compute import Compute
 from symmforce.dynamics.modes import HBAR, TERAHERTZ, Modes, refine
+from symmforce.inference.committee import Committee, scatter
 from symmforce.inference.evaluator import Evaluator
 from symmforce.teachers.source import CalculatorSource
 from symmforce.workflows.barrier import rates
@@ -73,7 +74,14 @@ def test_the_figures_are_those_of_ases_band_and_vibrations(trained, found, tmp_p
         1e12 * found.prefactor.value * boltzmann, rel=1e-3
     )
     assert found.imaginary_modes == 1 and found.converged
-    assert all(found[name]["model_error"] > 0 for name in ("barrier", "prefactor", "rate"))
+
+
+def test_the_model_errors_are_the_scatter_of_the_members_own_figures(trained, found):
+    members = Committee(Evaluator(trained, Compute.choose(dtype="float64", device="cpu"))).members()
+    others = [symmforce.barrier(each.model, *vacancy_hop(), temperature=700) for each in members]
+    for name in ("barrier", "prefactor", "rate"):
+        changes = [np.log(other[name]["value"] / found[name]["value"]) for other in others]
+        assert 0.4 < found[name]["model_error"] / found[name]["value"] / scatter(changes) < 2.5
 
 
 def test_three_calls_of_the_teacher_bring_the_barrier_near_its_own(trained, found):

@@ -145,6 +145,14 @@ def test_an_alloy_whose_elements_mix_is_refused(trained):
         refuse_disordering(evaluator, ordered.repeat(3), 1200, None)
 
 
+def test_a_larger_cell_takes_none_of_a_smaller_ones_switches(trained):
+    journal = Journal()
+    journal.keep("heating of 32 atoms at 500 K for 600 steps", {})
+    cells = [bulk("Cu", cubic=True).repeat(count) for count in (2, 3)]
+    endings = [Phases(trained, cell, MeltOptions(), ONE_THREAD, journal, None).of_cell for cell in cells]
+    assert endings == ["", " of 108 atoms"]
+
+
 def test_a_stopped_run_goes_on_from_its_journal(learned, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     learned.save("m.safetensors")

@@ -13,6 +13,10 @@ from rdkit.Chem import AllChem
 
 import symmforce
 from symmforce import InputError
+from symmforce.compute import Compute
+from symmforce.dynamics.modes import WAVENUMBERS, refine
+from symmforce.inference.committee import Committee, scatter
+from symmforce.inference.evaluator import Evaluator
 from symmforce.workflows.properties.conformers import guesses_for
 from symmforce.workflows.properties.point_group import PointGroup
 from symmforce.workflows.properties.topology import Topology
@@ -189,5 +193,9 @@ def test_ethanol_has_the_conformers_and_the_figures_that_ase_gives_its_model(tmp
     assert found.free_energy == pytest.approx(
         free_energies[0] - thermal_energy * np.log(weights.sum()), abs=2e-4
     )
-    assert len(found["model_error"]["frequencies"]) == 21 and min(found["model_error"]["frequencies"]) > 0
+    lowest = Atoms(boxed.numbers, found.conformers[0].positions)
+    members = Committee(Evaluator(model, Compute.choose(dtype="float64", device="cpu"))).members()
+    spectra = [WAVENUMBERS * refine(each, lowest, 0, 1e-9).modes.frequencies for each in members]
+    expected = scatter(spectra - found.frequencies)
+    assert np.median(found.model_error.frequencies / expected) == pytest.approx(1, abs=0.25)
     assert any(row[0] == "conformer 2" for row in found.table())

@@ -1,6 +1,6 @@
 """Test errors on public DFT data.
 
-    python scripts/benchmark_accuracy.py DATA --preset deep --time 600 --sets aspirin acac
+    python -m scripts.accuracy.public_sets DATA --preset deep --time 600 --sets aspirin acac
 
 DATA holds the files that `SETS` names.
 """

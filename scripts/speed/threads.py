@@ -1,6 +1,6 @@
 """Dynamics of water on one thread and on two, and the share of a step that no second thread can help with.
 
-    python scripts/benchmark_threads.py DATA
+    python -m scripts.speed.threads DATA
 
 Set PYTHONPATH to another checkout to time that one. DATA holds water/train.
 """

@@ -1,6 +1,6 @@
 """The entropies that `learn --task properties` gives for unlike molecules, against xTB's own.
 
-    python scripts/benchmark_entropies.py [--only toluene ethyl]
+    python -m scripts.answers.entropies [--only toluene ethyl]
 
 For those, xTB relaxes RDKit's shapes, pymatgen gives their point groups and ASE their thermochemistry.
 A methyl group that is known to turn freely gets the textbook's rotor in place of the lowest mode.
@@ -20,9 +20,9 @@ from ase.vibrations import Vibrations
 from pymatgen.io.ase import AseAtomsAdaptor
 from pymatgen.symmetry.analyzer import PointGroupAnalyzer
 from scipy.special import logsumexp, softmax
-from teachers import from_smiles, xtb_teacher
 
 import symmforce
+from scripts.teachers import from_smiles, xtb_teacher
 
 KELVIN = 298.15
 MOLAR = units.mol / units.J

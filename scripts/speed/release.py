@@ -1,6 +1,6 @@
 """Training, force calls and the first start, here and in another checkout such as that of the last release.
 
-    OMP_NUM_THREADS=1 python scripts/benchmark_release.py DATA CHECKOUT [--only steps calls dynamics ...]
+    OMP_NUM_THREADS=1 python -m scripts.speed.release DATA CHECKOUT [--only steps calls dynamics ...]
 
 Each checkout runs in a process of its own, and they take turns. DATA holds the sets in SETS.
 """
@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-HERE = Path(__file__).resolve().parents[1]
+HERE = Path(__file__).resolve().parents[2]
 SETS = {
     "Si": "mlearn/Si_train.xyz",
     "acac": "acac/train_300K.xyz",

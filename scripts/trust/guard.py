@@ -1,6 +1,6 @@
 """Whether the guard stops the runs whose forces are wrong, and only those, as the teacher judges them.
 
-    python scripts/benchmark_guard.py FOLDER [--systems Cu Si]
+    python -m scripts.trust.guard FOLDER [--systems Cu Si]
 
 Models are fitted to few, to many and to ever hotter frames of a teacher's dynamics. They then run at that and
 at higher temperatures, and with a vacancy, a surface or a strain that no frame shows. FOLDER keeps the models
@@ -19,9 +19,9 @@ from ase import Atoms, units
 from ase.build import bulk
 from ase.calculators.emt import EMT
 from ase.md.langevin import Langevin
-from teachers import from_smiles, labelled, lammps_teacher, xtb_teacher
 
 import symmforce
+from scripts.teachers import from_smiles, labelled, lammps_teacher, xtb_teacher
 from symmforce.inference.guard import force_scale
 
 SETS = {"few": (8, 1.0), "many": (60, 1.0), "broad": (60, 3.2)}  # the frames, and how far the last are heated

@@ -1,6 +1,6 @@
 """Hot silicon in LAMMPS, beside `symmforce md`, SNAP and Tersoff, and the memory that a rank takes.
 
-    OMP_NUM_THREADS=1 python scripts/benchmark_lammps.py LAMMPS_SOURCE POTENTIALS MODEL...
+    OMP_NUM_THREADS=1 python -m scripts.speed.pair_style LAMMPS_SOURCE POTENTIALS MODEL...
 
 Each MODEL is of silicon. POTENTIALS is LAMMPS's folder with Si.tersoff and Si_Zuo_JPCA2020.snap*.
 `lmp`, `mpirun` and `mpicxx` must be on PATH.
@@ -13,8 +13,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmark_speed import HOT, dynamics, interleaved
-
+from scripts.speed.timing import HOT, dynamics, interleaved
 from symmforce.workflows.export import export, export_plugin
 
 CELLS, STEPS = 10, 80  # 8,000 atoms

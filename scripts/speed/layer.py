@@ -1,6 +1,6 @@
 """Time and memory of one training step of the symmetry-function layer, fused and unfused.
 
-    python scripts/benchmark_layer.py [--atoms 10000] [--device cuda]
+    python -m scripts.speed.layer [--atoms 10000] [--device cuda]
 
 A step is the layer, a quadratic read-out, forces, a loss on them, its gradient and an Adam update.
 The unfused stack holds every edge's terms as a tensor, summed by torch-scatter's `scatter_add` if that is

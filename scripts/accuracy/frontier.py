@@ -1,6 +1,6 @@
 """Force error against the time of a force call, for every preset and peer, on silicon and on water.
 
-    OMP_NUM_THREADS=1 python scripts/benchmark_frontier.py DATA FOLDER --deepmd DEEPMD/bin/python
+    OMP_NUM_THREADS=1 python -m scripts.accuracy.frontier DATA FOLDER --deepmd DEEPMD/bin/python
 
 DATA holds mlearn/Si_{train,test}.xyz, DeePMD's example folders water/{train,test} and, for `--sets acac`, the
 folder acac. Each contestant trains once, on one core, for about `--time` seconds. FOLDER keeps the models,
@@ -21,15 +21,14 @@ from typing import NamedTuple
 
 import ase.io
 import numpy as np
-import peers
-import peers_deepmd
 import torch
 from ase import Atoms
 from ase.calculators.calculator import Calculator
 from ase.calculators.singlepoint import SinglePointCalculator
-from benchmark_speed import HOT, crystal, interleaved, replay, trajectory
 
 import symmforce
+from scripts import peers, peers_deepmd
+from scripts.speed.timing import HOT, crystal, interleaved, replay, trajectory
 from symmforce.model.architecture import PRESETS
 
 SETS = {

@@ -1,7 +1,7 @@
 """Test errors from few real frames, with and without a baseline, and a run that is hotter.
 
-    python scripts/benchmark_borrowing.py DATA aspirin Li6PS5Cl Si useless --seeds 0 1 2
-    python scripts/benchmark_borrowing.py DATA aspirin --frames 10 50 200 --plot docs/borrowing.svg
+    python -m scripts.accuracy.borrowing DATA aspirin Li6PS5Cl Si useless --seeds 0 1 2
+    python -m scripts.accuracy.borrowing DATA aspirin --frames 10 50 200 --plot docs/borrowing.svg
 
 The real frames are spaced evenly through the training file. DATA holds the sets in CASES.
 """

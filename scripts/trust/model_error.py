@@ -1,6 +1,6 @@
 """How often EMT's own figure lies within two `model_error`s of a model's. EMT's come from ASE alone.
 
-python scripts/benchmark_model_error.py --metals Cu Al Au --frames 20 60 200
+python -m scripts.trust.model_error --metals Cu Al Au --frames 20 60 200
 """
 
 import argparse
@@ -14,9 +14,9 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.filters import FrechetCellFilter
 from ase.md.langevin import Langevin
 from ase.optimize import BFGS
-from benchmark_barrier import adatom, by_ase, vacancy
 
 import symmforce
+from scripts.answers.barrier import adatom, by_ase, vacancy
 
 
 def relaxed(atoms: Atoms, with_cell: bool = False) -> Atoms:

@@ -1,6 +1,6 @@
 """The conductivities that `analyze` gives for LAMMPS's dumps of unlike conductors, with no charges given.
 
-    python scripts/benchmark_conductors.py FOLDER [--only CaF2 brine]
+    python -m scripts.answers.conductors FOLDER [--only CaF2 brine]
 
 Each run begins with a minimisation, and dumps wrapped positions. The other route knows the molecules and
 their charges, and takes the slope of their centres' displacements between 5 and 15 ps.

@@ -1,6 +1,6 @@
 """Barriers and prefactors of models that `learn` has made from EMT, against ASE's NEB and modes on EMT.
 
-python scripts/benchmark_barrier.py --seeds 3
+python -m scripts.answers.barrier --seeds 3
 """
 
 import argparse

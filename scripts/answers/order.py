@@ -1,6 +1,6 @@
 """The first shell's order in Cu₃Au, of a model that `learn` has made from EMT, and of EMT itself in ASE.
 
-    python scripts/benchmark_order.py --temperatures 150 500
+    python -m scripts.answers.order --temperatures 150 500
 
 It also times an attempt in a small cell and in a large one.
 """

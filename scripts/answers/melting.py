@@ -1,7 +1,7 @@
 """Melting points against coexistence: that of an EAM teacher in LAMMPS, or that of the same model.
 
-python scripts/benchmark_melting.py eam Cu01.eam.alloy Cu.cif     # learn from it, and run it in `lmp`
-python scripts/benchmark_melting.py model Si.safetensors Si.cif   # melt, and coexistence of the model
+python -m scripts.answers.melting eam Cu01.eam.alloy Cu.cif     # learn from it, and run it in `lmp`
+python -m scripts.answers.melting model Si.safetensors Si.cif   # melt, and coexistence of the model
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Barriers and rates that `learn --task neb` gives for unlike reactions, against the teacher's own.
 
-    python scripts/benchmark_reactions.py FOLDER [--only keto-enol Claisen]
+    python -m scripts.answers.reactions FOLDER [--only keto-enol Claisen]
 
 The ends are built as a user would, mostly each by itself from a SMILES string. Sella then takes our ends and
 our saddle to the teacher's, and ASE's vibrations and thermochemistry give its free-energy barrier.
@@ -23,9 +23,9 @@ from ase.constraints import FixAtoms
 from ase.thermochemistry import HarmonicThermo, IdealGasThermo
 from ase.vibrations import Vibrations
 from sella import Sella
-from teachers import from_smiles, lammps_teacher, xtb_teacher
 
 import symmforce
+from scripts.teachers import from_smiles, lammps_teacher, xtb_teacher
 
 Case = tuple[list[Atoms], Callable]
 

@@ -1,9 +1,9 @@
 """What charges give beyond lower errors, and what they cost.
 
-    python scripts/benchmark_charges.py ions DATA --time 60
-    python scripts/benchmark_charges.py dipoles DATA --time 600
-    python scripts/benchmark_charges.py spectrum DATA --time 600 -o docs/infrared.svg
-    python scripts/benchmark_charges.py speed DATA --atoms 10000 1000000
+    python -m scripts.accuracy.charges ions DATA --time 60
+    python -m scripts.accuracy.charges dipoles DATA --time 600
+    python -m scripts.accuracy.charges spectrum DATA --time 600 -o docs/infrared.svg
+    python -m scripts.accuracy.charges speed DATA --atoms 10000 1000000
 
 DATA holds dimer-CC/{train,test}.xyz, dipeptides/{train,test}.xyz and DeePMD's folders water/{train,test}.
 OMP_NUM_THREADS sets the cores. Times are those of the CPU.

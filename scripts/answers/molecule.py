@@ -1,6 +1,6 @@
 """The conformers and the spectrum of paracetamol, learned from xTB, against xTB's own. It needs tblite.
 
-python scripts/benchmark_molecule.py --max-labels 600
+python -m scripts.answers.molecule --max-labels 600
 """
 
 import argparse

@@ -1,9 +1,9 @@
 """Whether the error that a fit states, and its uncertainty, are those of the frames that it has not seen.
 
-    python scripts/benchmark_stated_error.py DATA [--sets Si Mo] [--subsets 8]
+    python -m scripts.trust.stated_error DATA [--sets Si Mo] [--subsets 8]
 
 Each fit takes every n-th frame of a training file, with a seed of its own, and is tested on the others.
-DATA is as for benchmark_accuracy.py.
+DATA is as for scripts/accuracy/public_sets.py.
 """
 
 import argparse
@@ -11,9 +11,9 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from benchmark_accuracy import SETS
 
 import symmforce
+from scripts.accuracy.public_sets import SETS
 
 FEWEST_FRAMES, MOST_FRAMES = 6, 60
 MOST_ATOMS = 4000  # in a subset, which keeps each fit to a few seconds

@@ -1,7 +1,7 @@
 """`properties` of Si and Mo beside PBE, and `relax` beside ASE's optimisers.
 
-    python scripts/benchmark_crystals.py properties SILICON_MODEL MOLYBDENUM_MODEL
-    python scripts/benchmark_crystals.py relax
+    python -m scripts.answers.crystals properties SILICON_MODEL MOLYBDENUM_MODEL
+    python -m scripts.answers.crystals relax
 
 OMP_NUM_THREADS sets the cores.
 """
@@ -67,7 +67,7 @@ def properties(options: argparse.Namespace) -> None:
 
 def relax(options: argparse.Namespace) -> None:
     """Strained and rattled cells of 4 or 8 atoms of CuAgAu, with the cell free. ASE takes a sample."""
-    model = symmforce.train(Path(__file__).parents[1] / "data" / "CuAgAu.xyz", epochs=40)
+    model = symmforce.train(Path(__file__).parents[2] / "data" / "CuAgAu.xyz", epochs=40)
     rng, frames = np.random.default_rng(0), []
     for index in range(options.count):
         atoms = bulk("Cu", a=3.95, cubic=True).repeat((1, 1, 1 + index % 2))

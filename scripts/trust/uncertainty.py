@@ -1,8 +1,8 @@
 """Whether the uncertainty finds the errors, what it costs, and how many labels `select` saves.
 
-    python scripts/benchmark_uncertainty.py DATA [--only ranking surfaces cost selection] [--set Si]
+    python -m scripts.trust.uncertainty DATA [--only ranking surfaces cost selection] [--set Si]
 
-DATA is as for benchmark_accuracy.py.
+DATA is as for scripts/accuracy/public_sets.py.
 """
 
 import argparse
@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 from ase import Atoms
-from benchmark_accuracy import SETS
-from benchmark_speed import crystal, interleaved, replay
 from scipy.stats import mannwhitneyu, spearmanr
 
 import symmforce
+from scripts.accuracy.public_sets import SETS
+from scripts.speed.timing import crystal, interleaved, replay
 
 START, ROUND, ROUNDS, STEPS = 10, 10, 5, 800  # frames, frames, picks, and training steps of each fit
 

@@ -1,7 +1,7 @@
 """The GPU's speed beside the CPU's, as a Markdown table. It needs no data.
 
-    python scripts/benchmark_gpu.py
-    TRITON_INTERPRET=1 python scripts/benchmark_gpu.py --tiny      # proves the script, and measures nothing
+    python -m scripts.speed.gpu
+    TRITON_INTERPRET=1 python -m scripts.speed.gpu --tiny      # proves the script, and measures nothing
 
 The models are fitted to silicon that springs hold together, which has the real one's neighbours.
 """
@@ -15,9 +15,9 @@ import torch
 from ase import Atoms
 from ase.build import bulk
 from ase.calculators.singlepoint import SinglePointCalculator
-from benchmark_layer import make_step
 
 import symmforce
+from scripts.speed.layer import make_step
 from symmforce.data.neighbors import find_neighbors
 from symmforce.training.dataset import load_dataset
 from symmforce.training.loop import trainer_for

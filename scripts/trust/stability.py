@@ -1,6 +1,6 @@
 """Hard simulations that a fitted model must survive.
 
-    python scripts/benchmark_stability.py DATA [--preset deep] [--seeds 5] [--epochs 60] [--only acac melt]
+    python -m scripts.trust.stability DATA [--preset deep] [--seeds 5] [--epochs 60] [--only acac melt]
 
 DATA holds acac/train_300K.xyz, aspirin/train.xyz, water/train and mlearn/{Si,Mo}_train.xyz. Each seed trains
 a model of its own, and starts its own dynamics. The structure search uses the first seed's model.

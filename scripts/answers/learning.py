@@ -1,10 +1,10 @@
 """What `learn` needs and reaches with its defaults. Errors are on frames of the teacher's own dynamics.
 
-    python scripts/benchmark_learning.py alloy --seeds 3
-    python scripts/benchmark_learning.py aspirin --data DATA      # needs tblite, and DATA/aspirin/test.xyz
-    python scripts/benchmark_learning.py salt                     # needs chgnet
-    python scripts/benchmark_learning.py dft                      # needs pyscf
-    python scripts/benchmark_learning.py borrowing                # needs pyscf and tblite
+    python -m scripts.answers.learning alloy --seeds 3
+    python -m scripts.answers.learning aspirin --data DATA      # needs tblite, and DATA/aspirin/test.xyz
+    python -m scripts.answers.learning salt                     # needs chgnet
+    python -m scripts.answers.learning dft                      # needs pyscf
+    python -m scripts.answers.learning borrowing                # needs pyscf and tblite
 
 `--cache` keeps the teacher's dynamics. OMP_NUM_THREADS sets the cores, and times are those of the CPU.
 """
