@@ -7,7 +7,6 @@ import typer
 from symmforce.cli.flags import AsJson, Correcting, ModelFile, Overwrite, Page, Resume, with_flags
 from symmforce.cli.terminal import run_with_page
 from symmforce.options.relaxation import BARRIER_GROUPS
-from symmforce.runs.journal import own_page
 
 
 @with_flags(*BARRIER_GROUPS)
@@ -24,6 +23,7 @@ def barrier(
     **options: Any,
 ) -> None:
     """Give the path between two states, its barrier and its rate."""
+    from symmforce.runs.journal import own_page
     from symmforce.workflows.barrier.run import barrier
 
     ends = "-".join(path.stem for path in structures[:: max(1, len(structures) - 1)])

@@ -7,7 +7,6 @@ import typer
 from symmforce.cli.flags import AsJson, Correcting, ModelFile, Overwrite, Page, Resume, with_flags
 from symmforce.cli.terminal import run_with_page
 from symmforce.options.melting import MELT_GROUPS
-from symmforce.runs.journal import own_page
 
 
 @with_flags(*MELT_GROUPS)
@@ -22,6 +21,7 @@ def melt(
     **options: Any,
 ) -> None:
     """Give a crystal's melting point, its latent heat and the free energies."""
+    from symmforce.runs.journal import own_page
     from symmforce.workflows.melt.run import melt
 
     default = own_page(model.with_name(f"{model.stem}.{crystal.stem}.melt.html"), [crystal], resume)

@@ -7,7 +7,6 @@ import typer
 from symmforce.cli.flags import AsJson, ModelFile, Overwrite, Page, Resume, with_flags
 from symmforce.cli.terminal import run_with_page
 from symmforce.options.relaxation import PROPERTIES_GROUPS
-from symmforce.runs.journal import own_page
 
 
 @with_flags(*PROPERTIES_GROUPS)
@@ -21,6 +20,7 @@ def properties(
     **options: Any,
 ) -> None:
     """Give a crystal's elastic constants, phonons and defects, or a molecule's conformers and spectrum."""
+    from symmforce.runs.journal import own_page
     from symmforce.workflows.properties.run import properties
 
     default = own_page(model.with_name(f"{model.stem}.{structure.stem}.html"), [structure], resume)

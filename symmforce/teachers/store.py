@@ -57,7 +57,9 @@ class LabelStore:
             query.call = number
             write_structures(folders[-1] / STRUCTURE, [query])
         found = []
-        answers = self._teacher.answers(list(map(Call, queries, folders)))
+        # The calculator gets each structure as its file has it, so that a label is of its own positions.
+        calls = [Call(next(iter(read_extxyz(str(folder / STRUCTURE)))), folder) for folder in folders]
+        answers = self._teacher.answers(calls)
         for folder, answer in zip(folders, answers, strict=True):
             if (folder / RESULT).exists():
                 found.append(self._take_result(folder, annotate))

@@ -139,7 +139,10 @@ def test_no_file_of_the_users_is_touched(run, tmp_path):
         "needs a temperature": {"ensemble": "langevin", "overwrite": True},
         "never saw": {"start": Atoms("Fe"), "overwrite": True},
         "impossible values": {"start": Atoms("Cu", masses=[0]), "overwrite": True},
-        "for others, use the calculator": {"start": Atoms("Cu2", constraint=FixBondLength(0, 1))},
+        "for others, use the calculator": {
+            "start": Atoms("Cu2", constraint=FixBondLength(0, 1)),
+            "overwrite": True,
+        },
         "did you mean timestep": {"time_step": 1},
     }.items():
         with pytest.raises(InputError, match=message):

@@ -82,7 +82,7 @@ def test_a_run_goes_on_as_if_unbroken_and_gives_its_order(trained, tmp_path, mon
     start = alloy(1, repeat=(2, 2, 2), rattle=0)
     start.write("alloy.xyz")
     words = ["md", "m.safetensors", "alloy.xyz", "--interval", "20", "--dtype", "float64"]
-    swapping = ["--swap", "Cu", "Au", "--temperature", "600"]
+    swapping = ["--swap", "Cu", "Au", "--temperature", "1200"]
     command_line([*words, *swapping, "-o", "whole.xyz", "--steps", "400"], monkeypatch, capsys)
     command_line([*words, *swapping, "-o", "parts.xyz", "--steps", "200"], monkeypatch, capsys)
     command_line([*words, "-o", "parts.xyz", "--steps", "400", "--resume"], monkeypatch, capsys)

@@ -125,7 +125,7 @@ def test_a_run_grows_its_cell_and_goes_on_until_it_is_precise(trained, tmp_path,
         "FIRST_STEPS": 200,
         "BOUND_STEPS": 2000,
     }.items():
-        monkeypatch.setattr(f"symmforce.workflows.md.{name}", value)
+        monkeypatch.setattr(f"symmforce.workflows.md.run.{name}", value)
     cell = bulk("Cu", a=3.85, cubic=True)
     cell.symbols[:2] = "Au"
     last = symmforce.md(
