@@ -12,7 +12,7 @@ from symmforce.backends.integrator import Motion, Tape
 from symmforce.dynamics.logs import Row, vector_columns
 from symmforce.dynamics.simulate import Observer, Simulation, next_multiple
 from symmforce.dynamics.thermo import Thermo
-from symmforce.dynamics.trajectory import COMMITTEE_KEY, LOST_KEY, Trajectory
+from symmforce.dynamics.trajectory import COMMITTEE_KEY, LOST_KEY, SLOPES_KEY, Trajectory
 from symmforce.errors import InputError
 from symmforce.inference.committee import Committee
 from symmforce.inference.evaluator import Evaluator
@@ -69,7 +69,16 @@ def recorders(simulation: Simulation, model: Potential, trajectory: Trajectory) 
         observers.append(Observer.every(options.heat_interval, logging("heat", heat_row)))
     if options.sample_interval:
         observers.append(_tape_recorder(simulation, trajectory, options.sample_interval))
-    if options.swap and (committee := Committee(Evaluator(model, simulation.compute))):
+    needs_committee = options.swap or options.pressure is not None
+    committee = Committee(Evaluator(model, simulation.compute)) if needs_committee else None
+    if committee and options.pressure is not None and len(simulation.motion.atoms) <= MAX_SLOPES_ATOMS:
+
+        def note_slopes(motion: Motion, _: Thermo) -> None:
+            """Keep in the frames what `analyze` finds the density's model error with."""
+            motion.atoms.info[SLOPES_KEY] = committee.volume_slopes(motion.atoms)
+
+        observers.append(Observer.every(SLOPES_INTERVAL, note_slopes))
+    if committee and options.swap:
 
         def note_committee(motion: Motion, _: Thermo) -> None:
             """Keep in the frame what `analyze` reweights the order with."""
@@ -131,6 +140,10 @@ def _tape_recorder(simulation: Simulation, trajectory: Trajectory, interval: int
             trajectory.append_samples("velocities", rows[is_kept])
 
     return Observer.every(interval * TAPE_SAMPLES, empty, sees_last_step=True)
+
+
+SLOPES_INTERVAL = 2000  # The committee's pressures cost about 30 steps, so they are renewed this seldom.
+MAX_SLOPES_ATOMS = 100_000  # They need more memory than a step does.
 
 
 def watcher(simulation: Simulation, guard: Guard) -> Observer:

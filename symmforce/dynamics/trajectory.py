@@ -29,7 +29,8 @@ logger = logging.getLogger(__name__)
 
 # In the frames from the one at which a run was found to have left the data: the last time that is trusted.
 LOST_KEY = "outside_data_after_fs"
-COMMITTEE_KEY = "symmforce_committee"  # in the frames of a run with swaps: `Committee.energies`
+COMMITTEE_KEY = "symmforce_committee"  # The frames of a run with swaps have `Committee.energies` here.
+SLOPES_KEY = "symmforce_committee_slopes"  # Those of a run with a barostat have `Committee.volume_slopes`.
 
 
 class Trajectory:

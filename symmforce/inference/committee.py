@@ -1,21 +1,39 @@
 """Other models that fit the data about as well. Their scatter in a figure is its `model_error`.
 
 A member adds δE = Σ_i (φ_i·w + c) to the energy, with one of the draws in `Uncertainty.committee`.
+
+The members err alike on a kind of structure that no frame shows, so their scatter is too small there. The
+atoms' uncertainty does see such structures. So each error is the scatter times
+
+    SIZE · (the largest uncertainty in the figure's structures / the largest in the data) ^ POWER
 """
 
 from collections.abc import Callable, Iterable
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 from ase import Atoms
+from ase.geometry import find_mic
 from numpy.typing import ArrayLike
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
+from symmforce.data.bonds import Bonds
 from symmforce.inference.evaluator import Evaluator
+from symmforce.inference.guard import OVER_SAMPLE, largest_uncertainty, limit_of_data
 from symmforce.model.mlp import SKIP_SCALE
 
+if TYPE_CHECKING:
+    from symmforce.potential import Potential
+
 MEMBERS = 6  # This many find again whatever is not linear in the energy.
+# scripts/trust/model_error.py measures how well errors hold with these two.
+SIZE = 1.0
+POWER = 0.75
+STRAIN = 0.003  # A slope in the volume is taken over this.
+MOLECULE_ATOMS = 50  # More atoms that are bonded together are strained as a network.
 LACKING = (
     "The model is from an earlier release, and has no model errors; `train --init` on its data gives it them."
 )
@@ -33,16 +51,35 @@ class Committee:
     def __bool__(self) -> bool:
         return bool(self._draws.any())
 
+    def novelty(self, structures: Iterable[Atoms]) -> float:
+        """Return the largest uncertainty of their atoms, over the largest in the model's data."""
+        if not self or not (limit := limit_of_data(cast("Potential", self._evaluator.model))):
+            return 1.0
+        return (
+            OVER_SAMPLE * max(largest_uncertainty(self._evaluator.of(atoms)) for atoms in structures) / limit
+        )
+
+    def widening(self, structures: Iterable[Atoms]) -> float:
+        """Return the factor on the members' scatter, for a figure that rests on these structures."""
+        return SIZE * max(1.0, self.novelty(structures)) ** POWER
+
     def error_of_energy(self, terms: Iterable[tuple[ArrayLike, Atoms]]) -> Any:
         """Return the error of a sum of energies, each with its weight, or of several such sums."""
-        return scatter(sum(np.multiply.outer(self.energies(atoms), weight) for weight, atoms in terms))
+        terms = list(terms)
+        changes = sum(np.multiply.outer(self.energies(atoms), weight) for weight, atoms in terms)
+        return self.widening(atoms for _, atoms in terms) * scatter(changes)
 
-    def error_of(self, find: Callable[[Evaluator], Any]) -> Any:
+    def error_of(self, find: Callable[[Evaluator], Any], structures: Iterable[Atoms]) -> Any:
         """Return the errors of what `find` gives with a model: numbers, arrays, or dicts of them.
 
         A member for which a figure is None, as for an unstable crystal, has no say in its error.
         """
-        return _scatter_of(find(self._evaluator), [find(member) for member in self.members()])
+        others = [find(member) for member in self.members()]
+        return _scatter_of(find(self._evaluator), others, self.widening(structures))
+
+    def leaves_open(self, value: float, error: float, structures: Iterable[Atoms]) -> bool:
+        """Say whether structures beyond the data leave even the sign of a figure open, which is then none."""
+        return bool(2 * error > abs(value)) and self.novelty(structures) > 1
 
     def energies(self, atoms: Atoms) -> np.ndarray:
         """Return each draw's δE in eV. To first order, a minimum, a saddle or a free energy changes by it."""
@@ -52,6 +89,20 @@ class Committee:
         features = np.column_stack([self._evaluator.standard_features(structure), np.ones(len(atoms))])
         sums = (structure.element == np.arange(len(self._draws))[:, None]) @ features
         return np.einsum("ef,efd->d", sums, self._draws.cpu().numpy())
+
+    def volume_slopes(self, atoms: Atoms) -> np.ndarray:
+        """Return each draw's widened dδE/dV in eV/Å³. Molecules are stiff, so they move as wholes."""
+        bonds = Bonds.of(atoms)
+        graph = coo_array((np.ones(len(bonds.center)), (bonds.center, bonds.neighbor)), (len(atoms),) * 2)
+        _, molecule = connected_components(graph)
+        first_atom = np.unique(molecule, return_index=True)[1][molecule]
+        arms, _ = find_mic(atoms.positions - atoms.positions[first_atom], atoms.cell, atoms.pbc)
+        arms[np.bincount(molecule)[molecule] > MOLECULE_ATOMS] = 0
+        wider = atoms.copy()
+        wider.set_cell((1 + STRAIN) * atoms.cell, scale_atoms=True)
+        wider.positions -= STRAIN * arms
+        changes = self.energies(wider) - self.energies(atoms)
+        return self.widening([atoms]) * changes / (wider.cell.volume - atoms.cell.volume)
 
     def members(self) -> list[Evaluator]:
         """Return the first draws, as models of their own."""
@@ -68,15 +119,26 @@ class Committee:
         return found
 
 
+def left_open(task: str) -> str:
+    """Return why a figure is missing, and how to get it."""
+    return (
+        "it rests on structures unlike the model's data, and its model error is over half of it; "
+        f"`symmforce learn --task {task} --init MODEL` on the same structures labels what it needs"
+    )
+
+
 def scatter(changes: ArrayLike) -> np.ndarray:
     """Return the RMS of the changes that the members make to a figure, which lie along the first axis."""
     return np.sqrt(np.mean(np.square(changes), 0))
 
 
-def _scatter_of(own: Any, others: list[Any]) -> Any:
+def _scatter_of(own: Any, others: list[Any], widening: float) -> Any:
     others = [other for other in others if other is not None]
     if isinstance(own, dict):
-        return {key: _scatter_of(value, [other.get(key) for other in others]) for key, value in own.items()}
+        return {
+            key: _scatter_of(value, [other.get(key) for other in others], widening)
+            for key, value in own.items()
+        }
     if own is None:
         return None
     if len(others) < 2:
@@ -84,4 +146,4 @@ def _scatter_of(own: Any, others: list[Any]) -> Any:
     if np.ndim(own) == 1:  # A curve may end sooner.
         length = min(map(len, [own, *others]))
         own, others = own[:length], [other[:length] for other in others]
-    return scatter(np.subtract(others, own))
+    return widening * scatter(np.subtract(others, own))

@@ -9,8 +9,8 @@ from symmforce.model.elements import per_element
 class RadialFunctions(nn.Module):
     """R_k(r) = weight_k · fc(r) · exp(-eta_k · (r - Fs_k)²) for each pair of centre and neighbour element.
 
-    What is trained is the change from a start that the data sets, so the L2 penalty pulls towards evenly
-    spread Gaussians. A change has parts for all pairs, for the centre, for the neighbour and for the pair,
+    What is trained is the change from a start that the data sets, so the L2 penalty pulls towards smooth,
+    decaying Gaussians. A change has parts for all pairs, for the centre, for the neighbour and for the pair,
     so a pair that never met still gets a fair guess. `eta` is trained as its logarithm, to stay positive.
     """
 

@@ -50,6 +50,13 @@ SECOND_FIT_SHARE = 0.5
 SECOND_FIT_STEPS = 1500, 10_000
 VALIDATIONS = 15
 VALIDATION_ATOMS = 2000
+# A fit to FEW_ATOMS or fewer that may take LEAST_SECONDS first tries ever weaker PENALTIES, for
+# TRIAL_STEPS each, as long as each leaves no more than CLEAR_GAIN of the error.
+FEW_ATOMS = 3000
+LEAST_SECONDS = 60.0
+TRIAL_STEPS = 1200
+PENALTIES = 3e-3, 3e-4, 1e-5
+CLEAR_GAIN = 0.97
 MAX_ATOMS = 50_000  # A larger set is a long trajectory, which loses little if it is thinned.
 GROWTH = 2 / 3  # The squared error grows as this power of the novelty, over many subsets of DFT sets.
 CEILING = 0.1  # The squared error of a very novel frame is about this share of its squared forces.
@@ -131,16 +138,46 @@ def second_fit(loop: Loop, dataset: Dataset) -> Tested | None:
         return None
     logger.info("The held-out frames are too few or too alike, so a second fit tests on others.")
     fold = _dataset_of(dataset.cross_split.fold, dataset, plan)
-    model = starting_model(fold, plan)
     steps = min(loop.step, float(np.clip(SECOND_FIT_SHARE * loop.step, *SECOND_FIT_STEPS)))
-    epochs = math.ceil(steps / steps_per_epoch(fold, plan))
-    short = replace(plan, fit=replace(plan.fit, epochs=epochs, time=None), files=None, resumed=None)
-    Loop(model, replace(fold, validation=fold.validation.thinned(VALIDATION_ATOMS)), short, VALIDATIONS).fit(
-        None
-    )
+    model = _short_fit(fold, plan, steps).model
     refit_offsets(model, fold.training, plan.compute)
     seen = Moments.of(model, fold.training.thinned(MAX_ATOMS), plan.compute)
     return Tested.of(model, seen, fold.validation, plan.compute)
+
+
+def with_chosen_penalty(plan: Plan, dataset: Dataset) -> Plan:
+    """Return the plan of a long fit to few frames, with the penalty that does best on the fold.
+
+    A short fit overfits less than a long one, so the stronger penalty wins a near tie.
+    """
+    steps = (plan.fit.epochs or math.inf) * steps_per_epoch(dataset, plan)
+    is_long = steps >= 2 * TRIAL_STEPS and (plan.fit.time or math.inf) >= LEAST_SECONDS
+    if (
+        plan.resumed
+        or plan.parent
+        or not (dataset.cross_split and is_long and dataset.statistics.atoms <= FEW_ATOMS)
+    ):
+        return plan
+    logger.info("Choosing the penalty on frames that are held out.")
+    fold = _dataset_of(dataset.cross_split.fold, dataset, plan)
+    best, least_error = plan, math.inf
+    for penalty in PENALTIES:
+        record = _short_fit(fold, trial := replace(plan, penalty=penalty), TRIAL_STEPS).snapshot.history[-1]
+        error = record.rmse(FORCES.name) or record.valid_loss
+        logger.debug("The penalty %g gives an error of %.3g.", penalty, error)
+        if error > CLEAR_GAIN * least_error:
+            break
+        best, least_error = trial, error
+    return best
+
+
+def _short_fit(fold: Dataset, plan: Plan, steps: float) -> Loop:
+    epochs = math.ceil(steps / steps_per_epoch(fold, plan))
+    short = replace(plan, fit=replace(plan.fit, epochs=epochs, time=None), files=None, resumed=None)
+    sample = replace(fold, validation=fold.validation.thinned(VALIDATION_ATOMS))
+    loop = Loop(starting_model(fold, plan), sample, short, VALIDATIONS)
+    loop.fit(None)
+    return loop
 
 
 def trial_of_baseline(

@@ -30,7 +30,8 @@ logger = logging.getLogger(__name__)
 
 # Validations come after whole epochs, and ever more rarely as a run goes on, so that they cost little.
 VALIDATIONS = 100  # A short run has up to this many, and a long one this many in each factor e of its steps.
-USUAL_VALIDATION_STEPS, MAX_VALIDATION_STEPS = 150, 1000  # between two of them
+USUAL_VALIDATION_STEPS = 150
+MAX_VALIDATION_STEPS = 1000
 # A later model has been trained more finely, and a small validation set is noisy. So it counts as the best
 # unless its loss is more than this many times the lowest.
 NEAR_TIE = 1.1
@@ -59,7 +60,7 @@ class Loop:
         self.plan = plan
         self.parent_uncertainty = model.uncertainty  # of the model that is being fine-tuned, if any
         self.trainer = trainer_for(model, dataset, plan)
-        self.schedule = Schedule(plan.fit, dataset.statistics, dataset.numbers, plan.is_fine_tuning)
+        self.schedule = Schedule(plan.fit, dataset.statistics, plan.is_fine_tuning, plan.penalty)
         self.step = 0
         self.rollbacks = 0
         self.seconds = 0.0
@@ -246,24 +247,16 @@ class Loop:
         """The record of this moment, after steps with the given losses."""
 
         def measure(example: Example, outputs: Outputs) -> tuple:
-            squared_loss = self.trainer.loss.of_frame(example, outputs)
-            return (
-                squared_loss,
-                _force_error_sums(example, outputs),
-                error_sums(example.frame, outputs),
-            )
+            return self.trainer.loss.of_frame(example, outputs), error_sums(example.frame, outputs)
 
         with np.errstate(all="ignore"):  # A diverged model overflows.
             rows = examples.map_outputs(Evaluator(self.model, self.plan.compute), measure)
-            squared_losses, force_sums, sums = zip(*rows, strict=True)
+            squared_losses, sums = zip(*rows, strict=True)
             # The mean of the roots is taken, so that one hard frame does not decide which model is kept.
             loss = float(np.sqrt(squared_losses).mean())
-            force_errors, force_weights = np.sum(force_sums, 0).tolist()
             table = tabulate(sums)
-        penalty = self.schedule.penalty(force_errors / force_weights if force_weights else loss, self.epoch)
-        # The penalty must not ease off as the fit starts to learn noise.
-        if losses and loss > self._lowest_loss():
-            penalty = max(penalty, self.snapshot.history[-1].penalty)
+        train_loss = float(np.mean(losses)) if losses else None
+        penalty = self.schedule.penalty(train_loss or loss, loss, self.epoch)
         return Record(
             epoch=self.epoch,
             step=self.step,
@@ -271,7 +264,7 @@ class Loop:
             learning_rate=self.learning_rate,
             penalty=penalty,
             rollbacks=self.rollbacks,
-            train_loss=float(np.mean(losses)) if losses else None,
+            train_loss=train_loss,
             valid_loss=loss,
             **{f"{name}_rmse": table[name]["rmse"] for name in LABELS if name in table},
         )
@@ -284,13 +277,6 @@ def trainer_for(model: Potential, dataset: Dataset, plan: Plan) -> Trainer:
         if FUSED_LABELS.issuperset(labels_for(charges=False)):
             return GpuTrainer(model, dataset, plan)
     return Trainer(model, dataset, plan)
-
-
-def _force_error_sums(example: Example, outputs: Outputs) -> tuple[float, float]:
-    """The weighted sum of the force errors, and of the weights. Their ratio is the MAE in eV/Å."""
-    weight = example.frame.weight_of("forces")
-    errors = abs(outputs.forces - example.targets["forces"]).mean() if weight else 0.0
-    return weight * example.size * errors, weight * example.size
 
 
 def _copy(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from symmforce.threads import in_parallel
 from symmforce.training.soap import Soap, moves_bases
 
 # Factors on the L2 penalty. The embeddings start large, and enter the features up to the fourth power.
-PENALTY_FACTORS = {"invariants.embed": 0.1, "invariants.mix": 0.1}
+PENALTY_FACTORS = {"invariants.embed": 0.3, "invariants.mix": 0.3, "mlp.output": 0.5}
 MAX_SIDE = 640  # Longer matrices are cut into blocks, since a basis costs the square of its side.
 # With more elements than this, only the radial parts that all centres share get a basis over the neighbours.
 # Those of the pairs gain nothing from one, and it would take a third of a step.

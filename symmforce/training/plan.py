@@ -52,6 +52,7 @@ class Plan:
     resumed: Checkpoint | None = None
     is_open_ended: bool = False  # It has no budget, and an output for the models that it finishes on the way.
     borrowing: dict[str, Any] | None = None  # the record of a baseline
+    penalty: float | None = None  # `Schedule.chosen_penalty`
 
     def __post_init__(self) -> None:
         if self.fit.dimer_prior and not self.model.zbl:
@@ -85,6 +86,8 @@ class Plan:
         options["dtype"] = self.compute.numpy_dtype
         if self.is_open_ended:
             options["open_ended"] = True
+        if self.penalty:
+            options["penalty"] = self.penalty
         if self.borrowing:
             options["borrowing"] = self.borrowing
         if self.lineage:
@@ -125,6 +128,7 @@ def make_plan(
         resumed=resumed,
         is_open_ended=given.get("open_ended", False),
         borrowing=given.get("borrowing"),
+        penalty=given.get("penalty"),
     )
 
 

@@ -14,7 +14,7 @@ from symmforce.potential import Potential
 from symmforce.storage.outcome import shortcomings
 from symmforce.threads import torch_threads
 from symmforce.training import posterior
-from symmforce.training.cross_validation import second_fit, trial_of_baseline
+from symmforce.training.cross_validation import second_fit, trial_of_baseline, with_chosen_penalty
 from symmforce.training.dataset import Dataset, with_training_frames
 from symmforce.training.finish import finish, label_warnings, write_results
 from symmforce.training.hardware import with_hardware
@@ -48,6 +48,7 @@ def run(
     fitted = with_training_frames(dataset, borrowed.frames, plan) if borrowed else dataset
     plan = with_hardware(plan, fitted)
     with torch_threads(plan.compute.torch_threads), torch.enable_grad():
+        plan = plan if borrowed else with_chosen_penalty(plan, dataset)
         model = _start(plan, fitted)
         loop = Loop(model, fitted, plan)
         try:

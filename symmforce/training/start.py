@@ -1,4 +1,10 @@
-"""The untrained model: its radial functions, scales and offsets, all set from the data."""
+"""The untrained model: its radial functions, scales and offsets, all set from the data.
+
+The start is also the prior, since the L2 penalty pulls the radial functions back to it, and a feature with a
+small gain needs a large weight to matter. It expects what holds for all chemistry: near neighbours count
+most and need the finest detail, and low body orders and low degrees count more than high ones.
+scripts/accuracy/few_frames.py judges the constants.
+"""
 
 from itertools import islice
 
@@ -21,19 +27,25 @@ from symmforce.training.repulsion import closest_approach, set_repulsion
 # An element with this many atoms in the data relies half on its own weights. One with fewer also starts
 # partly as the average element.
 TRUSTED_ATOMS = 200
-ENERGY_SCALE = 0.2  # Å, the MLP's unit of energy over the RMS force
-SEND_SCALE = 0.3  # on the matrices that make messages. Loud random messages take long to unlearn.
+ENERGY_SCALE = 2.0  # The MLP's unit of energy is the RMS force times this many Å.
+# These scale the random matrices. A quiet first layer starts the MLP as nearly linear, and loud random
+# messages would take long to unlearn.
+MATRIX_SCALES = {"embed": 1.6, "first": 0.5, "send": 0.3, "send_angular": 0.3}
 
-# The starting Gaussians.
-INNERMOST = 0.85  # The first is centred at this share of a pair's shortest distance,
-OUTERMOST = 0.9  # and they end at this share of the cutoff, where the envelope has nearly closed.
+# The starting Gaussians are spaced evenly in log r.
+INNERMOST = 0.77  # The first is centred at this share of a pair's shortest distance.
+OUTERMOST = 0.9  # They end at this share of the cutoff, where the envelope has nearly closed.
 MIN_GROUP = 5  # Each group of them sees its own mixture of elements, and needs this many to cover the range.
-OVERLAP = 0.6  # Their width is the spacing within a group plus this share of the overall spacing.
+OVERLAP = 0.6  # This share of the overall spacing is added to the spacing within a group.
+WIDTH = 1.5  # They are this many times as wide as that sum.
+DECAY = 2.5  # Their weights fall with this power of the distance.
+RMS_WEIGHT = 0.5
 
 # The standardisation of the features.
-SAMPLE_ATOMS = 6000  # enough for a mean and a deviation
-MAX_SAMPLE_OF_FRAME = 1000  # so that one large frame neither decides them nor fills the memory
-PRIOR_ATOMS = 10  # the weight of all elements' statistics in each one's own
+SAMPLE_ATOMS = 6000  # These are enough for a mean and a deviation.
+MAX_SAMPLE_OF_FRAME = 1000  # One large frame must neither decide them nor fill the memory.
+PRIOR_ATOMS = 10  # All elements' statistics count as this many atoms in each one's own.
+PRODUCT_GAIN = 0.3  # Features of four and more bodies get this share of the others' gain.
 
 
 def new_model(dataset: Dataset, compute: Compute, seed: int) -> Potential:
@@ -44,7 +56,7 @@ def new_model(dataset: Dataset, compute: Compute, seed: int) -> Potential:
 
 @torch.no_grad()
 def random_start(dataset: Dataset, compute: Compute, seed: int) -> Potential:
-    """All of a new model but the fit of its offsets."""
+    """Return all of a new model but the fit of its offsets."""
     sizes, statistics = dataset.sizes, dataset.statistics
     model = Potential(sizes, dataset.numbers)
     generator = torch.Generator().manual_seed(seed)
@@ -59,11 +71,9 @@ def random_start(dataset: Dataset, compute: Compute, seed: int) -> Potential:
         network.radial.start.copy_(gaussians)
         network.radial.scale.fill_(max(1.0, statistics.mean_neighbors) ** -0.5)
         network.mlp.scale.fill_(ENERGY_SCALE * statistics.force_scale)
-    for stack in model.matrices.values():
-        stack[0].normal_(0, max(1, stack.shape[-2]) ** -0.5, generator=generator)
-    for weights in model.rounds:
-        weights.send *= SEND_SCALE
-        weights.send_angular *= SEND_SCALE
+    for name, stack in model.matrices.items():
+        scale = MATRIX_SCALES.get(name.split()[0], 1.0)
+        stack[0].normal_(0, scale * max(1, stack.shape[-2]) ** -0.5, generator=generator)
     if model.charges:
         start_charges(model, counts, generator)
     if sizes.zbl:
@@ -103,7 +113,9 @@ def standardize(model: Potential, depth: int, dataset: Dataset, compute: Compute
     floor = terms * (deviation / terms).mean(1, keepdim=True) + 1e-3 * square.mean(1, keepdim=True).sqrt()
     mlp = model.networks[depth].mlp
     mlp.mean.copy_(mean)
-    mlp.gain.copy_(torch.where(floor > 1e-6, 1 / (deviation + floor), 1))
+    grades = 1 / terms
+    grades[sizes.radial + sizes.channels * sum(sizes.feature_groups[: sizes.shifts]) :] *= PRODUCT_GAIN
+    mlp.gain.copy_(grades * torch.where(floor > 1e-6, 1 / (deviation + floor), 1))
 
 
 def _raw_features(model: Potential, depth: int, batch: Batch, compute: Compute) -> Tensor:
@@ -126,7 +138,7 @@ def _proportions(counts: np.ndarray, parts: int, generator: torch.Generator) -> 
 
 
 def _gaussians(sizes: Architecture, shortest: Tensor, known: Tensor, generator: torch.Generator) -> Tensor:
-    """Overlapping Gaussians, from just inside each pair's shortest distance to near the cutoff.
+    """Return overlapping Gaussians, from inside each pair's shortest distance to near the cutoff.
 
     They belong to a few groups in turn. With few elements, each group sums over one neighbour element. With
     more, the first sums over all, and the others weight the elements at random.
@@ -141,10 +153,12 @@ def _gaussians(sizes: Architecture, shortest: Tensor, known: Tensor, generator: 
     average = known @ weights.double() / known.sum()
     weights = average.lerp(weights.double(), known[:, None])
     inner = INNERMOST * shortest[..., None]
-    spacing = (OUTERMOST * sizes.cutoff - inner) / sizes.radial
-    centers = inner + spacing * k
-    log_eta = (-2 * ((groups + OVERLAP) * spacing).log()).expand_as(centers)
-    return torch.cat([weights[:, k % groups].expand_as(centers), log_eta, centers], 2)
+    step = (OUTERMOST * sizes.cutoff / inner).log() / sizes.radial
+    centers = inner * (step * k).exp()
+    log_eta = -2 * (WIDTH * (groups + OVERLAP) * step * centers).log()
+    decay = centers**-DECAY
+    decay *= RMS_WEIGHT / decay.square().mean(2, keepdim=True).sqrt()
+    return torch.cat([weights[:, k % groups] * decay, log_eta, centers], 2)
 
 
 def _sample_atoms(examples: ExampleSet, elements: int, seed: int) -> dict[int, np.ndarray]:

@@ -50,20 +50,14 @@ def test_the_default_energy_weight_is_lower_for_small_frames(given, atoms, expec
     assert FitOptions(energy_weight=given).weight_of("energy", atoms) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(
-    ("numbers", "factor"), [((14, 79), 1), ((1, 79), 0.7), ((29, 8), 0.2), ((1, 8), 0.2)]
-)
-def test_the_penalty_falls_with_the_share_of_non_metals(numbers, factor):
-    statistics = Statistics(10, np.array([10, 90]), 30.0, 1.0, 1.0, True, np.ones((2, 2)))
-    schedule = Schedule(FitOptions(), statistics, numbers, is_fine_tuning=False)
-    assert schedule.penalty(validation_error=0.01, epoch=100) == pytest.approx(factor * 11e-6)
+def test_the_penalty_follows_the_noise_and_the_held_out_loss_and_falls_with_the_atoms():
+    def penalty(atoms, training, held_out):
+        statistics = Statistics(10, np.array([atoms]), 30.0, 1.0, 1.0, True, np.ones((1, 1)))
+        return Schedule(FitOptions(), statistics, is_fine_tuning=False).penalty(training, held_out, epoch=100)
 
-
-@pytest.mark.parametrize(("numbers", "growth"), [((14, 79), 10**0.7), ((1, 8), 1)])
-def test_a_long_fit_raises_the_penalty_of_a_metal_alone(numbers, growth):
-    statistics = Statistics(10, np.array([10, 90]), 30.0, 1.0, 1.0, True, np.ones((2, 2)))
-    schedule = Schedule(FitOptions(), statistics, numbers, is_fine_tuning=False)
-    assert schedule.penalty(0.01, epoch=1500) == pytest.approx(growth * schedule.penalty(0.01, epoch=100))
+    usual = penalty(1000, 0.01, 0.04)
+    others = penalty(1000, 0.02, 0.04), penalty(1000, 0.01, 0.08), penalty(20_000, 0.01, 0.04)
+    assert np.divide(others, usual) == pytest.approx([4, 2, 0.1])
 
 
 def test_without_forces_small_frames_keep_the_whole_energy_weight():

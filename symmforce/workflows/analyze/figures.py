@@ -9,14 +9,14 @@ import numpy as np
 from symmforce.data.geometry import filled_directions
 from symmforce.dynamics.logs import Columns, vector_columns
 from symmforce.dynamics.thermo import GRAMS_PER_CUBIC_CENTIMETRE, STRESS_COLUMNS
-from symmforce.dynamics.trajectory import COMMITTEE_KEY, ensemble_of
+from symmforce.dynamics.trajectory import COMMITTEE_KEY, SLOPES_KEY, ensemble_of
 from symmforce.errors import InputError
-from symmforce.results import Estimate
+from symmforce.results import Estimate, Prediction
 from symmforce.workflows.analyze import spectra
 from symmforce.workflows.analyze.conduction import conduction
 from symmforce.workflows.analyze.diffusion import in_infinite_cell, motions_of
 from symmforce.workflows.analyze.displacements import Displacements
-from symmforce.workflows.analyze.fluctuations import enthalpies, heat_capacity
+from symmforce.workflows.analyze.fluctuations import enthalpies, heat_capacity, volume_error
 from symmforce.workflows.analyze.ions import charges_of, given_charges
 from symmforce.workflows.analyze.results import (
     TOO_SHORT,
@@ -91,10 +91,12 @@ def _analysis_of_span(survey: Survey, history: Columns, span: Span, charges: lis
     chosen, spacing = _chosen_frames(survey, span)
     pairs = RadialDistributions(last, len(chosen))
     displacements = Displacements(last, survey.species, len(chosen), spacing / 1000, survey.may_be_wrapped)
-    momenta, changes = spectra.Welch(len(chosen), spacing), []
+    momenta, changes, slopes = spectra.Welch(len(chosen), spacing), [], []
     has_swaps = "md_swap" in last.info
     for index, atoms in enumerate(survey.frames(chosen)):
         pairs.add(index, atoms)
+        if SLOPES_KEY in atoms.info:
+            slopes.append(atoms.info[SLOPES_KEY])
         if has_swaps:
             changes.append(atoms.info.get(COMMITTEE_KEY, []))
             continue
@@ -103,6 +105,10 @@ def _analysis_of_span(survey: Survey, history: Columns, span: Span, charges: lis
             momenta.add(spectra.momenta_by_element(atoms))
     rdf, coordination = pairs.results()
 
+    if slopes and temperature:
+        share = volume_error(history["volume_A3"][is_settled], slopes, temperature)
+        for name in ("volume", "density"):
+            means[name] = Prediction(**vars(means[name]), model_error=share * means[name].value)
     capacity = None
     if "potential_eV" in history and not survey.is_ramp:
         of_frames = enthalpies(survey.columns, last)[chosen.start : chosen.stop]

@@ -1,4 +1,6 @@
-"""The heat capacity, from a canonical run's fluctuations:  C = var(E + P·V) / kT² + 3k/2 for each atom."""
+"""What follows from a run's fluctuations: the heat capacity, and the density's model error."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from ase import Atoms, units
@@ -20,8 +22,13 @@ def enthalpies(columns: Columns, last: Atoms) -> np.ndarray:
     return columns["potential_eV"] + (pressure * units.GPa * columns["volume_A3"] if pressure else 0)
 
 
+def volume_error(volumes: np.ndarray, slopes: Sequence[np.ndarray], temperature: float) -> float:
+    """Return the model's error in the mean volume, as a share of it:  δV = -var(V) / kT · ⟨dδE/dV⟩."""
+    return float(volumes.var() / volumes.mean() / (units.kB * temperature) * scatter(np.mean(slopes, 0)))
+
+
 def heat_capacity(history: np.ndarray, last: Atoms, frames: np.ndarray, changes: np.ndarray) -> Prediction:
-    """J/(K·mol of atoms), from a history of the `enthalpies`.
+    """Return C = var(E + P·V) / kT² + 3k/2 for each atom in J/(K·mol), from a history of the `enthalpies`.
 
     `frames` are those of the frames, and `changes` (frames, draws) what the committee adds to each, if any.
     """

@@ -10,7 +10,7 @@ from ase import Atoms, units
 
 from symmforce.dynamics.modes import HBAR, TERAHERTZ, StationaryPoint
 from symmforce.dynamics.trajectory import with_results
-from symmforce.inference.committee import Committee
+from symmforce.inference.committee import Committee, left_open
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import largest_uncertainty, limit_of_data
 from symmforce.model.outputs import Outputs
@@ -60,6 +60,11 @@ def crossing_of(
     if flaw := _flaw(points):
         figures = dict.fromkeys(figures, Prediction(note=flaw))
     figures |= dict(zip(("barrier", "reverse_barrier", "reaction_energy"), barriers, strict=True))
+    for prefix, height, error in zip(("", "reverse_"), energies, energy_errors, strict=False):
+        if corrections is None and committee.leaves_open(height, error, structures):
+            notes.append(f"There is no {prefix.replace('_', ' ')}barrier, since {left_open('neb')}.")
+            names = [prefix + name for name in ("barrier", "free_energy_barrier", "classical_rate", "rate")]
+            figures |= dict.fromkeys(names, Prediction(note="the model cannot tell"))
 
     outputs = [evaluator.of(atoms) for atoms in images]
     limit = limit_of_data(model)

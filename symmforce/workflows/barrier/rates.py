@@ -99,4 +99,4 @@ def vibrations_errors(
         modes = [Modes.of(member, atoms, active) for atoms in structures]
         return Vibrations.of(structures, modes, temperature)._asdict()
 
-    return Vibrations(**committee.error_of(find))
+    return Vibrations(**committee.error_of(find, (point.atoms for point in points)))

@@ -25,7 +25,8 @@ def _curves(found: Melting) -> Figure:
     curves = found.curves
     free_energy.plot(curves.temperatures, 1000 * curves.free_energy)
     free_energy.axhline(0, color="0.3", linewidth=0.6)
-    free_energy.axvline(found.melting_point.value or 0, color="0.4", linestyle="dashed", linewidth=0.8)
+    if found.melting_point.value:
+        free_energy.axvline(found.melting_point.value, color="0.4", linestyle="dashed", linewidth=0.8)
     free_energy.set(title="free energy", xlabel="K", ylabel="meV/atom")
     enthalpy.plot(curves.temperatures, 1000 * curves.enthalpy)
     enthalpy.plot(curves.sampled_temperatures, 1000 * curves.sampled_enthalpy, "ko", markersize=4)

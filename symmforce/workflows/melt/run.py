@@ -16,7 +16,7 @@ from symmforce.dynamics.relaxation import minimize
 from symmforce.dynamics.simulate import Observer, Simulation
 from symmforce.errors import SimulationError
 from symmforce.files import FilePath
-from symmforce.inference.committee import Committee
+from symmforce.inference.committee import Committee, left_open
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import Guard, limit_of_data
 from symmforce.options.dynamics import GuardOptions
@@ -157,10 +157,14 @@ def find_melting_point(
     if error > 1.2 * settings.precision:
         notes.append(f"The error is still {error:.2%} of the melting point.")
     volume_error = math.hypot(solid.volume_error, liquid.volume_error)
+    melting_point = Prediction(corrected, temperature * error, model_error=point_unsure)
+    if not teacher and committee.leaves_open(heat, unsure, liquid.frames):
+        notes.append(f"There is no melting point, since {left_open('melt')}.")
+        melting_point = Prediction(note="the model cannot tell")
     found = Melting(
         formula=cell.get_chemical_formula("metal", empirical=True),
         pressure=settings.pressure,
-        melting_point=Prediction(corrected, temperature * error, model_error=point_unsure),
+        melting_point=melting_point,
         latent_heat=Prediction(latent_heat, heat_error, model_error=unsure),
         entropy_of_fusion=Prediction(
             latent_heat / thermal_energy,

@@ -8,7 +8,7 @@ from ase import Atoms
 from numpy.typing import ArrayLike
 
 from symmforce.dynamics.relaxation import Minimum, minimize
-from symmforce.inference.committee import Committee
+from symmforce.inference.committee import Committee, left_open
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import largest_uncertainty, limit_of_data
 from symmforce.options.declaring import CellFreedom
@@ -58,6 +58,15 @@ class Workbench:
     def record(self, figure: str, minima: Sequence[Minimum]) -> None:
         found = (largest_uncertainty(minimum.outputs) for minimum in minima)
         self.uncertainties[figure] = max([self.uncertainties.get(figure, 0.0), *found])
+
+    def unless_open(
+        self, name: str, value: float, error: float | None, structures: Sequence[Atoms]
+    ) -> float | None:
+        """Return a figure's value, or None with a note if the model cannot tell it."""
+        if error is None or not self.committee.leaves_open(value, error, structures):
+            return value
+        self.notes.append(f"There is no {name}, since {left_open('properties')}.")
+        return None
 
     def is_outside(self, uncertainty: float) -> bool | None:
         """Return None for a model that has no uncertainty."""

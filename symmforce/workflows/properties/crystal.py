@@ -103,7 +103,17 @@ def crystal_properties(
     model_error = None
     if bench.committee:
         logger.info("Finding the model's errors.")
-        model_error = (bench.committee.error_of(compared_figures) or {}) | vacancy_errors | surface_errors
+        model_error = (
+            (bench.committee.error_of(compared_figures, [relaxed.atoms]) or {})
+            | vacancy_errors
+            | surface_errors
+        )
+        for name in MODULI[:3]:
+            if figures[name] is not None:
+                shown = name.replace("youngs", "Young's").replace("_", " ")
+                figures[name] = bench.unless_open(
+                    shown, figures[name], model_error.get(name), [relaxed.atoms]
+                )
         if collapses:
             bench.notes.append(
                 f"The crystal collapses with {len(collapses)} of the {MEMBERS} variants of the model that "

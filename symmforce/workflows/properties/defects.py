@@ -47,7 +47,7 @@ def with_vacancies(symmetry: Symmetry, width: float) -> list[Atoms]:
     return structures
 
 
-def vacancies(bench: Workbench, crystal: Perfect) -> tuple[float, list[Vacancy], dict[str, Any]]:
+def vacancies(bench: Workbench, crystal: Perfect) -> tuple[float | None, list[Vacancy], dict[str, Any]]:
     """Find neutral ones in a fixed supercell, and the model's errors in them.
 
     In a compound, the energy of one vacancy depends on where its atom goes. So the first result is the mean
@@ -63,13 +63,16 @@ def vacancies(bench: Workbench, crystal: Perfect) -> tuple[float, list[Vacancy],
     by_energy = sorted(zip(found, minima, strict=True), key=lambda pair: -pair[0].removal_energy)
     cheapest = {vacancy.element: minimum for vacancy, minimum in by_energy}
     chosen = [cheapest[symbol] for symbol in symmetry.primitive.symbols]
+    structures = [each.atoms for each in chosen]
+    error = crystal.error(bench.committee, structures, size)
     errors = {
-        "vacancy_energy": crystal.error(bench.committee, [each.atoms for each in chosen], size),
+        "vacancy_energy": error,
         "vacancies": [
             {"removal_energy": crystal.error(bench.committee, [each.atoms], size + 1)} for each in minima
         ],
     }
-    return float(np.mean([crystal.excess(each, size) for each in chosen])), found, errors
+    energy = float(np.mean([crystal.excess(each, size) for each in chosen]))
+    return bench.unless_open("vacancy energy", energy, error, structures), found, errors
 
 
 def surfaces(bench: Workbench, crystal: Perfect) -> tuple[dict[str, Surface], dict[str, Any]]:
@@ -82,8 +85,10 @@ def surfaces(bench: Workbench, crystal: Perfect) -> tuple[dict[str, Surface], di
         best = min(minima, key=lambda minimum: minimum.outputs.energy)
         name = "".join(map(str, plane))
         size, unit = len(best.atoms), 2 * best.atoms.cell.area(2) * JOULES_PER_SQUARE_METRE
-        found[name] = Surface(crystal.excess(best, size) / unit, *bench.verdict(best))
-        errors[name] = {"energy": crystal.error(bench.committee, [best.atoms], size) / unit}
+        error = crystal.error(bench.committee, [best.atoms], size) / unit
+        energy = crystal.excess(best, size) / unit
+        told = bench.unless_open(f"energy of the surface ({name})", energy, error, [best.atoms])
+        found[name], errors[name] = Surface(told, *bench.verdict(best)), {"energy": error}
     return found, {"surfaces": errors}
 
 

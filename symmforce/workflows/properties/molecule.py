@@ -139,10 +139,13 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
     if bench.committee:
         changes = np.transpose([bench.committee.energies(point.atoms) for point in points])
         changes -= changes[:, [lowest]]
+        changes *= [bench.committee.widening([point.atoms, points[lowest].atoms]) for point in points]
         model_error = MoleculeErrors(
             conformer_energies=scatter(changes),
             populations=scatter(softmax(logits - changes / thermal_energy, 1) - populations),
-            **bench.committee.error_of(partial(_vibrations, wells[lowest], temperature)),
+            **bench.committee.error_of(
+                partial(_vibrations, wells[lowest], temperature), [points[lowest].atoms]
+            ),
         )
     bench.notes += bench.committee.notes
     return MoleculeProperties(

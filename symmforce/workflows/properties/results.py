@@ -104,7 +104,7 @@ class Vacancy:
 
 @dataclass(frozen=True)
 class Surface:
-    energy: Annotated[float, Shown("surface ({key})", "J/m²", 3)]
+    energy: Annotated[float | None, Shown("surface ({key})", "J/m²", 3)]
     converged: bool
     outside_data: bool | None
 
@@ -120,7 +120,7 @@ class CrystalProperties(Result):
     elastic: np.ndarray
     # These are in the axes of the conventional cell, as tables give them.
     standard_elastic: Annotated[np.ndarray, Shown("{key}", "GPa", 4, at=_distinct_constants)]
-    bulk_modulus: Annotated[float, Shown("bulk modulus", "GPa", 4)]
+    bulk_modulus: Annotated[float | None, Shown("bulk modulus", "GPa", 4)]
     shear_modulus: Annotated[float | None, Shown("shear modulus", "GPa", 4)]
     youngs_modulus: Annotated[float | None, Shown("Young's modulus", "GPa", 4)]
     poissons_ratio: Annotated[float | None, Shown("Poisson's ratio", "", 4)]
@@ -128,7 +128,7 @@ class CrystalProperties(Result):
     phonons: Annotated[PhononSpectrum, Shown()]
     heat_capacity: Annotated[HeatCapacity | None, Shown()]
     thermal_expansion: Annotated[ThermalExpansion | None, Shown()]
-    vacancy_energy: Annotated[float, Shown("vacancy", "eV", 3)]
+    vacancy_energy: Annotated[float | None, Shown("vacancy", "eV", 3)]
     vacancies: list[Vacancy]
     surfaces: Annotated[dict[str, Surface], Shown()]
     outside_data: dict[str, bool | None]
