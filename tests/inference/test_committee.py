@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from ase.build import fcc111
 from ase.calculators.emt import EMT
 from helpers import ROOT, alloy
 
@@ -33,3 +34,22 @@ def test_the_scatter_has_the_size_of_the_energies_errors_inside_the_data_and_bey
 def test_a_model_of_an_earlier_release_has_none():
     committee = Committee(Evaluator(symmforce.load(ROOT / "tests/stored/v3/model.safetensors"), COMPUTE))
     assert not committee and np.isnan(committee.error_of_energy([(1, alloy())]))
+
+
+def test_the_error_of_a_surface_that_no_frame_shows_is_widened_until_it_holds(trained):
+    evaluator = Evaluator(trained, COMPUTE)
+    committee, misses = Committee(evaluator), []
+    for metal, a in ("Cu", 3.6), ("Au", 4.05):
+        slab = fcc111(metal, (2, 2, 3), a, vacuum=6)
+        assert committee.widening([slab]) > 2 * committee.widening([alloy(1, rattle=0.03)])
+        gap = evaluator.of(slab).energy - EMT().get_potential_energy(slab)
+        misses.append(abs(gap) / committee.error_of_energy([(1, slab)]))
+    assert max(misses) < 2
+
+
+def test_the_slopes_in_the_volume_are_the_members_pressures(trained):
+    evaluator, atoms = Evaluator(trained, COMPUTE), alloy(500)
+    committee = Committee(evaluator)
+    own, *others = (each.of(atoms).strain_gradients.sum(0)[:3].mean() for each in (evaluator, *committee.members()))
+    expected = committee.widening([atoms]) * np.subtract(others, own) / atoms.cell.volume
+    np.testing.assert_allclose(committee.volume_slopes(atoms)[:MEMBERS], expected, atol=0.2 * scatter(expected))
