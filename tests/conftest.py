@@ -43,6 +43,12 @@ def device(backend):
     return "cuda" if torch.cuda.is_available() and backend != "numba" else "cpu"
 
 
+@pytest.fixture
+def every_figure(monkeypatch):
+    """Figures are given however far beyond the data they lie, so that their values can be checked."""
+    monkeypatch.setattr("symmforce.inference.committee.Committee.leaves_open", lambda *_: False)
+
+
 @pytest.fixture(scope="session")
 def trained():
     """A model of CuAu, good enough to run dynamics with."""

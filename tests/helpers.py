@@ -1,6 +1,7 @@
 """Random models and small labelled data sets."""
 
 from dataclasses import replace
+from inspect import signature
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from ase import Atoms
 from ase.build import bulk
 from ase.calculators.emt import EMT
 from ase.calculators.singlepoint import SinglePointCalculator
+from ase.thermochemistry import IdealGasThermo
 from hypothesis import strategies as st
 
 from symmforce.backends import autograd
@@ -26,6 +28,8 @@ from symmforce.potential import Potential
 from symmforce.training.examples import ExampleSet
 
 ROOT = Path(__file__).parents[1]
+# From release 3.28 on, ASE must be told to take a gas's modes as they are given.
+ALL_MODES = {"vib_selection": "all"} if "vib_selection" in signature(IdealGasThermo).parameters else {}
 ODD_SIZES = Architecture(
     4.5, radial=5, channels=3, l_max=3, shifts=2, products=2, l_product=2, hidden=7, layers=2, element_rank=2
 )

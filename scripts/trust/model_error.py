@@ -186,16 +186,24 @@ def kinds(data: Path) -> Iterator[tuple[str, Case]]:
 
 
 def liquids(data: Path) -> Iterator[tuple[str, Case]]:
-    runs = {"Si": (2200, 2.0), "Li": (700, 3.0), "Mo": (4500, 2.0), "water": (350, 0.7)}
+    """The last is a solid in which Li flows. An error here includes that of both runs' sampling."""
+    runs = {
+        "Si": (2200, 2.0),
+        "Li": (700, 3.0),
+        "Mo": (4500, 2.0),
+        "water": (350, 0.7),
+        "Li6PS5Cl": (900, 2.0),
+    }
     for name, (kelvin, timestep) in runs.items():
         frames = symmforce.read(data / SETS[name][0])
         teacher = symmforce.train(
-            frames[:: 1 + 3 * (name == "water")], epochs=40, threads=1, valid_blocks=False
+            frames[:: {"water": 4, "Li6PS5Cl": 3}.get(name, 1)], epochs=40, threads=1, valid_blocks=False
         )
         start = max(
             (atoms for atoms in frames if len(atoms) > 50), key=lambda atoms: atoms.get_forces().std()
         ).copy()
-        options = {"temperature": kelvin, "timestep": timestep, "pressure": 0, "steps": 40_000, "threads": 1}
+        options = {"temperature": kelvin, "timestep": timestep, "pressure": 0, "threads": 1}
+        options["steps"] = min(40_000, 8_000_000 // len(start))
         with tempfile.TemporaryDirectory() as folder:
 
             def figures(

@@ -3,9 +3,9 @@
 A member adds δE = Σ_i (φ_i·w + c) to the energy, with one of the draws in `Uncertainty.committee`.
 
 The members err alike on a kind of structure that no frame shows, so their scatter is too small there. The
-atoms' uncertainty does see such structures. So each error is the scatter times
+atoms' uncertainty does see such structures. So each error is a multiple of the scatter, widened by
 
-    SIZE · (the largest uncertainty in the figure's structures / the largest in the data) ^ POWER
+    (the largest uncertainty in the figure's structures / the largest in the data) ^ POWER
 """
 
 from collections.abc import Callable, Iterable
@@ -29,9 +29,10 @@ if TYPE_CHECKING:
     from symmforce.potential import Potential
 
 MEMBERS = 6  # This many find again whatever is not linear in the energy.
-# scripts/trust/model_error.py measures how well errors hold with these two.
-SIZE = 1.0
-POWER = 0.75
+# These three are calibrated with scripts/trust/model_error.py. The first two multiply the scatter.
+OF_ENERGIES = 0.55
+OF_DERIVATIVES = 0.7
+POWER = 0.5
 STRAIN = 0.003  # A slope in the volume is taken over this.
 MOLECULE_ATOMS = 50  # More atoms that are bonded together are strained as a network.
 LACKING = (
@@ -61,13 +62,13 @@ class Committee:
 
     def widening(self, structures: Iterable[Atoms]) -> float:
         """Return the factor on the members' scatter, for a figure that rests on these structures."""
-        return SIZE * max(1.0, self.novelty(structures)) ** POWER
+        return max(1.0, self.novelty(structures)) ** POWER
 
     def error_of_energy(self, terms: Iterable[tuple[ArrayLike, Atoms]]) -> Any:
         """Return the error of a sum of energies, each with its weight, or of several such sums."""
         terms = list(terms)
         changes = sum(np.multiply.outer(self.energies(atoms), weight) for weight, atoms in terms)
-        return self.widening(atoms for _, atoms in terms) * scatter(changes)
+        return OF_ENERGIES * self.widening(atoms for _, atoms in terms) * scatter(changes)
 
     def error_of(self, find: Callable[[Evaluator], Any], structures: Iterable[Atoms]) -> Any:
         """Return the errors of what `find` gives with a model: numbers, arrays, or dicts of them.
@@ -75,7 +76,7 @@ class Committee:
         A member for which a figure is None, as for an unstable crystal, has no say in its error.
         """
         others = [find(member) for member in self.members()]
-        return _scatter_of(find(self._evaluator), others, self.widening(structures))
+        return _scatter_of(find(self._evaluator), others, OF_DERIVATIVES * self.widening(structures))
 
     def leaves_open(self, value: float, error: float, structures: Iterable[Atoms]) -> bool:
         """Say whether structures beyond the data leave even the sign of a figure open, which is then none."""
@@ -91,18 +92,19 @@ class Committee:
         return np.einsum("ef,efd->d", sums, self._draws.cpu().numpy())
 
     def volume_slopes(self, atoms: Atoms) -> np.ndarray:
-        """Return each draw's widened dδE/dV in eV/Å³. Molecules are stiff, so they move as wholes."""
+        """Return each draw's dδE/dV in eV/Å³, sized as an error. Stiff molecules move as wholes."""
         bonds = Bonds.of(atoms)
         graph = coo_array((np.ones(len(bonds.center)), (bonds.center, bonds.neighbor)), (len(atoms),) * 2)
         _, molecule = connected_components(graph)
         first_atom = np.unique(molecule, return_index=True)[1][molecule]
         arms, _ = find_mic(atoms.positions - atoms.positions[first_atom], atoms.cell, atoms.pbc)
         arms[np.bincount(molecule)[molecule] > MOLECULE_ATOMS] = 0
-        wider = atoms.copy()
-        wider.set_cell((1 + STRAIN) * atoms.cell, scale_atoms=True)
-        wider.positions -= STRAIN * arms
-        changes = self.energies(wider) - self.energies(atoms)
-        return self.widening([atoms]) * changes / (wider.cell.volume - atoms.cell.volume)
+        narrower, wider = atoms.copy(), atoms.copy()
+        for strained, strain in (narrower, -STRAIN), (wider, STRAIN):
+            strained.set_cell((1 + strain) * atoms.cell, scale_atoms=True)
+            strained.positions -= strain * arms
+        changes = self.energies(wider) - self.energies(narrower)
+        return OF_ENERGIES * self.widening([atoms]) * changes / (wider.cell.volume - narrower.cell.volume)
 
     def members(self) -> list[Evaluator]:
         """Return the first draws, as models of their own."""

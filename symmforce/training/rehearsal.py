@@ -1,4 +1,4 @@
-"""Keeping a fine-tuning from forgetting the elements that its frames lack.
+"""Keeping a fine-tuning from forgetting what its frames do not show.
 
 Every model keeps the outlines of some training structures. A fine-tuning makes up structures for those that
 hold a lacking element, has its starting model label rattled copies of them, and trains on these too.
@@ -58,8 +58,15 @@ def draw_sample(examples: ExampleSet) -> list[Atoms]:
 def structures_to_rehearse(
     parent: Potential, examples: ExampleSet, compute: Compute
 ) -> list[StoredStructure]:
-    """Structures that the parent knows, and that hold an element which the new frames lack."""
-    lacking = set(parent.numbers).difference(*examples.map(lambda example: set(example.frame.atoms.numbers)))
+    """Return structures that the parent knows, and that the fit could make it forget.
+
+    Those are the ones with an element that the new frames lack. A new element is learned mostly by weights
+    that all elements share, so it puts every structure at risk.
+    """
+    present = set[int]().union(*examples.map(lambda example: set(example.frame.atoms.numbers)))
+    lacking = set(parent.numbers) - present
+    if present - set(parent.numbers) and parent.uncertainty is not None and "sample" in parent.metadata:
+        lacking = set(parent.numbers)
     if not lacking:
         return []
     if "sample" in parent.metadata:

@@ -14,9 +14,11 @@ from symmforce.training.offsets import MIN_LONE_RANGE, refit_offsets, set_isolat
 from symmforce.training.plan import Plan
 from symmforce.training.start import OUTERMOST, new_model, random_start, standardize
 
+ALIKE = 0.15  # An element whose covalent radius is within this share of another's can start as that one.
+
 
 def starting_model(dataset: Dataset, plan: Plan) -> Potential:
-    """The model that a fit begins with, unless it is resumed."""
+    """Return the model that a fit begins with, unless it is resumed."""
     if plan.parent:
         model = model_from_parent(plan.parent, dataset, plan.compute, plan.fit.seed)
     else:
@@ -28,9 +30,9 @@ def starting_model(dataset: Dataset, plan: Plan) -> Potential:
 
 @torch.no_grad()
 def model_from_parent(parent: Potential, dataset: Dataset, compute: Compute, seed: int) -> Potential:
-    """For the parent's elements it gives the parent's forces.
+    """Return a model that gives the parent's forces for the parent's elements.
 
-    A new element starts as the most similar old one.
+    A new element starts as the most similar old one. If it is unlike all, it gets ranges of its own.
 
     Below, `source` is the parent's element that each element starts as, and `is_new` marks the new ones.
     """
@@ -40,15 +42,17 @@ def model_from_parent(parent: Potential, dataset: Dataset, compute: Compute, see
     source = np.where(np.equal.outer(dataset.numbers, parent.numbers), -1, gaps).argmin(1)
     is_new = torch.from_numpy(~np.isin(dataset.numbers, parent.numbers)).to(compute.device)
     _copy_weights(model, parent, source, is_new)
-    _copy_gaussians(model, parent, source, is_new)
+    radii = covalent_radii[dataset.numbers]
+    is_unlike = torch.from_numpy(gaps.min(1) > ALIKE * radii).to(compute.device)
+    _copy_gaussians(model, parent, source, is_unlike)
     _copy_repulsion(model, parent, source, is_new, dataset.statistics.shortest)
     if parent.uncertainty is not None:
         model.uncertainty = _widened_uncertainty(parent.uncertainty, source, is_new, model.cutoff)
     for depth, (network, old) in enumerate(zip(model.networks, parent.networks, strict=True)):
-        if is_new.any():
+        if is_unlike.any():
             standardize(model, depth, dataset, compute, seed)
         for name in ("mlp.mean", "mlp.gain"):
-            network.get_buffer(name)[~is_new] = old.get_buffer(name)[source][~is_new]
+            network.get_buffer(name)[~is_unlike] = old.get_buffer(name)[source][~is_unlike]
     for name in ("offsets", "isolated", "lone_range"):
         model.get_buffer(name)[~is_new] = parent.get_buffer(name)[source][~is_new]
 
@@ -96,9 +100,9 @@ def _copy_weights(model: Potential, parent: Potential, source: np.ndarray, is_ne
         model.mixing.proportions[is_new, rank - 1 :] = torch.eye(int(is_new.sum())).to(trust)
 
 
-def _copy_gaussians(model: Potential, parent: Potential, source: np.ndarray, is_new: Tensor) -> None:
-    """A new pair gets those of its source pair, stretched to start where its own distances do."""
-    is_new_pair = is_new[:, None] | is_new
+def _copy_gaussians(model: Potential, parent: Potential, source: np.ndarray, is_unlike: Tensor) -> None:
+    """A pair gets those of its source pair. With an unlike element, they start where its own distances do."""
+    is_new_pair = is_unlike[:, None] | is_unlike
     inner = model.radial.start[..., 2 * model.sizes.radial, None].clone()
     outer = OUTERMOST * model.cutoff
     for network, old in zip(model.networks, parent.networks, strict=True):
@@ -127,7 +131,7 @@ def _copy_repulsion(
 
 
 def _widened_uncertainty(old: Uncertainty, source: np.ndarray, is_new: Tensor, cutoff: float) -> Uncertainty:
-    """What the parent knew, for `calibrate` to add to. Of a new element it knew nothing."""
+    """Return what the parent knew, for `calibrate` to add to. Of a new element it knew nothing."""
     wide = Uncertainty(len(is_new), old.probe.shape[1]).to(old.probe)
     wide.span[~is_new] = old.span[source][~is_new][..., : wide.span.shape[2]]
     for name in ("factor", "neighbors", "sparsest"):

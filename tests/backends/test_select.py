@@ -17,7 +17,8 @@ from symmforce.backends import gpu_checks, select
 from symmforce.backends.select import Work, choose_hardware
 from symmforce.compute import Compute
 from symmforce.training.processes import Processes
-from symmforce.workflows import md, selftest
+from symmforce.workflows import selftest
+from symmforce.workflows.md import run as md
 
 LARGE = Work(atoms=10**5, calls=10**4)
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU would not fail")
@@ -72,13 +73,13 @@ def test_small_work_never_touches_the_gpu(trained, gpu, tmp_path):
 def test_a_gpu_that_fails_leaves_the_results_to_the_cpu(trained, gpu, monkeypatch):
     for name in ("LEAST_ATOMS_PER_THREAD", "START_SECONDS", "COMPILE_SECONDS"):
         monkeypatch.setattr(select, name, 0)
-    with pytest.warns(RuntimeWarning, match="so the CPU goes on: .*CUDA"):
+    with pytest.warns(RuntimeWarning, match="so the CPU goes on: .*(CUDA|NVIDIA)"):
         found = SymmForceCalculator(trained).get_forces(alloy())
     np.testing.assert_array_equal(found, SymmForceCalculator(trained, "cpu").get_forces(alloy()))
     assert symmforce.md(trained, alloy(), steps=2, temperature=300).get_momenta().any()
     with pytest.warns(RuntimeWarning, match="so the CPU goes on"):
         assert symmforce.train(alloy_frames(4), epochs=30, **TINY).offsets.device.type == "cpu"
-    with pytest.raises(InputError, match=r"cannot be used: .*CUDA"):
+    with pytest.raises(InputError, match=r"cannot be used: .*(CUDA|NVIDIA)"):
         SymmForceCalculator(trained, "cuda")
 
 

@@ -9,7 +9,7 @@ import ase.io
 import numpy as np
 import pytest
 from ase import Atoms, units
-from ase.build import bulk, fcc111
+from ase.build import bulk, fcc110
 from ase.calculators.emt import EMT
 from ase.md.langevin import Langevin
 from ase.md.verlet import VelocityVerlet
@@ -110,7 +110,7 @@ def test_two_trajectories_of_one_stem_keep_their_own_logs_and_a_new_state_is_not
 
 def slab():
     """The model has seen no surface."""
-    return fcc111("Cu", (3, 3, 3), a=3.7, vacuum=6)
+    return fcc110("Cu", (2, 3, 4), a=3.7, vacuum=6)
 
 
 def test_a_run_outside_the_data_stops_and_gives_no_figure(trained):
@@ -128,7 +128,7 @@ def test_the_guard_stops_a_run_if_the_teacher_finds_its_forces_wrong(warm_copper
     start = bulk("Cu", a=3.62 * (1.025 if case == "expanded" else 1), cubic=True).repeat(3)[
         case == "vacancy" :
     ]
-    options = {"temperature": 2200 if case == "hot" else 500, "steps": 1500, "timestep": 4, "interval": 250}
+    options = {"temperature": 3200 if case == "hot" else 500, "steps": 1500, "timestep": 4, "interval": 250}
     with warnings.catch_warnings(action="ignore"):
         symmforce.md(warm_copper, start, "run.xyz", on_uncertain="warn", **options)
     frames = ase.io.read("run.xyz", "3:")

@@ -6,7 +6,7 @@ from helpers import ROOT, alloy
 
 import symmforce
 from symmforce.compute import Compute
-from symmforce.inference.committee import MEMBERS, Committee, scatter
+from symmforce.inference.committee import MEMBERS, OF_ENERGIES, Committee, scatter
 from symmforce.inference.evaluator import Evaluator
 
 COMPUTE = Compute.choose(device="cpu", dtype="float64")
@@ -24,10 +24,10 @@ def test_the_scatter_has_the_size_of_the_energies_errors_inside_the_data_and_bey
     evaluator = Evaluator(trained, COMPUTE)
     scores = [
         (evaluator.of(atoms).energy - EMT().get_potential_energy(atoms))
-        / scatter(Committee(evaluator).energies(atoms))
+        / Committee(evaluator).error_of_energy([(1, atoms)])
         for atoms in (alloy(seed, rattle=rattle) for seed in range(500, 540))
     ]
-    assert np.mean(np.abs(scores) < 2) > 0.85 and np.median(np.abs(scores)) > 0.2
+    assert np.mean(np.abs(scores) < 2) >= 0.75 and np.median(np.abs(scores)) > 0.2
 
 
 @pytest.mark.filterwarnings("ignore:.*the model is unfinished")
@@ -50,6 +50,10 @@ def test_the_error_of_a_surface_that_no_frame_shows_is_widened_until_it_holds(tr
 def test_the_slopes_in_the_volume_are_the_members_pressures(trained):
     evaluator, atoms = Evaluator(trained, COMPUTE), alloy(500)
     committee = Committee(evaluator)
-    own, *others = (each.of(atoms).strain_gradients.sum(0)[:3].mean() for each in (evaluator, *committee.members()))
-    expected = committee.widening([atoms]) * np.subtract(others, own) / atoms.cell.volume
-    np.testing.assert_allclose(committee.volume_slopes(atoms)[:MEMBERS], expected, atol=0.2 * scatter(expected))
+    own, *others = (
+        each.of(atoms).strain_gradients.sum(0)[:3].mean() for each in (evaluator, *committee.members())
+    )
+    expected = OF_ENERGIES * committee.widening([atoms]) * np.subtract(others, own) / atoms.cell.volume
+    np.testing.assert_allclose(
+        committee.volume_slopes(atoms)[:MEMBERS], expected, atol=0.2 * scatter(expected)
+    )

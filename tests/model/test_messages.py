@@ -91,6 +91,7 @@ def test_the_engine_gives_the_uncertainty_of_the_definition(model):
     np.testing.assert_allclose(found, expected["uncertainty"], rtol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*opposite sign")  # The new element is not fitted at all.
 def test_a_fine_tuning_with_a_new_element_starts_from_the_parents_forces(model):
     frames = alloy_frames(40, 50, numbers=(13, 29), rattle=0.01)
     child = symmforce.train(frames, init=model, epochs=1, learning_rate=1e-9, threads=1)

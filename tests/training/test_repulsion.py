@@ -28,10 +28,11 @@ def ethanol():
 
 
 def assert_dimers_rise_inwards(model):
+    """A wall has no slope at its onset, so `raise_walls` vouches for all but the first 2%."""
     onset = model.repulsion.onset.view(len(model.numbers), -1)
     for (i, a), (j, b) in combinations_with_replacement(enumerate(model.elements), 2):
         assert (
-            np.diff(dimer_curve(model, [a, b], onset[i, j].item() * np.linspace(1, 0.05, 150))) > 0
+            np.diff(dimer_curve(model, [a, b], onset[i, j].item() * np.linspace(0.98, 0.05, 150))) > 0
         ).all(), (a, b)
 
 

@@ -67,6 +67,7 @@ def test_a_few_frames_with_a_new_element_beat_a_fit_from_nothing(trained):
     fresh = symmforce.train(few, preset="fast", epochs=60, threads=1)
     assert force_error(tuned, test) < 0.6 * force_error(fresh, test)
     assert force_error(tuned, alloy_frames(10, 300)) < 0.5 * force_error(fresh, alloy_frames(10, 300))
+    assert force_error(tuned, alloy_frames(10, 300)) < 2 * force_error(trained, alloy_frames(10, 300))
     torch.testing.assert_close(trained.state_dict(), weights, rtol=0, atol=0)
 
 
@@ -115,6 +116,7 @@ def test_a_checkpoint_of_another_kind_of_run_is_not_taken_for_the_fine_tuning(tr
         symmforce.train(alloy_frames(3), init=trained, **settings)
 
 
+@pytest.mark.filterwarnings("ignore:.*no better than the model")  # It has seen these frames.
 def test_a_fine_tuning_goes_on_only_with_its_own_parent(trained, tmp_path):
     frames = alloy_frames(6)
     settings = {"output": tmp_path / "model.safetensors", "report": False, "resume": True}

@@ -12,7 +12,7 @@ from ase.mep import NEB
 from ase.optimize import BFGS
 from ase.thermochemistry import HarmonicThermo, IdealGasThermo
 from ase.vibrations import Vibrations
-from helpers import ROOT, command_line
+from helpers import ALL_MODES, ROOT, command_line
 from scipy.integrate import trapezoid
 from scipy.special import expit
 
@@ -20,7 +20,7 @@ import symmforce
 from symmforce import InputError, SimulationError, SymmForceCalculator
 from symmforce.compute import Compute
 from symmforce.dynamics.modes import HBAR, TERAHERTZ, Modes, refine
-from symmforce.inference.committee import Committee, scatter
+from symmforce.inference.committee import OF_DERIVATIVES, OF_ENERGIES, Committee, scatter
 from symmforce.inference.evaluator import Evaluator
 from symmforce.teachers.source import CalculatorSource
 from symmforce.workflows.barrier import rates
@@ -77,11 +77,21 @@ def test_the_figures_are_those_of_ases_band_and_vibrations(trained, found, tmp_p
 
 
 def test_the_model_errors_are_the_scatter_of_the_members_own_figures(trained, found):
-    members = Committee(Evaluator(trained, Compute.choose(dtype="float64", device="cpu"))).members()
-    others = [symmforce.barrier(each.model, *vacancy_hop(), temperature=700) for each in members]
-    for name in ("barrier", "prefactor", "rate"):
+    committee = Committee(Evaluator(trained, Compute.choose(dtype="float64", device="cpu")))
+    others = [symmforce.barrier(each.model, *vacancy_hop(), temperature=700) for each in committee.members()]
+    widening = committee.widening(by_ase(lambda: SymmForceCalculator(trained, max_uncertainty=1e9)))
+    for name, size in ("barrier", OF_ENERGIES), ("prefactor", OF_DERIVATIVES), ("rate", OF_ENERGIES):
         changes = [np.log(other[name]["value"] / found[name]["value"]) for other in others]
-        assert 0.4 < found[name]["model_error"] / found[name]["value"] / scatter(changes) < 2.5
+        assert (
+            0.5 < found[name]["model_error"] / found[name]["value"] / (size * widening * scatter(changes)) < 2
+        )
+
+
+def test_a_barrier_far_beyond_the_data_is_left_out_with_the_way_to_get_it(trained, monkeypatch):
+    monkeypatch.setattr(Committee, "novelty", lambda *_: 1e4)
+    found = symmforce.barrier(trained, *vacancy_hop())
+    assert found["barrier"]["value"] is found["rate"]["value"] is None and found.prefactor.value
+    assert any("There is no barrier" in note and "learn --task neb" in note for note in found.notes)
 
 
 def test_three_calls_of_the_teacher_bring_the_barrier_near_its_own(trained, found):
@@ -147,7 +157,7 @@ def test_a_linear_end_has_the_rate_of_ases_ideal_gas():
     modes = [Modes(np.sign(each) * (each / HBAR) ** 2, np.zeros((len(each), 3, 3))) for each in quanta]
     found = rates.Vibrations.of([linear, bent, linear], [*modes, modes[0]], 300)
     gases = [
-        IdealGasThermo(each[each > 0], shape, 0, atoms, 1, 0, vib_selection="all")
+        IdealGasThermo(each[each > 0], shape, 0, atoms, 1, 0, **ALL_MODES)
         for each, shape, atoms in zip(quanta, ("linear", "nonlinear"), (linear, bent), strict=True)
     ]
     first, top = (gas.get_gibbs_energy(300, 1e5, verbose=False) for gas in gases)

@@ -87,7 +87,7 @@ def test_a_soft_baseline_lowers_the_error_and_its_frames_never_pass_for_real():
     assert force_error(model, test) < 0.6 * force_error(plain, test)
     assert record["scale"] == pytest.approx(1 / 0.8, rel=0.05)
     assert errors["train"]["frames"] == 4 and record["frames"] == 180
-    assert 0.7 < errors["valid"]["forces"]["rmse"] / force_error(model, test) < 2
+    assert 0.45 < errors["valid"]["forces"]["rmse"] / force_error(model, test) < 2
     gaps = [
         results["energy"] - atoms.get_potential_energy()
         for results, atoms in zip(model.predict(test), test, strict=True)

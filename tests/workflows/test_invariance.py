@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import ase.io
 import numpy as np
@@ -85,7 +86,8 @@ def test_select(trained, seed):
 
 
 def crystal_figures(model, source):
-    found = symmforce.properties(model, source, supercell=8)
+    with patch("symmforce.inference.committee.Committee.leaves_open", lambda *_: False):
+        found = symmforce.properties(model, source, supercell=8)
     surfaces = sorted(each.energy for each in found.surfaces.values())
     return [
         found.density,

@@ -7,7 +7,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.optimize import BFGS
 from ase.thermochemistry import IdealGasThermo
 from ase.vibrations import Infrared, Vibrations
-from helpers import ROOT, from_smiles, shuffled
+from helpers import ALL_MODES, ROOT, from_smiles, shuffled
 from rdkit import Chem
 from rdkit.Chem import AllChem
 
@@ -15,7 +15,7 @@ import symmforce
 from symmforce import InputError
 from symmforce.compute import Compute
 from symmforce.dynamics.modes import WAVENUMBERS, refine
-from symmforce.inference.committee import Committee, scatter
+from symmforce.inference.committee import OF_DERIVATIVES, Committee, scatter
 from symmforce.inference.evaluator import Evaluator
 from symmforce.workflows.properties.conformers import guesses_for
 from symmforce.workflows.properties.point_group import PointGroup
@@ -104,9 +104,7 @@ def quanta_of(model, atoms, folder):
 
 def test_a_methyl_that_turns_freely_has_the_entropy_of_a_rotor(small, tmp_path):
     found = symmforce.properties(small, atoms := from_smiles("CC#CC"))
-    gas = IdealGasThermo(
-        quanta_of(small, atoms, tmp_path)[1:], "nonlinear", 0, atoms, 18, 0, vib_selection="all"
-    )
+    gas = IdealGasThermo(quanta_of(small, atoms, tmp_path)[1:], "nonlinear", 0, atoms, 18, 0, **ALL_MODES)
     reduced = atoms.get_moments_of_inertia()[0] / 4 * units._amu * 1e-20
     rotor = np.log(np.sqrt(8 * np.pi**3 * reduced * units._k * 298.15) / units._hplanck) + 0.5
     expected = gas.get_entropy(298.15, 101325, verbose=False) + units.kB * rotor
@@ -196,6 +194,6 @@ def test_ethanol_has_the_conformers_and_the_figures_that_ase_gives_its_model(tmp
     lowest = Atoms(boxed.numbers, found.conformers[0].positions)
     members = Committee(Evaluator(model, Compute.choose(dtype="float64", device="cpu"))).members()
     spectra = [WAVENUMBERS * refine(each, lowest, 0, 1e-9).modes.frequencies for each in members]
-    expected = scatter(spectra - found.frequencies)
+    expected = OF_DERIVATIVES * scatter(spectra - found.frequencies)
     assert np.median(found.model_error.frequencies / expected) == pytest.approx(1, abs=0.25)
     assert any(row[0] == "conformer 2" for row in found.table())

@@ -93,7 +93,7 @@ def test_the_expansion_is_that_of_gruneisens_rule(found, crystal):
     assert found["thermal_expansion"]["linear_coefficient"][20] == pytest.approx(expected, rel=0.15)
 
 
-def test_vacancies_and_surfaces_of_an_element_are_those_built_by_hand(trained):
+def test_vacancies_and_surfaces_of_an_element_are_those_built_by_hand(trained, every_figure):
     found = symmforce.properties(trained, bulk("Cu", a=3.7), **SMALL)
     side = found["conventional_cell"]["a"]
 
@@ -108,6 +108,13 @@ def test_vacancies_and_surfaces_of_an_element_are_those_built_by_hand(trained):
         slab = build("Cu", (1, 1, 6), a=side, vacuum=8)
         expected = excess(slab) / (2 * slab.cell.area(2)) * 16.0218
         assert found["surfaces"][plane]["energy"] == pytest.approx(expected, abs=2e-3)
+
+
+def test_a_surface_far_beyond_the_data_is_left_out_with_the_way_to_get_it(trained, monkeypatch):
+    monkeypatch.setattr("symmforce.inference.committee.POWER", 1.0)
+    found = symmforce.properties(trained, bulk("Cu", a=3.7), **SMALL)
+    assert found["surfaces"]["110"]["energy"] is None and found.bulk_modulus > 100
+    assert any("surface (110)" in note and "learn --task properties" in note for note in found.notes)
 
 
 def test_a_model_of_bulk_alone_flags_its_surfaces_and_not_its_bulk(found):

@@ -29,6 +29,7 @@ SEVERAL_JUMPS = 9.0  # In a solid atoms often jump back, and so need this much.
 COLLECTIVE_PRECISION = 0.15  # as a share of the charges' collective diffusion
 # The error of a jump's barrier is about the work of an atom's uncertainty over this many Å.
 JUMP_LENGTH = 0.25
+LIQUID_JUMP_LENGTH = 0.08  # A liquid's atoms meet many unlike barriers, whose errors mostly cancel.
 
 
 class Motions(NamedTuple):
@@ -58,9 +59,8 @@ def motions_of(displacements: Displacements, example: Atoms, temperature: float 
         found = _diffusion(displacements.curves(weights), least, displacements)
         uncertainty = displacements.uncertainty(np.concatenate([species[k].atoms.ravel() for k in weights]))
         if temperature and found.note is None and found.value and np.isfinite(uncertainty):
-            return replace(
-                found, model_error=found.value * JUMP_LENGTH * uncertainty / (units.kB * temperature)
-            )
+            length = JUMP_LENGTH if has_framework else LIQUID_JUMP_LENGTH
+            return replace(found, model_error=found.value * length * uncertainty / (units.kB * temperature))
         return found
 
     curves = {symbol: displacements.curves(weights) for symbol, weights in shares.items()}

@@ -187,7 +187,11 @@ def _teachers_shift(
 ) -> tuple[float, float]:
     """Return the eV for an atom by which the teacher raises the liquid over the solid, and its error."""
     logger.info("Asking the teacher for frames of %d atoms.", len(small.crystal))
-    phases = small.lasting(small.melt(), temperature, TEACHER_STEPS)
+    molten = small.melt()
+    phases = small.lasting(molten, temperature, TEACHER_STEPS)
+    # The teacher's shift changes with the temperature, so a phase follows the other if that had to retreat.
+    farthest = max((phase.temperature for phase in phases), key=lambda each: abs(each - temperature))
+    phases = small.lasting(molten, farthest, TEACHER_STEPS)
     frames = [frame for phase in phases for frame in phase.frames[:: -len(phase.frames) // TEACHER_FRAMES]]
     gaps = np.reshape(teacher(frames) - np.array([evaluator.of(frame).energy for frame in frames]), (2, -1))
     if (counts := np.isfinite(gaps).sum(1)).min() < 2:

@@ -13,7 +13,7 @@ from scipy.special import logsumexp, softmax
 from symmforce.data.electrons import likely_state
 from symmforce.dynamics.modes import WAVENUMBERS, Modes, StationaryPoint, refine
 from symmforce.errors import SimulationError
-from symmforce.inference.committee import scatter
+from symmforce.inference.committee import OF_ENERGIES, scatter
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import largest_uncertainty
 from symmforce.workflows.properties.bench import Workbench
@@ -139,7 +139,9 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
     if bench.committee:
         changes = np.transpose([bench.committee.energies(point.atoms) for point in points])
         changes -= changes[:, [lowest]]
-        changes *= [bench.committee.widening([point.atoms, points[lowest].atoms]) for point in points]
+        changes *= [
+            OF_ENERGIES * bench.committee.widening([each.atoms, points[lowest].atoms]) for each in points
+        ]
         model_error = MoleculeErrors(
             conformer_energies=scatter(changes),
             populations=scatter(softmax(logits - changes / thermal_energy, 1) - populations),
