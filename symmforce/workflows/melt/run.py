@@ -140,7 +140,7 @@ def find_melting_point(
         correction = Estimate(corrected - temperature, temperature * shift_error / heat)
         point_unsure = correction.error
         # The teacher's few calls cannot tell how much of the shift is entropy, so the heat's error stays.
-        latent_heat = float((search.liquid.enthalpy() - search.solid.enthalpy())(corrected)) + shift
+        latent_heat = heat + shift
         unsure = math.hypot(unsure if committee else shift, shift_error)
 
     heat_error = math.hypot(solid.enthalpy_error, liquid.enthalpy_error)
