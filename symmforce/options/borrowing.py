@@ -16,7 +16,7 @@ class BorrowOptions:
     )
     timeout: float | None = option(
         None,
-        "Seconds after which a call of the baseline is given up. Default: as its others take.",
+        "Seconds after which a call of the baseline is given up. Default: --time.",
         1e-3,
         1e9,
     )

@@ -42,7 +42,7 @@ class Teacher(ExitStack):
     ) -> None:
         super().__init__()
         self.traits = source.examine()
-        self.timeout = timeout
+        self._timeout = timeout
         self._source = source
         self._executor = executor
         self._count = max(workers, 1)
@@ -98,13 +98,13 @@ class Teacher(ExitStack):
         if self._has_workers:
             return executor.submit(self._ask_a_worker, call)
         # A new token keeps an executor that caches from taking this for an earlier call.
-        arguments = self._source, self._recipe, self.timeout, secrets.token_hex(8)
+        arguments = self._source, self._recipe, self._timeout, secrets.token_hex(8)
         return executor.submit(_on_executor, call, *arguments)
 
     def _ask_a_worker(self, call: Call) -> Answer:
         worker = self._idle.get()
         try:
-            return worker.ask(call, self.timeout)
+            return worker.ask(call, self._timeout)
         finally:
             self._idle.put(worker)
 

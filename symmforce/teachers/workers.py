@@ -34,7 +34,8 @@ class Worker:
 
     def ask(self, call: Call, timeout: float | None) -> Answer:
         message = pickle.dumps(call)
-        if self._process is None:
+        if self._process is None or self._process.poll() is not None:
+            self.stop()
             message = self._pickled_source + message
             self._process = start_apart(
                 [sys.executable, "-c", f"import {__name__} as workers; workers.serve()"],

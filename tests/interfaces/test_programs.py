@@ -74,10 +74,12 @@ def test_i_pi(recipe):
 
 
 @pytest.mark.skipif("PLUMED_KERNEL" not in os.environ, reason="PLUMED_KERNEL names no library")
+@pytest.mark.filterwarnings("ignore::symmforce.UncertaintyWarning")  # The restraint pulls beyond the data.
 def test_plumed(recipe):
     assert recipe("PLUMED", "plumed")["atoms"].get_distance(0, 1) == pytest.approx(3, abs=0.02)
 
 
+@pytest.mark.filterwarnings("ignore:primitive_matrix defaulted")  # It says so even if that is asked for.
 def test_phono3py(recipe):
     cool, hot = recipe("phono3py", "phono3py")["conductivities"]
     assert 1 < cool < 100

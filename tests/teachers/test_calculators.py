@@ -164,11 +164,10 @@ def test_a_teacher_that_corrects_a_barrier_must_compute_its_charge(trained):
             symmforce.barrier(trained, *ends, calculator=calculator)
 
 
-def test_a_baseline_that_hangs_is_given_up(monkeypatch):
+def test_a_baseline_that_hangs_is_given_up():
     Path("stuck.py").write_text(SPAWNS)
-    monkeypatch.setattr("symmforce.workflows.borrow.baseline.LEAST_TIMEOUT", 1.0)
     with pytest.warns(DataWarning, match="took over 1 s"):
-        model = symmforce.train(alloy_frames(8), baseline="stuck.py:Slow", epochs=1, **TINY)
+        model = symmforce.train(alloy_frames(8), baseline="stuck.py:Slow", timeout=1, epochs=1, **TINY)
     assert model.metadata["options"]["borrowing"]["frames"] == 0
 
 

@@ -6,7 +6,7 @@ import tracemalloc
 import ase.io
 import numpy as np
 import pytest
-from ase import Atoms
+from ase import Atoms, units
 from ase.build import bulk
 from helpers import CHARGED_SIZES, alloy, command_line, random_model
 from scipy.signal import lfilter
@@ -250,3 +250,12 @@ def test_a_split_peak_is_one_shell_at_any_temperature(width):
     r = BIN * np.arange(320)
     peaks = sum(np.exp(-((r - center) ** 2) / (2 * width**2)) for center in (4.3, 4.95, 8)) / width
     assert 5.8 < BIN * _end_of_first_shell(peaks) < 7
+
+
+def test_the_densitys_model_error_is_the_committees_pressure_over_the_bulk_modulus(trained, tmp_path):
+    start, path = alloy(repeat=(2, 2, 2), rattle=0.01), tmp_path / "run.xyz"
+    symmforce.md(trained, start, path, steps=12_000, temperature=300, pressure=0, barostat_time=2000)
+    found, frames = symmforce.analyze(path), symmforce.read(path)
+    slopes = np.mean([atoms.info["symmforce_committee_slopes"] for atoms in frames[40:]], 0)
+    expected = np.sqrt(np.mean(slopes**2)) / (140 * units.GPa)  # EMT's alloy has about this modulus.
+    assert found.density.model_error / found.density.value == pytest.approx(expected, rel=0.5)

@@ -37,9 +37,6 @@ IS_POOL = BASELINE + "pool"
 WEIGHT = BORROWED + "weight"
 MAX_FAILURES = 20  # After this many in a row, the baseline is asked no more.
 REPORT_SECONDS = 20.0  # A line of progress is logged this often.
-# By default a call is given up after this many seconds, and this many times what the slowest has taken.
-LEAST_TIMEOUT = 60.0
-PATIENCE = 10
 
 
 class Baseline(ExitStack):
@@ -48,19 +45,15 @@ class Baseline(ExitStack):
     It may ignore a charge or a spin, since the real frames judge and correct whatever it computes.
     """
 
-    def __init__(
-        self, calculator: Any, threads: int, file: Path | None, timeout: float | None = None
-    ) -> None:
+    def __init__(self, calculator: Any, threads: int, file: Path | None, timeout: float) -> None:
         super().__init__()
         source = CalculatorSource(calculator, reuses_calculator=True)
         try:
-            teacher = Teacher(source, threads, timeout or LEAST_TIMEOUT, environment={"OMP_NUM_THREADS": "1"})
+            teacher = Teacher(source, threads, timeout, environment={"OMP_NUM_THREADS": "1"})
         except CannotTravel:
-            if timeout:
-                raise
+            logger.info("The baseline cannot be sent to other processes, so it runs here, with no timeout.")
             teacher = Teacher(source)
         self._teacher = self.enter_context(teacher)
-        self._has_own_timeout = timeout is not None
         self.fingerprint = teacher.traits.fingerprint
         self._threads = threads
         self._file = file
@@ -145,9 +138,7 @@ class Baseline(ExitStack):
     def _keep(self, answer: Answer) -> None:
         atoms = answer.atoms
         atoms.info.pop("free_energy", None)
-        atoms.info[SECONDS] = seconds = atoms.info.pop("learn_seconds", 0.0)
-        if self._teacher.timeout and not self._has_own_timeout:
-            self._teacher.timeout = max(self._teacher.timeout, PATIENCE * seconds)
+        atoms.info[SECONDS] = atoms.info.pop("learn_seconds", 0.0)
         if answer.failure:
             atoms.info[FAILURE] = answer.failure
         else:

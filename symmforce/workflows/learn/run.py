@@ -45,7 +45,7 @@ from symmforce.workflows.learn.barrier import Barrier
 from symmforce.workflows.learn.checks import refuse_another_teacher
 from symmforce.workflows.learn.dynamics import Dynamics
 from symmforce.workflows.learn.files import LearningFiles
-from symmforce.workflows.learn.loop import NO_STRESS, LearningProgress, Loop
+from symmforce.workflows.learn.loop import NO_STRESS, TEACHER_SECONDS, LearningProgress, Loop
 from symmforce.workflows.learn.melting import Melting
 from symmforce.workflows.learn.own_task import OwnTask
 from symmforce.workflows.learn.properties import properties_task
@@ -162,7 +162,7 @@ class Learning:
         self._kept |= {"baseline": baseline is not None, "teacher": traits.fingerprint}
         self._kept |= as_plain(kept_options(run.options, LEARNING_GROUPS))
         if baseline is not None:
-            cheap = Baseline(baseline, student.compute.threads, files.borrowed, timeout)
+            cheap = Baseline(baseline, student.compute.threads, files.borrowed, timeout or TEACHER_SECONDS)
             student.borrow_from(run.until_the_end.enter_context(cheap))
             if run.is_resumed:
                 cheap.recall()
