@@ -109,6 +109,10 @@ class Effort(NamedTuple):
     def time(self, share: float) -> float | None:
         return self.seconds and share * self.seconds
 
+    def after(self, spent: float) -> "Effort":
+        """Return what is left once these seconds are spent."""
+        return self._replace(seconds=self.seconds and max(self.seconds - spent, LEAST_LEFT * self.seconds))
+
 
 class Borrower:
     """The `source` is a calculator, or frames with cheap labels. `starts` are further ones for the pool.
@@ -142,45 +146,40 @@ class Borrower:
         if len(real) >= RETRIAL * self._tried_on:
             self._tried_on, self._transfer = len(real) if fold.validation else 0, None
             self._trial = self._try(fold, scale, effort)
-        if not (self._trial and scale and (pool := self._pool(real, effort, self._trial, explorer))):
+        trial = self._trial
+        if not (trial and scale):
+            return Borrowing([], Record(0, 0.0, monotonic() - began))
+        if not (pool := self._pool(real, effort, trial, explorer)):
+            self._tried_on = 0
             return Borrowing([], Record(0, 0.0, monotonic() - began))
 
-        left = effort._replace(
-            seconds=effort.seconds
-            and max(effort.seconds - (monotonic() - began), LEAST_LEFT * effort.seconds)
-        )
+        left = effort.after(monotonic() - began)
         if not self._transfer:
-            logger.info("Fitting the baseline's labels of %d frames.", len(pool))
-            cheap = [*pool, *(pair.cheap for pair in self._pairs.values())]
-            steps = effort.pretraining_epochs * usual_steps_per_epoch(cheap)
-            pretrained = Pretrained.on(
-                cheap, scale, plan, max(steps, effort.steps), left.time(PRETRAINING_SHARE)
-            )
-            tuned = pretrained.tuned(fold.training, effort.time(TRIAL_SHARE))
-            self._transfer = (
-                pretrained,
-                *try_transfer(self._trial, pretrained, tuned, self._paired(fold.validation)),
-            )
+            pretrained = self._pretrain(pool, scale, left)
+            on_fold = pretrained.tuned(fold.training, effort.time(TRIAL_SHARE))
+            detail, blend = try_transfer(trial, pretrained, on_fold, self._paired(fold.validation))
+            self._transfer = pretrained, detail, blend
         pretrained, detail, blend = self._transfer
         tuned = pretrained.tuned(real, effort.time(TRIAL_SHARE))
         seconds = left.time(max(1 - blend.share, LEAST_CORRECTION) * CORRECTION_SHARE)
-        scale *= self._trial.blend.share
+        scale *= trial.blend.share
         correction = fit_correction(self._paired(real), scale, plan, effort.steps, effort.members, seconds)
         correction = correction.blended_with(pretrained.correction(tuned, detail), blend.share)
 
         borrowed = correction.applied_to(pool)
         if isinstance(self._source, Baseline):
             self._source.keep_borrowed(borrowed)
-        logger.info(
-            "%d frames have borrowed labels, whose error is about %.3g %s.",
-            len(pool),
-            blend.error,
-            blend.unit,
-        )
-        errors = self._trial.blend.first_error, blend.error, _mean_sums(blend.errors)
-        return Borrowing(
-            borrowed, Record(len(borrowed), correction.scale, monotonic() - began, *errors), tuned
-        )
+        message = "%d frames have borrowed labels, whose error is about %.3g %s."
+        logger.info(message, len(pool), blend.error, blend.unit)
+        errors = trial.blend.first_error, blend.error, _mean_sums(blend.errors)
+        record = Record(len(borrowed), correction.scale, monotonic() - began, *errors)
+        return Borrowing(borrowed, record, tuned)
+
+    def _pretrain(self, pool: list[Frame], scale: float, left: Effort) -> Pretrained:
+        logger.info("Fitting the baseline's labels of %d frames.", len(pool))
+        cheap = [*pool, *(pair.cheap for pair in self._pairs.values())]
+        steps = max(left.steps, left.pretraining_epochs * usual_steps_per_epoch(cheap))
+        return Pretrained.on(cheap, scale, self._plan, steps, left.time(PRETRAINING_SHARE))
 
     def _label(self, real: list[Frame], effort: Effort) -> None:
         if isinstance(self._source, Baseline):

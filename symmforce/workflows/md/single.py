@@ -51,13 +51,15 @@ def run_one(
         potential, ((_, given),) = run.model, run.structures
         location = "the structure" if isinstance(start, Atoms) else str(start)
         atoms = starting_atoms(given, location)
-        checksum: int | None = identity_of(given)
+        checksum = identity_of(given)
         origin, last = None, trajectory.last_frame(atoms) if trajectory and run.is_resumed else None
         if last:
-            checksums = given.info.get(START_KEY), checksum  # A frame of the run stands for its start.
-            checksum = last.info.get(START_KEY)
-            if checksum not in (None, *checksums):
-                refuse_another({"structure": checksums[1]}, {"structure": checksum}, output)
+            began_with = last.info.get(START_KEY)  # An earlier release has not noted it.
+            if began_with not in (
+                None,
+                given.info.get(START_KEY),
+            ):  # A frame of the run stands for its start.
+                refuse_another({"structure": checksum}, {"structure": began_with}, output)
             options, origin = going_on_from(last, options, str(output))
             atoms = starting_atoms(last, str(output))
             _refuse_another_model(potential, last, Compute.choose(**options), str(output))
@@ -89,8 +91,8 @@ def run_one(
             f"md_{name}": value
             for name, value in kept_options(vars(guard.options) | vars(field), GROUPS).items()
         }
-        if checksum is not None:
-            atoms.info[START_KEY] = checksum
+        if not last or began_with is not None:
+            atoms.info[START_KEY] = began_with if last else checksum
         record(simulation, potential, trajectory, watcher(simulation, guard), progress)
     atoms.set_velocities(simulation.motion.velocities)
     return as_ase_atoms(atoms)
