@@ -46,7 +46,7 @@ def finish(
         fix_sign(model, dataset.training, compute)
     refit_offsets(model, dataset.training, compute)
     if model.sizes.zbl:
-        raise_walls(model, compute)
+        raise_walls(model, dataset.statistics.atoms_by_element, compute)
     known = replace(with_pool, validation=dataset.validation) if with_pool else dataset
     calibrate(model, known, compute)
 

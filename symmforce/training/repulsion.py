@@ -25,7 +25,10 @@ MAX_ONSET = 0.9  # of the cutoff, so that the repulsion ends within the neighbou
 REACH = 0.92  # ZBL acts below this.
 FADE = 0.8  # The neighbour fades out of the density below this.
 
-MIN_PUSH = 0.1  # eV/Å, with which a dimer must repel everywhere inside its shortest distance
+MIN_PUSH = 0.1  # A dimer must repel with these eV/Å inside its shortest distance.
+# That holds from the first of these shares inwards. A pair that has met only once or twice will come closer
+# in other frames, and a wall that steep would spoil their forces. So its share grows towards the second.
+LEEWAY = 0.02, 0.15
 WALL_DEPTHS = 60  # distances at which that is checked
 WALL_MARGIN = 1.2  # It covers the gaps between them.
 
@@ -62,21 +65,26 @@ def set_repulsion(model: Model, approach: Approach) -> None:
     model.repulsion.fade.copy_(FADE * torch.from_numpy(approach.expected).flatten())
 
 
-def raise_walls(model: Model, compute: Compute) -> None:
+def raise_walls(model: Model, atoms_by_element: np.ndarray, compute: Compute) -> None:
     """Set each pair's wall just high enough that its dimer's energy rises all the way in."""
     elements = len(model.numbers)
     onset = model.repulsion.onset.cpu().numpy()
     innermost = (model.repulsion.fade / model.repulsion.onset).min().item() / 2
-    depths = np.linspace(0.02, 1 - innermost, WALL_DEPTHS)  # Farther in, only ZBL and the wall are left.
+    meetings = np.outer(atoms_by_element, atoms_by_element).ravel() / atoms_by_element.sum()
+    # A fine-tuning knows nothing of how often its parent's other pairs have met.
+    leeway = np.where(meetings > 0, np.clip(LEEWAY[1] * 2 / (1 + meetings), *LEEWAY), LEEWAY[0])
+    depths = np.linspace(
+        leeway, 1 - innermost, WALL_DEPTHS, axis=1
+    )  # Farther in, the learned energy is gone.
     pairs = np.flatnonzero(np.triu(np.ones((elements, elements))))
     model.repulsion.wall.zero_()
     curves = (
-        Neighborhoods.dimers(np.full(len(depths), pair), onset[pair] * (1 - depths), elements, compute)
+        Neighborhoods.dimers(np.full(WALL_DEPTHS, pair), onset[pair] * (1 - depths[pair]), elements, compute)
         for pair in pairs
     )
     walls = np.zeros((elements, elements))
     for pair, outputs in zip(pairs, Evaluator(model, compute)(curves), strict=True):
         # A wall pushes with 3 · wall · depth².
-        needed = (MIN_PUSH - outputs.forces[1::2, 0]) / (3 * (onset[pair] * depths) ** 2)
+        needed = (MIN_PUSH - outputs.forces[1::2, 0]) / (3 * (onset[pair] * depths[pair]) ** 2)
         walls.flat[pair] = WALL_MARGIN * max(0.0, needed.max())
     model.repulsion.wall.copy_(torch.from_numpy(np.maximum(walls, walls.T)).flatten())

@@ -1,5 +1,6 @@
 """Below the data's distances the model must repel, and hard simulations must survive."""
 
+from copy import deepcopy
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -11,7 +12,9 @@ from helpers import ROOT, TINY, alloy_frames
 
 import symmforce
 from symmforce import SymmForceCalculator
+from symmforce.compute import Compute
 from symmforce.data.neighbors import find_neighbors
+from symmforce.training.repulsion import raise_walls
 
 pytestmark = pytest.mark.filterwarnings("ignore::symmforce.UncertaintyWarning")
 
@@ -99,3 +102,12 @@ def test_an_alloy_melts_with_no_atoms_falling_into_each_other(trained):
     dynamics.run(1500)
     assert min(closest) > 1.5
     assert np.linalg.norm(atoms.positions - start, axis=1).mean() > 2
+
+
+def test_a_pair_that_has_hardly_met_gets_a_gentler_wall(trained):
+    model, walls = deepcopy(trained), []
+    model.repulsion.onset.mul_(1.3)  # The dimers attract there, so only a wall makes them repel.
+    for atoms in (1000, 2):
+        raise_walls(model, np.array([atoms, atoms]), Compute.choose(device="cpu"))
+        walls.append(model.repulsion.wall.max().item())
+    assert 0 < walls[1] < walls[0] / 10
