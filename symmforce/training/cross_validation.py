@@ -53,7 +53,8 @@ VALIDATION_ATOMS = 2000
 # A fit to FEW_ATOMS or fewer that may take LEAST_SECONDS first tries ever weaker PENALTIES, for
 # TRIAL_STEPS each, as long as each leaves no more than CLEAR_GAIN of the error.
 FEW_ATOMS = 3000
-LEAST_SECONDS = 60.0
+LEAST_SECONDS = 20.0
+TRIAL_SHARE = 0.15  # Each trial takes at most this share of the fit's time.
 TRIAL_STEPS = 1200
 PENALTIES = 3e-3, 3e-4, 1e-5
 CLEAR_GAIN = 0.97
@@ -162,7 +163,9 @@ def with_chosen_penalty(plan: Plan, dataset: Dataset) -> Plan:
     fold = _dataset_of(dataset.cross_split.fold, dataset, plan)
     best, least_error = plan, math.inf
     for penalty in PENALTIES:
-        record = _short_fit(fold, trial := replace(plan, penalty=penalty), TRIAL_STEPS).snapshot.history[-1]
+        trial = replace(plan, penalty=penalty)
+        seconds = plan.fit.time and TRIAL_SHARE * plan.fit.time
+        record = _short_fit(fold, trial, TRIAL_STEPS, seconds).snapshot.history[-1]
         error = record.rmse(FORCES.name) or record.valid_loss
         logger.debug("The penalty %g gives an error of %.3g.", penalty, error)
         if error > CLEAR_GAIN * least_error:
@@ -171,9 +174,9 @@ def with_chosen_penalty(plan: Plan, dataset: Dataset) -> Plan:
     return best
 
 
-def _short_fit(fold: Dataset, plan: Plan, steps: float) -> Loop:
+def _short_fit(fold: Dataset, plan: Plan, steps: float, seconds: float | None = None) -> Loop:
     epochs = math.ceil(steps / steps_per_epoch(fold, plan))
-    short = replace(plan, fit=replace(plan.fit, epochs=epochs, time=None), files=None, resumed=None)
+    short = replace(plan, fit=replace(plan.fit, epochs=epochs, time=seconds), files=None, resumed=None)
     sample = replace(fold, validation=fold.validation.thinned(VALIDATION_ATOMS))
     loop = Loop(starting_model(fold, plan), sample, short, VALIDATIONS)
     loop.fit(None)

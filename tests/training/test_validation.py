@@ -1,5 +1,6 @@
 """The stated error against that of independent frames, and what a model file gives away."""
 
+import warnings
 from copy import deepcopy
 
 import numpy as np
@@ -109,3 +110,14 @@ def test_no_coordinate_and_no_folder_goes_into_a_model_or_an_export(tmp_path, tr
         "numbers",
         "volume",
     }
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.3])
+def test_held_out_frames_choose_a_strong_penalty_for_noisy_labels_alone(noise, monkeypatch):
+    monkeypatch.setattr("symmforce.training.cross_validation.TRIAL_STEPS", 400)
+    frames, rng = alloy_frames(16), np.random.default_rng(0)
+    for atoms in frames:
+        atoms.calc.results["forces"] += rng.normal(0, noise, (len(atoms), 3))
+    with warnings.catch_warnings(action="ignore", category=symmforce.DataWarning):
+        model = symmforce.train(frames, epochs=110, preset="fast", threads=1)
+    assert (model.metadata["options"]["penalty"] > 1e-3) == bool(noise)
