@@ -56,21 +56,24 @@ def test_unrelated_frames_are_cross_validated_only_while_they_are_few():
 def test_the_stated_error_and_the_uncertainty_are_those_of_new_frames(close_frames, kind):
     if kind == "close frames":
         # One trajectory's error can be half of another's, so the new frames are from several.
-        frames = close_frames
+        sets = close_frames, trajectory(160, 1, seed=7), trajectory(160, 1, seed=8)
         new = [atoms for seed in range(1, 7) for atoms in trajectory(10, 30, seed)]
     else:
         ethanol = symmforce.read(ROOT / "data/ethanol.xyz")
-        frames, new = ethanol[::14], ethanol[1::2]
-    model = symmforce.train(frames, epochs=120, **TINY)
-    results = model.predict(new)
-    error = np.sqrt(
-        np.mean(
-            [(each["forces"] - atoms.get_forces()) ** 2 for each, atoms in zip(results, new, strict=True)]
+        sets, new = (ethanol[::14], ethanol[4::14], ethanol[8::14]), ethanol[1::2]
+    ratios = []
+    for seed, frames in enumerate(sets):  # One fit's ratio scatters by a third, so their mean is judged.
+        model = symmforce.train(frames, epochs=120, seed=seed, **TINY)
+        results = model.predict(new)
+        error = np.std(
+            [each["forces"] - atoms.get_forces() for each, atoms in zip(results, new, strict=True)]
         )
-    )
-    stated = model.metadata["errors"]["valid"]["forces"]["rmse"] / 1000
-    assert 1 / 1.5 < stated / error < 1.5
-    assert 0.5 < np.sqrt(np.mean([each["uncertainty"] ** 2 for each in results]) / 3) / error < 2
+        stated = model.metadata["errors"]["valid"]["forces"]["rmse"] / 1000
+        uncertainty = np.sqrt(np.mean([each["uncertainty"] ** 2 for each in results]) / 3)
+        ratios.append([stated / error, uncertainty / error])
+    of_stated, of_uncertainty = np.exp(np.log(ratios).mean(0))
+    assert 1 / 1.5 < of_stated < 1.5
+    assert 0.5 < of_uncertainty < 2
 
 
 def test_perfect_crystals_among_the_frames_do_not_lower_the_stated_error():
