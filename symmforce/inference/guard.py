@@ -129,6 +129,8 @@ class Guard:
         """Take a frame of dynamics every `interval` steps. If the run is lost, the result says how."""
         if not self.alarms or outputs.uncertainty is None:
             return None
+        if not self.doubtful_steps and outputs.uncertainty.max() <= min(self._edge, min(self.alarms).limit):
+            return None  # Nearly every frame is so, and a small molecule's step is quicker than what follows.
         limits, checks = np.transpose(self.alarms)[..., None]
         is_above = ~(outputs.uncertainty <= limits)
         before = self._streaks if self._streaks.shape == is_above.shape else 0
