@@ -81,6 +81,10 @@ def numbered(path: Path) -> Iterator[Path]:
     return (path.with_stem(f"{path.stem}-{number}") for number in count(2))
 
 
+def journal_of(page: FilePath) -> Path:
+    return Path(page).with_suffix(".journal.json")
+
+
 def label_of_files(inputs: Iterable[object], journal: Path) -> int:
     """Return a checksum of where the input files lie, as seen from a journal. It tells no path."""
     folder = journal.resolve().parent
@@ -93,7 +97,7 @@ def label_of_files(inputs: Iterable[object], journal: Path) -> int:
 def own_page(default: Path, inputs: Sequence[Path], resume: bool) -> Path:
     """Return a command's default page, with a number if files of the same names have taken that one."""
     for page in chain([default], numbered(default)):
-        journal = page.with_suffix(".journal.json")
+        journal = journal_of(page)
         if not journal.exists():
             break
         label = label_of_files(inputs, journal)

@@ -153,18 +153,16 @@ def with_chosen_penalty(plan: Plan, dataset: Dataset) -> Plan:
     """
     steps = (plan.fit.epochs or math.inf) * steps_per_epoch(dataset, plan)
     is_long = steps >= 2 * TRIAL_STEPS and (plan.fit.time or math.inf) >= LEAST_SECONDS
-    if (
-        plan.resumed
-        or plan.parent
-        or not (dataset.cross_split and is_long and dataset.statistics.atoms <= FEW_ATOMS)
-    ):
+    has_few_frames = dataset.cross_split and dataset.statistics.atoms <= FEW_ATOMS
+    if plan.resumed or plan.parent or not (has_few_frames and is_long):
         return plan
+    assert dataset.cross_split
     logger.info("Choosing the penalty on frames that are held out.")
     fold = _dataset_of(dataset.cross_split.fold, dataset, plan)
+    seconds = plan.fit.time and TRIAL_SHARE * plan.fit.time
     best, least_error = plan, math.inf
     for penalty in PENALTIES:
         trial = replace(plan, penalty=penalty)
-        seconds = plan.fit.time and TRIAL_SHARE * plan.fit.time
         record = _short_fit(fold, trial, TRIAL_STEPS, seconds).snapshot.history[-1]
         error = record.rmse(FORCES.name) or record.valid_loss
         logger.debug("The penalty %g gives an error of %.3g.", penalty, error)

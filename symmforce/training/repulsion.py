@@ -73,9 +73,8 @@ def raise_walls(model: Model, atoms_by_element: np.ndarray, compute: Compute) ->
     meetings = np.outer(atoms_by_element, atoms_by_element).ravel() / atoms_by_element.sum()
     # A fine-tuning knows nothing of how often its parent's other pairs have met.
     leeway = np.where(meetings > 0, np.clip(LEEWAY[1] * 2 / (1 + meetings), *LEEWAY), LEEWAY[0])
-    depths = np.linspace(
-        leeway, 1 - innermost, WALL_DEPTHS, axis=1
-    )  # Farther in, the learned energy is gone.
+    # Farther in than these depths, the learned energy is gone.
+    depths = np.linspace(leeway, 1 - innermost, WALL_DEPTHS, axis=1)
     pairs = np.flatnonzero(np.triu(np.ones((elements, elements))))
     model.repulsion.wall.zero_()
     curves = (

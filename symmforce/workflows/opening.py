@@ -21,7 +21,7 @@ from symmforce.options.declaring import Group, choose, refuse_unknown, without_n
 from symmforce.options.learning import TeacherOptions
 from symmforce.options.reading import ReadOptions
 from symmforce.potential import Potential, as_potential
-from symmforce.runs.journal import Journal, beside, label_of_files, peek
+from symmforce.runs.journal import Journal, journal_of, label_of_files, peek
 from symmforce.runs.outputs import claim
 from symmforce.runs.resuming import Values, fixed_options, resumed_options
 from symmforce.teachers.query import digest_of
@@ -44,7 +44,7 @@ class Files:
     @classmethod
     def with_page(cls, page: FilePath | None, *others: Path | None) -> "Files":
         """A finished run's journal blocks no other run, once the user has taken its page away."""
-        journal = beside(page, "journal.json")
+        journal = None if page is None else journal_of(page)
         return cls([None if peek(journal).get("finished") else journal, page, *others], journal)
 
 

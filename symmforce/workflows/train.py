@@ -64,11 +64,11 @@ def train(
         def open_on_main() -> Checkpoint | None:
             nonlocal journal
             replaces = files.may_replace(resume, overwrite) if files else False
-            run = stack.enter_context(
+            opened = stack.enter_context(
                 open_run((), {}, Inputs(others=inputs), _files(files, has_baseline), resume, replaces)
             )
-            journal = run.journal
-            return _checkpoint(files, run.is_resumed, replaces, has_baseline) if files else None
+            journal = opened.journal
+            return _checkpoint(files, opened.is_resumed, replaces, has_baseline) if files else None
 
         plan = make_plan(given, processes, files, processes.run_on_main(open_on_main))
         if resume and not plan.resumed:
