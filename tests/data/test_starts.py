@@ -51,6 +51,11 @@ RIGHT = {
     "second.cif": (cif("F d -3 m :2", "Si1 0.125 0.125 0.125 1"), "Si8", {}),
     "icsd.cif": (cif("F d -3 m Z", "Si1 0.125 0.125 0.125 ?"), "Si8", {}),
     "hydrate.cif": (cif("P 1", HYDRATE, more="_chemical_formula_sum 'Cl H Na O2'\n"), "NaClO2H", {}),
+    "hydroxide.cif": (
+        cif("P 1", "Ho1 0 0 0 1\nO1 0 0 0.5 1\nHO1 0 0.18 0.5 1", more="_chemical_formula_sum 'H Ho O'\n"),
+        "HoOH",
+        {},
+    ),
     "labels.data": (
         lammps(f"{LABELS}Masses\n\nAu 196.97\nCu 63.546\n\n", rows="2 Cu 0 0 0\n1 Au 1.8 1.8 0"),
         "AuCu",

@@ -103,7 +103,8 @@ def _species_of_site(label: str, labels: list[str], formula: list[str]) -> int:
         return species_of_label("O")
     species = species_of_label(label)
     symbol, initial = chemical_symbols[NUMBERS[species]], label[0].upper()
-    if symbol in formula:
+    is_spelled_otherwise = label[:2].isupper() and any(other.startswith(symbol) for other in labels)
+    if symbol in formula and not (is_spelled_otherwise and initial in formula):
         return species
     if initial in formula:
         return species_of_label(initial)
