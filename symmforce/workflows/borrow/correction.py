@@ -7,7 +7,6 @@ lower for a baseline whose own errors are hard to learn, and at 0 the correction
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
 from time import monotonic
 from typing import NamedTuple
 
@@ -28,28 +27,11 @@ HELD_OUT_STRIDE = 25  # of the borrowed frames that are like the real ones
 FULL_WEIGHT_SHARE = 0.9  # of the pool. Its hot frames are the more uncertain, and must still count.
 ENERGY_WEIGHT = 0.1  # on a borrowed frame's energy and stress, since one number for a frame is easily off
 
+# Unlike members err in unlike ways. So every second one has a shorter cutoff, and half have no messages.
+SHORTER = 0.8
+SHORTEST_CUTOFF = 4.0  # No cutoff is shortened to fewer Å than this.
+
 Labels = dict[str, np.ndarray]
-
-
-class Variant(NamedTuple):
-    """How a member of the correction differs from the user's model. Unlike members err in unlike ways."""
-
-    cutoff: float  # times the model's
-    regularization: float  # likewise
-    has_messages: bool  # if the model has
-
-
-VARIANTS = (
-    Variant(1.0, 1, True),
-    Variant(0.8, 10, False),
-    Variant(0.8, 1, True),
-    Variant(1.0, 10, False),
-    Variant(1.0, 10, True),
-    Variant(0.8, 1, False),
-    Variant(0.8, 10, True),
-    Variant(1.0, 3, False),
-)
-SHORTEST_CUTOFF = 4.0  # Å, that a variant shortens it to
 
 
 class Pair(NamedTuple):
@@ -96,21 +78,18 @@ def fit_difference(
 def fit_correction(
     pairs: Sequence[Pair], scale: float, plan: Plan, steps: int, members: int, seconds: float | None = None
 ) -> "Correction":
-    """With up to this many members of these steps each, or as many as there is time for."""
+    """Fit up to this many members of these steps each, or as many as there is time for."""
     assert plan.model.cutoff
+    shorter = max(min(plan.model.cutoff, SHORTEST_CUTOFF), SHORTER * plan.model.cutoff)
     began, fitted = monotonic(), list[Potential]()
-    for number, variant in zip(range(members), cycle(VARIANTS), strict=False):
+    for number in range(members):
         if number and seconds and (monotonic() - began) * (number + 1) / number > seconds:
             break
-        cutoff = max(min(plan.model.cutoff, SHORTEST_CUTOFF), variant.cutoff * plan.model.cutoff)
+        cutoff = shorter if number % 2 else plan.model.cutoff
         model = replace(
-            plan.model, cutoff=cutoff, messages=plan.model.messages if variant.has_messages else 0
+            plan.model, cutoff=cutoff, messages=0 if number % 4 in (1, 2) else plan.model.messages
         )
-        options = replace(
-            plan.fit,
-            seed=plan.fit.seed + number,
-            regularization=variant.regularization * plan.fit.regularization,
-        )
+        options = replace(plan.fit, seed=plan.fit.seed + number)
         fitted.append(fit_difference(pairs, scale, Plan(model, options, plan.compute), steps, seconds))
     return Correction(scale, [(1 / len(fitted), member) for member in fitted], plan)
 

@@ -163,6 +163,7 @@ class Borrower:
         tuned = pretrained.tuned(real, effort.time(TRIAL_SHARE))
         seconds = left.time(max(1 - blend.share, LEAST_CORRECTION) * CORRECTION_SHARE)
         scale *= trial.blend.share
+        plan = replace(plan, fit=trial.correction.plan.fit)
         correction = fit_correction(self._paired(real), scale, plan, effort.steps, effort.members, seconds)
         correction = correction.blended_with(pretrained.correction(tuned, detail), blend.share)
 

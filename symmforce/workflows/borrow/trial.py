@@ -1,6 +1,7 @@
 """Whether a baseline helps, and how much of it to take, judged on real frames that are held out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,11 @@ from symmforce.workflows.borrow.transfer import Pretrained
 
 MIN_SHARE = 0.25  # A baseline helps only if the best blend takes more of it than this.
 MAX_ERROR_RATIO = 0.95  # That blend's error over the plain fit's must also be under this.
+PENALTY_FACTORS = (
+    0.03,
+    1.0,
+    8.0,
+)  # The correction's L2 penalty is the best of these multiples of the usual one.
 
 
 class Blend(NamedTuple):
@@ -70,17 +76,24 @@ def try_baseline(
     steps: int,
     seconds: float | None,
 ) -> Trial:
-    """Each of its two fits takes up to these steps and seconds."""
+    """Each of its fits takes up to these steps and seconds."""
     frames = [pair.real for pair in training]
     plain = fit(frames, with_steps(plan, frames, steps, seconds))
-    correction = Correction(scale, [(1.0, fit_difference(training, scale, plan, steps, seconds))], plan)
     real = [pair.real for pair in held_out]
     plain_errors = []
     for frame, outputs in zip(real, evaluate_frames(plain, plan.compute, real, lambda _: False), strict=True):
         names = [name for name in NAMES if name in frame.labels]
         predicted = {name: predicted_label(LABELS[name], outputs, frame.atoms) for name in names}
         plain_errors.append(_errors(frame, predicted))
-    return Trial(plain, correction, Blend.of(plain_errors, _errors_of(correction, held_out)))
+    trials: list[Trial] = []
+    for factor in PENALTY_FACTORS:
+        own = replace(plan, fit=replace(plan.fit, regularization=factor * plan.fit.regularization))
+        correction = Correction(scale, [(1.0, fit_difference(training, scale, own, steps, seconds))], own)
+        trial = Trial(plain, correction, Blend.of(plain_errors, _errors_of(correction, held_out)))
+        if trials and trial.blend.error >= trials[-1].blend.error:
+            break
+        trials.append(trial)
+    return trials[-1]
 
 
 def try_transfer(
