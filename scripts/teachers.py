@@ -8,11 +8,16 @@ from ase.calculators.calculator import Calculator
 from ase.calculators.singlepoint import SinglePointCalculator
 
 
-def lammps_teacher(style: str, file: str, *elements: str) -> Calculator:
+def lammps_file(name: str) -> Path:
     import lammps
+
+    return Path(lammps.__file__).parent / "share" / "lammps" / "potentials" / name
+
+
+def lammps_teacher(style: str, file: str, *elements: str) -> Calculator:
     from ase.calculators.lammpslib import LAMMPSlib
 
-    path = Path(lammps.__file__).parent / "share" / "lammps" / "potentials" / file
+    path = lammps_file(file)
     commands = [f"pair_style {style}", f"pair_coeff * * {path} {' '.join(elements)}"]
     types = {symbol: number for number, symbol in enumerate(elements, 1)}
     return LAMMPSlib(lmpcmds=commands, atom_types=types, keep_alive=True)
@@ -48,3 +53,34 @@ def from_smiles(smiles: str, seed: int = 1) -> Atoms:
     if charge := Chem.GetFormalCharge(molecule):
         atoms.info["charge"] = charge
     return atoms
+
+
+def sevennet_teacher(model: str = "7net-0") -> Calculator:
+    from sevenn.calculator import SevenNetCalculator
+
+    return SevenNetCalculator(model, device="cpu")
+
+
+class Counted(Calculator):
+    """It adds up the squares of the atoms in a teacher's calls, as the cost of DFT goes."""
+
+    def __init__(self, teacher: Calculator) -> None:
+        super().__init__()
+        self.implemented_properties = [
+            name for name in ("energy", "forces", "stress") if name in teacher.implemented_properties
+        ]
+        self._teacher = teacher
+        self._sizes: list[int] = []
+
+    @property
+    def cost(self) -> int:
+        return sum(size**2 for size in self._sizes)
+
+    def calculate(self, atoms: Atoms, properties: object = None, system_changes: object = None) -> None:
+        super().calculate(atoms)
+        self._sizes.append(len(atoms))
+        own = atoms.copy()
+        own.constraints, own.calc = [], self._teacher
+        self.results = {"energy": own.get_potential_energy(), "forces": own.get_forces()}
+        if atoms.pbc.all():
+            self.results["stress"] = own.get_stress()

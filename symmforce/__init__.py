@@ -6,7 +6,14 @@ Public names are imported on first use, so that `symmforce --help` does not wait
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from symmforce.errors import DataWarning, InputError, SimulationError, UncertaintyError, UncertaintyWarning
+from symmforce.errors import (
+    DataWarning,
+    InputError,
+    Queued,
+    SimulationError,
+    UncertaintyError,
+    UncertaintyWarning,
+)
 
 if TYPE_CHECKING:
     from symmforce.data.reading import read as read
@@ -42,7 +49,7 @@ _MODULES = {
     "select": "workflows.select",
     "train": "workflows.train",
 }
-__all__ = ["DataWarning", "InputError", "SimulationError", "UncertaintyError", "UncertaintyWarning"]
+__all__ = ["DataWarning", "InputError", "Queued", "SimulationError", "UncertaintyError", "UncertaintyWarning"]
 __all__ += list(_MODULES)
 
 

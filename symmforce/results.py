@@ -1,7 +1,7 @@
 """What a workflow returns. A figure is declared once, and the table, the JSON and the page follow."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import reduce
 from operator import getitem
@@ -32,6 +32,36 @@ class Prediction(Estimate):
         if self.model_error is not None:  # NaN comes from a model that has no committee.
             known = float(self.model_error) if math.isfinite(self.model_error) else None
             object.__setattr__(self, "model_error", known)
+
+
+@dataclass(frozen=True)
+class Check:
+    """How far a figure lies from what the teacher's direct `calls` give. Without them, the `miss` is NaN."""
+
+    miss: float
+    limit: float
+    unit: str
+    calls: str
+    passed: bool
+
+    @classmethod
+    def of(cls, miss: float, limit: float, unit: str, calls: str) -> "Check":
+        return cls(abs(float(miss)), float(limit), unit, calls, bool(abs(miss) <= limit))
+
+    @classmethod
+    def lacking(cls) -> "Check":
+        return cls.of(math.nan, math.nan, "", "")
+
+    @staticmethod
+    def worst(checks: "Iterable[Check]") -> "Check":
+        return max(checks, key=lambda each: np.nan_to_num(each.miss / each.limit, nan=np.inf))
+
+    @property
+    def note(self) -> str:
+        if math.isnan(self.miss):
+            return "NOT CHECKED: the teacher's calls have not settled it"
+        miss = f"{max(self.miss, self.limit / 10):.2g} {self.unit}".replace(" %", "%")
+        return f"checked to {miss} by {self.calls}" if self.passed else f"MISSES by {miss} on {self.calls}"
 
 
 class Figure(NamedTuple):
@@ -144,6 +174,8 @@ class Result(dict):
     """As a dict, it is what its command prints with `--json`. Its attributes are the same, with types."""
 
     notes: list[str] = field(kw_only=True)  # what the reader must know, in whole sentences
+    # Each is under its figure's keys, with dots between them.
+    checks: dict[str, Check] | None = field(default=None, kw_only=True, metadata={"is_optional": True})
 
     def __post_init__(self) -> None:
         self.update(as_plain(self))
@@ -153,7 +185,17 @@ class Result(dict):
 
     def table(self) -> list[list[str]]:
         """Return a header, and a row for each figure."""
-        return [COLUMNS, *(each.row(self.get("model_error")) for each in self.figures())]
+        rows = [COLUMNS]
+        for figure in self.figures():
+            row = figure.row(self.get("model_error"))
+            if check := self._check_of(figure):
+                row[-1] = "; ".join(filter(None, [row[-1], check.note]))
+            rows.append(row)
+        return rows
+
+    def _check_of(self, figure: Figure) -> Check | None:
+        keys = (".".join(map(str, figure.path[:length])) for length in range(len(figure.path), 0, -1))
+        return next((self.checks[key] for key in keys if self.checks and key in self.checks), None)
 
 
 def _under(nested: Any, path: tuple) -> Any:

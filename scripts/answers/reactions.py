@@ -22,7 +22,6 @@ from ase.calculators.emt import EMT
 from ase.constraints import FixAtoms
 from ase.thermochemistry import HarmonicThermo, IdealGasThermo
 from ase.vibrations import Vibrations
-from sella import Sella
 
 import symmforce
 from scripts.teachers import from_smiles, lammps_teacher, xtb_teacher
@@ -179,6 +178,8 @@ def teachers_own(
     structure: Atoms, example: Atoms, teacher: Callable, order: int
 ) -> tuple[float, float, float]:
     """Return the energy and the free energy at 300 K of a stationary point, and how far it lay from ours."""
+    from sella import Sella
+
     atoms = Atoms(structure.numbers, structure.positions, cell=structure.cell, pbc=structure.pbc)
     atoms.set_constraint(example.constraints)
     atoms.calc = teacher(charge=example.info["charge"]) if "charge" in example.info else teacher()

@@ -22,9 +22,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the parts that are finished.")]
 Correcting = Annotated[
     str | None,
-    typer.Option(
-        help="A teacher, a few calls of which correct the result: FILE.py:NAME, xtb, emt and so on."
-    ),
+    typer.Option(help="A teacher, a few calls of which correct the result. Name it as in learn."),
 ]
 Temperatures = Annotated[
     list[str] | None,
@@ -80,8 +78,8 @@ def _flag(entry: Field) -> Parameter:
     choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else None
     if entry.default is not None:
         text += f"  [default: {entry.default}]"
-    option = typer.Option(
-        help=text, metavar={Vector: "X Y Z", Counts: "A B C"}.get(kind, choices), show_default=False
-    )
-    annotation = Annotated[(str if choices else kind) | None, option]  # type: ignore[valid-type]
+    metavar = {Vector: "X Y Z", Counts: "A B C", dict: "NAME=VALUE"}.get(kind, choices)
+    option = typer.Option(help=text, metavar=metavar, show_default=False)
+    kind = str if choices else list[str] if kind is dict else kind
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
     return Parameter(entry.name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,3 +1,7 @@
+import os
+import shlex
+import sys
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -5,18 +9,26 @@ import typer
 
 from symmforce.cli.flags import BASELINE_HELP, Overwrite, Swap, Temperatures, temperatures_in, with_flags
 from symmforce.cli.terminal import say, say_table
+from symmforce.errors import Queued
 from symmforce.options.learning import LEARNING_GROUPS
 
-ENDINGS = {"converged": "Converged", "max_labels": "Not converged: stopped at --max-labels"}
+ENDINGS = {
+    "converged": "Converged",
+    "max_labels": "Not converged: stopped at --max-labels",
+    "missed": "Not converged: a figure misses its check",
+}
 
 
 @with_flags(*LEARNING_GROUPS)
 def learn(
     starts: Annotated[
-        list[Path], typer.Argument(help="Structures; of each file, the last. For neb, the ends.")
+        list[Path], typer.Argument(help="Structures, or a SMILES; of each file, the last. For neb, the ends.")
     ],
     calculator: Annotated[
-        str, typer.Option(help="The teacher: FILE.py:NAME, module:NAME, xtb, sevennet, chgnet or emt.")
+        str,
+        typer.Option(
+            help="The teacher: gpaw, pyscf, an input of pw.x, VASP or CP2K, FILE.py:NAME, xtb and so on."
+        ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The model's file.")] = Path(
         "model.safetensors"
@@ -46,22 +58,32 @@ def learn(
         "init": init,
         "data": data or None,
     }
-    with showing_learning() as progress:
-        model = learn(
-            starts,
-            calculator,
-            output,
-            baseline=baseline,
-            resume=resume,
-            overwrite=overwrite,
-            progress=progress,
-            **options,
-        )
+    try:
+        with showing_learning() as progress:
+            model = learn(
+                starts,
+                calculator,
+                output,
+                baseline=baseline,
+                resume=resume,
+                overwrite=overwrite,
+                progress=progress,
+                **options,
+            )
+    except Queued as queued:
+        script = shlex.quote(os.path.relpath(queued.script))
+        again = shlex.join(word for word in sys.argv[1:] if word not in ("--resume", "--overwrite"))
+        say(f"{queued}. Run it in a queue, or here:")
+        say(f"    sbatch {script}\n    JOBS={os.cpu_count()} bash {script}")
+        say(f"Once they have ended, go on with:\n    symmforce {again} --resume")
+        return
     record = model.metadata["learning"]
     counts = f"{record['labels']} labels and {record['failures']} failed calls"
     if record.get("set_aside"):
         counts += f"; {record['set_aside']} more did not hold up, and were set aside"
     say(f"{ENDINGS[record['stopped']]}, with {counts}.")
+    if (seconds := record.get("teacher_seconds", 0)) >= 1:
+        say(f"The teacher's calls took {timedelta(seconds=round(seconds))} together.")
     tests = [
         test for test in record["tests"] if test.get("is_of_this_model") and test["reason"] != "correction"
     ]

@@ -55,6 +55,10 @@ def showing_learning() -> Iterator[Callable[["LearningProgress"], None]]:
             text += f"  last error {progress.error:.3g} eV/Å, tolerance {progress.tolerance:.3g}"
         if progress.simulated_fs is not None:
             text += f"  {progress.simulated_fs / 1000:.3f} ps"
+        if progress.teacher_seconds >= 1:
+            text += f"  teacher {timedelta(seconds=round(progress.teacher_seconds))}"
+            if progress.teacher_seconds_left is not None:
+                text += f", about {timedelta(seconds=round(progress.teacher_seconds_left))} left"
         text += f"  to come: {progress.remaining}"
         show(progress.fraction, text, True)
 

@@ -66,6 +66,13 @@ class Modes:
     def trusted_step(self, forces: np.ndarray, order: int) -> np.ndarray:
         return _trusted(self.step(forces, order)[0])
 
+    def trusted_gain(self, forces: np.ndarray) -> float:
+        """Return the eV, below zero, that relaxing brings. A flat mode counts only as far as it is trusted.
+        """
+        along = abs(np.tensordot(self.vectors, forces, 2))
+        farthest = 3 * TRUSTED_MOVE / np.linalg.norm(self.vectors, axis=2).max(1)
+        return -float(along @ np.minimum(along / self.stiffnesses, farthest)) / 2
+
     def thermal_move(self, temperature: float, rng: np.random.Generator, longest: float = 0.15) -> np.ndarray:
         """(atoms, 3) a classical sample, in which no mode's deviation moves an atom over `longest` Å."""
         reach = np.linalg.norm(self.vectors, axis=2).max(1)
@@ -143,4 +150,4 @@ def refine(
 
 
 def _trusted(step: np.ndarray) -> np.ndarray:
-    return step / max(1, np.linalg.norm(step, axis=1).max() / TRUSTED_MOVE)
+    return step / max(1, np.linalg.norm(step, axis=1).max(initial=0) / TRUSTED_MOVE)

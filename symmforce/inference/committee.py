@@ -10,7 +10,7 @@ atoms' uncertainty does see such structures. So each error is a multiple of the 
 
 from collections.abc import Callable, Iterable
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -23,10 +23,13 @@ from scipy.sparse.csgraph import connected_components
 from symmforce.data.bonds import Bonds
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import OVER_SAMPLE, largest_uncertainty, limit_of_data
+from symmforce.model.definition import Model
 from symmforce.model.mlp import SKIP_SCALE
 
 if TYPE_CHECKING:
     from symmforce.potential import Potential
+
+Changed = TypeVar("Changed", bound=Model)
 
 MEMBERS = 6  # This many find again whatever is not linear in the energy.
 # These three are calibrated with scripts/trust/model_error.py. The first two multiply the scatter.
@@ -108,17 +111,21 @@ class Committee:
 
     def members(self) -> list[Evaluator]:
         """Return the first draws, as models of their own."""
-        found = []
-        for draw in self._draws.unbind(2)[:MEMBERS] if self else ():
-            model = deepcopy(self._evaluator.model)
-            change, output = draw / model.mlp.scale, model.mlp.output[:, model.sizes.hidden :]
-            change[:, :-1] /= SKIP_SCALE
-            if model.mixing.stack > 1:  # An element's own row counts times its trust.
-                output[1:] += change / model.mixing.trust.clamp(min=1e-3)
-            else:
-                output += change
-            found.append(Evaluator(model, self._evaluator.compute))
-        return found
+        draws = self._draws.unbind(2)[:MEMBERS] if self else ()
+        return [Evaluator(changed(self._evaluator.model, draw), self._evaluator.compute) for draw in draws]
+
+
+@torch.no_grad()
+def changed(original: Changed, draw: torch.Tensor) -> Changed:
+    """Return a copy of a model that adds the δE of one draw (elements, features + 1)."""
+    model = deepcopy(original)
+    change, output = draw / model.mlp.scale, model.mlp.output[:, model.sizes.hidden :]
+    change[:, :-1] /= SKIP_SCALE
+    if model.mixing.stack > 1:  # An element's own row counts times its trust.
+        output[1:] += change / model.mixing.trust.clamp(min=1e-3)
+    else:
+        output += change
+    return model
 
 
 def left_open(task: str) -> str:

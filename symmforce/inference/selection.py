@@ -6,6 +6,7 @@ from copy import deepcopy
 import numpy as np
 import torch
 from ase import Atoms
+from numpy.typing import ArrayLike
 
 from symmforce.data.batch import Neighborhoods
 from symmforce.inference.evaluator import Evaluator
@@ -15,11 +16,11 @@ REPRESENTATIVES = 256  # atoms of each of two kinds, that stand for a large fram
 
 
 def most_valuable(
-    evaluator: Evaluator, structures: Sequence[tuple[str, Atoms]], count: int
+    evaluator: Evaluator, structures: Sequence[tuple[str, Atoms]], count: int, worth: ArrayLike = 1.0
 ) -> tuple[list[int], list[np.ndarray]]:
     """The indices of `count` structures, the best first, and every structure's heads.
 
-    Each follows its location.
+    Each follows its location, and its score counts times its `worth`.
     """
     uncertainty = deepcopy(evaluator.model.required_uncertainty()).cpu()
     heads, elements = [], []
@@ -27,7 +28,7 @@ def most_valuable(
         structure = evaluator.prepare(atoms, location)
         heads.append(_heads(evaluator, uncertainty, structure))
         elements.append(structure.element)
-    return farthest_first(heads, elements, count), heads
+    return farthest_first(heads, elements, count, worth), heads
 
 
 def _heads(evaluator: Evaluator, uncertainty: Uncertainty, structure: Neighborhoods) -> np.ndarray:
@@ -39,7 +40,9 @@ def _heads(evaluator: Evaluator, uncertainty: Uncertainty, structure: Neighborho
     return heads
 
 
-def farthest_first(heads: Sequence[np.ndarray], elements: Sequence[np.ndarray], count: int) -> list[int]:
+def farthest_first(
+    heads: Sequence[np.ndarray], elements: Sequence[np.ndarray], count: int, worth: ArrayLike = 1.0
+) -> list[int]:
     """Greedy picks among frames, each given as its atoms' heads (atoms, heads) and elements.
 
     The training data lies about the origin, and a picked frame's atoms become known points too. The next pick
@@ -56,7 +59,7 @@ def farthest_first(heads: Sequence[np.ndarray], elements: Sequence[np.ndarray], 
     remaining = squares.copy()  # how far each atom still is from all that is known
     picked: list[int] = []
     for _ in range(count):
-        scores = np.bincount(frame, weights * remaining, len(heads))
+        scores = np.bincount(frame, weights * remaining, len(heads)) * np.asarray(worth)
         scores[picked] = -np.inf
         picked.append(int(scores.argmax()))
         for index in np.unique(elements[picked[-1]]):

@@ -1,7 +1,9 @@
 """How an option is declared, and how the values that a user gives are checked."""
 
+import ast
 import difflib
 import numbers
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import Field, field, fields
 from enum import Enum
@@ -73,7 +75,7 @@ def checked_value(entry: Field, value: Any, origin: str = "") -> Any:
     kind = value_type(entry)
     if entry.name in ("ions", "isotope") and isinstance(value, Mapping):
         value = ",".join(f"{symbol}={number}" for symbol, number in value.items())
-    if kind is str and entry.name in ("elements", "cell", "swap") and not isinstance(value, str):
+    if kind is str and entry.name in ("elements", "cell", "swap", "figures") and not isinstance(value, str):
         value = ",".join(map(str, value)) if isinstance(value, Iterable) else str(value)
     if kind in (int, float):
         low, high = entry.metadata["low"], entry.metadata["high"]
@@ -92,6 +94,14 @@ def checked_value(entry: Field, value: Any, origin: str = "") -> Any:
         parts = list(value) if isinstance(value, Iterable) else [value] * 3
         if len(parts) == 3 and all(isinstance(n, numbers.Integral) and low <= n <= high for n in parts):
             return tuple(map(int, parts))
+    elif kind is dict:
+        wanted = "given as NAME=VALUE"
+        if isinstance(value, Mapping):
+            return dict(value)
+        texts = [value] if isinstance(value, str) else value
+        if isinstance(texts, list | tuple) and all(re.match(r"\s*\w+\s*=", str(text)) for text in texts):
+            pairs = (text.split("=", 1) for text in texts)
+            return {name.strip(): _literal(text.strip()) for name, text in pairs}
     elif kind in (bool, str):
         wanted = "true or false" if kind is bool else "text"
         if isinstance(value, kind):
@@ -101,6 +111,14 @@ def checked_value(entry: Field, value: Any, origin: str = "") -> Any:
         if isinstance(value, str) and value in get_args(kind):
             return value
     raise InputError(f"{origin}{entry.name} must be {wanted}, not {value!r}")
+
+
+def _literal(text: str) -> Any:
+    """Return the number, truth value, list or dict that a text spells, or else the text."""
+    try:
+        return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false") else text)
+    except (ValueError, SyntaxError):
+        return text
 
 
 def without_none(values: Mapping[str, Any]) -> dict[str, Any]:

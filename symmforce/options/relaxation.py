@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from symmforce.options.compute import ComputeOptions
 from symmforce.options.declaring import CellFreedom, OnResume, option
-from symmforce.options.learning import TeacherOptions
+from symmforce.options.learning import FigureOptions, TeacherOptions
 from symmforce.options.reading import ReadOptions
 
 
@@ -60,4 +60,4 @@ class BarrierOptions:
 
 
 BARRIER_GROUPS = BarrierOptions, TeacherOptions, ReadOptions, ComputeOptions
-PROPERTIES_GROUPS = CrystalOptions, MoleculeOptions, ReadOptions, ComputeOptions
+PROPERTIES_GROUPS = CrystalOptions, FigureOptions, MoleculeOptions, ReadOptions, ComputeOptions

@@ -70,7 +70,7 @@ def findings(result: Result) -> str:
     if not columns:
         return verdict(result.notes, "There are no figures.")
     header, *rows = zip(*columns, strict=True)
-    has_notes = header[-1] == "note"
+    has_notes = header[-1] == "note" and any(row[-1] and not row[-1].startswith("checked") for row in rows)
     fine = "Mind the notes beside the figures." if has_notes else "No check speaks against these figures."
     return verdict(result.notes, fine) + table(header, rows)
 

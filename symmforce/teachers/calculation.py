@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import all_changes
+from ase.calculators.fd import calculate_numerical_stress
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from symmforce.data.formats import steps_in
 from symmforce.data.formats.outputs.steps import UNCONVERGED
 from symmforce.errors import InputError
+from symmforce.teachers.magnetism import magnetism_of
+from symmforce.teachers.query import Query
 from symmforce.teachers.states import posed
 
 NEEDED = "energy", "forces"
+STRAIN = 0.002  # A stress that the calculator lacks comes from its energies at this strain.
 
 
 def labelled(atoms: Atoms, calculator: Any, wanted: Sequence[str], folder: Path) -> Atoms:
@@ -26,6 +30,13 @@ def labelled(atoms: Atoms, calculator: Any, wanted: Sequence[str], folder: Path)
     results = _results(posed(atoms), calculator, wanted)
     if not _has_converged(calculator, folder):
         raise RuntimeError("the calculation did not converge")
+    moments = magnetism_of(atoms, getattr(calculator, "results", {}))
+    if Query.of(atoms).needs_stress and "stress" not in results:
+        strained = posed(atoms)
+        strained.calc = calculator
+        results["stress"] = calculate_numerical_stress(
+            strained, STRAIN, force_consistent="free_energy" in results
+        )
     if not all(np.isfinite(value).all() for value in results.values()):
         raise RuntimeError("the calculator returned NaN or infinity")
     if np.size(results.get("stress", ())) == 9:  # ASE allows a whole tensor.
@@ -33,6 +44,8 @@ def labelled(atoms: Atoms, calculator: Any, wanted: Sequence[str], folder: Path)
     results = {name: np.asarray(value, float)[()] for name, value in results.items()}
     atoms.set_array("forces", np.reshape(results.pop("forces"), (len(atoms), 3)), float)
     atoms.info |= results | {"energy": float(results.get("free_energy", results["energy"]))}
+    if moments:
+        Query.of(atoms).magnetism = np.round(moments, 3)
     return atoms
 
 

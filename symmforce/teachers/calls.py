@@ -13,12 +13,14 @@ from typing import NamedTuple
 
 from ase import Atoms
 
+from symmforce.data.formats.extxyz import read_extxyz
 from symmforce.data.formats.writing import write_structures
 from symmforce.errors import InputError
 from symmforce.files import writing
 from symmforce.teachers.query import Query
 from symmforce.teachers.source import CalculatorSource, described
 
+STRUCTURE = "structure.xyz"
 RESULT = "result.xyz"
 FAILURE = "failure.txt"
 RESERVE = ".reserve"  # This file holds the disk space for the result while the calculator runs.
@@ -47,8 +49,18 @@ def answer(source: CalculatorSource, call: Call, scratch: Path | None = None) ->
     finally:
         (call.folder / RESERVE).unlink(missing_ok=True)
     if not found.failure:
-        write_structures(call.folder / RESULT, [found.atoms])
+        keep_result(call.folder, found.atoms)
     return found
+
+
+def keep_result(folder: Path, label: Query) -> None:
+    write_structures(folder / RESULT, [label])
+
+
+def query_in(folder: Path, name: str = STRUCTURE) -> Query:
+    """Return the structure in a file of a call's folder."""
+    (atoms,) = read_extxyz(str(folder / name))
+    return Query.of(atoms)
 
 
 def _attempt(source: CalculatorSource, call: Call, folder: Path) -> Answer:

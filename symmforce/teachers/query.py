@@ -27,6 +27,9 @@ class _Noted(Generic[Value]):
     def __set__(self, atoms: Atoms, value: Value) -> None:
         atoms.info[self._key] = value
 
+    def __delete__(self, atoms: Atoms) -> None:
+        atoms.info.pop(self._key, None)
+
 
 class Query(Atoms):
     reason = _Noted("seed")  # why `learn` has asked for it
@@ -34,6 +37,15 @@ class Query(Atoms):
     end = _Noted[int | None](None)  # 0 or -1, if it is an end of a path
     probe = _Noted(False)  # whether it tests the curvature at a stationary point
     check = _Noted(False)  # whether it only checks the teacher, and is no label
+    subject = _Noted("")  # the figure that it checks, and which of that figure's structures it is
+    needs_stress = _Noted(False)  # even from a calculator that has only energies for it
+    key = _Noted("")  # By this, a check that has been made is found again.
+    # A DFT code takes these in place of its own, in 1/Å and eV. Its k-points are those that the `mesh_cell`
+    # would get, which keeps them the same in strained cells.
+    kspacing = _Noted[float | None](None)
+    cutoff = _Noted[float | None](None)
+    mesh_cell = _Noted[Any](None)
+    magnetism = _Noted[Any](None)  # the net and the absolute moment in μB, for each magnetic atom
     call = _Noted(0)  # the number of its call's folder
     seconds = _Noted(np.inf)  # the duration of the call
     # These three are in eV/Å, and are of the model that had not seen the label.
@@ -74,6 +86,15 @@ def request(source: Atoms, reason: str, start: int = 0) -> Query:
     query = Query.of(bare_copy(source))
     query.reason = reason
     query.start = start
+    return query
+
+
+def repeat_of(label: Query) -> Query:
+    """Return a request that only checks a label, with the same k-points."""
+    query = request(label, "check", label.start)
+    if label.mesh_cell is not None:
+        query.mesh_cell = label.mesh_cell
+        query.kspacing = label.kspacing
     return query
 
 

@@ -20,10 +20,10 @@ from ase import Atoms
 
 from symmforce.errors import InputError
 from symmforce.teachers.calculation import labelled
-from symmforce.teachers.named import NAMED, named_calculator
-from symmforce.teachers.processes import (
-    marking,
-)
+from symmforce.teachers.codes.code import Code
+from symmforce.teachers.codes.template import Template
+from symmforce.teachers.named import NAMED, named_calculator, template_calculator
+from symmforce.teachers.processes import marking
 from symmforce.teachers.states import own_state
 
 logger = logging.getLogger(__name__)
@@ -34,15 +34,22 @@ SLOW_TO_MAKE = 0.5
 
 @dataclass
 class CalculatorSource:
-    """`given` is an ASE calculator, a function that makes one, or a name: of `NAMED`, or as FILE.py:NAME."""
+    """`given` is an ASE calculator, a function that makes one, or text: one of `NAMED`, FILE.py:NAME, or the
+    path of a DFT code's input.
+    """
 
     given: Any
     wants_dipoles: bool = False
     wants_free_energy: bool = True
     reuses_calculator: bool = False  # Otherwise one is made in the folder of each call.
     home: Path = field(default_factory=Path.cwd)  # Names of files are relative to it.
+    settings: dict[str, Any] = field(default_factory=dict)  # The function that makes it takes these.
+    command: str | None = None  # It starts the program of an input file.
 
     def __post_init__(self) -> None:
+        if isinstance(self.given, Path):
+            self.given = str(self.given)
+        self._traits: Traits | None = None
         self._found: Any = None  # the calculator or the function
         self._kept: Any = None  # It serves from call to call on the main thread, until one fails.
 
@@ -53,12 +60,19 @@ class CalculatorSource:
 
     def examine(self) -> "Traits":
         """Make the calculator once, or refuse it."""
+        self._traits = self._traits or self._new_traits()
+        return self._traits
+
+    def _new_traits(self) -> "Traits":
         try:
             self._kept = self._make()
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"the calculator {self.given!r} cannot be made: {described(error)}") from error
+        code = self._kept if isinstance(self._kept, Code) else None
+        if self.command and not isinstance(code, Template):
+            raise InputError("command is for a calculator that is an input file of pw.x, VASP or CP2K")
         if isinstance(self.given, str) and self.given.lower() in NAMED:
             logger.info("The calculator %s is %s.", self.given, NAMED[self.given.lower()].credit)
         began = monotonic()
@@ -69,7 +83,7 @@ class CalculatorSource:
         except Exception:  # It names a file by a relative path.
             self.reuses_calculator = True
         properties = getattr(self._kept, "implemented_properties", ["stress"])
-        return Traits(own_state(self._kept), "stress" in properties, self._fingerprint(self._kept))
+        return Traits(own_state(self._kept), "stress" in properties, self._fingerprint(self._kept), code)
 
     def label(self, atoms: Atoms, folder: Path) -> Atoms:
         """Return the structure with its results, from a calculation in the folder. Exceptions pass."""
@@ -115,7 +129,9 @@ class CalculatorSource:
     def _make(self) -> Any:
         found = self._resolved()
         if not _is_calculator(found) and callable(found):
-            found = found()
+            found = found(**self.settings)
+        elif self.settings:
+            raise InputError("set needs a calculator that is named, or a function that makes one")
         if not _is_calculator(found):
             raise InputError(
                 f"the calculator must be one of ASE's, or a function that makes one, not {found!r}"
@@ -125,9 +141,11 @@ class CalculatorSource:
     def _named(self, name: str) -> Any:
         if name.lower() in NAMED:
             return named_calculator(name.lower())
+        if (self.home / name).is_file():
+            return template_calculator(self.home / name, self.command)
         place, _, member = name.rpartition(":")
         if not place or not member.isidentifier():
-            kinds = f"{', '.join(NAMED)}, FILE.py:NAME or module:NAME"
+            kinds = f"{', '.join(NAMED)}, FILE.py:NAME, module:NAME or a DFT code's input file"
             raise InputError(f"the calculator must be named as {kinds}, not {name!r}")
         if place.endswith(".py"):
             found = runpy.run_path(str(self.home / place)).get(member)
@@ -145,7 +163,8 @@ class CalculatorSource:
         parts += [
             type(part).__qualname__ for part in getattr(getattr(calculator, "mixer", None), "calcs", ())
         ]
-        for code in (type(calculator), self._found):
+        parts += [repr(self.settings)] if self.settings else []
+        for code in () if isinstance(calculator, Code) else (type(calculator), self._found):
             with suppress(OSError, TypeError):
                 parts.append(inspect.getsource(code))
         if isinstance(self.given, str) and (file := self.home / self.given.rpartition(":")[0]).is_file():
@@ -160,6 +179,7 @@ class Traits:
     state: dict[str, float]  # its `own_state`
     may_have_stress: bool
     fingerprint: int
+    code: Code | None  # the calculator, if it is a DFT code whose k-points we choose
 
 
 def _is_calculator(value: object) -> bool:

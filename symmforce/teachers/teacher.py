@@ -42,8 +42,9 @@ class Teacher(ExitStack):
     ) -> None:
         super().__init__()
         self.traits = source.examine()
+        self.resolution: dict[str, float] = {}  # the `kspacing` and the `cutoff` that a search has chosen
         self._timeout = timeout
-        self._source = source
+        self.source = source
         self._executor = executor
         self._count = max(workers, 1)
         pickled = _pickled(source) if workers or timeout else b""
@@ -62,7 +63,7 @@ class Teacher(ExitStack):
     def answers(self, calls: Iterable[Call]) -> Iterator[Answer]:
         """Yield the answers in the order of the calls. The next ones are drawn while the workers are busy."""
         if self._executor is None:
-            yield from (answer(self._source, call, self._scratch) for call in calls)
+            yield from (answer(self.source, call, self._scratch) for call in calls)
             return
         ahead = len(calls) if isinstance(calls, Sized) else QUEUED * self._count
         pending = deque[tuple[Call, Future[Answer]]]()
@@ -77,6 +78,12 @@ class Teacher(ExitStack):
             for _, future in pending:
                 future.cancel()
 
+    def resolved(self, query: Query) -> Query:
+        """Give a query the teacher's `resolution`, unless it has one of its own."""
+        for name in self.resolution.keys() & {"kspacing", "cutoff"}:
+            setattr(query, name, getattr(query, name) or self.resolution[name])
+        return query
+
     def label(self, atoms: Atoms, journal: Journal) -> Query:
         """Return a structure with its energy and forces. The journal keeps them, so none is asked twice."""
 
@@ -86,7 +93,7 @@ class Teacher(ExitStack):
                 raise stopped_by(found.failure)
             return {"energy": found.atoms.energy, "forces": found.atoms.forces}
 
-        label = Query.of(bare_copy(atoms))
+        label = self.resolved(Query.of(bare_copy(atoms)))
         results = journal.remember(f"{TEACHER} {self.traits.fingerprint} {digest_of(atoms)}", ask)
         if isinstance(results, float):  # Format version 5 keeps the energy alone.
             results = {"energy": results, "forces": np.full((len(atoms), 3), np.nan)}
@@ -98,7 +105,7 @@ class Teacher(ExitStack):
         if self._has_workers:
             return executor.submit(self._ask_a_worker, call)
         # A new token keeps an executor that caches from taking this for an earlier call.
-        arguments = self._source, self._recipe, self._timeout, secrets.token_hex(8)
+        arguments = self.source, self._recipe, self._timeout, secrets.token_hex(8)
         return executor.submit(_on_executor, call, *arguments)
 
     def _ask_a_worker(self, call: Call) -> Answer:

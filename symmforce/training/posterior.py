@@ -8,6 +8,7 @@ conditioned on each frame's energy, which they may change by no more than the mo
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from symmforce.labels import ENERGY, FORCES
 from symmforce.model.uncertainty import DRAWS
 from symmforce.potential import Potential
 from symmforce.training.calibration import used_features
+from symmforce.training.pins import Rows
 
 MAX_ATOMS, MAX_FRAMES = 15_000, 500  # A larger set is thinned evenly.
 MOVED_ATOMS, MAX_MOVES, MOVE = 5000, 4, 0.003  # G is from this many atoms, or moves of each; and a move in Å
@@ -28,14 +30,63 @@ RIDGE = 1e-3  # of G's median diagonal
 SPREAD = 1.5  # The last layer stands for the others too, whose errors make the tails heavy.
 INDEPENDENT = 10  # Like frames have like errors, so all energies together tell no more than this many.
 USUAL_LENGTH = 0.02  # Å, an atom's energy error over its force error, where one of them is unknown
+FREE_OFFSET = 1.0  # Pins may change an element's energy by about this many eV.
+
+
+class Spread(NamedTuple):
+    """What a model's data leave open: each element's w is its `root` times standard normal numbers."""
+
+    used: np.ndarray  # the indices of the features that change
+    root: np.ndarray  # (elements, used, used)
+    offsets: np.ndarray  # (elements, numbers) how each number changes the mean energy of each element's atoms
+    energies: np.ndarray  # (frames, numbers) how it then changes each frame's, in units of the model's error
+
+    def of_rows(self, rows: Rows) -> np.ndarray:
+        """Return (rows, numbers): how each number changes what the rows measure."""
+        features = np.einsum("nef,efk->nek", rows.slopes[:, :, self.used], self.root, optimize=True)
+        return features.reshape(len(features), -1) - rows.slopes[:, :, -1] @ self.offsets
+
+    def changes(self, normals: np.ndarray, width: int) -> np.ndarray:
+        """Return (elements, `width`, draws) for the numbers (numbers, draws). The last row is the constant.
+        """
+        changes = np.zeros((len(self.root), width, normals.shape[1]))
+        changes[:, self.used] = self.root @ normals.reshape(len(self.root), len(self.used), -1)
+        changes[:, -1] = -self.offsets @ normals
+        return changes
+
+    def likeliest_change(self, rows: Rows) -> np.ndarray:
+        """Return the (elements, features + 1) that best meet the rows."""
+        matrix = np.hstack([self.of_rows(rows), FREE_OFFSET * rows.slopes[:, :, -1]])
+        numbers = _ridge_solution(matrix, rows.misses[:, None])
+        elements = len(self.root)
+        change = self.changes(numbers[:-elements], rows.slopes.shape[2])[..., 0]
+        change[:, -1] += FREE_OFFSET * numbers[-elements:, 0]
+        return change
 
 
 @torch.no_grad()
-def draw_committee(model: Potential, frames: Sequence[Frame], compute: Compute) -> None:
+def draw_committee(
+    model: Potential, frames: Sequence[Frame], compute: Compute, pins: Rows | None = None
+) -> None:
     """For a model whose uncertainty and errors are known. `frames` are its data, or an even sample."""
+    rng = np.random.default_rng(0)
+    if not (spread := spread_of(model, frames, compute, rng)):
+        return
+    normals = rng.normal(size=(spread.offsets.shape[1], DRAWS))
+    rows = spread.energies if pins is None else np.vstack([spread.energies, spread.of_rows(pins)])
+    # The draws are those of the same numbers, once the rows have been measured as 0 with an error of 1.
+    normals -= _ridge_solution(rows, rows @ normals + rng.normal(size=(len(rows), DRAWS)))
+    committee = model.required_uncertainty().committee
+    committee.copy_(torch.from_numpy(spread.changes(normals, committee.shape[1])))
+
+
+@torch.no_grad()
+def spread_of(
+    model: Potential, frames: Sequence[Frame], compute: Compute, rng: np.random.Generator
+) -> Spread | None:
+    """Return None if no atom has a neighbour that moves."""
     evaluator = Evaluator(model, compute)
     elements = len(model.numbers)
-    rng = np.random.default_rng(0)
     used = used_features(model, torch.Generator().manual_seed(0)).numpy()
     frames = frames[
         :: max(len(frames) // MAX_FRAMES, sum(frame.size for frame in frames) // (2 * MAX_ATOMS)) + 1
@@ -54,8 +105,8 @@ def draw_committee(model: Potential, frames: Sequence[Frame], compute: Compute) 
     slopes = (moved[:, used] - np.concatenate([features[index] for index in chosen])) / MOVE
     is_member = np.concatenate([members[index] for index in chosen], 1)
     gram = np.array([slopes[each].T @ slopes[each] for each in is_member]) / len(slopes)
-    if not gram.any():  # No atom has a neighbour that moves.
-        return
+    if not gram.any():
+        return None
     uncertainties = [
         np.asarray(each.uncertainty) for each in evaluator(structures[index] for index in set(chosen))
     ]
@@ -64,19 +115,16 @@ def draw_committee(model: Potential, frames: Sequence[Frame], compute: Compute) 
     ridge = RIDGE * max(float(np.median(gram.mean(0).diagonal())), 1e-9)
     force_error = SPREAD * np.sqrt(np.mean(np.concatenate(uncertainties) ** 2))
     deviations = force_error / np.sqrt((values.clip(0) + ridge) * (values / (values + ridge)).sum())
-    root = vectors * deviations[:, None]  # The draws are this times standard normal numbers.
-    normals = rng.normal(size=(elements, len(used), DRAWS))
-    constants = np.zeros((elements, DRAWS))
-    if means:
-        rows = np.einsum("nef,efk->nek", means, root, optimize=True).reshape(len(means), -1)
-        # The fit's offsets take up whatever goes with the composition.
-        offsets = np.linalg.pinv(shares) @ rows
-        noise = force_error * _length(model.metadata["errors"]) * max(1, len(rows) / INDEPENDENT) ** 0.5
-        normals = _conditioned(normals.reshape(-1, DRAWS), (rows - shares @ offsets) / noise, rng)
-        constants, normals = -offsets @ normals, normals.reshape(elements, -1, DRAWS)
-    committee = model.required_uncertainty().committee.zero_()
-    committee[:, used] = torch.from_numpy(root @ normals).to(committee)
-    committee[:, -1] = torch.from_numpy(constants).to(committee)
+    root = vectors * deviations[:, None]
+    if not means:
+        return Spread(
+            used, root, np.zeros((elements, elements * len(used))), np.zeros((0, elements * len(used)))
+        )
+    rows = np.einsum("nef,efk->nek", means, root, optimize=True).reshape(len(means), -1)
+    # The fit's offsets take up whatever goes with the composition.
+    offsets = np.linalg.pinv(shares) @ rows
+    noise = force_error * _length(model.metadata["errors"]) * max(1, len(rows) / INDEPENDENT) ** 0.5
+    return Spread(used, root, offsets, (rows - shares @ offsets) / noise)
 
 
 def _moved(structure: Neighborhoods, rng: np.random.Generator) -> Neighborhoods:
@@ -92,7 +140,8 @@ def _length(errors: dict[str, ErrorTable]) -> float:
     return max(energy / (3**0.5 * force), USUAL_LENGTH / 10)
 
 
-def _conditioned(normals: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Draws of the same numbers, once `rows` times them has been measured as 0 with an error of 1."""
-    misfits = rows @ normals + rng.normal(size=(len(rows), normals.shape[1]))
-    return normals - rows.T @ np.linalg.solve(rows @ rows.T + np.eye(len(rows)), misfits)
+def _ridge_solution(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the x that makes |rows·x − values|² + |x|² least, from the smaller of its two systems."""
+    if len(rows) < rows.shape[1]:
+        return rows.T @ np.linalg.solve(rows @ rows.T + np.eye(len(rows)), values)
+    return np.linalg.solve(rows.T @ rows + np.eye(rows.shape[1]), rows.T @ values)

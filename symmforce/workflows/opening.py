@@ -1,5 +1,7 @@
 """Every long command begins here: it checks its options, claims its outputs, and digests its inputs."""
 
+import logging
+import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,6 +16,7 @@ from ase import Atoms
 from symmforce.compute import Compute
 from symmforce.data.electrons import declared_state
 from symmforce.data.formats.ase_io import detached
+from symmforce.data.formats.smiles import from_smiles
 from symmforce.data.reading import structures_of
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import Evaluator
@@ -26,8 +29,10 @@ from symmforce.runs.outputs import claim
 from symmforce.runs.resuming import Values, fixed_options, resumed_options
 from symmforce.teachers.query import digest_of
 from symmforce.teachers.source import CalculatorSource
-from symmforce.teachers.states import agreed_state, heeded_state
+from symmforce.teachers.states import agreed_state, heeded_state, in_state
 from symmforce.teachers.teacher import Teacher
+
+logger = logging.getLogger(__name__)
 
 TELLING_COLUMNS = "masses", "momenta", "initial_magmoms", "initial_charges", "move_mask"
 
@@ -78,12 +83,21 @@ class Run:
 
     def teacher(self, calculator: Any, structure: tuple[str, Atoms]) -> Teacher:
         """Return one that computes the charge and the spin of this structure, or refuse the calculator."""
-        teacher = Teacher(CalculatorSource(calculator), timeout=self.choose(TeacherOptions).timeout)
-        self.until_the_end.enter_context(teacher)
+        options = self.choose(TeacherOptions)
+        source = CalculatorSource(calculator, settings=options.set or {}, command=options.command)
+        teacher = self.until_the_end.enter_context(Teacher(source, timeout=options.timeout))
         location, atoms = structure
-        own = teacher.traits.state
-        agreed_state(atoms, own, location)
-        heeded_state(atoms, declared_state(atoms), own, partial(teacher.label, journal=self.journal))
+        own, code = teacher.traits.state, teacher.traits.code
+        state = agreed_state(atoms, own, location)
+        if code:
+            code.refuse_missing_program()
+            code.refuse_unfit(in_state(atoms, state))
+            # The teacher goes on with the k-points and the cutoff that it gave the model's labels with.
+            learned = self.model.metadata.get("learning", {})
+            if learned.get("teacher") == teacher.traits.fingerprint:
+                teacher.resolution = learned.get("resolution", {})
+        else:
+            heeded_state(atoms, declared_state(atoms), own, partial(teacher.label, journal=self.journal))
         return teacher
 
     def finish_with_page(self, page: FilePath, sections: Iterable[str], title: str | None = None) -> None:
@@ -105,7 +119,7 @@ def open_run(
         given = without_none(options)
         if is_resumed and files.stored_options and (stored := files.stored_options()):
             given = resumed_options(options, stored, groups, files.outputs[0])
-        found = [structures_of(source, choose(ReadOptions, given)) for source in inputs.structures]
+        found = [_structures(source, choose(ReadOptions, given)) for source in inputs.structures]
         chosen = found[0] if inputs.is_path and len(found) == 1 else [frames[-1] for frames in found]
         structures = [(location, detached(atoms)) for location, atoms in chosen]
         model = None if inputs.model is None else as_potential(inputs.model)
@@ -117,6 +131,14 @@ def open_run(
             journal.belongs_to(**fixed_options(given, groups))
             journal.parts["files"] = label_of_files(inputs.structures, files.journal)
         yield Run(given, is_resumed, journal, model, structures, stack)
+
+
+def _structures(source: Atoms | FilePath, options: ReadOptions) -> list[tuple[str, Atoms]]:
+    """Return those of a file, or the molecule whose SMILES stands in its place."""
+    if not isinstance(source, Atoms) and not os.path.lexists(source) and (atoms := from_smiles(str(source))):
+        logger.info("%s is no file, and is taken as the SMILES of %s.", source, atoms.get_chemical_formula())
+        return [(str(source), atoms)]
+    return structures_of(source, options)
 
 
 def identity_of(atoms: Atoms) -> int:

@@ -1,6 +1,7 @@
 """The task `neb`: a path, its saddle, and the curvatures that its rate needs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from ase import Atoms
@@ -14,6 +15,7 @@ from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import largest_uncertainty, limit_of_data
 from symmforce.model.outputs import Outputs
 from symmforce.options.relaxation import BarrierOptions, RelaxOptions
+from symmforce.results import Check
 from symmforce.runs.journal import Journal
 from symmforce.teachers.query import Query, request
 from symmforce.workflows.barrier.ends import Ends, length_of
@@ -51,6 +53,7 @@ class Barrier(StationaryTask):
         )
         self._probe_error = PROBE_ERROR
         self._fruitless = 0
+        self.needs_long_fits = setting.is_queued
         self._points: list[Atoms] = []  # the ends and the saddle, once the teacher has nearly confirmed that
 
     def seeds(self) -> list[Query]:
@@ -97,13 +100,13 @@ class Barrier(StationaryTask):
         self.fraction = (1 + has_arrived) / 2
         tests = [label for label in labels if label.reason == TEST and not label.probe]
         is_known = band.uncertainty <= (limit_of_data(setting.student.model) or np.inf)
-        is_near = has_arrived and bool(tests) and tests[-1].error < 3 * tolerance
+        is_near = has_arrived and (setting.is_queued or (bool(tests) and tests[-1].error < 3 * tolerance))
         points = [band.images[0], inner[top], band.images[-1]]
         if is_near and is_known:
             if requests := self._final_test(points):
                 self.needs_long_fits, self._points, self._fruitless = True, points, 0
                 return Attempt(requests[:labels_left], len(requests) <= labels_left)
-            self._fruitless += tests[-1].error < tolerance
+            self._fruitless += bool(tests) and tests[-1].error < tolerance
         if self._fruitless >= MAX_FRUITLESS:
             raise SimulationError(
                 "the model agrees with the teacher along the path, but an end or the highest image slides "
@@ -122,11 +125,43 @@ class Barrier(StationaryTask):
         self._ends.images = self._path(labels)[0]
         model = self.setting.student.model
         found, images = find_barrier(model, self._precise(), self._ends, self._options, Journal())
+        found = replace(found, checks=self._checks(labels))
         for atoms in images:
             atoms.info["converged"] = found.converged
         write_structures(file := self.setting.file("neb.xyz"), images)
         page = self.setting.write_page("barrier", sections(found, images))
         return TaskResult([file, page], barrier=found.barrier.value, answer=found)
+
+    def _checks(self, labels: Sequence[Query]) -> dict[str, Check]:
+        """Compare the energies at the last labels of the saddle and the ends, and the forces of the probes.
+        """
+        evaluator, tolerance = self._precise(), self.tolerance(labels)
+        saddles = [label for label in labels if label.reason == TEST and not label.probe]
+        ends = [[label for label in labels if label.end == index] for index in (0, -1)]
+        if not saddles or not all(ends):
+            return {"barrier": Check.lacking()}
+        points = (
+            min(ends[0], key=lambda label: label.energy),
+            saddles[-1],
+            min(ends[1], key=lambda label: label.energy),
+        )
+        first, saddle, last = (1000 * (label.energy - evaluator.of(label).energy) for label in points)
+        misses = {
+            "barrier": saddle - first,
+            "reverse_barrier": saddle - last,
+            "reaction_energy": last - first,
+        }
+        limit = 2000 * ENERGY_LENGTH * tolerance
+        checks = {
+            name: Check.of(miss, limit, "meV", "the saddle and the ends") for name, miss in misses.items()
+        }
+        if probes := [label.error for label in labels if label.probe][-len(ORDERS) :]:
+            percent = 100 * self._probe_error / TOLERANCE
+            curvatures = Check.of(
+                percent * max(probes), percent * tolerance, "%", "the forces of small moves"
+            )
+            checks |= dict.fromkeys(("prefactor", "reverse_prefactor", "imaginary_frequency"), curvatures)
+        return checks
 
     def _precise(self) -> Evaluator:
         return Evaluator(self.setting.student.model, self.setting.student.compute.precise())

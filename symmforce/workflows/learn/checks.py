@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from symmforce.errors import DataWarning, InputError, SimulationError
-from symmforce.teachers.query import Query, request
+from symmforce.teachers.query import Query, repeat_of
 from symmforce.teachers.store import LabelStore
 from symmforce.workflows.learn.task import SEED
 
@@ -24,19 +24,21 @@ FORCE_NOISE = 0.02  # eV/Å
 
 def surprising(new: Sequence[Query], labels: Sequence[Query], tolerance: float) -> list[Query]:
     """Return the new labels that the model misses by far more than usual, or that stand out as seeds."""
-    errors = [label.error for label in labels if label.is_tested and not _is_among(label, new)]
+    errors = [label.error for label in labels if label.is_tested and not is_among(label, new)]
     usual = max(tolerance, float(np.median(errors[-RECENT_LABELS:] or [0])))
 
     def is_surprising(label: Query) -> bool:
+        if label.subject:  # The model is to miss such a label, until it is pinned to it.
+            return False
         if label.is_tested:
             return label.error > SURPRISE * (usual if errors else max(usual, _force_size(label) / 4))
-        alike = [other for other in labels if other.start == label.start]
+        alike = [other for other in labels if other.start == label.start and not other.subject]
         return label.reason == SEED and _stands_out(label, alike)
 
     return list(filter(is_surprising, new))
 
 
-def _is_among(label: Query, labels: Sequence[Query]) -> bool:
+def is_among(label: Query, labels: Sequence[Query]) -> bool:
     return any(label is other for other in labels)
 
 
@@ -54,19 +56,25 @@ def _stands_out(label: Query, alike: Sequence[Query]) -> bool:
     return is_far or _force_size(label) > SURPRISE / 2 * max(force, FORCE_NOISE)
 
 
-def set_aside_if_wrong(label: Query, store: LabelStore, rng: np.random.Generator) -> bool:
-    """Ask the teacher nearby, and say whether the label was set aside because the two do not agree."""
-    nearby = request(label, "check", label.start)
-    nearby.positions += rng.normal(0, NUDGE, nearby.positions.shape)
+def holds_up(label: Query, store: LabelStore) -> bool | None:
+    """Ask the teacher nearby, and set the label aside if the two disagree. None means that it must wait."""
+    nearby = repeat_of(label)
+    nearby.positions += np.random.default_rng(label.call).normal(0, NUDGE, nearby.positions.shape)
     cause = "has failed"
     with suppress(SimulationError):
-        if _agree(label, store.check(nearby)):
-            return False
+        if (found := store.check_in_time(nearby)) is None:
+            return None
+        if _agree(label, found):
+            return True
         cause = "contradicts it"
-    path = store.set_aside(label)
-    message = f"{path}: this label is set aside, since a call on nearly the same structure {cause}"
-    warnings.warn(message, DataWarning, stacklevel=2)
-    return True
+    set_aside(label, store, f"a call on nearly the same structure {cause}")
+    return False
+
+
+def set_aside(label: Query, store: LabelStore, cause: str) -> None:
+    warnings.warn(
+        f"{store.set_aside(label)}: this label is set aside, since {cause}", DataWarning, stacklevel=3
+    )
 
 
 def _agree(first: Query, second: Query) -> bool:
@@ -81,7 +89,7 @@ def _agree(first: Query, second: Query) -> bool:
 def refuse_another_teacher(store: LabelStore, run: object) -> None:
     """Check a teacher whose settings have changed. It must still give the last label."""
     label = store.labels[-1]
-    again = store.check(request(label, "check"))
+    again = store.check(repeat_of(label))
     if not _agree(label, again) or abs(again.forces - label.forces).max() > 2 * FORCE_NOISE:
         gap = abs(again.energy - label.energy) / len(label)
         raise InputError(

@@ -79,13 +79,13 @@ class Dynamics(SamplingTask):
             self._runs.append(Run(start, name, options, path, self._first_atoms(start, options)))
         if setting.dynamics[0].swap:  # Exchanges feel the energies alone.
             self.energy_weight = HEAVY_ENERGIES
+        self.feels_stress = setting.dynamics[0].pressure is not None
         self._records = False
         self._recorded_with: Potential | None = None
 
     def seeds(self) -> list[Query]:
         """They include what a run avoids while its model is wrong: other conformers, and other orders."""
-        counts = self.setting.dynamics[0].repeat
-        seeds = [Query.of(repeated(atoms, counts, "the start")) for atoms in super().seeds()]
+        seeds = super().seeds()
         for index, start in enumerate(self.setting.starts):
             if not start.pbc.any() and "move_mask" not in start.arrays and len(start) <= MAX_MOLECULE_ATOMS:
                 others = guesses_for(Topology(start))[2 : 2 + OTHER_CONFORMERS // len(self.setting.starts)]
@@ -95,8 +95,7 @@ class Dynamics(SamplingTask):
         if names := self.setting.dynamics[0].swap:
             for number, share in enumerate(MIXED_SHARES):
                 index = number % len(self.setting.starts)
-                start = self._first_atoms(index, self.setting.dynamics[0])
-                atoms = mixed(start, names, share, self.setting.rng)
+                atoms = mixed(self._for_seed(index), names, share, self.setting.rng)
                 seeds.append(request(shaken(atoms, 0.0, False, self.setting.rng), SEED, index))
         return seeds
 
@@ -149,6 +148,9 @@ class Dynamics(SamplingTask):
 
     def _first_atoms(self, start: int, options: DynamicsOptions) -> Atoms:
         return repeated(self.setting.starts[start].copy(), options.repeat, "the start")
+
+    def _whole_start(self, index: int) -> Atoms:
+        return self._first_atoms(index, self.setting.dynamics[0])
 
     def _vary(self) -> None:
         super()._vary()

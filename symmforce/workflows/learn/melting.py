@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from ase import Atoms
@@ -14,7 +15,7 @@ from symmforce.dynamics.thermo import Thermo
 from symmforce.errors import InputError, SimulationError
 from symmforce.options.dynamics import GuardOptions
 from symmforce.options.melting import MeltOptions
-from symmforce.runs.journal import Journal
+from symmforce.runs.journal import Journal, checksum
 from symmforce.teachers.query import Query, request
 from symmforce.workflows.learn.dynamics import WATCH_INTERVAL
 from symmforce.workflows.learn.sampling import SEEDS, Interruption, SamplingTask
@@ -27,7 +28,7 @@ from symmforce.workflows.melt.run import (
     supercell,
     unit_cell,
 )
-from symmforce.workflows.structures import shaken
+from symmforce.workflows.structures import label_of, shaken
 
 STEPS = 1200  # of each phase
 SHARES = 0.9, 1.1  # of the likely melting point, at which both phases are run
@@ -37,6 +38,8 @@ class Melting(SamplingTask):
     energy_weight = HEAVY_ENERGIES  # A meV for each atom moves the melting point by about 1%.
     lacking = "melting a small cell, and running both phases"
     closing_labels = 2 * TEACHER_FRAMES
+    feels_stress = True
+    compares_cells = True
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
@@ -62,13 +65,21 @@ class Melting(SamplingTask):
         from symmforce.workflows.melt.page import sections  # It brings matplotlib, which is slow to import.
 
         student = self.setting.student
-        arguments = student.model, self._cell, self._options, GuardOptions(), student.compute, Journal()
-        found, structures = find_melting_point(*arguments, self._energies)
+        # The journal is of this model alone, and spares its runs if the teacher's last calls are queued.
+        assert self.setting.journal.path
+        identity = checksum([student.model.mlp.output.tolist(), vars(self._options)])
+        journal = Journal(self.setting.journal.path.with_name(f"melt-{identity}.json"), is_resumed=True)
+        arguments = student.model, self._cell, self._options, GuardOptions(), student.compute, journal
+        found, structures = find_melting_point(*arguments, partial(self._energies, labels))
         return TaskResult([self.setting.write_page("melt", sections(found, structures))], answer=found)
 
-    def _energies(self, frames: Sequence[Atoms]) -> list[float]:
-        labels = [self.setting.ask([request(atoms, CORRECTION)]) for atoms in frames]
-        return [found[0].energy if found else np.nan for found in labels]
+    def _energies(self, labels: Sequence[Query], frames: Sequence[Atoms]) -> list[float]:
+        lacking = [request(atoms, CORRECTION) for atoms in frames if not label_of(atoms, labels)]
+        if (
+            not self.setting.is_queued or len(lacking) > len(frames) // 4
+        ):  # Calls that have failed are let go.
+            self.setting.ask(lacking)
+        return [label.info["energy"] if (label := label_of(atoms, labels)) else np.nan for atoms in frames]
 
     def _run(self) -> bool:
         student = self.setting.student

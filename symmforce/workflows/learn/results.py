@@ -5,7 +5,7 @@ from typing import Literal
 
 from symmforce.results import Result, optional
 
-Ending = Literal["converged", "max_labels"]
+Ending = Literal["converged", "max_labels", "missed"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,9 @@ class Record:
     trained_on: int  # labels
     started_with: int  # frames at the last random start
     had_long_fit: bool
+    teacher_seconds: float  # of all calls together
+    teacher: int  # its fingerprint
+    resolution: dict[str, float]  # of a DFT code
     files: list[str] | None = optional()
     simulated_fs: float | None = optional()
     barrier: float | None = optional()  # eV

@@ -16,16 +16,18 @@ from ase import Atoms
 from symmforce.compute import Compute
 from symmforce.data.checks.bad_frames import bad_frames_warning, find_bad_frames
 from symmforce.data.checks.unused import refuse_mixed_states
+from symmforce.data.electrons import State, state_of
 from symmforce.data.frame import Frame
+from symmforce.data.geometry import filled_directions
 from symmforce.data.neighbors import find_neighbors
 from symmforce.data.reading import Source, listed, load_frames
-from symmforce.dynamics.start import starting_atoms
+from symmforce.dynamics.start import repeated, starting_atoms
 from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import evaluate_frames
 from symmforce.options.declaring import choose
 from symmforce.options.dynamics import DynamicsOptions, FieldOptions, PrecisionOptions
-from symmforce.options.learning import LEARNING_GROUPS, LearnOptions, TeacherOptions
+from symmforce.options.learning import LEARNING_GROUPS, FigureOptions, LearnOptions, TeacherOptions
 from symmforce.options.reading import DataOptions
 from symmforce.options.training import FitOptions, ModelOptions
 from symmforce.potential import Potential, load
@@ -33,6 +35,7 @@ from symmforce.results import as_plain
 from symmforce.runs.journal import refuse_another
 from symmforce.runs.resuming import Values, kept_options
 from symmforce.teachers.query import Query
+from symmforce.teachers.queue import refuse_unqueueable
 from symmforce.teachers.source import CalculatorSource
 from symmforce.teachers.states import agreed_state, heeded_state, in_state
 from symmforce.teachers.store import LabelStore
@@ -43,26 +46,42 @@ from symmforce.training.plan import Lineage, Plan, options_of_parent
 from symmforce.workflows.borrow.baseline import Baseline
 from symmforce.workflows.learn.barrier import Barrier
 from symmforce.workflows.learn.checks import refuse_another_teacher
+from symmforce.workflows.learn.crystal.task import Crystal
+from symmforce.workflows.learn.cutouts import is_worth_cutting
 from symmforce.workflows.learn.dynamics import Dynamics
 from symmforce.workflows.learn.files import LearningFiles
 from symmforce.workflows.learn.loop import NO_STRESS, TEACHER_SECONDS, LearningProgress, Loop
 from symmforce.workflows.learn.melting import Melting
+from symmforce.workflows.learn.molecule import Visits
 from symmforce.workflows.learn.own_task import OwnTask
-from symmforce.workflows.learn.properties import properties_task
+from symmforce.workflows.learn.resolution import Search, flaw_of_own_calculator, sample_of
+from symmforce.workflows.learn.sampling import SamplingTask
 from symmforce.workflows.learn.stationary import Relaxation
 from symmforce.workflows.learn.student import Student
 from symmforce.workflows.learn.task import Setting, Task
 from symmforce.workflows.opening import Inputs, Run, open_run
+from symmforce.workflows.properties.run import crystal_or_molecule
 from symmforce.workflows.structures import Plausibility
 
 logger = logging.getLogger(__name__)
+
+QUEUED_WIDTH = 16  # A queued round has at least this many calls, unless the user says otherwise.
+MOST_WORKERS = 8  # By default, no more calls of a DFT code run at a time.
+
+
+def _properties(setting: Setting) -> Task:
+    if len(setting.starts) > 1:
+        raise InputError("the task properties takes one crystal or molecule")
+    atoms = crystal_or_molecule(setting.starts[0], "the start")
+    return Crystal(setting, atoms) if atoms.pbc.any() else Visits(setting, atoms)
+
 
 TASKS: dict[str, Callable[[Setting], Task]] = {
     "md": Dynamics,
     "relax": Relaxation,
     "neb": Barrier,
     "melt": Melting,
-    "properties": properties_task,
+    "properties": _properties,
 }
 
 
@@ -88,6 +107,8 @@ def learn(
     """
     if resume and output is None:
         raise InputError("resume needs the output of the run to go on with")
+    if options.get("submit") == "later" and output is None:
+        raise InputError("submit needs an output, beside which the calls can wait")
     frames = [] if data is None else listed(data)
     with ExitStack() as stack:
         files = LearningFiles(
@@ -104,7 +125,10 @@ def learn(
         if finished := learning.finished_model():
             return finished
         model = learning.learn(progress, keeps_files=bool(output))
-    if (record := model.metadata["learning"])["stopped"] != "converged":
+    if (record := model.metadata["learning"])["stopped"] == "missed":
+        message = "learning has not brought every figure to agree with the teacher; the table says which"
+        warnings.warn(message, DataWarning, stacklevel=2)
+    elif record["stopped"] != "converged":
         message = f"learning stopped at max_labels = {record['labels']}, before it had converged"
         warnings.warn(f"{message}; --resume with a higher --max-labels goes on", DataWarning, stacklevel=2)
     return model
@@ -149,14 +173,35 @@ class Learning:
         """Make the teacher and any baseline, and refuse them if they do not suit the run."""
         run, files, student = self._run, self._files, self._student
         refuse_another({"baseline": baseline is not None}, self._stored, files.model)
-        source = CalculatorSource(calculator, student.has_charges, run.choose(DataOptions).free_energy)
-        workers, timeout = run.choose(LearnOptions).workers or 1, run.choose(TeacherOptions).timeout
-        own_workers = workers if workers > 1 and not executor else 0
-        self._teacher = Teacher(source, own_workers, timeout, executor, files.calls.absolute())
-        traits = run.until_the_end.enter_context(self._teacher).traits
+        calling = run.choose(TeacherOptions)
+        timeout = calling.timeout
+        source = CalculatorSource(
+            calculator,
+            student.has_charges,
+            run.choose(DataOptions).free_energy,
+            settings=calling.set or {},
+            command=calling.command,
+        )
+        traits, cores = source.examine(), student.compute.threads
+        self._is_queued = run.choose(LearnOptions).submit == "later"
+        # A program that the user starts in a way of their own may take all the cores itself.
+        usual = min(cores, MOST_WORKERS) if traits.code and not calling.command else 1
+        self._width = run.choose(LearnOptions).workers or (QUEUED_WIDTH if self._is_queued else usual)
+        own_workers = self._width if self._width > 1 and not executor and not self._is_queued else 0
+        environment = {"OMP_NUM_THREADS": str(max(1, cores // self._width))} if traits.code else None
+        self._teacher = Teacher(source, own_workers, timeout, executor, files.calls.absolute(), environment)
+        run.until_the_end.enter_context(self._teacher)
+        self._cuts_out = self._stored.get("cuts_out", True)
+        if self._is_queued:
+            refuse_unqueueable(source)
+        elif traits.code and not executor:
+            traits.code.refuse_missing_program()
         self._states = self._stored.get("states") or [
             agreed_state(atoms, traits.state, location) for location, atoms in self._starts
         ]
+        for (_, atoms), state in zip(self._starts, self._states, strict=True) if traits.code else ():
+            assert traits.code
+            traits.code.refuse_unfit(in_state(atoms, state))
         if self._new_task().needs_stress and not traits.may_have_stress:
             raise InputError(NO_STRESS)
         self._kept |= {"baseline": baseline is not None, "teacher": traits.fingerprint}
@@ -183,16 +228,34 @@ class Learning:
         files, traits = self._files, self._teacher.traits
         if not self._run.is_resumed:
             files.start_anew()
-        store = LabelStore(files.labels, files.calls, self._teacher)
+        store = LabelStore(files.labels, files.calls, self._teacher, self._is_queued)
+        # These are stored before the first call, since a run may stop at it and must then go on.
+        settled = {
+            name: self._stored[name] for name in ("states", "resolution", "cuts_out") if name in self._stored
+        }
+        if not store.labels:
+            if self._stored.get("teacher") != traits.fingerprint:
+                settled = {}
+            files.store_options(self._kept | settled)
+        self._run.journal.write()
+        store.gather()
+        given = traits.code.parameters if traits.code else {}
+        self._teacher.resolution = {
+            name: value
+            for name, value in settled.get("resolution", {}).items()
+            if name.removeprefix("fine_") not in given
+        }
         if store.labels and self._stored.get("teacher") != traits.fingerprint:
             refuse_another_teacher(store, files.model)
-        if "states" not in self._stored:
+        if "states" not in settled and not traits.code:
             self._states = [
                 heeded_state(atoms, state, traits.state, store.check)
                 for (_, atoms), state in zip(self._starts, self._states, strict=True)
             ]
-        files.store_options(self._kept | {"states": self._states})
-        self._run.journal.write()
+        if "resolution" not in settled:
+            self._examine_teacher(store)
+        settled = {"states": self._states, "resolution": self._teacher.resolution, "cuts_out": self._cuts_out}
+        files.store_options(self._kept | settled)
         if saved := self._saved_model():
             self._student.recall(saved, store.labels)
         self._loop = Loop(self._new_task(), store, files.model if keeps_files else None, progress)
@@ -200,6 +263,32 @@ class Learning:
         if keeps_files:
             _write_report(files, self._student, store.labels)
         return model
+
+    def _examine_teacher(self, store: LabelStore) -> None:
+        """Find a DFT code's k-points and cutoff, or make sure that the user's own calculator has sound ones.
+        """
+        task, code = self._new_task(), self._teacher.traits.code
+        starts = task.setting.starts
+        if code:
+            search = Search(code, sample_of(starts), store, task.is_cold, task.feels_stress)
+            self._teacher.resolution = search.resolution()
+            return
+        counts = task.setting.dynamics[0].repeat
+        is_cut = isinstance(task, SamplingTask) and any(
+            is_worth_cutting(repeated(atoms, counts, "the start")) for atoms in starts
+        )
+        crystals = [atoms for atoms in starts if filled_directions(atoms).any()]
+        is_mixed = len({len(atoms) for atoms in crystals}) > 1
+        if not crystals or not (task.compares_cells or is_cut or is_mixed):
+            return
+        sample = sample_of(crystals)
+        if state_of(sample).rounded() == State() and (
+            flaw := flaw_of_own_calculator(sample, store, task.feels_stress)
+        ):
+            if task.compares_cells or is_mixed:
+                raise InputError(flaw)
+            logger.info("The teacher gets whole cells and no cut-outs, since %s.", flaw)
+            self._cuts_out = False
 
     def _saved_model(self) -> Potential | None:
         with warnings.catch_warnings(action="ignore", category=DataWarning):  # It may be unfinished.
@@ -225,6 +314,10 @@ class Learning:
             ask=lambda requests: self._loop.ask(requests),
             precision=run.choose(PrecisionOptions).precision,
             journal=run.journal,
+            figures=run.choose(FigureOptions),
+            width=self._width,
+            resolution=self._teacher.resolution,
+            cuts_out=self._cuts_out,
         )
         return _task(self._task, setting, self._takes_a_list)
 
@@ -264,6 +357,8 @@ def _task(task: str | Callable, setting: Setting, takes_a_list: bool) -> Task:
         raise InputError(f"task must be one of {', '.join(TASKS)} or, in Python, a function, not {task!r}")
     if setting.precision and task != "melt":
         raise InputError("in learn, precision is for the task melt; a model's own is --tolerance")
+    if setting.figures.figures and not (task == "properties" and setting.starts[0].pbc.any()):
+        raise InputError("figures is for the task properties of a crystal")
     return TASKS[task](setting)
 
 

@@ -3,20 +3,30 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import product
 
 import numpy as np
 from ase import Atoms
 
+from symmforce.backends.integrator import Motion
+from symmforce.dynamics.simulate import Observer, Simulation
+from symmforce.dynamics.thermo import Thermo
 from symmforce.errors import SimulationError
+from symmforce.inference.guard import largest_uncertainty
 from symmforce.inference.selection import most_valuable
 from symmforce.model.outputs import Outputs
+from symmforce.options.dynamics import DynamicsOptions
+from symmforce.teachers.cost import Cost
 from symmforce.teachers.query import Query, request
+from symmforce.workflows.learn.cutouts import CONTACT, Cutter, is_worth_cutting
 from symmforce.workflows.learn.task import SEED, TEST, UNCERTAIN, Attempt, Setting, Task, latest_error
 from symmforce.workflows.structures import label_of, shaken, with_stretched_hydrogens
 
 SEEDS = 6  # in all, but at least two of each start
-LEAST_TOLERANCE = 0.005  # eV/Å, by default
+# The default tolerance is this share of the RMS force, and at least these eV/Å.
+RELATIVE_TOLERANCE = 0.05
+LEAST_TOLERANCE = 0.005
 NEW = 10.0  # An atom is new at an uncertainty of NEW times the tolerance, and at least the default one.
 # A frame is worth a label if its error should pass the tolerance, or an atom's this multiple of it.
 ONE_ATOM = 3.0
@@ -24,6 +34,8 @@ BATCH_SHARE = 0.15  # A round asks for up to this share of the labels so far.
 FINAL_TESTS = 4  # drawn at random from the whole task
 LEG_FRAMES = 150  # This many are kept as a sample of a leg.
 TASK_FRAMES = 600  # This many are kept of the whole task.
+KEPT_ATOMS = 300_000  # Fewer frames are kept if they would have more atoms than this in all.
+SETTLING_STEPS = 200  # A cut-out's faces get this many steps of dynamics to heal.
 ENERGY_LENGTH = 0.15  # An error in the energy counts as a force that acts on each atom over this many Å.
 DIPOLE_FIELD = 8.0  # One in the dipole counts as the force of this many V/Å, over the root of the atoms.
 MAX_BLOW_UPS = 8  # in a row
@@ -42,6 +54,7 @@ class Reservoir:
 
     def offer(self, atoms: Atoms, start: int) -> None:
         self._seen += 1
+        self._size = min(self._size, max(KEPT_ATOMS // len(atoms), 4 * FINAL_TESTS))
         place = len(self.frames) if len(self.frames) < self._size else self._rng.integers(self._seen)
         if place < self._size:
             self.frames[place : place + 1] = [(self._seen, request(atoms, UNCERTAIN, start))]
@@ -69,7 +82,6 @@ class SamplingTask(Task):
     """
 
     ends_with_long_fit = True
-    relative_tolerance = 0.05  # the default, as a share of the RMS force
     wild = 3.0  # At this many times the limit of what is new, a frame is labelled only if there is no other.
 
     def __init__(self, setting: Setting) -> None:
@@ -77,6 +89,9 @@ class SamplingTask(Task):
         self._all = Reservoir(TASK_FRAMES, setting.rng)
         self._is_through = False
         self._blow_ups = 0
+        self._seeds_cut = 0
+        self._temperature = max(each.temperature or 0 for each in setting.dynamics) or 300.0  # of a cut-out
+        self.needs_long_fits = setting.is_queued  # Any round may then be the final test.
         self._new: list[Query] = []  # frames with an atom that is new, which have ended this leg
         self._cause: str | None = None  # of a blow-up in this leg
 
@@ -92,13 +107,69 @@ class SamplingTask(Task):
         starts, rng = self.setting.starts, self.setting.rng
         strengths = np.linspace(0, 1, max(2, math.ceil(SEEDS / len(starts))))
         seeds = [
-            request(shaken(atoms, strength, "move_mask" not in atoms.arrays, rng), SEED, index)
+            request(
+                shaken(self._for_seed(index), strength, "move_mask" not in atoms.arrays, rng), SEED, index
+            )
             for strength, (index, atoms) in product(strengths, enumerate(starts))
         ]
         for index, atoms in enumerate(starts):
             if self.setting.student.has_charges and not atoms.pbc.any():
                 seeds += [request(each, SEED, index) for each in with_stretched_hydrogens(atoms)]
         return seeds
+
+    def _for_seed(self, index: int) -> Atoms:
+        """Return a start, or a cut-out around an atom of any of its elements."""
+        atoms, rng = self._whole_start(index), self.setting.rng
+        if not self._is_cut(atoms):
+            return atoms
+        elements = np.unique(atoms.numbers)
+        self._seeds_cut += 1
+        center = rng.choice(np.flatnonzero(atoms.numbers == elements[self._seeds_cut % len(elements)]))
+        return Cutter(atoms, rng).around(center)
+
+    def _whole_start(self, index: int) -> Atoms:
+        return self.setting.starts[index]
+
+    def _is_cut(self, atoms: Atoms) -> bool:
+        return self.setting.cuts_out and is_worth_cutting(atoms)
+
+    def _cut_out(self, frame: Query, count: int) -> list[Query]:
+        """Return a small frame itself. Of a large one, return cut-outs around its most uncertain atoms.
+
+        A test's is around any atom. The model lets the faces heal, while the centre keeps its shape.
+        """
+        if not self._is_cut(frame):
+            return [frame]
+        student, rng = self.setting.student, self.setting.rng
+        centers = np.argsort(-np.asarray(student.evaluator.of(frame).uncertainty))[:count]
+        cutter = Cutter(frame, rng)
+        cuts = (
+            cutter.around(center)
+            for center in (rng.choice(len(frame), count) if frame.reason == TEST else centers)
+        )
+        return [request(self._healed(atoms, frame), frame.reason, frame.start) for atoms in cuts]
+
+    def _healed(self, cut: Atoms, frame: Query) -> Atoms:
+        """Return the last state of a short run that the model knows as well as it knows the cut-out itself.
+        """
+        student, atoms = self.setting.student, cut.copy()
+        if frame.reason != TEST:
+            atoms.arrays["move_mask"] = cut.get_distances(0, range(len(cut)), mic=True) > CONTACT
+        states = [cut]
+        limit = max(self._limit, largest_uncertainty(student.evaluator.of(cut)))
+
+        def watch(motion: Motion, _: Thermo) -> None:
+            if not largest_uncertainty(motion.outputs) <= limit or self.setting.is_unphysical(motion.atoms):
+                raise Interruption
+            states.append(motion.atoms.copy())
+
+        seed = int(self.setting.rng.integers(2**62))
+        options = DynamicsOptions(
+            SETTLING_STEPS, temperature=self._temperature, ensemble="langevin", friction=0.05, seed=seed
+        )
+        with suppress(Interruption, SimulationError):
+            Simulation(student.model, atoms, options, student.compute).run([Observer.every(10, watch)])
+        return states[-1]
 
     def error(self, label: Query, outputs: Outputs[np.ndarray]) -> float:
         errors = [
@@ -116,7 +187,7 @@ class SamplingTask(Task):
     def other_tests(self, count: int) -> list[Query]:
         tests = _as_tests(self._all.draw(count)) if count else []
         self._all.remove(tests)
-        return tests
+        return [self._cut_out(test, 1)[0] for test in tests]
 
     def tolerance(self, labels: Sequence[Query]) -> float:
         return self.setting.learning.tolerance or self._default_tolerance(labels)
@@ -126,7 +197,7 @@ class SamplingTask(Task):
         tests = [label for label in labels if label.reason == TEST]
         forces = [label.forces for label in tests or labels if "forces" in label.arrays]
         scale = np.sqrt(np.mean(np.concatenate(forces) ** 2)) if forces else 1.0
-        return max(LEAST_TOLERANCE, self.relative_tolerance * float(scale))
+        return max(LEAST_TOLERANCE, RELATIVE_TOLERANCE * float(scale))
 
     def attempt(self, labels: Sequence[Query], labels_left: int) -> Attempt:
         setting, tolerance = self.setting, self.tolerance(labels)
@@ -146,19 +217,24 @@ class SamplingTask(Task):
             )
 
         # While the picks turn out no worse than the tolerance, one at a time is enough.
-        count = setting.learning.workers or 1
+        count = setting.width
         if latest_error(labels, np.inf, UNCERTAIN) > tolerance:
             count = max(count, round(BATCH_SHARE * len(labels)))
         count = min(count, labels_left)
         is_stopped = bool(self._new or self._cause)
-        useful = self._most_useful([atoms for _, atoms in sample.frames], tolerance, count, is_stopped)
+        useful = self._most_useful([atoms for _, atoms in sample.frames], labels, count, is_stopped)
         sample.remove(useful)
         # Frames that should be wrong can wait, if the model's errors so far say that it may pass.
-        is_final_test = self._is_through and (not useful or latest_error(labels, 0.0) < tolerance)
+        may_pass = setting.is_queued or not useful or latest_error(labels, 0.0) < tolerance
+        is_final_test = self._is_through and may_pass
         tests = _as_tests(sample.draw(FINAL_TESTS if is_final_test else 1)) if not is_stopped else []
-        requests = (tests if is_final_test else [*useful, *tests])[:labels_left]
-        self._all.remove(requests)
-        return Attempt(requests, is_final_test and len(requests) == len(tests) > 0)
+        self._all.remove(tests + useful if setting.is_queued or not is_final_test else tests)
+        tests = [self._cut_out(test, 1)[0] for test in tests]
+        is_wide = setting.is_queued or not is_final_test
+        requests = [*useful, *tests] if is_wide else tests
+        return Attempt(
+            requests[:labels_left], is_final_test and 0 < len(tests) <= len(requests) <= labels_left
+        )
 
     def _begin_leg(self, labels: Sequence[Query]) -> None:
         usual = max(self.tolerance(labels), self._default_tolerance(labels))
@@ -166,21 +242,25 @@ class SamplingTask(Task):
         self._leg, self._new, self._cause = Reservoir(LEG_FRAMES, self.setting.rng), [], None
 
     def _most_useful(
-        self, frames: list[Query], tolerance: float, count: int, is_stopped: bool
+        self, frames: list[Query], labels: Sequence[Query], count: int, is_stopped: bool
     ) -> list[Query]:
-        student = self.setting.student
+        student, tolerance = self.setting.student, self.tolerance(labels)
         # An uncertainty is the length of a force's error, and the tolerance is for its components.
         errors = [np.asarray(outputs.uncertainty) / math.sqrt(3) for outputs in student.predict(frames)]
         doubts = np.array([max(np.sqrt(np.mean(each**2)), each.max() / ONE_ATOM) for each in errors])
-        pool = [
-            *self._new,
-            *(atoms for atoms, doubt in zip(frames, doubts, strict=True) if doubt > tolerance),
+        least = 0 if self.setting.is_queued and is_stopped else tolerance
+        pool = [*self._new, *(frames[index] for index in np.argsort(-doubts) if doubts[index] > least)]
+        if not pool and is_stopped:
+            pool = [frames[doubts.argmax()]]
+        large = [frame for frame in pool if self._is_cut(frame)][:count]
+        pool = [frame for frame in pool if not self._is_cut(frame)]
+        pool += [
+            atoms for frame in large for atoms in self._cut_out(frame, math.ceil(2 * count / len(large)))
         ]
         if not pool:
-            return [frames[doubts.argmax()]] if is_stopped else []
-        chosen, _ = most_valuable(
-            student.evaluator, [("a frame", atoms) for atoms in pool], min(count, len(pool))
-        )
+            return []
+        located, worth = [("a frame", atoms) for atoms in pool], Cost.of(labels).atoms_per_second(pool)
+        chosen, _ = most_valuable(student.evaluator, located, min(count, len(pool)), worth)
         return [pool[index] for index in chosen]
 
     def _see(self, atoms: Atoms, uncertainty: np.ndarray, start: int) -> None:

@@ -10,9 +10,9 @@ from symmforce.dynamics.relaxation import Minimum, minimize
 from symmforce.dynamics.start import free_directions
 from symmforce.dynamics.trajectory import with_results
 from symmforce.model.outputs import Outputs
-from symmforce.model.strain import as_voigt
 from symmforce.options.relaxation import RelaxOptions
 from symmforce.teachers.query import Query, request
+from symmforce.training.pins import virial_miss
 from symmforce.workflows.learn.task import (
     HEAVY_ENERGIES,
     SEED,
@@ -53,6 +53,7 @@ class Relaxation(StationaryTask):
         dynamics = setting.dynamics[0]
         self._settings = RelaxOptions(setting.learning.fmax, dynamics.cell, dynamics.pressure)
         self.needs_stress = bool(self._settings.freedom) and any(atoms.pbc.any() for atoms in setting.starts)
+        self.feels_stress = self.needs_stress
 
     def seeds(self) -> list[Query]:
         rng, is_strained = self.setting.rng, self._settings.freedom == "full"
@@ -65,9 +66,7 @@ class Relaxation(StationaryTask):
     def error(self, label: Query, outputs: Outputs[np.ndarray]) -> float:
         error = super().error(label, outputs)
         if self._settings.freedom and "stress" in label.info:
-            stress = np.asarray(label.info["stress"])
-            given = (stress if stress.size == 6 else as_voigt(stress.reshape(3, 3))) * label.cell.volume
-            error = max(error, float(abs(outputs.strain_gradients.sum(0) - given).max()) / len(label))
+            error = max(error, float(abs(virial_miss(label, outputs)).max()) / len(label))
         return error
 
     def attempt(self, labels: Sequence[Query], labels_left: int) -> Attempt:

@@ -8,18 +8,21 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from ase import Atoms
 
 from symmforce.data.frame import Frame
 from symmforce.data.reading import load_frames
 from symmforce.errors import DataWarning
+from symmforce.inference.committee import changed
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.outputs import Outputs
 from symmforce.potential import Potential
 from symmforce.teachers.query import Query
 from symmforce.training.fit import fit, going_on_from, usual_steps_per_epoch
+from symmforce.training.pins import Pin, Pinning, Rows
 from symmforce.training.plan import FINE_TUNING_LEARNING_RATE, Plan
-from symmforce.training.posterior import draw_committee
+from symmforce.training.posterior import draw_committee, spread_of
 from symmforce.training.stated_errors import rescale
 from symmforce.workflows.borrow.baseline import Baseline
 from symmforce.workflows.borrow.correction import with_real_frames
@@ -53,6 +56,8 @@ class Student:
         self.trained_on = self.started_with = 0  # labels at the last fit, and frames at the last random start
         self.had_long_fit = False
         self._borrower: Borrower | None = None
+        self._pinning: Pinning | None = None  # It holds until the next fit.
+        self._pins: Rows | None = None
 
     def borrow_from(self, baseline: Baseline) -> None:
         self._borrower = Borrower(baseline, self._plan)
@@ -98,8 +103,19 @@ class Student:
     def draw_committee(self, labels: Sequence[Query]) -> None:
         """Only a model that is saved needs one. A parent that has not been fitted keeps its own."""
         if frames := self.data + self.frames_of(labels[: self.trained_on]):
-            draw_committee(self.model, frames, self.compute)
+            draw_committee(self.model, frames, self.compute, self._pins)
             self.evaluator = Evaluator(self.model, self.compute)
+
+    def pin(self, pins: list[Pin], labels: Sequence[Query]) -> None:
+        """Change the last layer so that the model meets these labels closely."""
+        frames = self.data + self.frames_of(labels)
+        if not pins or not (spread := spread_of(self.model, frames, self.compute, np.random.default_rng(0))):
+            return
+        precise = Evaluator(self.model, self.compute.precise())
+        self._pinning = self._pinning or Pinning(precise)
+        self._pins = self._pinning.rows(pins, precise)
+        change = torch.from_numpy(spread.likeliest_change(self._pins)).to(self.model.mlp.output)
+        self.take(changed(self.model, change), labels)
 
     def predict(self, structures: Sequence[Atoms]) -> list[Outputs[np.ndarray]]:
         return list(self.evaluator(self.evaluator.prepare(atoms, "the structure") for atoms in structures))
@@ -135,6 +151,7 @@ class Student:
         """Fit the data and all labels. With neither, the parent is taken as it is."""
         frames, plan = self.data + self.frames_of(labels), self._plan
         self.had_long_fit, self.trained_on = is_long, len(labels)
+        self._pinning = self._pins = None
         if not frames and plan.parent:
             self.take(deepcopy(plan.parent), labels)
             return

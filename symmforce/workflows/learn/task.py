@@ -10,7 +10,7 @@ from ase import Atoms
 
 from symmforce.model.outputs import Outputs
 from symmforce.options.dynamics import DynamicsOptions, FieldOptions
-from symmforce.options.learning import LearnOptions
+from symmforce.options.learning import FigureOptions, LearnOptions
 from symmforce.results import Result
 from symmforce.runs.journal import Journal
 from symmforce.teachers.query import Query
@@ -41,6 +41,15 @@ class Setting:
     ask: Callable[[list[Query]], list[Query]]  # the teacher, for the labels of some requests that hold up
     precision: float | None
     journal: Journal  # A task keeps here what it goes on from after a stop.
+    figures: FigureOptions
+    width: int  # A round may as well have this many calls.
+    resolution: dict[str, float]  # of a DFT code, as `resolution.py` has found it
+    cuts_out: bool  # whether the teacher gets cut-outs of a large structure
+
+    @property
+    def is_queued(self) -> bool:
+        """Each round then costs a wait, so rounds should be few and wide."""
+        return self.learning.submit == "later"
 
     def file(self, ending: str) -> Path:
         return self.stem.with_name(f"{self.stem.name}.{ending}")
@@ -72,6 +81,10 @@ class Task(ABC):
     simulated_fs: float | None = None
     energy_weight: float | None = None  # in the loss
     needs_stress = False
+    feels_stress = False  # A wrong stress would change its answer.
+    compares_cells = False  # Its answer rests on the energies of cells of unlike sizes.
+    is_cold = False  # Its answer rests on the stresses of a perfect crystal.
+    sequel: "Task | None" = None  # It takes over once this one has passed its test.
     closing_labels = 0  # that `finish` asks for
     ends_with_long_fit = False
     needs_long_fits = False  # from now on
@@ -86,6 +99,9 @@ class Task(ABC):
     @abstractmethod
     def attempt(self, labels: Sequence[Query], labels_left: int) -> Attempt:
         """Run with the student's model, as far as it is trusted."""
+
+    def after_fit(self, labels: Sequence[Query]) -> None:  # noqa: B027
+        """Make any last change to a new model."""
 
     def start_over(self) -> None:  # noqa: B027
         """The model may be the last one, so the next attempt must owe nothing to earlier ones."""

@@ -23,7 +23,7 @@ from symmforce.options.dynamics import GuardOptions
 from symmforce.options.melting import MELT_GROUPS, MeltOptions
 from symmforce.options.relaxation import CrystalOptions, RelaxOptions
 from symmforce.potential import Potential
-from symmforce.results import Estimate, Prediction
+from symmforce.results import Check, Estimate, Prediction
 from symmforce.runs.journal import Journal
 from symmforce.teachers.teacher import Teacher
 from symmforce.workflows.melt.curves import crossing
@@ -37,12 +37,14 @@ from symmforce.workflows.properties.symmetry import bulk_crystal, crystal_symmet
 logger = logging.getLogger(__name__)
 
 LEAST_ATOMS = 200  # The cell of the free energies has at least this many.
-TEACHER_ATOMS = 64  # A cell that a teacher is given has about this many.
+TEACHER_ATOMS = 32  # A cell that a teacher is given has at least this many.
 # Over the precision, this is the number of atoms whose cell's error is about half of it. A larger cell needs
 # fewer steps, so it costs little.
 ATOMS_BY_PRECISION = 4
 TEACHER_STEPS = 1200  # Each phase runs this long. In a longer run, a small cell may melt or freeze by chance.
 TEACHER_FRAMES = 4  # The teacher is given this many of each phase.
+SECOND_ORDER = 0.25  # This share of the teacher's correction counts as unknown.
+CHECKED_SHARE = 0.02  # The melting point passes its check within this share.
 
 # A teacher's energies of some structures, with NaN where it has failed.
 Energies = Callable[[Sequence[Atoms]], list[float]]
@@ -176,10 +178,18 @@ def find_melting_point(
         atoms=count,
         curves=_curves(search),
         teacher_correction=correction,
+        checks={"melting_point": _check(correction, corrected)} if correction else None,
         notes=notes,
     )
     liquid.frames[-1].wrap()
     return found, {"solid": solid.frames[-1], "liquid": liquid.frames[-1]}
+
+
+def _check(correction: Estimate, melting_point: float) -> Check:
+    """What is left is the correction's own error, and its second order."""
+    assert correction.value is not None and correction.error is not None
+    miss = math.hypot(correction.error, SECOND_ORDER * correction.value) / melting_point
+    return Check.of(100 * miss, 100 * CHECKED_SHARE, "%", "the energies of both phases")
 
 
 def _teachers_shift(

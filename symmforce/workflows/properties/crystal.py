@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -31,8 +31,9 @@ from symmforce.workflows.properties.results import (
     TEMPERATURE_STEP,
     CrystalProperties,
     HeatCapacity,
-    PhononSpectrum,
+    Surface,
     ThermalExpansion,
+    Vacancy,
 )
 from symmforce.workflows.properties.symmetry import Symmetry, crystal_symmetry
 
@@ -44,6 +45,7 @@ COMPRESSED = 4
 RELAXED_SYMPREC = 1e-3  # Å, at most. A relaxed crystal's slight distortion is real.
 LEAST_SUPERCELL = 2.0  # cutoffs. In a narrower one, an atom sees a vacancy and its image at once.
 COLLAPSED = 0.25  # A crystal that relaxes to under this share of its volume has fallen out of the data.
+TWO_ROUTES = 0.03  # Two routes to one figure get a note if they differ by more than this share.
 CELL_PARAMETERS = "a", "b", "c", "alpha", "beta", "gamma"
 
 # The members of the committee find these figures again, and these parts of the figures that have parts.
@@ -65,8 +67,9 @@ class Bulk(NamedTuple):
 
 
 def crystal_properties(
-    bench: Workbench, atoms: Atoms, settings: CrystalOptions, location: str
+    bench: Workbench, atoms: Atoms, settings: CrystalOptions, location: str, wanted: Collection[str]
 ) -> CrystalProperties:
+    """Return the `wanted` figures, of those in `FIGURES`. The others are None or empty."""
     before = crystal_symmetry(atoms, settings.symprec, location)
     width = supercell_width(bench, before, settings.supercell)
     copies = np.rint(atoms.cell.array @ np.linalg.inv(before.primitive_as_given.cell.array))
@@ -75,7 +78,9 @@ def crystal_properties(
 
     def compared_figures(evaluator: Evaluator) -> dict[str, Any] | None:
         try:
-            found = _bulk(Workbench(evaluator), relaxed.atoms, copies, width, settings, is_rough=True).figures
+            found = _bulk(
+                Workbench(evaluator), relaxed.atoms, copies, width, settings, wanted, is_rough=True
+            ).figures
         except SimulationError as error:
             collapses.append(error)
             return None
@@ -90,16 +95,21 @@ def crystal_properties(
         before.space_group,
     )
     symmetry, relaxed, figures = _bulk(
-        bench, before.primitive_as_given, copies, width, settings, is_rough=False
+        bench, before.primitive_as_given, copies, width, settings, wanted, is_rough=False
     )
     if symmetry.number != before.number:
         bench.notes.insert(
             0, f"Relaxing took the space group from {before.space_group} to {symmetry.space_group}."
         )
-    logger.info("Relaxing its vacancies and surfaces.")
     crystal = defects.Perfect(symmetry, figures["energy_per_atom"], width)
-    vacancy_energy, vacancies, vacancy_errors = defects.vacancies(bench, crystal)
-    surfaces, surface_errors = defects.surfaces(bench, crystal)
+    vacancy_energy, vacancies, vacancy_errors = None, list[Vacancy](), dict[str, Any]()
+    if "vacancies" in wanted:
+        logger.info("Relaxing its vacancies.")
+        vacancy_energy, vacancies, vacancy_errors = defects.vacancies(bench, crystal)
+    surfaces, surface_errors = dict[str, Surface](), dict[str, Any]()
+    if "surfaces" in wanted:
+        logger.info("Relaxing its surfaces.")
+        surfaces, surface_errors = defects.surfaces(bench, crystal)
     model_error = None
     if bench.committee:
         logger.info("Finding the model's errors.")
@@ -136,26 +146,41 @@ def crystal_properties(
 
 
 def _bulk(
-    bench: Workbench, start: Atoms, copies: np.ndarray, width: float, settings: CrystalOptions, is_rough: bool
+    bench: Workbench,
+    start: Atoms,
+    copies: np.ndarray,
+    width: float,
+    settings: CrystalOptions,
+    wanted: Collection[str],
+    is_rough: bool,
 ) -> Bulk:
     """`copies` of the primitive cell `start` make the user's cell."""
     (relaxed,) = bench.relax("lattice", [start], "full")
     if relaxed.atoms.cell.volume < COLLAPSED * start.cell.volume:
         raise SimulationError("the crystal collapses as it relaxes; the model needs compressed frames of it")
     symmetry = crystal_symmetry(relaxed.atoms, min(settings.symprec, RELAXED_SYMPREC), "the relaxed crystal")
-    primitive, elastic, state = symmetry.primitive, elastic_constants(bench, relaxed.atoms), None
-    if is_stable(elastic):
-        state = EquationOfState.of(bench, primitive, 1 / np.linalg.inv(elastic)[:3, :3].sum())
-    else:
-        bench.notes.append(
-            "The crystal is elastically unstable, so of its moduli only Voigt's bulk modulus is given."
-        )
-    fitted = state.results() if state else None
-    bench.record("phonons", [relaxed])
-    phonons_of = partial(Phonons, bench.evaluator, counts=symmetry.supercell_counts(width), is_rough=is_rough)
-    spectrum, capacity, expansion = _vibrations(
-        bench, phonons_of, primitive, state if fitted else None, settings.max_temperature
-    )
+    primitive = symmetry.primitive
+    mechanics: dict[str, Any] = dict.fromkeys(["elastic", "standard_elastic", *MODULI, "equation_of_state"])
+    state = None
+    if "elastic" in wanted:
+        mechanics, state = _mechanics(bench, relaxed.atoms, symmetry)
+    spectrum = capacity = expansion = None
+    if "phonons" in wanted:
+        bench.record("phonons", [relaxed])
+        counts = symmetry.supercell_counts(width)
+        phonons_of = partial(Phonons, bench.evaluator, counts=counts, is_rough=is_rough)
+        temperatures = np.arange(0, settings.max_temperature + 1, TEMPERATURE_STEP)
+        phonons = phonons_of(primitive)
+        spectrum = phonons.results()
+        if not spectrum.stable:
+            bench.notes.append(
+                "Some phonons are imaginary, so there is no heat capacity and no thermal expansion."
+            )
+        else:
+            free_energy, capacities = phonons.thermal(temperatures)
+            capacity = HeatCapacity(temperatures, capacities)
+            if "expansion" in wanted:
+                expansion = _expansion(bench, phonons_of, primitive, state, free_energy, temperatures)
     figures = {
         "formula": primitive.get_chemical_formula("metal", empirical=True),
         "space_group": symmetry.space_group,
@@ -163,15 +188,39 @@ def _bulk(
         "conventional_cell": dict(zip(CELL_PARAMETERS, symmetry.conventional.cell.cellpar(), strict=True)),
         "density": primitive.get_masses().sum() / primitive.cell.volume / GRAMS_PER_CUBIC_CENTIMETRE,
         "energy_per_atom": relaxed.outputs.energy / len(relaxed.atoms),
-        "elastic": elastic,
-        "standard_elastic": turned(elastic, symmetry.to_standard),
-        **dict(zip(MODULI, moduli(elastic), strict=True)),
-        "equation_of_state": fitted,
+        **mechanics,
         "phonons": spectrum,
         "heat_capacity": capacity,
         "thermal_expansion": expansion,
     }
     return Bulk(symmetry, relaxed, figures)
+
+
+def _mechanics(
+    bench: Workbench, crystal: Atoms, symmetry: Symmetry
+) -> tuple[dict[str, Any], EquationOfState | None]:
+    """Return the elastic figures, and the equation of state if its fit has a minimum."""
+    elastic, state, fitted = elastic_constants(bench, crystal), None, None
+    if is_stable(elastic):
+        modulus = 1 / np.linalg.inv(elastic)[:3, :3].sum()  # Reuss's is the one that a pressure shows.
+        state = EquationOfState.of(bench, symmetry.primitive, modulus)
+        if (fitted := state.results()) and abs(fitted.bulk_modulus / modulus - 1) > TWO_ROUTES:
+            bench.notes.append(
+                f"Small strains give a bulk modulus of {modulus:.4g} GPa under pressure, and the equation of "
+                f"state gives {fitted.bulk_modulus:.4g}. The energy does not follow that equation, or the "
+                "model is wrong."
+            )
+    else:
+        bench.notes.append(
+            "The crystal is elastically unstable, so of its moduli only Voigt's bulk modulus is given."
+        )
+    figures = {
+        "elastic": elastic,
+        "standard_elastic": turned(elastic, symmetry.to_standard),
+        **dict(zip(MODULI, moduli(elastic), strict=True)),
+        "equation_of_state": fitted,
+    }
+    return figures, state if fitted else None
 
 
 def supercell_width(bench: Workbench, symmetry: Symmetry, asked: float) -> float:
@@ -187,38 +236,23 @@ def supercell_width(bench: Workbench, symmetry: Symmetry, asked: float) -> float
     return width
 
 
-def _vibrations(
+def _expansion(
     bench: Workbench,
     phonons_of: Callable[[Atoms], Phonons],
     primitive: Atoms,
     state: EquationOfState | None,
-    max_temperature: float,
-) -> tuple[PhononSpectrum, HeatCapacity | None, ThermalExpansion | None]:
-    phonons = phonons_of(primitive)
-    spectrum = phonons.results()
-    if not spectrum.stable:
-        bench.notes.append(
-            "Some phonons are imaginary, so there is no heat capacity and no thermal expansion."
-        )
-        return spectrum, None, None
-    temperatures = np.arange(0, max_temperature + 1, TEMPERATURE_STEP)
-    free_energy, capacities = phonons.thermal(temperatures)
-    capacity = HeatCapacity(temperatures, capacities)
+    free_energy: np.ndarray,
+    temperatures: np.ndarray,
+) -> ThermalExpansion | None:
+    """`free_energy` is that of the phonons of the `primitive` cell, at the `temperatures`."""
     if state is None:
         bench.notes.append("Without an equation of state there is no thermal expansion.")
-        return spectrum, capacity, None
+        return None
     bench.record("thermal_expansion", state.minima)
     others = [phonons_of(state.minima[point].atoms) for point in (EXPANDED, COMPRESSED)]
     if not all(other.is_stable for other in others):
         bench.notes.append("At a nearby volume some phonons are imaginary, so there is no thermal expansion.")
-        return spectrum, capacity, None
-    volumes = [
-        primitive.cell.volume / len(primitive),
-        *state.volumes[[EXPANDED, COMPRESSED]],
-    ]
+        return None
+    volumes = [primitive.cell.volume / len(primitive), *state.volumes[[EXPANDED, COMPRESSED]]]
     free_energies = [free_energy, *(other.thermal(temperatures)[0] for other in others)]
-    return (
-        spectrum,
-        capacity,
-        thermal_expansion(state, np.array(volumes), np.array(free_energies), temperatures),
-    )
+    return thermal_expansion(state, np.array(volumes), np.array(free_energies), temperatures)

@@ -38,10 +38,9 @@ class Perfect(NamedTuple):
         return committee.error_of_energy([*terms, (-perfect_atoms / len(primitive), primitive)])
 
 
-def with_vacancies(symmetry: Symmetry, width: float) -> list[Atoms]:
-    """Return a supercell for each distinct site."""
-    perfect = symmetry.primitive.repeat(symmetry.supercell_counts(width))
-    structures = [perfect[np.arange(len(perfect)) != site] for site in symmetry.sites]
+def with_vacancies(perfect: Atoms, sites: Sequence[int]) -> list[Atoms]:
+    """Return a copy of a supercell without each of these atoms."""
+    structures = [perfect[np.arange(len(perfect)) != site] for site in sites]
     for atoms in structures:
         atoms.rattle(RATTLE, seed=0)
     return structures
@@ -54,7 +53,8 @@ def vacancies(bench: Workbench, crystal: Perfect) -> tuple[float | None, list[Va
     over a set that keeps the composition, with each element's cheapest site.
     """
     symmetry = crystal.symmetry
-    minima = bench.relax("vacancies", with_vacancies(symmetry, crystal.width), fmax=LOOSE)
+    perfect = symmetry.primitive.repeat(symmetry.supercell_counts(crystal.width))
+    minima = bench.relax("vacancies", with_vacancies(perfect, symmetry.sites), fmax=LOOSE)
     size = len(minima[0].atoms)
     found = [
         Vacancy(symmetry.primitive[site].symbol, count, crystal.excess(each, size + 1), *bench.verdict(each))

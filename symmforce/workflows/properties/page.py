@@ -72,20 +72,26 @@ def _of_crystal(found: CrystalProperties, atoms: Atoms) -> Iterator[str]:
             "p", f"A figure that is {OUTSIDE} rests on structures unlike those that the model was trained on."
         )
     yield image(drawn({found.formula: atoms.repeat(counts_for(atoms, 32))}), "The crystal")
-    yield heading("Elastic constants", "In GPa and in the conventional axes, with the atoms relaxed.")
-    rows = [
-        [name, *(f"{value:z.1f}" for value in row)]
-        for name, row in zip(VOIGT, found.standard_elastic, strict=True)
-    ]
-    yield table(["", *VOIGT], rows)
-    splitting = "With" if found.phonons.lo_to_splitting else "The model has no charges, so without"
-    yield heading("Phonons", f"Imaginary frequencies are drawn below zero. {splitting} the LO–TO splitting.")
-    yield image(_phonons(found.phonons), "Phonon bands and density of states")
+    if found.standard_elastic is not None:
+        yield heading("Elastic constants", "In GPa and in the conventional axes, with the atoms relaxed.")
+        rows = [
+            [name, *(f"{value:z.1f}" for value in row)]
+            for name, row in zip(VOIGT, found.standard_elastic, strict=True)
+        ]
+        yield table(["", *VOIGT], rows)
+    if found.phonons:
+        splitting = "With" if found.phonons.lo_to_splitting else "The model has no charges, so without"
+        yield heading(
+            "Phonons", f"Imaginary frequencies are drawn below zero. {splitting} the LO–TO splitting."
+        )
+        yield image(_phonons(found.phonons), "Phonon bands and density of states")
     if found.equation_of_state or found.heat_capacity:
         yield heading(
             "Volume and temperature", "The heat capacity is harmonic, and the expansion quasi-harmonic."
         )
         yield image(_thermal(found), "Equation of state, heat capacity and thermal expansion")
+    if not found.vacancies:
+        return
     yield heading(
         "Vacancies", "Add the element's chemical potential to a removal energy for the vacancy's own."
     )

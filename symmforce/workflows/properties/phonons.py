@@ -28,6 +28,16 @@ IMAGINARY = -0.1  # THz. A frequency below this is no rounding error.
 JOULES_PER_MOLE = units.kJ / 1000 / units.mol  # in eV
 
 
+def for_phonopy(crystal: Atoms) -> PhonopyAtoms:
+    return PhonopyAtoms(
+        crystal.get_chemical_symbols(),
+        masses=crystal.get_masses(),
+        magnetic_moments=crystal.arrays.get("initial_magmoms"),
+        scaled_positions=crystal.get_scaled_positions(),
+        cell=crystal.cell.array,
+    )
+
+
 class Phonons:
     """The phonons of a primitive cell, from a supercell with the given counts along its vectors."""
 
@@ -36,15 +46,9 @@ class Phonons:
     ) -> None:
         """Rough phonons have a coarser mesh, only the ends of the bands, and no density of states."""
         self._primitive, self._is_rough = primitive, is_rough
-        cell = PhonopyAtoms(
-            primitive.get_chemical_symbols(),
-            masses=primitive.get_masses(),
-            scaled_positions=primitive.get_scaled_positions(),
-            cell=primitive.cell.array,
-        )
         # The search for a supercell's symmetry would take longer than all that it saves.
         self._phonopy = phonopy = Phonopy(
-            cell, np.diag(counts), primitive_matrix=np.eye(3), is_symmetry=False
+            for_phonopy(primitive), np.diag(counts), primitive_matrix=np.eye(3), is_symmetry=False
         )
         supercell = Atoms(
             phonopy.supercell.numbers, phonopy.supercell.positions, cell=phonopy.supercell.cell, pbc=True

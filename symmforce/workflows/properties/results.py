@@ -117,15 +117,15 @@ class CrystalProperties(Result):
     conventional_cell: Annotated[dict[str, float], Shown("{key}", "Å", 5)]
     density: Annotated[float, Shown("density", "g/cm³", 4)]
     energy_per_atom: float
-    elastic: np.ndarray
+    elastic: np.ndarray | None
     # These are in the axes of the conventional cell, as tables give them.
-    standard_elastic: Annotated[np.ndarray, Shown("{key}", "GPa", 4, at=_distinct_constants)]
+    standard_elastic: Annotated[np.ndarray | None, Shown("{key}", "GPa", 4, at=_distinct_constants)]
     bulk_modulus: Annotated[float | None, Shown("bulk modulus", "GPa", 4)]
     shear_modulus: Annotated[float | None, Shown("shear modulus", "GPa", 4)]
     youngs_modulus: Annotated[float | None, Shown("Young's modulus", "GPa", 4)]
     poissons_ratio: Annotated[float | None, Shown("Poisson's ratio", "", 4)]
     equation_of_state: Annotated[BirchMurnaghan | None, Shown()]
-    phonons: Annotated[PhononSpectrum, Shown()]
+    phonons: Annotated[PhononSpectrum | None, Shown()]
     heat_capacity: Annotated[HeatCapacity | None, Shown()]
     thermal_expansion: Annotated[ThermalExpansion | None, Shown()]
     vacancy_energy: Annotated[float | None, Shown("vacancy", "eV", 3)]

@@ -12,6 +12,7 @@ from symmforce.dynamics.start import starting_atoms
 from symmforce.errors import InputError
 from symmforce.files import FilePath
 from symmforce.limits import MAX_MOLECULE_ATOMS
+from symmforce.options.learning import FigureOptions
 from symmforce.options.relaxation import PROPERTIES_GROUPS, CrystalOptions, MoleculeOptions
 from symmforce.potential import Potential
 from symmforce.runs.journal import beside
@@ -44,13 +45,14 @@ def properties(
     files = Files.with_page(report, conformers_file)
     with open_run(PROPERTIES_GROUPS, options, Inputs(model, [crystal]), files, resume, overwrite) as run:
         settings, temperature = run.choose(CrystalOptions), run.choose(MoleculeOptions).temperature
+        wanted = run.choose(FigureOptions).wanted()
         ((location, given),) = run.structures
         atoms = crystal_or_molecule(given, location)
         if not atoms.pbc.any() and list(state := likely_state(atoms)) in run.model.metadata.get("states", []):
             atoms = in_state(atoms, state._asdict())
         bench = Workbench(run.precise_evaluator([(location, atoms)]), run.journal)
         found = (
-            crystal_properties(bench, atoms, settings, location)
+            crystal_properties(bench, atoms, settings, location, wanted)
             if atoms.pbc.any()
             else molecule_properties(bench, atoms, temperature)
         )

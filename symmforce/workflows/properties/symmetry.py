@@ -106,6 +106,13 @@ def crystal_symmetry(atoms: Atoms, tolerance: float, location: str) -> Symmetry:
     return symmetry
 
 
+def smallest_cell(atoms: Atoms) -> Atoms:
+    """Return the same periodic structure in a primitive cell, in the same axes."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        found = spglib.standardize_cell(_for_spglib(atoms), to_primitive=True, no_idealize=True, symprec=1e-3)
+    return _from_spglib(_found(found), _kinds_of(atoms)[0])
+
+
 def _found(result: Found | None) -> Found:
     """spglib fails by returning None, until phonopy's import has switched it to raising."""
     if result is None:

@@ -1,0 +1,1 @@
+"""DFT codes as calculators, whose k-points follow each cell. **Start with `code.py`.**"""

@@ -1,0 +1,64 @@
+"""GPAW with plane waves, in this process."""
+
+from inspect import signature
+from typing import Any
+
+from symmforce.errors import InputError
+from symmforce.teachers.codes.code import Code, Job
+
+# Cold smearing leaves a metal's energy as it is at 0 K, and lets a coarser mesh serve.
+SMEARING = {"name": "marzari-vanderbilt", "width": 0.2}
+MOLECULAR_SMEARING = {"name": "fermi-dirac", "width": 0.01}
+# GPAW's own name for these functionals is that of their parts in libxc.
+FUNCTIONALS = {"pbesol": "GGA_X_PBE_SOL+GGA_C_PBE_SOL"}
+OURS = {"mode": "cutoff", "kpts": "kspacing", "charge": "the start's charge", "txt": "the calls' folders"}
+
+
+class Gpaw(Code):
+    """Settings other than `kspacing` and `cutoff` are GPAW's own keywords."""
+
+    implemented_properties = [*Code.implemented_properties, "dipole"]  # noqa: RUF012
+    cutoffs = 250.0, 320.0, 400.0, 500.0, 630.0, 800.0, 1000.0, 1250.0
+    usual_cutoff = 500.0
+
+    def __init__(self, **settings: Any) -> None:
+        from gpaw.dft import Parameters
+
+        super().__init__(**{"xc": "PBE"} | settings)
+        for name in settings.keys() - {"kspacing", "cutoff"}:
+            if name in OURS:
+                raise InputError(f"GPAW's {name} cannot be set, since it follows from {OURS[name]}")
+            if name not in signature(Parameters).parameters:
+                raise InputError(f"GPAW has no setting {name!r}")
+
+    def compute(self, job: Job) -> dict[str, Any]:
+        from gpaw import GPAW
+
+        atoms, own = job.atoms, dict(self.parameters)
+        atoms.set_initial_magnetic_moments(moments := job.moments())
+        smearing = MOLECULAR_SMEARING if job.is_molecule else SMEARING
+        arguments = {
+            "occupations": smearing | {"fixmagmom": job.has_fixed_spin and bool(moments.any())},
+            "convergence": {"density": 1e-5},
+            "symmetry": {"tolerance": 1e-5},  # A file's positions are rounded.
+            **{name: value for name, value in own.items() if name not in ("kspacing", "cutoff")},
+            "xc": FUNCTIONALS.get(str(own["xc"]).lower(), own["xc"]),
+            "mode": {"name": "pw", "ecut": job.cutoff},
+            "kpts": {"size": job.mesh, "gamma": True},
+            "charge": job.state.charge,
+        }
+        with (job.folder / "gpaw.txt").open("w", encoding="utf-8") as log:
+            atoms.calc = GPAW(**arguments, txt=log)
+            results = {
+                "forces": atoms.get_forces(),
+                "energy": atoms.get_potential_energy(),
+                "free_energy": atoms.get_potential_energy(force_consistent=True),
+            }
+            if job.is_molecule:
+                results["dipole"] = atoms.get_dipole_moment()
+            else:
+                results["stress"] = atoms.get_stress()
+            if moments.any():
+                results["magmoms"] = atoms.get_magnetic_moments()
+            atoms.calc = None  # It writes its last lines as it goes.
+        return results

@@ -1,0 +1,1 @@
+"""The task `properties` for a crystal. Start with `task.py`."""

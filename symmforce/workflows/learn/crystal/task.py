@@ -1,0 +1,115 @@
+"""Which structures a crystal's figures rest on, in which order they are labelled, and how closely they are
+met.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.data.geometry import counts_for
+from symmforce.options.relaxation import CrystalOptions
+from symmforce.teachers.query import Query, request
+from symmforce.training.pins import Pin, virial_of
+from symmforce.workflows.learn.checking import ENERGY, Checking, Finding
+from symmforce.workflows.learn.crystal.defects import Defects
+from symmforce.workflows.learn.crystal.mechanics import Mechanics, is_same_lattice
+from symmforce.workflows.learn.crystal.vibrations import Vibrations
+from symmforce.workflows.learn.task import SEED, Setting, TaskResult
+from symmforce.workflows.properties.crystal import crystal_properties
+from symmforce.workflows.properties.page import sections
+from symmforce.workflows.properties.symmetry import crystal_symmetry
+from symmforce.workflows.structures import shaken
+
+# In the cell of a vacancy and of the phonons, atoms lie at least this many Å from their images.
+SUPERCELL = 8.5
+SMALL_CELL_ATOMS = 16
+# Shaken small cells have these strengths and these factors on their lengths. They give the model its shape.
+SHAKEN = (0.3, 0.97), (0.6, 1.025), (1.0, 1.0)
+TRUSTED_STRAIN = 0.03  # From one lattice to the next, no length changes by more.
+# A pin holds a primitive cell's forces to these eV/Å, and its virial to these eV for each atom.
+FORCE = 1e-3
+VIRIAL = 3e-4
+SIGNAL = 0.002  # It holds the forces of a phonon, and the virial under a pressure, to this share.
+DEFECT_FORCE = 5e-3  # eV/Å
+
+
+class Crystal(Checking):
+    """Primitive cells settle the lattice, and larger cells are built on that."""
+
+    lacking = "settling the lattice"
+    compares_cells = True
+    feels_stress = True
+    is_cold = True
+
+    def __init__(self, setting: Setting, atoms: Atoms) -> None:
+        super().__init__(setting)
+        self._atoms = atoms
+        self._wanted = setting.figures.wanted()
+        symmetry = crystal_symmetry(atoms, CrystalOptions.symprec, "the start")
+        self._start = symmetry.primitive
+        self._small = np.array(counts_for(self._start, SMALL_CELL_ATOMS))
+        counts = symmetry.supercell_counts(SUPERCELL)
+        self._mechanics = Mechanics(self, symmetry)
+        self._vibrations = Vibrations(self, counts, np.minimum(self._small, counts))
+        self._defects = Defects(self, symmetry, counts, self._vibrations)
+
+    def seeds(self) -> list[Query]:
+        base = self.base("lattice", self._start, is_same_lattice)
+        seeds = self._mechanics.seeds(base)
+        for strength, stretch in SHAKEN:
+            atoms = shaken(base.repeat(self._small), strength, True, self.setting.rng)
+            atoms.set_cell(stretch * atoms.cell, scale_atoms=True)
+            seeds.append(request(atoms, SEED))
+        if self.setting.is_queued:  # A round costs more than these calls do, even if the lattice will change.
+            seeds += self._defects.seeds(base, self._wanted)
+        for seed in seeds:
+            seed.reason = SEED
+        return seeds
+
+    def review(self) -> Iterator[Finding]:
+        relaxed, has_arrived = self._relaxed()
+        base = self.base("lattice", relaxed, is_same_lattice)
+        lattice = self._mechanics.lattice(base, has_arrived)
+        yield lattice
+        is_settled = has_arrived and (not lattice.requests or self.setting.is_queued)
+        elastic = self._mechanics.elastic(base)
+        yield elastic if "elastic" in self._wanted else Finding("elastic", [], elastic.requests)
+        if not is_settled:
+            yield Finding("lattice", ["equation_of_state", "phonons", "vacancy_energy", "surfaces"])
+            return
+        state = self._mechanics.state(relaxed) if "elastic" in self._wanted else None
+        if state:
+            yield self._mechanics.equation_of_state(base, state)
+        if "phonons" in self._wanted:
+            yield from self._vibrations.phonons(base)
+        if "expansion" in self._wanted and state:
+            yield self._vibrations.expansion(self._mechanics, state)
+        yield from self._defects.review(base, self._wanted)
+
+    def pin(self, label: Query) -> Pin:
+        figure = label.subject.partition("/")[0]
+        if figure in ("vacancies", "surfaces"):
+            reference = self._defects.reference_of(label)
+            return Pin(label, DEFECT_FORCE, energy=ENERGY / 5 if reference else np.inf, reference=reference)
+        if figure in ("phonons", "expansion"):
+            return Pin(label, SIGNAL * abs(label.forces).max())
+        pressure = abs(virial_of(label)[:3].mean()) / len(label) * (figure == "state")
+        return Pin(label, FORCE, VIRIAL + SIGNAL * pressure, ENERGY / 100 if figure == "lattice" else np.inf)
+
+    def finish(self, labels: Sequence[Query]) -> TaskResult:
+        found = crystal_properties(self.new_bench(), self._atoms, CrystalOptions(), "the start", self._wanted)
+        found = self.checked(found, labels)
+        page = self.setting.write_page("properties", sections(found, self._atoms))
+        return TaskResult([page], answer=found)
+
+    def _relaxed(self) -> tuple[Atoms, bool]:
+        """Return the model's primitive cell, or else one on the way to it, and which of the two it is."""
+        last = self.base("lattice", self._start, lambda *_: True).copy()
+        (minimum,) = self.bench.relax("lattice", [self._start], "full")
+        deformation = np.linalg.solve(last.cell.array, minimum.atoms.cell.array) - np.eye(3)
+        moves = minimum.atoms.positions - last.positions @ (np.eye(3) + deformation)
+        share = 1 / max(1, abs(deformation).max() / TRUSTED_STRAIN, abs(moves).max() / (10 * TRUSTED_STRAIN))
+        last.positions += share * moves
+        last.set_cell(last.cell.array @ (np.eye(3) + share * deformation), scale_atoms=True)
+        return (minimum.atoms, True) if share == 1 else (last, False)

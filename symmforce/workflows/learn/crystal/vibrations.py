@@ -1,0 +1,110 @@
+"""Checks of the phonons and the expansion, by phonopy's finite displacements with the teacher and the model.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from ase import Atoms, units
+from phonopy import Phonopy
+
+from symmforce.dynamics.modes import HBAR, TERAHERTZ, WAVENUMBERS
+from symmforce.teachers.query import Query
+from symmforce.workflows.learn.checking import SHARE, WAVENUMBER, Checking, Finding
+from symmforce.workflows.learn.crystal.mechanics import Mechanics
+from symmforce.workflows.properties.crystal import COMPRESSED, EXPANDED
+from symmforce.workflows.properties.mechanics import EquationOfState
+from symmforce.workflows.properties.phonons import for_phonopy
+
+MOVE = 0.02  # Å
+SYMPREC = 1e-3  # Å
+TEMPERATURE = 300.0  # The expansion is checked at this many K.
+SMALL_GRUNEISEN = 0.5  # A smaller parameter is a difference of parts that are about this large.
+
+
+class Displacements:
+    """The supercells of a crystal in which one atom is moved, as far as its symmetry needs them."""
+
+    def __init__(self, task: Checking, base: Atoms, counts: np.ndarray, figure: str, part: str) -> None:
+        self._task = task
+        self._points = np.array(list(np.ndindex(*counts))) / counts
+        self._phonopy = Phonopy(
+            for_phonopy(base), np.diag(counts), primitive_matrix=np.eye(3), symprec=SYMPREC
+        )
+        self._phonopy.generate_displacements(distance=MOVE)
+        cells = self._phonopy.supercell
+        perfect = base[[cells.u2u_map[atom] for atom in cells.s2u_map]]
+        perfect.cell = cells.cell
+        self.probes = []
+        for number, moved in enumerate(self._phonopy.supercells_with_displacements or ()):
+            assert moved is not None
+            perfect.positions = moved.positions
+            self.probes.append(task.probe(perfect, figure, f"{part}{number}", base))
+
+    def frequencies(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the teacher's THz and the model's, at the wave vectors that the supercell holds."""
+        labels = [self._task.latest[probe.subject] for probe in self.probes]
+        own = [self._task.bench.evaluator.of(label).forces for label in labels]
+        return self._of([label.forces for label in labels]), self._of(own)
+
+    def _of(self, forces: Sequence[np.ndarray]) -> np.ndarray:
+        self._phonopy.forces = np.array(forces)
+        self._phonopy.produce_force_constants(calculate_full_force_constants=False)
+        self._phonopy.symmetrize_force_constants(show_drift=False)
+        frequencies = np.ravel(self._phonopy.run_qpoints(self._points).frequencies)
+        translations = np.argsort(abs(frequencies[: len(frequencies) // len(self._points)]))[:3]
+        return np.delete(frequencies, translations)
+
+
+class Vibrations:
+    """`counts` make the larger supercell, and `small` the one that is also taken at other volumes."""
+
+    def __init__(self, task: Checking, counts: np.ndarray, small: np.ndarray) -> None:
+        self._task = task
+        self._counts = counts
+        self._small = small
+
+    def reference(self, base: Atoms) -> Query:
+        """Return the request for a supercell that is all but perfect."""
+        return Displacements(self._task, base, self._counts, "phonons", "a").probes[0]
+
+    def phonons(self, base: Atoms) -> Iterator[Finding]:
+        supercells = {"a": self._counts}
+        if (self._counts % 2).any():  # It lacks the zone's boundary.
+            supercells["b"] = np.minimum(2, self._counts)
+        if (self._counts == supercells.get("b")).all():
+            del supercells["b"]
+        for part, counts in supercells.items():
+            moves = Displacements(self._task, base, counts, "phonons", part)
+            finding = Finding("phonons", ["phonons", "heat_capacity"], self._task.lacking_of(moves.probes))
+            if not finding.requests:
+                teachers, own = WAVENUMBERS * np.array(moves.frequencies())
+                limits = np.maximum(WAVENUMBER, SHARE * abs(teachers))
+                calls = f"displacements in {len(moves.probes[0])} atoms"
+                finding.check = self._task.within_all(own - teachers, limits, "cm⁻¹", calls)
+            yield finding
+
+    def expansion(self, mechanics: Mechanics, state: EquationOfState) -> Finding:
+        """The expansion goes with Grüneisen's parameter, −d ln ω / d ln V, averaged with the modes' heats."""
+        bases = [mechanics.point_of(state, index) for index in (EXPANDED, COMPRESSED)]
+        moves = [
+            Displacements(self._task, base, self._small, "expansion", part)
+            for base, part in zip(bases, "ab", strict=True)
+        ]
+        probes = [probe for each in moves for probe in each.probes]
+        finding = Finding("expansion", ["thermal_expansion"], self._task.lacking_of(probes))
+        if finding.requests:
+            return finding
+        expanded, compressed = (np.array(each.frequencies()) for each in moves)
+        if (
+            min(expanded[1].min(), compressed[1].min()) <= 0
+            and min(expanded[0].min(), compressed[0].min()) <= 0
+        ):
+            return Finding("expansion", [])  # The teacher has no expansion either.
+        quanta = HBAR * TERAHERTZ * abs(compressed[0]) / (2 * units.kB * TEMPERATURE)
+        heats = (quanta / np.sinh(quanta)) ** 2
+        slopes = np.log(abs(compressed / expanded)) / np.log(bases[0].cell.volume / bases[1].cell.volume)
+        teachers, own = slopes @ heats / heats.sum()
+        share = (own - teachers) / max(abs(teachers), SMALL_GRUNEISEN)
+        calls = f"displacements in {len(probes[0])} atoms at two volumes"
+        finding.check = self._task.within(100 * share, 100 * SHARE, "%", calls)
+        return finding
