@@ -42,8 +42,8 @@ def run(name: str, case: Case, folder: Path, seed: int) -> tuple[list[Row], int]
     rows = case.rows(answer, theirs)
     wrong = [row for row in rows if not row.is_right]
     print(
-        f"{name}: {len(rows) - len(wrong)} of {len(rows)} right; {record['stopped']} with {record['labels']} labels",
-        f"in {seconds:.0f} s; cost {teacher.cost:,}"
+        f"{name}: {len(rows) - len(wrong)} of {len(rows)} right; {record['stopped']}",
+        f"with {record['labels']} labels in {seconds:.0f} s; cost {teacher.cost:,}"
         + (f", directly {theirs['cost']:,}" if case.task == "properties" else ""),
         *(f"| {row}" for row in (wrong if len(rows) > 2 else rows)),
         flush=True,
@@ -68,8 +68,8 @@ def main() -> None:
     rows = [row for rows, _ in found for row in rows]
     silent = sum(not row.is_right and not row.is_flagged for row in rows)
     print(
-        f"Score: {np.mean([row.is_right for row in rows]):.1%} of {len(rows)} figures are right, and {silent} are",
-        f"wrong without saying so, at a cost of {sum(cost for _, cost in found):,}.",
+        f"Score: {np.mean([row.is_right for row in rows]):.1%} of {len(rows)} figures are right,",
+        f"and {silent} are wrong without saying so, at a cost of {sum(cost for _, cost in found):,}.",
     )
 
 

@@ -160,7 +160,9 @@ def lammps(*arguments: str) -> object:
 
 
 def graphite() -> Atoms:
-    return crystal("CC", [(0, 0, 0.25), (1 / 3, 2 / 3, 0.25)], 194, cellpar=[2.44, 2.44, 6.7, 90, 90, 120])
+    return crystal(
+        "CC", [(0, 0, 0.25), (1 / 3, 2 / 3, 0.25)], spacegroup=194, cellpar=[2.44, 2.44, 6.7, 90, 90, 120]
+    )
 
 
 CASES = {

@@ -50,14 +50,14 @@ class Slopes(NamedTuple):
 
 
 class Pinning:
-    """It serves for a model and for any that differs in its last layer. The evaluator must be in float64."""
+    """The evaluator must be in float64."""
 
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator = evaluator
         self._known: dict[int, Slopes] = {}
 
-    def rows(self, pins: list[Pin], present: Evaluator) -> Rows:
-        """Return the equations for a change to the `present` model."""
+    def rows(self, pins: list[Pin]) -> Rows:
+        """Return the equations for a change to the model."""
         parts = [
             (
                 np.reshape(slopes, (np.size(miss), *self._slopes(pin.label).energy.shape)),
@@ -65,7 +65,7 @@ class Pinning:
                 error,
             )
             for pin in pins
-            for slopes, miss, error in self._equations(pin, present)
+            for slopes, miss, error in self._equations(pin)
             if error < np.inf
         ]
         return Rows(
@@ -73,8 +73,8 @@ class Pinning:
             np.concatenate([miss / error for _, miss, error in parts]),
         )
 
-    def _equations(self, pin: Pin, present: Evaluator) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
-        label, slopes, outputs = pin.label, self._slopes(pin.label), present.of(pin.label)
+    def _equations(self, pin: Pin) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
+        label, slopes, outputs = pin.label, self._slopes(pin.label), self._evaluator.of(pin.label)
         force_misses = (label.arrays["forces"] - outputs.forces)[slopes.pinned]
         yield slopes.forces, force_misses, pin.force
         if "stress" in label.info:
@@ -87,7 +87,7 @@ class Pinning:
         if (reference := pin.reference) is not None:
             copies = len(label) / len(reference)
             slope = slope - copies * self._slopes(reference).energy
-            miss -= copies * (reference.info["energy"] - present.of(reference).energy)
+            miss -= copies * (reference.info["energy"] - self._evaluator.of(reference).energy)
         yield slope, miss, pin.energy
 
     def _slopes(self, label: Atoms) -> Slopes:

@@ -30,9 +30,10 @@ Answer = TypeVar("Answer", bound=Result)
 SHARE = 0.015
 ENERGY = 0.01
 WAVENUMBER = 5.0
-MOST_ASKS = 8  # The teacher is asked for one subject no more often than this.
-TIGHTENINGS = 4  # A figure that misses is pinned more closely this many times,
-TIGHTER = 3.0  # and each time by this factor.
+MOST_ASKS = 10  # The teacher is asked for one subject no more often than this.
+# A figure that misses is pinned more closely up to this many times, and each time by this factor.
+TIGHTENINGS = 3
+TIGHTER = 3.0
 
 
 @dataclass
@@ -46,14 +47,16 @@ class Finding:
 
 
 class Checking(Task):
-    """A label's subject is `figure/part/base`. The last label of each figure and part is pinned."""
+    """A label's subject is `figure/part/base`. Those on the last base of each figure and part are pinned."""
 
     energy_weight = HEAVY_ENERGIES
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self._closeness = Counter[str]()  # how many times each figure has been tightened
+        self.labels: list[Query] = []  # those that have a subject
         self.latest: dict[str, Query] = {}  # by subject
+        self.lowest: dict[str, Query] = {}  # in energy, likewise
         self.bench: Workbench
 
     @abstractmethod
@@ -71,9 +74,11 @@ class Checking(Task):
         return label.rmse
 
     def after_fit(self, labels: Sequence[Query]) -> None:
-        self.latest = {label.subject: label for label in labels if label.subject}
+        self._take(labels)
+        self.bench = self.new_bench()
+        present = {_without_base(subject): label.subject for subject, label in self.latest.items()}.values()
         pins = []
-        for label in {_without_base(label.subject): label for label in labels if label.subject}.values():
+        for label in (label for label in labels if label.subject in present):
             pin = self.pin(label)
             factor = self._leeway / TIGHTER ** self._closeness[label.subject.partition("/")[0]]
             pins.append(
@@ -82,19 +87,18 @@ class Checking(Task):
         self.setting.student.pin(pins, labels)
 
     def attempt(self, labels: Sequence[Query], labels_left: int) -> Attempt:
-        findings = self._findings(labels)
         asked = Counter(self.setting.journal.finished("asked") or {})
-        wanted = [query for finding in findings for query in finding.requests]
-        requests = [query for query in wanted if asked[_without_base(query.subject)] < MOST_ASKS][
-            :labels_left
-        ]
-        for _ in range(0 if requests else TIGHTENINGS):
-            if missed := {each.name for each in findings if each.check and not each.check.passed}:
-                self._closeness.update(missed)
-                self.after_fit(labels)
-                findings = self._findings(labels)
-                if any(each.requests for each in findings) and not wanted:
-                    return self.attempt(labels, labels_left)
+
+        def requests_of(findings: list[Finding]) -> list[Query]:
+            wanted = (query for finding in findings for query in finding.requests)
+            return [query for query in wanted if asked[_without_base(query.subject)] < MOST_ASKS][
+                :labels_left
+            ]
+
+        findings = self._findings(labels)
+        if not requests_of(findings):
+            findings = self._tightened(findings, labels)
+        requests = requests_of(findings)
         asked.update(_without_base(query.subject) for query in requests)
         self.setting.journal.keep("asked", dict(asked))
         self.fraction = sum(not each.requests for each in findings) / len(findings)
@@ -102,6 +106,29 @@ class Checking(Task):
             dict.fromkeys(each.name for each in findings if each.requests)
         )
         return Attempt(requests, is_final_test=not requests)
+
+    def _tightened(self, findings: list[Finding], labels: Sequence[Query]) -> list[Finding]:
+        """Pin each figure that misses more closely, for as long as the figures together gain by it."""
+        hopeless = set[str]()
+        while missed := [
+            each.name
+            for each in findings
+            if each.check and not each.check.passed and each.name not in hopeless
+        ]:
+            name, parts = missed[0], dict(self.setting.journal.parts)
+            if self._closeness[name] >= TIGHTENINGS:
+                hopeless.add(name)
+                continue
+            self._closeness[name] += 1
+            self.after_fit(labels)
+            if _badness(trial := self._findings(labels)) < _badness(findings):
+                findings = trial
+                continue
+            hopeless.add(name)
+            self._closeness[name] -= 1
+            self.setting.journal.parts = parts  # The trial may have moved a base.
+            self.after_fit(labels)
+        return findings
 
     def checked(self, answer: Answer, labels: Sequence[Query]) -> Answer:
         """Return the answer with the checks of the present model."""
@@ -155,13 +182,24 @@ class Checking(Task):
     def _leeway(self) -> float:
         return self.tolerance([]) / TOLERANCE
 
+    def _take(self, labels: Sequence[Query]) -> None:
+        self.labels = probes = [label for label in labels if label.subject]
+        self.latest = {label.subject: label for label in probes}
+        self.lowest = {label.subject: label for label in sorted(probes, key=lambda each: -each.energy)}
+
     def _findings(self, labels: Sequence[Query]) -> list[Finding]:
-        self.latest = {label.subject: label for label in labels if label.subject}
+        self._take(labels)
         self.bench = self.new_bench()
         findings = list(self.review())
         for each in findings:
             logger.debug("%s: %d requests, %s", each.figures, len(each.requests), each.check)
         return findings
+
+
+def _badness(findings: Sequence[Finding]) -> float:
+    """Count the figures that have not passed, and those that miss by more the further they do."""
+    checks = [each.check for each in findings if each.figures]
+    return sum(2 if not check else 0 if check.passed else 2 - check.limit / check.miss for check in checks)
 
 
 def _without_base(subject: str) -> str:

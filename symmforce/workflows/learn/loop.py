@@ -27,7 +27,7 @@ from symmforce.workflows.structures import label_of, shaken
 
 logger = logging.getLogger(__name__)
 
-RETRIES = 2  # A run whose answer misses a check goes on this many times.
+RETRIES = 1  # A run whose answer misses a check is fitted for longer and goes on, this many times.
 GOOD_ENOUGH = 0.6  # After mere tests with errors under this share of the tolerance, the model is not fitted.
 LEEWAY = 3.0  # times the tolerance, for a frame of a final test that is picked as the most uncertain
 MAX_FAILURES = 10  # This many failed calls in a row end the run, and three do if none has worked.
@@ -244,10 +244,10 @@ class Loop:
     def _fit(self, is_long: bool = False) -> None:
         self.show_progress()
         self._student.fit(self._labels, self._task.energy_weight, is_long or self._task.needs_long_fits)
-        self._task.after_fit(self._labels)
         if self._output:
             self._student.draw_committee(self._labels)
         self._save(None, None)
+        self._task.after_fit(self._labels)
 
     def _result(self, ending: Ending) -> TaskResult:
         self._student.draw_committee(self._labels)

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from symmforce.teachers.query import Query
 from symmforce.training.fit import fit, going_on_from, usual_steps_per_epoch
 from symmforce.training.pins import Pin, Pinning, Rows
 from symmforce.training.plan import FINE_TUNING_LEARNING_RATE, Plan
-from symmforce.training.posterior import draw_committee, spread_of
+from symmforce.training.posterior import Spread, draw_committee, spread_of
 from symmforce.training.stated_errors import rescale
 from symmforce.workflows.borrow.baseline import Baseline
 from symmforce.workflows.borrow.correction import with_real_frames
@@ -47,6 +47,15 @@ MAX_POOL_ATOMS = 60_000
 POOL_SECONDS = 300.0
 
 
+class Unpinned(NamedTuple):
+    """A model as it was fitted. The next pins and the next fit start from it, since pins make a model stiff.
+    """
+
+    model: Potential
+    spread: Spread
+    pinning: Pinning
+
+
 class Student:
     """`plan` may have the user's model to fine-tune as its parent, and `data` are the user's frames."""
 
@@ -56,8 +65,8 @@ class Student:
         self.trained_on = self.started_with = 0  # labels at the last fit, and frames at the last random start
         self.had_long_fit = False
         self._borrower: Borrower | None = None
-        self._pinning: Pinning | None = None  # It holds until the next fit.
         self._pins: Rows | None = None
+        self._unpinned: Unpinned | None = None
 
     def borrow_from(self, baseline: Baseline) -> None:
         self._borrower = Borrower(baseline, self._plan)
@@ -108,14 +117,20 @@ class Student:
 
     def pin(self, pins: list[Pin], labels: Sequence[Query]) -> None:
         """Change the last layer so that the model meets these labels closely."""
-        frames = self.data + self.frames_of(labels)
-        if not pins or not (spread := spread_of(self.model, frames, self.compute, np.random.default_rng(0))):
+        if not pins:
             return
-        precise = Evaluator(self.model, self.compute.precise())
-        self._pinning = self._pinning or Pinning(precise)
-        self._pins = self._pinning.rows(pins, precise)
-        change = torch.from_numpy(spread.likeliest_change(self._pins)).to(self.model.mlp.output)
-        self.take(changed(self.model, change), labels)
+        if not self._unpinned:
+            frames = self.data + self.frames_of(labels)
+            if not (spread := spread_of(self.model, frames, self.compute, np.random.default_rng(0))):
+                return
+            self._unpinned = Unpinned(
+                self.model, spread, Pinning(Evaluator(self.model, self.compute.precise()))
+            )
+        model, spread, pinning = self._unpinned
+        self._pins = pinning.rows(pins)
+        self.take(
+            changed(model, torch.from_numpy(spread.likeliest_change(self._pins)).to(model.mlp.output)), labels
+        )
 
     def predict(self, structures: Sequence[Atoms]) -> list[Outputs[np.ndarray]]:
         return list(self.evaluator(self.evaluator.prepare(atoms, "the structure") for atoms in structures))
@@ -151,7 +166,8 @@ class Student:
         """Fit the data and all labels. With neither, the parent is taken as it is."""
         frames, plan = self.data + self.frames_of(labels), self._plan
         self.had_long_fit, self.trained_on = is_long, len(labels)
-        self._pinning = self._pins = None
+        self._model = self._unpinned.model if self._unpinned else self._model
+        self._pins = self._unpinned = None
         if not frames and plan.parent:
             self.take(deepcopy(plan.parent), labels)
             return

@@ -4,19 +4,28 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 from ase import Atoms
+from ase.geometry import find_mic
+from scipy.spatial import KDTree
 
 from symmforce.options.relaxation import CrystalOptions
 from symmforce.teachers.codes.code import BOX_VACUUM
 from symmforce.teachers.query import Query
 from symmforce.workflows.learn.checking import ENERGY, SHARE, Checking, Finding
 from symmforce.workflows.learn.crystal.vibrations import Vibrations
-from symmforce.workflows.learn.stationary import trusted_share
 from symmforce.workflows.properties.bench import LOOSE
-from symmforce.workflows.properties.defects import JOULES_PER_SQUARE_METRE, slabs, with_vacancies
+from symmforce.workflows.properties.defects import JOULES_PER_SQUARE_METRE, RATTLE, slabs, with_vacancies
 from symmforce.workflows.properties.symmetry import Symmetry, crystal_symmetry, smallest_cell
-from symmforce.workflows.structures import moved_to
+from symmforce.workflows.structures import moved_to, shaken
 
 OTHER_CUTS = 1.15  # A cut whose energy is over this many times the best one's needs only a first label.
+
+# From one label to the next, an atom moves as far as a spring of these eV/Å² would let it, within these Å.
+SOFTEST = 1.0
+SHORTEST_STEP = 0.1
+LONGEST_STEP = 0.3
+
+WIDE_STARTS = 3  # A vacancy in the answer's wider cell is relaxed from this many starts.
+SAME_MOVES = 0.04  # Two shapes of it are one if their atoms have moved as far, within these Å.
 
 
 class Defects:
@@ -31,7 +40,7 @@ class Defects:
         self._vibrations = vibrations
 
     def seeds(self, base: Atoms, wanted: Collection[str]) -> list[Query]:
-        seeds = self._vacancies(base) if "vacancies" in wanted else []
+        seeds = list(map(self._first, self._vacancies(base))) if "vacancies" in wanted else []
         return seeds + [slab for cuts in self._slabs(base, wanted).values() for slab in cuts]
 
     def reference_of(self, label: Query) -> Query | None:
@@ -43,9 +52,8 @@ class Defects:
         if "vacancies" in wanted:
             if "phonons" not in wanted:
                 yield Finding("vacancies", [], self._task.lacking_of([self._vibrations.reference(base)]))
-            for probe in self._vacancies(base):
-                figures = ["vacancy_energy", "vacancies"]
-                yield self._finding(probe, base, figures, 1e-3, "meV", f"a cell of {len(probe)} atoms")
+            for site, probe in zip(self._symmetry.sites, self._vacancies(base), strict=True):
+                yield self._vacancy(probe, site, base)
         for name, cuts in self._slabs(base, wanted).items():
             energies = np.array([self._excess(self._minimum(slab), base) / _area(slab) for slab in cuts])
             for slab, energy in zip(cuts, energies, strict=True):
@@ -54,6 +62,45 @@ class Defects:
                 ):
                     unit = 2 * _area(slab) * JOULES_PER_SQUARE_METRE
                     yield self._finding(slab, base, [f"surfaces.{name}"], unit, "J/m²", "the slab")
+
+    def _first(self, vacancy: Query) -> Query:
+        """A shaken cell teaches more, and costs no more, since a vacancy's cell has no symmetry anyway."""
+        return Query.of(shaken(vacancy, 0.3, False, self._task.setting.rng))
+
+    def _vacancy(self, ideal: Query, site: int, base: Atoms) -> Finding:
+        """The answer is of a wider cell, where the model must not relax it to a shape that no label has."""
+        figures = ["vacancy_energy", "vacancies"]
+        if not self._is_seen(ideal):
+            return Finding("vacancies", figures, [self._first(ideal)])
+        places = ideal.positions.copy()
+        finding = self._finding(ideal, base, figures, 1e-3, "meV", f"a cell of {len(ideal)} atoms")
+        if finding.requests or not finding.check:
+            return finding
+        (perfect,) = with_vacancies(base.repeat(self._counts), [site], rattle=0)
+        (wide,) = with_vacancies(
+            base.repeat(self._symmetry.supercell_counts(CrystalOptions.supercell)), [site], rattle=0
+        )
+        starts = [
+            moved_to(
+                wide, wide.positions + np.random.default_rng(seed).normal(0, 2 * RATTLE, wide.positions.shape)
+            )
+            for seed in range(WIDE_STARTS)
+        ]
+        lowest = min(map(self._minimum, starts), key=lambda atoms: self._excess(atoms, base))
+        gap = self._excess(lowest, base) - self._excess(self._minimum(moved_to(ideal, places)), base)
+        if 1000 * abs(gap) < finding.check.limit:
+            return finding
+        around = find_mic(perfect.positions - base.positions[site], perfect.cell)[0]
+        widely = find_mic(wide.positions - base.positions[site], wide.cell)[0]
+        moves = (lowest.positions - wide.positions)[KDTree(widely).query(around)[1]]
+        labels = [label for label in self._task.labels if label.subject == ideal.subject]
+        if all(
+            abs(_lengths(label.positions - perfect.positions) - _lengths(moves)).max() > SAME_MOVES
+            for label in labels
+        ):
+            ideal.positions = perfect.positions + moves
+            return Finding("vacancies", figures, [ideal])
+        return finding
 
     def _finding(
         self, ideal: Query, base: Atoms, figures: list[str], unit: float, name: str, calls: str
@@ -64,7 +111,7 @@ class Defects:
         if not self._is_seen(ideal):
             finding.requests.append(ideal)
             return finding
-        label, minimum = task.latest.get(ideal.subject), self._minimum(ideal)
+        label, minimum = task.lowest.get(ideal.subject), self._minimum(ideal)
         if label:
             miss, unknown = task.energy_miss(label)
             nearest = self._minimum(label)
@@ -84,9 +131,15 @@ class Defects:
                 return finding
             if abs(elsewhere) < limit / 4:  # The symmetry may give the same minimum in several places.
                 minimum = nearest
-        origin = label or ideal
-        move = trusted_share(origin, minimum) * (minimum.positions - origin.positions)
-        ideal.positions = origin.positions + move
+        origin = ideal if label is None else label
+        move = minimum.positions - origin.positions
+        # A model may fall into a hole that its few labels leave, so the teacher's forces limit the step.
+        reach = (
+            LONGEST_STEP
+            if label is None
+            else np.clip(abs(label.forces).max() / SOFTEST, SHORTEST_STEP, LONGEST_STEP)
+        )
+        ideal.positions = origin.positions + move / max(1, np.linalg.norm(move, axis=1).max() / reach)
         finding.requests.append(ideal)
         return finding
 
@@ -122,6 +175,11 @@ class Defects:
                 probe = self._task.probe(smallest_cell(slab), "surfaces", f"{name}:{cut}", base)
                 found.setdefault(name, []).append(probe)
         return found
+
+
+def _lengths(moves: np.ndarray) -> np.ndarray:
+    """Return the Å of the atoms' moves in rising order, which a symmetry operation does not change."""
+    return np.sort(np.linalg.norm(moves - np.median(moves, 0), axis=1))
 
 
 def _area(slab: Atoms) -> float:

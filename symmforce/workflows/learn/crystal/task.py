@@ -14,7 +14,7 @@ from symmforce.training.pins import Pin, virial_of
 from symmforce.workflows.learn.checking import ENERGY, Checking, Finding
 from symmforce.workflows.learn.crystal.defects import Defects
 from symmforce.workflows.learn.crystal.mechanics import Mechanics, is_same_lattice
-from symmforce.workflows.learn.crystal.vibrations import Vibrations
+from symmforce.workflows.learn.crystal.vibrations import Vibrations, pin_of_displacement
 from symmforce.workflows.learn.task import SEED, Setting, TaskResult
 from symmforce.workflows.properties.crystal import crystal_properties
 from symmforce.workflows.properties.page import sections
@@ -25,13 +25,16 @@ from symmforce.workflows.structures import shaken
 SUPERCELL = 8.5
 SMALL_CELL_ATOMS = 16
 # Shaken small cells have these strengths and these factors on their lengths. They give the model its shape.
-SHAKEN = (0.3, 0.97), (0.6, 1.025), (1.0, 1.0)
+SHAKEN = (0.3, 0.97), (0.6, 1.025), (1.0, 0.99), (1.0, 1.01)
 TRUSTED_STRAIN = 0.03  # From one lattice to the next, no length changes by more.
 # A pin holds a primitive cell's forces to these eV/Å, and its virial to these eV for each atom.
 FORCE = 1e-3
 VIRIAL = 3e-4
-SIGNAL = 0.002  # It holds the forces of a phonon, and the virial under a pressure, to this share.
+SIGNAL = 0.002  # It holds the virial under a pressure to this share.
 DEFECT_FORCE = 5e-3  # eV/Å
+ON_THE_WAY = (
+    0.1  # A defect that has not relaxed is held to this share of its forces and of its excess energy.
+)
 
 
 class Crystal(Checking):
@@ -51,7 +54,7 @@ class Crystal(Checking):
         self._small = np.array(counts_for(self._start, SMALL_CELL_ATOMS))
         counts = symmetry.supercell_counts(SUPERCELL)
         self._mechanics = Mechanics(self, symmetry)
-        self._vibrations = Vibrations(self, counts, np.minimum(self._small, counts))
+        self._vibrations = Vibrations(self, counts)
         self._defects = Defects(self, symmetry, counts, self._vibrations)
 
     def seeds(self) -> list[Query]:
@@ -90,10 +93,19 @@ class Crystal(Checking):
     def pin(self, label: Query) -> Pin:
         figure = label.subject.partition("/")[0]
         if figure in ("vacancies", "surfaces"):
-            reference = self._defects.reference_of(label)
-            return Pin(label, DEFECT_FORCE, energy=ENERGY / 5 if reference else np.inf, reference=reference)
+            reference, above = (
+                self._defects.reference_of(label),
+                label.energy - self.lowest[label.subject].energy,
+            )
+            force = DEFECT_FORCE + ON_THE_WAY * float(np.sqrt(np.mean(label.forces**2)))
+            return Pin(
+                label,
+                force,
+                energy=ENERGY / 5 + ON_THE_WAY * above if reference else np.inf,
+                reference=reference,
+            )
         if figure in ("phonons", "expansion"):
-            return Pin(label, SIGNAL * abs(label.forces).max())
+            return pin_of_displacement(label, self.bench.evaluator)
         pressure = abs(virial_of(label)[:3].mean()) / len(label) * (figure == "state")
         return Pin(label, FORCE, VIRIAL + SIGNAL * pressure, ENERGY / 100 if figure == "lattice" else np.inf)
 

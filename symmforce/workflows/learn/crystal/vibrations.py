@@ -7,8 +7,10 @@ import numpy as np
 from ase import Atoms, units
 from phonopy import Phonopy
 
-from symmforce.dynamics.modes import HBAR, TERAHERTZ, WAVENUMBERS
+from symmforce.dynamics.modes import HBAR, TERAHERTZ, WAVENUMBERS, Modes
+from symmforce.inference.evaluator import Evaluator
 from symmforce.teachers.query import Query
+from symmforce.training.pins import Pin
 from symmforce.workflows.learn.checking import SHARE, WAVENUMBER, Checking, Finding
 from symmforce.workflows.learn.crystal.mechanics import Mechanics
 from symmforce.workflows.properties.crystal import COMPRESSED, EXPANDED
@@ -18,7 +20,11 @@ from symmforce.workflows.properties.phonons import for_phonopy
 MOVE = 0.02  # Å
 SYMPREC = 1e-3  # Å
 TEMPERATURE = 300.0  # The expansion is checked at this many K.
-SMALL_GRUNEISEN = 0.5  # A smaller parameter is a difference of parts that are about this large.
+SMALL_GRUNEISEN = 0.3  # A smaller parameter is a difference of parts that are about this large.
+
+# A pin holds the forces to the first share of the largest, and the mean of ω² to the second.
+FORCE_SHARE = 0.002
+MEAN_SHARE = 2e-4
 
 
 class Displacements:
@@ -55,13 +61,27 @@ class Displacements:
         return np.delete(frequencies, translations)
 
 
-class Vibrations:
-    """`counts` make the larger supercell, and `small` the one that is also taken at other volumes."""
+def pin_of_displacement(label: Query, evaluator: Evaluator) -> Pin:
+    """Hold the forces, and more closely their part that gives the mean of ln ω, with each mode's heat."""
+    modes = Modes.of(evaluator, label)
+    weights = _heats(np.sqrt(modes.stiffnesses)) / modes.stiffnesses**2
+    direction = np.tensordot(weights * np.tensordot(modes.vectors, label.forces, 2), modes.vectors, 1)
+    work = float(np.vdot(direction, label.forces))
+    return Pin(label, FORCE_SHARE * abs(label.forces).max(), energy=MEAN_SHARE * work, direction=direction)
 
-    def __init__(self, task: Checking, counts: np.ndarray, small: np.ndarray) -> None:
+
+def _heats(frequencies: np.ndarray) -> np.ndarray:
+    """Return each mode's heat capacity in k, from its angular frequency in ASE's units."""
+    halves = HBAR * frequencies / (2 * units.kB * TEMPERATURE)
+    return (halves / np.sinh(halves)) ** 2
+
+
+class Vibrations:
+    """`counts` of the primitive cell make the supercell."""
+
+    def __init__(self, task: Checking, counts: np.ndarray) -> None:
         self._task = task
         self._counts = counts
-        self._small = small
 
     def reference(self, base: Atoms) -> Query:
         """Return the request for a supercell that is all but perfect."""
@@ -87,7 +107,7 @@ class Vibrations:
         """The expansion goes with Grüneisen's parameter, −d ln ω / d ln V, averaged with the modes' heats."""
         bases = [mechanics.point_of(state, index) for index in (EXPANDED, COMPRESSED)]
         moves = [
-            Displacements(self._task, base, self._small, "expansion", part)
+            Displacements(self._task, base, self._counts, "expansion", part)
             for base, part in zip(bases, "ab", strict=True)
         ]
         probes = [probe for each in moves for probe in each.probes]
@@ -100,8 +120,7 @@ class Vibrations:
             and min(expanded[0].min(), compressed[0].min()) <= 0
         ):
             return Finding("expansion", [])  # The teacher has no expansion either.
-        quanta = HBAR * TERAHERTZ * abs(compressed[0]) / (2 * units.kB * TEMPERATURE)
-        heats = (quanta / np.sinh(quanta)) ** 2
+        heats = _heats(TERAHERTZ * abs(compressed[0]))
         slopes = np.log(abs(compressed / expanded)) / np.log(bases[0].cell.volume / bases[1].cell.volume)
         teachers, own = slopes @ heats / heats.sum()
         share = (own - teachers) / max(abs(teachers), SMALL_GRUNEISEN)
