@@ -30,6 +30,7 @@ RIDGE = 1e-3  # of G's median diagonal
 SPREAD = 1.5  # The last layer stands for the others too, whose errors make the tails heavy.
 INDEPENDENT = 10  # Like frames have like errors, so all energies together tell no more than this many.
 USUAL_LENGTH = 0.02  # Å, an atom's energy error over its force error, where one of them is unknown
+FARTHEST = 1.0  # Pins change the last layer by at most this many times its spread.
 FREE_OFFSET = 1.0  # Pins may change an element's energy by about this many eV.
 
 
@@ -55,9 +56,16 @@ class Spread(NamedTuple):
         return changes
 
     def likeliest_change(self, rows: Rows) -> np.ndarray:
-        """Return the (elements, features + 1) that best meet the rows."""
+        """Return the (elements, features + 1) that best meet the rows, and that the data do not rule out.
+
+        Rows that no model can meet would drive the change far beyond its spread, and so dig holes nearby.
+        """
         matrix = np.hstack([self.of_rows(rows), FREE_OFFSET * rows.slopes[:, :, -1]])
-        numbers = _ridge_solution(matrix, rows.misses[:, None])
+        values, vectors = np.linalg.eigh(matrix.T @ matrix)
+        pulls, ridge = vectors.T @ (matrix.T @ rows.misses), 1.0
+        while np.mean((pulls / (values.clip(0) + ridge)) ** 2) > FARTHEST**2:
+            ridge *= 1.5
+        numbers = vectors @ (pulls / (values.clip(0) + ridge))[:, None]
         elements = len(self.root)
         change = self.changes(numbers[:-elements], rows.slopes.shape[2])[..., 0]
         change[:, -1] += FREE_OFFSET * numbers[-elements:, 0]

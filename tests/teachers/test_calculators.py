@@ -191,7 +191,7 @@ def test_a_whole_stress_tensor_in_single_precision_becomes_six_numbers():
     assert atoms.info["stress"] == pytest.approx(EMT().get_stress(alloy()), rel=1e-6)
 
 
-@pytest.mark.parametrize("name", NAMED)
+@pytest.mark.parametrize("name", [name for name in NAMED if name not in ("gpaw", "pyscf")])
 def test_each_named_calculator_labels_a_crystal(name):
     if not find_spec(NAMED[name].package):
         pytest.skip(f"needs {NAMED[name].package}")

@@ -381,24 +381,3 @@ def test_a_cold_alloy_that_accepts_no_swap_is_still_learned_in_other_orders():
     pair = [ordered, mixed(ordered, "Cu,Au", 1.0, np.random.default_rng(5))]
     cost = np.diff([labelled(atoms).get_potential_energy() for atoms in pair])
     assert np.diff([found["energy"] for found in model.predict(pair)]) == pytest.approx(cost, rel=0.15)
-
-
-def test_a_crystals_properties_are_learned_in_the_conventional_axes():
-    turned = bulk("Cu")
-    turned.rotate(25, [1, 2, 3], rotate_cell=True)
-    seen = []
-    model = symmforce.learn(
-        turned,
-        EMT,
-        task="properties",
-        preset="fast",
-        cutoff=5,
-        tolerance=0.03,
-        threads=1,
-        progress=seen.append,
-    )
-    assert any(0 < each.fraction < 1 for each in seen)
-    found = model.metadata["learning"]["answer"]
-    c11, c12, c44 = np.array(found["standard_elastic"])[[0, 0, 3], [0, 1, 3]]
-    assert (c11, c12, c44) == pytest.approx((172, 115, 90), rel=0.15)  # EMT's own
-    assert found["conventional_cell"]["a"] == pytest.approx(3.590, abs=0.01)

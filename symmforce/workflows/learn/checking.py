@@ -90,7 +90,12 @@ class Checking(Task):
         asked = Counter(self.setting.journal.finished("asked") or {})
 
         def requests_of(findings: list[Finding]) -> list[Query]:
-            wanted = (query for finding in findings for query in finding.requests)
+            wanted = (
+                query
+                for finding in findings
+                for query in finding.requests
+                if not self.setting.is_unphysical(query)
+            )
             return [query for query in wanted if asked[_without_base(query.subject)] < MOST_ASKS][
                 :labels_left
             ]

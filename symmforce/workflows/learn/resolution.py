@@ -98,7 +98,7 @@ class Search:
         self._spacings = [] if "kspacing" in code.parameters else self._distinct_spacings()
 
     def resolution(self) -> dict[str, float]:
-        if not self._cutoffs:
+        if len(self._cutoffs) < 2 and not self._spacings:
             return {}
         if self._store.submits_later:  # All that is likely to be needed goes into one round.
             pairs = [query for cutoff in self._cutoffs[:FIRST_ROUND] for query in self._pair(cutoff)]

@@ -18,7 +18,7 @@ from symmforce.inference.committee import changed
 from symmforce.inference.evaluator import Evaluator
 from symmforce.model.outputs import Outputs
 from symmforce.potential import Potential
-from symmforce.teachers.query import Query
+from symmforce.teachers.query import Query, bare_copy
 from symmforce.training.fit import fit, going_on_from, usual_steps_per_epoch
 from symmforce.training.pins import Pin, Pinning, Rows
 from symmforce.training.plan import FINE_TUNING_LEARNING_RATE, Plan
@@ -27,6 +27,7 @@ from symmforce.training.stated_errors import rescale
 from symmforce.workflows.borrow.baseline import Baseline
 from symmforce.workflows.borrow.correction import with_real_frames
 from symmforce.workflows.borrow.run import Borrower, Effort
+from symmforce.workflows.structures import shaken
 
 # After new labels the optimiser takes the steps of ROUND_EPOCHS epochs, but within these limits.
 ROUND_STEPS = 400
@@ -120,8 +121,11 @@ class Student:
         if not pins:
             return
         if not self._unpinned:
-            frames = self.data + self.frames_of(labels)
-            if not (spread := spread_of(self.model, frames, self.compute, np.random.default_rng(0))):
+            # Shaken copies have no labels, but keep the change small around the labels too.
+            rng = np.random.default_rng(0)
+            around = [Frame(shaken(bare_copy(label), rng.random(), False, rng)) for label in labels]
+            frames = self.data + self.frames_of(labels) + around
+            if not (spread := spread_of(self.model, frames, self.compute, rng)):
                 return
             self._unpinned = Unpinned(
                 self.model, spread, Pinning(Evaluator(self.model, self.compute.precise()))

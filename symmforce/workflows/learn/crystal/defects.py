@@ -65,7 +65,7 @@ class Defects:
 
     def _first(self, vacancy: Query) -> Query:
         """A shaken cell teaches more, and costs no more, since a vacancy's cell has no symmetry anyway."""
-        return Query.of(shaken(vacancy, 0.3, False, self._task.setting.rng))
+        return Query.of(shaken(vacancy, 0.0, False, self._task.setting.rng))
 
     def _vacancy(self, ideal: Query, site: int, base: Atoms) -> Finding:
         """The answer is of a wider cell, where the model must not relax it to a shape that no label has."""
@@ -93,14 +93,16 @@ class Defects:
         around = find_mic(perfect.positions - base.positions[site], perfect.cell)[0]
         widely = find_mic(wide.positions - base.positions[site], wide.cell)[0]
         moves = (lowest.positions - wide.positions)[KDTree(widely).query(around)[1]]
-        labels = [label for label in self._task.labels if label.subject == ideal.subject]
-        if all(
-            abs(_lengths(label.positions - perfect.positions) - _lengths(moves)).max() > SAME_MOVES
-            for label in labels
-        ):
-            ideal.positions = perfect.positions + moves
-            return Finding("vacancies", figures, [ideal])
-        return finding
+        ideal.positions = _towards(
+            self._task.lowest[ideal.subject].positions, perfect.positions + moves, LONGEST_STEP
+        )
+        shapes = [
+            _lengths(label.positions - perfect.positions)
+            for label in self._task.labels
+            if label.subject == ideal.subject
+        ]
+        is_new = abs(shapes - _lengths(ideal.positions - perfect.positions)).max(1).min() > SAME_MOVES
+        return Finding("vacancies", figures, [ideal]) if is_new else finding
 
     def _finding(
         self, ideal: Query, base: Atoms, figures: list[str], unit: float, name: str, calls: str
@@ -132,14 +134,13 @@ class Defects:
             if abs(elsewhere) < limit / 4:  # The symmetry may give the same minimum in several places.
                 minimum = nearest
         origin = ideal if label is None else label
-        move = minimum.positions - origin.positions
         # A model may fall into a hole that its few labels leave, so the teacher's forces limit the step.
         reach = (
             LONGEST_STEP
             if label is None
             else np.clip(abs(label.forces).max() / SOFTEST, SHORTEST_STEP, LONGEST_STEP)
         )
-        ideal.positions = origin.positions + move / max(1, np.linalg.norm(move, axis=1).max() / reach)
+        ideal.positions = _towards(origin.positions, minimum.positions, reach)
         finding.requests.append(ideal)
         return finding
 
@@ -175,6 +176,12 @@ class Defects:
                 probe = self._task.probe(smallest_cell(slab), "surfaces", f"{name}:{cut}", base)
                 found.setdefault(name, []).append(probe)
         return found
+
+
+def _towards(origin: np.ndarray, target: np.ndarray, reach: float) -> np.ndarray:
+    """Return positions on the line between the two, at which no atom has moved over `reach` Å."""
+    move = target - origin
+    return origin + move / max(1, np.linalg.norm(move, axis=1).max() / reach)
 
 
 def _lengths(moves: np.ndarray) -> np.ndarray:

@@ -97,7 +97,7 @@ class Crystal(Checking):
                 self._defects.reference_of(label),
                 label.energy - self.lowest[label.subject].energy,
             )
-            force = DEFECT_FORCE + ON_THE_WAY * float(np.sqrt(np.mean(label.forces**2)))
+            force = DEFECT_FORCE + ON_THE_WAY * abs(label.forces).max() / 2
             return Pin(
                 label,
                 force,

@@ -1,0 +1,196 @@
+"""`learn` pays for what its figures rest on, and tests them against the teacher."""
+
+from pathlib import Path
+
+import ase.io
+import numpy as np
+import pytest
+from ase import Atoms
+from ase.build import bulk, fcc111, molecule
+from ase.calculators.emt import EMT
+from ase.cluster import Octahedron
+from ase.optimize import BFGS
+from ase.vibrations import Vibrations
+from helpers import TINY, alloy, command_line
+
+import symmforce
+from symmforce import DataWarning, InputError
+from symmforce.data.bonds import Bonds
+from symmforce.data.formats.smiles import from_smiles
+from symmforce.data.neighbors import find_neighbors
+from symmforce.inference.selection import farthest_first
+from symmforce.teachers.cost import Cost
+from symmforce.teachers.query import Query
+from symmforce.workflows.learn import student
+from symmforce.workflows.learn.cutouts import Cutter
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_crystals_figures_are_the_teachers_in_the_conventional_axes(monkeypatch, capsys):
+    turned = bulk("Cu", a=3.7)
+    turned.rotate(25, [1, 2, 3], rotate_cell=True)
+    turned.write("Cu.xyz")
+    words = ["learn", "Cu.xyz", "--calculator", "emt", "--task", "properties", "--threads", "1"]
+    printed = command_line(words, monkeypatch, capsys).out
+    record = symmforce.load("model.safetensors").metadata["learning"]
+    found = record["answer"]
+    # These are EMT's own, by ASE.
+    assert found["conventional_cell"]["a"] == pytest.approx(3.5898, rel=1e-3)
+    assert np.array(found["standard_elastic"])[[0, 0, 3], [0, 1, 3]] == pytest.approx(
+        (172.6, 115.4, 89.9), rel=0.02
+    )
+    assert found["phonons"]["highest"] == pytest.approx(8.13, rel=0.02)
+    assert found["vacancy_energy"] == pytest.approx(1.224, rel=0.02)
+    assert found["surfaces"]["111"]["energy"] == pytest.approx(1.044, rel=0.02)
+    assert record["stopped"] == "converged"
+    assert all("checked to" in row[-1] for row in record["table"][2:]) and "checked to" in printed
+    # Relaxing the vacancy directly takes ten calls on 215 atoms.
+    assert sum(len(label) ** 2 for label in ase.io.read("model.labels.xyz", ":")) < 215**2
+
+
+def test_a_teacher_without_stress_gives_elastic_constants():
+    class Energies(EMT):
+        implemented_properties = ("energy", "forces")
+
+        def calculate(self, *arguments):
+            super().calculate(*arguments)
+            del self.results["stress"]
+
+    model = symmforce.learn(bulk("Cu"), Energies, task="properties", figures=["elastic"], threads=1)
+    assert model.metadata["learning"]["answer"]["bulk_modulus"] == pytest.approx(134.5, rel=0.02)
+
+
+def test_a_figure_that_no_model_can_meet_is_said_to_miss(monkeypatch):
+    class Tethered(EMT):
+        """Each atom of a large cell also feels a spring, which no potential of distances can show."""
+
+        def calculate(self, atoms, *arguments):
+            super().calculate(atoms, *arguments)
+            if len(atoms) == 64:
+                self.results["forces"] *= 1 + 2 * (abs(self.results["forces"]) < 0.01)
+
+    monkeypatch.setattr(student, "ROUND_STEPS", 100)
+    with pytest.warns(DataWarning, match="agree with the teacher"):
+        model = symmforce.learn(
+            bulk("Cu"), Tethered, task="properties", figures="phonons", **TINY | {"cutoff": 3.3}
+        )
+    record = model.metadata["learning"]
+    assert record["stopped"] == "missed" and not record["answer"]["checks"]["phonons"]["passed"]
+    assert any(row[0] == "highest phonon" and "MISSES" in row[-1] for row in record["table"])
+
+
+def test_a_molecules_frequencies_are_the_teachers():
+    atoms = Octahedron("Cu", 2)
+    atoms.pbc = False
+    atoms.symbols[:2] = "Au"
+    model = symmforce.learn(atoms, EMT, "m.safetensors", task="properties", threads=1)
+    found, lowest = model.metadata["learning"]["answer"], ase.io.read("m.conformers.xyz", 0)
+    lowest.calc = EMT()
+    BFGS(lowest, logfile=None).run(1e-4)
+    vibrations = Vibrations(lowest, delta=0.003)
+    vibrations.run()
+    assert found["frequencies"] == pytest.approx(vibrations.get_frequencies().real[6:], abs=5)
+    assert found["checks"]["frequencies"]["passed"]
+
+
+def test_a_smiles_stands_for_a_file():
+    assert from_smiles("CC(=O)Nc1ccc(O)cc1").get_chemical_formula() == "C8H9NO2"
+    assert from_smiles("[OH-]").info == {"charge": -1} and from_smiles("[CH3]").info == {"multiplicity": 2}
+    assert from_smiles("[2H]O").get_masses() == pytest.approx([2.014, 15.999, 1.008], abs=1e-3)
+    with pytest.warns(DataWarning, match="max_labels"):
+        symmforce.learn("CO", EMT, "m", task="relax", max_labels=2, **TINY)
+    assert ase.io.read("m.labels.xyz").get_chemical_formula() == "CH4O"
+    for name in "POSCAR", "CO.xyz", "C O":
+        with pytest.raises(InputError, match="no such file"):
+            symmforce.learn(name, EMT)
+
+
+def test_a_label_of_another_magnetic_state_is_set_aside():
+    class Collapsing(EMT):
+        def calculate(self, atoms, *arguments):
+            super().calculate(atoms, *arguments)
+            calls.append(atoms)
+            self.results["magmoms"] = (
+                np.abs(atoms.get_initial_magnetic_moments())
+                if len(calls) == 3
+                else atoms.get_initial_magnetic_moments()
+            )
+
+    calls, start = [], Atoms(bulk("Ni", cubic=True), magmoms=[1, -1, -1, 1])
+    with pytest.warns(DataWarning) as warned:
+        symmforce.learn(start, Collapsing, "m", steps=10, max_labels=6, **TINY)
+    assert any(
+        "0003" in str(each.message) and "another magnetic state" in str(each.message) for each in warned
+    )
+    assert 3 not in [label.info["learn_call"] for label in ase.io.read("m.labels.xyz", ":")]
+    assert Path("m.calls/0003/set-aside.xyz").exists()
+
+
+def test_the_cost_is_learned_and_a_cheap_frame_goes_before_one_that_is_a_little_newer():
+    labels = [
+        Query.of(Atoms("H" * size, info={"learn_seconds": 0.01 * size**2.6})) for size in (2, 2, 8, 8, 30, 60)
+    ]
+    cost = Cost.of(labels)
+    assert cost.seconds([Atoms("H100")]) == pytest.approx(0.01 * 100**2.6, rel=0.15)
+    heads, elements = [np.full((40, 1), 1.5), np.ones((10, 1))], [np.zeros(40, int), np.zeros(10, int)]
+    assert farthest_first(heads, elements, 1) == [0]
+    assert farthest_first(heads, elements, 1, cost.atoms_per_second([Atoms("H40"), Atoms("H10")])) == [1]
+
+
+@pytest.mark.parametrize(
+    "crystal", [bulk("Cu"), bulk("Mg"), bulk("NaCl", "rocksalt", 5.6), bulk("ZnO", "wurtzite", 3.25, c=5.2)]
+)
+def test_a_cut_out_of_a_warm_crystal_is_that_crystal(crystal):
+    whole = crystal.repeat(8)
+    whole.rattle(0.05, seed=0)
+    cut = Cutter(whole, np.random.default_rng(0)).around(77)
+    assert 35 < len(cut) < 62
+    assert cut.get_chemical_formula(empirical=True) == crystal.get_chemical_formula(empirical=True)
+    shell = 1.2 * np.linalg.norm(find_neighbors(crystal, 4)[2], axis=1).min()
+    assert set(np.bincount(find_neighbors(cut, shell)[0])) == set(
+        np.bincount(find_neighbors(crystal, shell)[0])
+    )
+
+
+def test_a_cut_out_of_a_solution_has_whole_molecules_and_both_ions():
+    rng, whole = np.random.default_rng(0), Atoms(cell=[21.7] * 3, pbc=True)
+    for index, place in enumerate(np.ndindex(7, 7, 7)):
+        part = Atoms({0: "Na", 171: "Cl"}[index]) if index in (0, 171) else molecule("H2O")
+        part.euler_rotate(*rng.uniform(0, 180, 3))
+        part.translate(3.1 * np.array(place) + rng.normal(0, 0.15, 3))
+        whole += part
+    whole.wrap()
+    cutter = Cutter(whole, rng)
+    near_ion = cutter.around(0)
+    counts = near_ion.symbols.formula.count()
+    assert (counts["Na"], counts["Cl"], counts["H"]) == (1, 1, 2 * counts["O"]) and len(near_ion) < 70
+    assert (
+        np.bincount(Bonds.of(near_ion).center, minlength=len(near_ion))[near_ion.numbers == 8].tolist()
+        == [2] * counts["O"]
+    )
+
+
+def test_a_cut_out_of_a_slab_keeps_its_thickness_and_its_vacuum():
+    slab = fcc111("Cu", (12, 12, 4), vacuum=7, periodic=True)
+    cut = Cutter(slab, np.random.default_rng(0)).around(len(slab) - 1)
+    assert len(cut) < 80 and cut.cell[2] == pytest.approx(slab.cell[2])
+    assert EMT().get_potential_energy(cut) / len(cut) == pytest.approx(
+        EMT().get_potential_energy(slab) / len(slab)
+    )
+
+
+def test_a_large_start_is_learned_from_small_cells():
+    start, shown = alloy(repeat=(5, 5, 5), rattle=0.02), []
+    options = {"temperature": 700, "timestep": 4, "steps": 300, "tolerance": 0.06}
+    model = symmforce.learn(start, EMT, "m", progress=shown.append, **options, **TINY)
+    labels, last = ase.io.read("m.labels.xyz", ":"), ase.io.read("m.md.xyz")
+    assert model.metadata["learning"]["stopped"] == "converged"
+    assert max(map(len, labels)) < 70 and len(last) == 500
+    (ours,) = model.predict([last])
+    assert np.sqrt(np.mean((ours["forces"] - EMT().get_forces(last)) ** 2)) < 0.06
+    assert shown[-1].teacher_seconds >= sum(label.info["learn_seconds"] for label in labels) > 0
+    assert shown[-1].teacher_seconds_left == 0 < max(each.teacher_seconds_left or 0 for each in shown)
