@@ -86,7 +86,8 @@ CP2K = """\
 &END FORCE_EVAL
 """
 POTCAR = "".join(
-    f" PAW_PBE {symbol}\n TITEL = PAW_PBE {symbol} 2000\n POMASS = 1.0; ZVAL = {valence}.000\n ENMAX = {most}\n End of Dataset\n"
+    f" PAW_PBE {symbol}\n TITEL = PAW_PBE {symbol} 2000\n"
+    f" POMASS = 1.0; ZVAL = {valence}.000\n ENMAX = {most}\n End of Dataset\n"
     for symbol, valence, most in (("Fe", 8, 268), ("Ni", 10, 270), ("O", 6, 400))
 )
 
@@ -151,7 +152,8 @@ def test_an_incar_follows_the_order_of_its_potcar_and_the_charge():
     Path("POTCAR").write_text(POTCAR)
     atoms = antiferromagnet()[::-1]
     atoms.info["charge"] = 1
-    incar = "SYSTEM = NiO; IBRION = 2 ! relax\nISMEAR=-5\nLDAUU = 4 6.2 0 for Fe, Ni and O\nGGA = PS\nKSPACING=0.5"
+    incar = "SYSTEM = NiO; IBRION = 2 ! relax\nISMEAR=-5\n"
+    incar += "LDAUU = 4 6.2 0 for Fe, Ni and O\nGGA = PS\nKSPACING=0.5"
     files = inputs("INCAR", incar, atoms)
     tags = dict(line.split(" = ") for line in files["INCAR"].splitlines())
     expected = {

@@ -2,12 +2,14 @@
 met.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from ase import Atoms
+from ase.build import make_supercell
+from ase.geometry import minkowski_reduce
 
-from symmforce.data.geometry import counts_for
 from symmforce.options.relaxation import CrystalOptions
 from symmforce.teachers.query import Query, request
 from symmforce.training.pins import Pin, virial_of
@@ -23,9 +25,9 @@ from symmforce.workflows.structures import shaken
 
 # In the cell of a vacancy and of the phonons, atoms lie at least this many Å from their images.
 SUPERCELL = 8.5
-SMALL_CELL_ATOMS = 16
+SMALL_CELL_ATOMS = 14
 # Shaken small cells have these strengths and these factors on their lengths. They give the model its shape.
-SHAKEN = (0.3, 0.97), (0.6, 1.025), (1.0, 0.99), (1.0, 1.01)
+SHAKEN = (0.0, 1.0), (0.2, 0.98), (0.2, 1.02), (0.4, 1.0), (0.6, 0.99), (0.6, 1.01), (1.0, 1.0)
 TRUSTED_STRAIN = 0.03  # From one lattice to the next, no length changes by more.
 # A pin holds a primitive cell's forces to these eV/Å, and its virial to these eV for each atom.
 FORCE = 1e-3
@@ -51,7 +53,6 @@ class Crystal(Checking):
         self._wanted = setting.figures.wanted()
         symmetry = crystal_symmetry(atoms, CrystalOptions.symprec, "the start")
         self._start = symmetry.primitive
-        self._small = np.array(counts_for(self._start, SMALL_CELL_ATOMS))
         counts = symmetry.supercell_counts(SUPERCELL)
         self._mechanics = Mechanics(self, symmetry)
         self._vibrations = Vibrations(self, counts)
@@ -61,7 +62,7 @@ class Crystal(Checking):
         base = self.base("lattice", self._start, is_same_lattice)
         seeds = self._mechanics.seeds(base)
         for strength, stretch in SHAKEN:
-            atoms = shaken(base.repeat(self._small), strength, True, self.setting.rng)
+            atoms = shaken(_any_supercell(base, self.setting.rng), strength, True, self.setting.rng)
             atoms.set_cell(stretch * atoms.cell, scale_atoms=True)
             seeds.append(request(atoms, SEED))
         if self.setting.is_queued:  # A round costs more than these calls do, even if the lattice will change.
@@ -125,3 +126,16 @@ class Crystal(Checking):
         last.positions += share * moves
         last.set_cell(last.cell.array @ (np.eye(3) + share * deformation), scale_atoms=True)
         return (minimum.atoms, True) if share == 1 else (last, False)
+
+
+def _any_supercell(primitive: Atoms, rng: np.random.Generator) -> Atoms:
+    """Draw a small supercell. Each shape holds other wave vectors, so together they show the far couplings.
+    """
+    copies = math.ceil(SMALL_CELL_ATOMS / len(primitive)) + rng.integers(2)
+    matrix = np.eye(3, dtype=int)
+    matrix[:, 2] = *rng.integers(copies, size=2), copies
+    atoms = make_supercell(primitive, matrix[:, rng.permutation(3)])
+    atoms.cell = minkowski_reduce(atoms.cell)[0]
+    atoms.cell *= atoms.cell.handedness
+    atoms.wrap()
+    return atoms
