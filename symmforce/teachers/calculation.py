@@ -35,7 +35,10 @@ def labelled(atoms: Atoms, calculator: Any, wanted: Sequence[str], folder: Path)
         strained = posed(atoms)
         strained.calc = calculator
         results["stress"] = calculate_numerical_stress(
-            strained, STRAIN, force_consistent="free_energy" in results
+            strained,
+            STRAIN,
+            force_consistent="free_energy" in results
+            and "free_energy" in getattr(calculator, "implemented_properties", ()),
         )
     if not all(np.isfinite(value).all() for value in results.values()):
         raise RuntimeError("the calculator returned NaN or infinity")

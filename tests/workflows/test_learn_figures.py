@@ -105,7 +105,7 @@ def test_a_smiles_stands_for_a_file():
         symmforce.learn("CO", EMT, "m", task="relax", max_labels=2, **TINY)
     assert ase.io.read("m.labels.xyz").get_chemical_formula() == "CH4O"
     for name in "POSCAR", "CO.xyz", "C O":
-        with pytest.raises(InputError, match="no such file"):
+        with pytest.raises(InputError, match="No such file"):
             symmforce.learn(name, EMT)
 
 

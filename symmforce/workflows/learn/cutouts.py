@@ -102,6 +102,9 @@ class Cutter:
         """Draw a compact cell. Where no vector to a like atom serves, a part of the large cell's does."""
         whole = self._atoms.cell.complete().array
         plain = np.where(is_cut[:, None], edge * whole / np.linalg.norm(whole, axis=1, keepdims=True), whole)
+        plain[is_cut] /= (abs(np.linalg.det(plain)) / np.linalg.norm(plain, axis=1).prod()) ** (
+            1 / is_cut.sum()
+        )
         if len(vectors):
             cells = np.tile(plain, (TRIES, 1, 1))
             cells[:, is_cut] = self._rng.choice(vectors, (TRIES, is_cut.sum()))
