@@ -13,6 +13,7 @@ from ase import Atoms
 from ase.geometry import find_mic, minkowski_reduce
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 
 from symmforce.data.bonds import Bonds
 from symmforce.data.electrons import State, state_of
@@ -29,6 +30,7 @@ SLACK = (
 )
 FARTHEST = 0.75  # A molecule that completes the composition lies within this many cell vectors of the centre.
 CONTACT = 3.5  # No two atoms overlap beyond these Å.
+PARTNER = 0.8  # A lattice's vector leads from an atom to within these Å of another.
 PUSHES = 60
 
 
@@ -36,6 +38,15 @@ def is_worth_cutting(atoms: Atoms) -> bool:
     """A free molecule or cluster is never cut, and nor is a cell with a charge or a spin of its own."""
     is_large = len(atoms) > WORTH_CUTTING * CUT_ATOMS
     return is_large and bool(filled_directions(atoms).any()) and state_of(atoms).rounded() == State()
+
+
+def _averaged(vectors: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Take the heat out of a lattice's vectors, by where each leads from the like atoms near the origin."""
+    near = places[np.argsort(np.linalg.norm(places, axis=1))[:CUT_ATOMS]]
+    ends = near + vectors[:, None]
+    gaps = places[KDTree(places).query(ends)[1]] - ends
+    has_partner = np.linalg.norm(gaps, axis=2, keepdims=True) < PARTNER
+    return vectors + (gaps * has_partner).sum(1) / has_partner.sum(1).clip(1)
 
 
 class Cutter:
@@ -76,12 +87,12 @@ class Cutter:
         is_cut = filled & (lengths > (1 + SLACK) * edge)
         if not is_cut.any():
             return atoms.copy()
-        vectors = places[self._species == self._species[own]] - places[own]
+        alike = places[self._species == self._species[own]] - places[own]
+        vectors = _averaged(alike[abs(np.linalg.norm(alike, axis=1) / edge - 1) < SLACK], alike)
         if not filled.all():  # The vectors must lie in the slab's plane, or along the wire.
             along = np.linalg.qr(atoms.cell.array[filled].T)[0]
             flat = vectors @ along @ along.T
             vectors = flat[np.linalg.norm(vectors - flat, axis=1) < 0.5]
-        vectors = vectors[abs(np.linalg.norm(vectors, axis=1) / edge - 1) < SLACK]
         tries = [self._cut(places, own, self._cell(vectors, is_cut, edge), is_cut) for _ in range(TRIES)]
         _, found, units = min(tries, key=lambda each: each[0])
         for _ in range(PUSHES):

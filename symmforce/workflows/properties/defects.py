@@ -38,11 +38,11 @@ class Perfect(NamedTuple):
         return committee.error_of_energy([*terms, (-perfect_atoms / len(primitive), primitive)])
 
 
-def with_vacancies(perfect: Atoms, sites: Sequence[int], rattle: float = RATTLE) -> list[Atoms]:
+def with_vacancies(perfect: Atoms, sites: Sequence[int]) -> list[Atoms]:
     """Return a copy of a supercell without each of these atoms."""
     structures = [perfect[np.arange(len(perfect)) != site] for site in sites]
     for atoms in structures:
-        atoms.rattle(rattle, seed=0)
+        atoms.rattle(RATTLE, seed=0)
     return structures
 
 

@@ -4,18 +4,18 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 from ase import Atoms
-from ase.geometry import find_mic
-from scipy.spatial import KDTree
 
-from symmforce.options.relaxation import CrystalOptions
+from symmforce.dynamics.relaxation import minimize
+from symmforce.options.relaxation import CrystalOptions, RelaxOptions
+from symmforce.results import Check
 from symmforce.teachers.codes.code import BOX_VACUUM
+from symmforce.teachers.cost import Cost
 from symmforce.teachers.query import Query
 from symmforce.workflows.learn.checking import ENERGY, SHARE, Checking, Finding
-from symmforce.workflows.learn.crystal.vibrations import Vibrations
 from symmforce.workflows.properties.bench import LOOSE
 from symmforce.workflows.properties.defects import JOULES_PER_SQUARE_METRE, RATTLE, slabs, with_vacancies
 from symmforce.workflows.properties.symmetry import Symmetry, crystal_symmetry, smallest_cell
-from symmforce.workflows.structures import moved_to, shaken
+from symmforce.workflows.structures import shaken
 
 OTHER_CUTS = 1.15  # A cut whose energy is over this many times the best one's needs only a first label.
 
@@ -24,36 +24,36 @@ SOFTEST = 1.0
 SHORTEST_STEP = 0.1
 LONGEST_STEP = 0.3
 
-WIDE_STARTS = 3  # A vacancy in the answer's wider cell is relaxed from this many starts.
-SAME_MOVES = 0.04  # Two shapes of it are one if their atoms have moved as far, within these Å.
+STARTS = 3  # A vacancy is relaxed from this many.
+STEPS = 200  # A relaxation that takes more has fallen into a hole.
+LONGEST_CALL = 600.0  # The teacher gets a vacancy's wide cell if a call should take no more seconds.
 
 
 class Defects:
     """A defect is first labelled as it is built, and then where the model relaxes it to."""
 
-    def __init__(
-        self, task: Checking, symmetry: Symmetry, counts: np.ndarray, vibrations: Vibrations
-    ) -> None:
+    def __init__(self, task: Checking, symmetry: Symmetry, counts: np.ndarray) -> None:
+        """`counts` of the primitive cell make a vacancy's first cell."""
         self._task = task
-        self._symmetry = symmetry
-        self._counts = counts
-        self._vibrations = vibrations
+        self._sites = symmetry.sites
+        self._narrow = counts
+        self._wide = symmetry.supercell_counts(CrystalOptions.supercell)
 
     def seeds(self, base: Atoms, wanted: Collection[str]) -> list[Query]:
-        seeds = list(map(self._first, self._vacancies(base))) if "vacancies" in wanted else []
-        return seeds + [slab for cuts in self._slabs(base, wanted).values() for slab in cuts]
+        seeds = [slab for cuts in self._slabs(base, wanted).values() for slab in cuts]
+        if "vacancies" in wanted:
+            seeds += [self._first(self._vacancy(base, self._narrow, site)) for site in self._sites]
+        return seeds
 
     def reference_of(self, label: Query) -> Query | None:
         """Return the perfect crystal's label. A vacancy's has the same cell, so their k-points agree."""
         figure, _, base = label.subject.split("/")
-        return self._task.latest.get(f"phonons/a0/{base}" if figure == "vacancies" else f"lattice/0/{base}")
+        subject = f"perfect/of{len(label) + 1}/{base}" if figure == "vacancies" else f"lattice/0/{base}"
+        return self._task.latest.get(subject)
 
     def review(self, base: Atoms, wanted: Collection[str]) -> Iterator[Finding]:
-        if "vacancies" in wanted:
-            if "phonons" not in wanted:
-                yield Finding("vacancies", [], self._task.lacking_of([self._vibrations.reference(base)]))
-            for site, probe in zip(self._symmetry.sites, self._vacancies(base), strict=True):
-                yield self._vacancy(probe, site, base)
+        for site in self._sites if "vacancies" in wanted else ():
+            yield self._of_vacancy(base, site)
         for name, cuts in self._slabs(base, wanted).items():
             energies = np.array([self._excess(self._minimum(slab), base) / _area(slab) for slab in cuts])
             for slab, energy in zip(cuts, energies, strict=True):
@@ -67,42 +67,27 @@ class Defects:
         """A shaken cell teaches more, and costs no more, since a vacancy's cell has no symmetry anyway."""
         return Query.of(shaken(vacancy, 0.0, False, self._task.setting.rng))
 
-    def _vacancy(self, ideal: Query, site: int, base: Atoms) -> Finding:
-        """The answer is of a wider cell, where the model must not relax it to a shape that no label has."""
-        figures = ["vacancy_energy", "vacancies"]
-        if not self._is_seen(ideal):
-            return Finding("vacancies", figures, [self._first(ideal)])
-        places = ideal.positions.copy()
-        finding = self._finding(ideal, base, figures, 1e-3, "meV", f"a cell of {len(ideal)} atoms")
-        if finding.requests or not finding.check:
-            return finding
-        (perfect,) = with_vacancies(base.repeat(self._counts), [site], rattle=0)
-        (wide,) = with_vacancies(
-            base.repeat(self._symmetry.supercell_counts(CrystalOptions.supercell)), [site], rattle=0
-        )
-        starts = [
-            moved_to(
-                wide, wide.positions + np.random.default_rng(seed).normal(0, 2 * RATTLE, wide.positions.shape)
+    def _of_vacancy(self, base: Atoms, site: int) -> Finding:
+        """The answer is of a wide cell. If the model gives that another energy, the teacher gets it too."""
+        task, figures = self._task, ["vacancy_energy", "vacancies"]
+        narrow, wide = (self._vacancy(base, counts, site) for counts in (self._narrow, self._wide))
+        ideal, counts = (wide, self._wide) if self._is_seen(wide) else (narrow, self._narrow)
+        finding = Finding("vacancies", figures, [self._first(ideal)])
+        if self._is_seen(ideal):
+            finding = self._finding(ideal, base, figures, 1e-3, "meV", f"a cell of {len(ideal)} atoms")
+        if finding.check and len(ideal) < len(wide):
+            minimum = self._lowest_minimum(wide)
+            unknown = (
+                1000 * abs(self._excess(minimum, base) - self._excess(self._lowest_minimum(narrow), base)) / 2
             )
-            for seed in range(WIDE_STARTS)
-        ]
-        lowest = min(map(self._minimum, starts), key=lambda atoms: self._excess(atoms, base))
-        gap = self._excess(lowest, base) - self._excess(self._minimum(moved_to(ideal, places)), base)
-        if 1000 * abs(gap) < finding.check.limit:
-            return finding
-        around = find_mic(perfect.positions - base.positions[site], perfect.cell)[0]
-        widely = find_mic(wide.positions - base.positions[site], wide.cell)[0]
-        moves = (lowest.positions - wide.positions)[KDTree(widely).query(around)[1]]
-        ideal.positions = _towards(
-            self._task.lowest[ideal.subject].positions, perfect.positions + moves, LONGEST_STEP
-        )
-        shapes = [
-            _lengths(label.positions - perfect.positions)
-            for label in self._task.labels
-            if label.subject == ideal.subject
-        ]
-        is_new = abs(shapes - _lengths(ideal.positions - perfect.positions)).max(1).min() > SAME_MOVES
-        return Finding("vacancies", figures, [ideal]) if is_new else finding
+            check = finding.check
+            finding.check = Check.of(max(check.miss, unknown), check.limit, check.unit, check.calls)
+            if unknown > check.limit and Cost.of(task.labels).seconds([wide]) < LONGEST_CALL:
+                wide.positions = _towards(wide.positions, minimum.positions, LONGEST_STEP)
+                finding, counts = Finding("vacancies", figures, [wide]), self._wide
+        perfect = base.repeat(counts)
+        finding.requests += task.lacking_of([task.probe(perfect, "perfect", f"of{len(perfect)}", base)])
+        return finding
 
     def _finding(
         self, ideal: Query, base: Atoms, figures: list[str], unit: float, name: str, calls: str
@@ -113,7 +98,7 @@ class Defects:
         if not self._is_seen(ideal):
             finding.requests.append(ideal)
             return finding
-        label, minimum = task.lowest.get(ideal.subject), self._minimum(ideal)
+        label, minimum = task.lowest.get(ideal.subject), self._lowest_minimum(ideal)
         if label:
             miss, unknown = task.energy_miss(label)
             nearest = self._minimum(label)
@@ -140,8 +125,9 @@ class Defects:
             if label is None
             else np.clip(abs(label.forces).max() / SOFTEST, SHORTEST_STEP, LONGEST_STEP)
         )
-        ideal.positions = _towards(origin.positions, minimum.positions, reach)
-        finding.requests.append(ideal)
+        step = Query.of(ideal.copy())
+        step.positions = _towards(origin.positions, minimum.positions, reach)
+        finding.requests.append(step)
         return finding
 
     def _is_seen(self, probe: Query) -> bool:
@@ -149,18 +135,25 @@ class Defects:
         return any(subject.startswith(f"{kind}/") for subject in self._task.latest)
 
     def _minimum(self, atoms: Atoms) -> Atoms:
-        return self._task.bench.relax("defects", [moved_to(atoms, atoms.positions)], fmax=LOOSE)[0].atoms
+        return minimize(
+            self._task.bench.evaluator, [("a defect", atoms.copy())], RelaxOptions(LOOSE, steps=STEPS)
+        )[0].atoms
+
+    def _lowest_minimum(self, ideal: Query) -> Atoms:
+        """A vacancy is relaxed from several starts, so that the answer's own finds no hole that these miss.
+        """
+        starts = [ideal.copy() for _ in range(STARTS if ideal.subject.startswith("vacancies") else 1)]
+        for seed, atoms in enumerate(starts[1:], 1):
+            atoms.rattle(RATTLE, seed=seed)
+        return min(map(self._minimum, starts), key=lambda atoms: self._task.bench.evaluator.of(atoms).energy)
 
     def _excess(self, atoms: Atoms, base: Atoms) -> float:
         evaluator = self._task.bench.evaluator
         return evaluator.of(atoms).energy - evaluator.of(base).energy * len(atoms) / len(base)
 
-    def _vacancies(self, base: Atoms) -> list[Query]:
-        sites = self._symmetry.sites
-        cells = with_vacancies(base.repeat(self._counts), sites)
-        return [
-            self._task.probe(atoms, "vacancies", site, base) for site, atoms in zip(sites, cells, strict=True)
-        ]
+    def _vacancy(self, base: Atoms, counts: np.ndarray, site: int) -> Query:
+        (atoms,) = with_vacancies(base.repeat(counts), [site])
+        return self._task.probe(atoms, "vacancies", f"{site}of{len(atoms) + 1}", base)
 
     def _slabs(self, base: Atoms, wanted: Collection[str]) -> dict[str, list[Query]]:
         """Return each plane's cuts as `properties` makes them, but in their smallest periodic cells."""
@@ -182,11 +175,6 @@ def _towards(origin: np.ndarray, target: np.ndarray, reach: float) -> np.ndarray
     """Return positions on the line between the two, at which no atom has moved over `reach` Å."""
     move = target - origin
     return origin + move / max(1, np.linalg.norm(move, axis=1).max() / reach)
-
-
-def _lengths(moves: np.ndarray) -> np.ndarray:
-    """Return the Å of the atoms' moves in rising order, which a symmetry operation does not change."""
-    return np.sort(np.linalg.norm(moves - np.median(moves, 0), axis=1))
 
 
 def _area(slab: Atoms) -> float:

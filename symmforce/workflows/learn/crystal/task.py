@@ -56,7 +56,7 @@ class Crystal(Checking):
         counts = symmetry.supercell_counts(SUPERCELL)
         self._mechanics = Mechanics(self, symmetry)
         self._vibrations = Vibrations(self, counts)
-        self._defects = Defects(self, symmetry, counts, self._vibrations)
+        self._defects = Defects(self, symmetry, counts)
 
     def seeds(self) -> list[Query]:
         base = self.base("lattice", self._start, is_same_lattice)
@@ -105,6 +105,8 @@ class Crystal(Checking):
                 energy=ENERGY / 5 + ON_THE_WAY * above if reference else np.inf,
                 reference=reference,
             )
+        if figure == "perfect":
+            return Pin(label, DEFECT_FORCE)
         if figure in ("phonons", "expansion"):
             return pin_of_displacement(label, self.bench.evaluator)
         pressure = abs(virial_of(label)[:3].mean()) / len(label) * (figure == "state")

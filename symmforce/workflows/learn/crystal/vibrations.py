@@ -83,10 +83,6 @@ class Vibrations:
         self._task = task
         self._counts = counts
 
-    def reference(self, base: Atoms) -> Query:
-        """Return the request for a supercell that is all but perfect."""
-        return Displacements(self._task, base, self._counts, "phonons", "a").probes[0]
-
     def phonons(self, base: Atoms) -> Iterator[Finding]:
         supercells = {"a": self._counts}
         if (self._counts % 2).any():  # It lacks the zone's boundary.
