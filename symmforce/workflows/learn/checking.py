@@ -58,6 +58,7 @@ class Checking(Task):
         self.latest: dict[str, Query] = {}  # by subject
         self.lowest: dict[str, Query] = {}  # in energy, likewise
         self.bench: Workbench
+        self._pins: dict[tuple[int, ...], Pin] = {}
 
     @abstractmethod
     def review(self) -> Iterator[Finding]:
@@ -79,7 +80,7 @@ class Checking(Task):
         present = {_without_base(subject): label.subject for subject, label in self.latest.items()}.values()
         pins = []
         for label in (label for label in labels if label.subject in present):
-            pin = self.pin(label)
+            pin = self._pin_of(label)
             factor = self._leeway / TIGHTER ** self._closeness[label.subject.partition("/")[0]]
             pins.append(
                 pin._replace(force=factor * pin.force, virial=factor * pin.virial, energy=factor * pin.energy)
@@ -186,6 +187,13 @@ class Checking(Task):
     @property
     def _leeway(self) -> float:
         return self.tolerance([]) / TOLERANCE
+
+    def _pin_of(self, label: Query) -> Pin:
+        """A pin holds until the next fit."""
+        key = label.call, self.setting.student.trained_on, len(self.labels)
+        if key not in self._pins:
+            self._pins[key] = self.pin(label)
+        return self._pins[key]
 
     def _take(self, labels: Sequence[Query]) -> None:
         self.labels = probes = [label for label in labels if label.subject]
