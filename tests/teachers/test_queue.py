@@ -83,6 +83,7 @@ def test_the_script_runs_under_slurm_and_without_and_the_run_waits_for_most_of_i
     words = ["learn", "start.xyz", "--calculator", "emt", "-o", "m.safetensors", "--submit", "later"]
     words += ["--temperature", "300", "--steps", "20", "--preset", "fast", "--set", "asap_cutoff=true"]
     assert "sbatch m.calls/round-1.sh" in command_line(words, monkeypatch, capsys).out
+    assert "go on with --resume" in command_line(words, monkeypatch, capsys, 2).err
     script = Path("m.calls/round-1.sh").absolute()
     assert "#SBATCH --array=0-5\n" in script.read_text()
     spooled = shutil.copy(script, "../slurm_script")

@@ -44,6 +44,7 @@ class LearningFiles:
 
     def of_run(self) -> Files:
         outputs = [self.model, self.labels, *self._results()]
+        outputs += sorted(self.calls.glob("round-*.sh"))[:1]  # Its calls may be waiting in a queue.
         return Files(outputs, self.journal, [self._options, self.labels], self.stored_options)
 
     def start_anew(self) -> None:

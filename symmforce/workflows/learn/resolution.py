@@ -212,18 +212,17 @@ def flaw_of_own_calculator(sample: Atoms, store: LabelStore, feels_stress: bool)
     counts[filled[sample.cell.lengths()[filled].argmin()]] = 2
     smaller, larger = volume_pair(sample)
     doubled = request(smaller.repeat(counts), "check")
-    smaller, larger, doubled = store.checks([smaller, larger, doubled])
+    smaller, larger, doubled = store.checks([smaller, larger if feels_stress else smaller, doubled])
     if (gap := abs(doubled.energy / 2 - smaller.energy) / len(sample)) > FIXED_MESH:
         return (
             f"the calculator gives one crystal energies that differ by {1000 * gap:.0f} meV for each atom, "
             f"in cells of {len(sample)} and {len(doubled)} atoms, so its k-points are a fixed mesh or too "
             "few; give it a density of them, or give its input file as the calculator"
         )
+    if not feels_stress:
+        return None
     slope = Slope.of(smaller, larger)
-    if (
-        feels_stress
-        and abs(slope.pressure - slope.by_energy) > 2 * OWN_CUTOFF * COLD.pressure * slope.modulus
-    ):
+    if abs(slope.pressure - slope.by_energy) > 2 * OWN_CUTOFF * COLD.pressure * slope.modulus:
         raise InputError(
             f"the calculator's stress gives a pressure of {slope.pressure:.3g} GPa, and the slope of its "
             f"energy {slope.by_energy:.3g}; raise its cutoff, or mend the sign or the unit of its stress"

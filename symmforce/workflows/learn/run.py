@@ -16,12 +16,10 @@ from ase import Atoms
 from symmforce.compute import Compute
 from symmforce.data.checks.bad_frames import bad_frames_warning, find_bad_frames
 from symmforce.data.checks.unused import refuse_mixed_states
-from symmforce.data.electrons import State, state_of
 from symmforce.data.frame import Frame
-from symmforce.data.geometry import filled_directions
 from symmforce.data.neighbors import find_neighbors
 from symmforce.data.reading import Source, listed, load_frames
-from symmforce.dynamics.start import repeated, starting_atoms
+from symmforce.dynamics.start import starting_atoms
 from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import evaluate_frames
@@ -35,11 +33,8 @@ from symmforce.results import as_plain
 from symmforce.runs.journal import refuse_another
 from symmforce.runs.resuming import Values, kept_options
 from symmforce.teachers.query import Query
-from symmforce.teachers.queue import refuse_unqueueable
-from symmforce.teachers.source import CalculatorSource
-from symmforce.teachers.states import agreed_state, heeded_state, in_state
+from symmforce.teachers.states import in_state
 from symmforce.teachers.store import LabelStore
-from symmforce.teachers.teacher import Teacher
 from symmforce.training.charges import without_undefined_dipoles
 from symmforce.training.dataset import fingerprint
 from symmforce.training.plan import Lineage, Plan, options_of_parent
@@ -47,15 +42,13 @@ from symmforce.workflows.borrow.baseline import Baseline
 from symmforce.workflows.learn.barrier import Barrier
 from symmforce.workflows.learn.checks import refuse_another_teacher
 from symmforce.workflows.learn.crystal.task import Crystal
-from symmforce.workflows.learn.cutouts import is_worth_cutting
 from symmforce.workflows.learn.dynamics import Dynamics
+from symmforce.workflows.learn.engagement import SETTLED, Engagement
 from symmforce.workflows.learn.files import LearningFiles
 from symmforce.workflows.learn.loop import NO_STRESS, TEACHER_SECONDS, LearningProgress, Loop
 from symmforce.workflows.learn.melting import Melting
 from symmforce.workflows.learn.molecule import Visits
 from symmforce.workflows.learn.own_task import OwnTask
-from symmforce.workflows.learn.resolution import Search, flaw_of_own_calculator, sample_of
-from symmforce.workflows.learn.sampling import SamplingTask
 from symmforce.workflows.learn.stationary import Relaxation
 from symmforce.workflows.learn.student import Student
 from symmforce.workflows.learn.task import Setting, Task
@@ -64,9 +57,6 @@ from symmforce.workflows.properties.run import crystal_or_molecule
 from symmforce.workflows.structures import Plausibility
 
 logger = logging.getLogger(__name__)
-
-QUEUED_WIDTH = 16  # A queued round has at least this many calls, unless the user says otherwise.
-MOST_WORKERS = 8  # By default, no more calls of a DFT code run at a time.
 
 
 def _properties(setting: Setting) -> Task:
@@ -173,35 +163,9 @@ class Learning:
         """Make the teacher and any baseline, and refuse them if they do not suit the run."""
         run, files, student = self._run, self._files, self._student
         refuse_another({"baseline": baseline is not None}, self._stored, files.model)
-        calling = run.choose(TeacherOptions)
-        timeout = calling.timeout
-        source = CalculatorSource(
-            calculator,
-            student.has_charges,
-            run.choose(DataOptions).free_energy,
-            settings=calling.set or {},
-            command=calling.command,
-        )
-        traits, cores = source.examine(), student.compute.threads
-        self._is_queued = run.choose(LearnOptions).submit == "later"
-        # A program that the user starts in a way of their own may take all the cores itself.
-        usual = min(cores, MOST_WORKERS) if traits.code and not calling.command else 1
-        self._width = run.choose(LearnOptions).workers or (QUEUED_WIDTH if self._is_queued else usual)
-        own_workers = self._width if self._width > 1 and not executor and not self._is_queued else 0
-        environment = {"OMP_NUM_THREADS": str(max(1, cores // self._width))} if traits.code else None
-        self._teacher = Teacher(source, own_workers, timeout, executor, files.calls.absolute(), environment)
-        run.until_the_end.enter_context(self._teacher)
-        self._cuts_out = self._stored.get("cuts_out", True)
-        if self._is_queued:
-            refuse_unqueueable(source)
-        elif traits.code and not executor:
-            traits.code.refuse_missing_program()
-        self._states = self._stored.get("states") or [
-            agreed_state(atoms, traits.state, location) for location, atoms in self._starts
-        ]
-        for (_, atoms), state in zip(self._starts, self._states, strict=True) if traits.code else ():
-            assert traits.code
-            traits.code.refuse_unfit(in_state(atoms, state))
+        self._engagement = Engagement(run, calculator, student, executor, files.calls)
+        self._engagement.take_up(self._starts, self._stored)
+        traits, timeout = self._engagement.teacher.traits, run.choose(TeacherOptions).timeout
         if self._new_task().needs_stress and not traits.may_have_stress:
             raise InputError(NO_STRESS)
         self._kept |= {"baseline": baseline is not None, "teacher": traits.fingerprint}
@@ -225,37 +189,25 @@ class Learning:
         return model
 
     def learn(self, progress: Callable[[LearningProgress], None] | None, keeps_files: bool) -> Potential:
-        files, traits = self._files, self._teacher.traits
+        files, engagement = self._files, self._engagement
         if not self._run.is_resumed:
             files.start_anew()
-        store = LabelStore(files.labels, files.calls, self._teacher, self._is_queued)
-        # These are stored before the first call, since a run may stop at it and must then go on.
-        settled = {
-            name: self._stored[name] for name in ("states", "resolution", "cuts_out") if name in self._stored
-        }
-        if not store.labels:
-            if self._stored.get("teacher") != traits.fingerprint:
-                settled = {}
+        store = LabelStore(files.labels, files.calls, engagement.teacher, engagement.is_queued)
+        is_same_teacher = self._stored.get("teacher") == engagement.teacher.traits.fingerprint
+        settled = {name: self._stored[name] for name in SETTLED if name in self._stored and is_same_teacher}
+        if not store.labels:  # A run may stop at its first call, and must then go on.
             files.store_options(self._kept | settled)
         self._run.journal.write()
         store.gather()
-        given = traits.code.parameters if traits.code else {}
-        self._teacher.resolution = {
-            name: value
-            for name, value in settled.get("resolution", {}).items()
-            if name.removeprefix("fine_") not in given
-        }
-        if store.labels and self._stored.get("teacher") != traits.fingerprint:
+        if store.labels and not is_same_teacher:
             refuse_another_teacher(store, files.model)
-        if "states" not in settled and not traits.code:
-            self._states = [
-                heeded_state(atoms, state, traits.state, store.check)
-                for (_, atoms), state in zip(self._starts, self._states, strict=True)
-            ]
-        if "resolution" not in settled:
-            self._examine_teacher(store)
-        settled = {"states": self._states, "resolution": self._teacher.resolution, "cuts_out": self._cuts_out}
-        files.store_options(self._kept | settled)
+        if "states" not in self._stored:
+            engagement.settle_states([atoms for _, atoms in self._starts], store)
+        if store.labels:  # A run of an earlier release goes on with whole cells.
+            engagement.cuts_out = self._stored.get("cuts_out", False)
+        elif "resolution" not in settled:
+            engagement.settle_resolution(self._new_task(), store)
+        files.store_options(self._kept | engagement.settled)
         if saved := self._saved_model():
             self._student.recall(saved, store.labels)
         self._loop = Loop(self._new_task(), store, files.model if keeps_files else None, progress)
@@ -264,32 +216,6 @@ class Learning:
             _write_report(files, self._student, store.labels)
         return model
 
-    def _examine_teacher(self, store: LabelStore) -> None:
-        """Find a DFT code's k-points and cutoff, or make sure that the user's own calculator has sound ones.
-        """
-        task, code = self._new_task(), self._teacher.traits.code
-        starts = task.setting.starts
-        if code:
-            search = Search(code, sample_of(starts), store, task.is_cold, task.feels_stress)
-            self._teacher.resolution = search.resolution()
-            return
-        counts = task.setting.dynamics[0].repeat
-        is_cut = isinstance(task, SamplingTask) and any(
-            is_worth_cutting(repeated(atoms, counts, "the start")) for atoms in starts
-        )
-        crystals = [atoms for atoms in starts if filled_directions(atoms).any()]
-        is_mixed = len({len(atoms) for atoms in crystals}) > 1
-        if not crystals or not (task.compares_cells or is_cut or is_mixed):
-            return
-        sample = sample_of(crystals)
-        if state_of(sample).rounded() == State() and (
-            flaw := flaw_of_own_calculator(sample, store, task.feels_stress)
-        ):
-            if task.compares_cells or is_mixed:
-                raise InputError(flaw)
-            logger.info("The teacher gets whole cells and no cut-outs, since %s.", flaw)
-            self._cuts_out = False
-
     def _saved_model(self) -> Potential | None:
         with warnings.catch_warnings(action="ignore", category=DataWarning):  # It may be unfinished.
             return load(self._files.model) if self._run.is_resumed and self._files.model.exists() else None
@@ -297,7 +223,8 @@ class Learning:
     def _new_task(self) -> Task:
         run, student = self._run, self._student
         starts = [
-            in_state(atoms, state) for (_, atoms), state in zip(self._starts, self._states, strict=True)
+            in_state(atoms, state)
+            for (_, atoms), state in zip(self._starts, self._engagement.states, strict=True)
         ]
         if "charges" not in run.options and not student.has_charges:
             refuse_mixed_states([*student.data, *(Frame(atoms, file="the starts") for atoms in starts)])
@@ -315,9 +242,9 @@ class Learning:
             precision=run.choose(PrecisionOptions).precision,
             journal=run.journal,
             figures=run.choose(FigureOptions),
-            width=self._width,
-            resolution=self._teacher.resolution,
-            cuts_out=self._cuts_out,
+            width=self._engagement.width,
+            resolution=self._engagement.teacher.resolution,
+            cuts_out=self._engagement.cuts_out,
         )
         return _task(self._task, setting, self._takes_a_list)
 
