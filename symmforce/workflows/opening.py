@@ -95,7 +95,9 @@ class Run:
             # The teacher goes on with the k-points and the cutoff that it gave the model's labels with.
             learned = self.model.metadata.get("learning", {})
             if learned.get("teacher") == teacher.traits.fingerprint:
-                teacher.resolution = learned.get("resolution", {})
+                teacher.resolution = dict(learned.get("resolution", {}))
+                if converged := teacher.resolution.get("closing_kspacing"):
+                    teacher.resolution["kspacing"] = converged
         else:
             heeded_state(atoms, declared_state(atoms), own, partial(teacher.label, journal=self.journal))
         return teacher

@@ -22,7 +22,13 @@ from symmforce.teachers.states import agreed_state, heeded_state, in_state
 from symmforce.teachers.store import LabelStore
 from symmforce.teachers.teacher import Teacher
 from symmforce.workflows.learn.cutouts import Cutter, is_worth_cutting
-from symmforce.workflows.learn.resolution import Search, flaw_of_own_calculator, sample_of
+from symmforce.workflows.learn.melting import Melting
+from symmforce.workflows.learn.resolution import (
+    Search,
+    flaw_of_own_calculator,
+    sample_of,
+    with_coarser_labels,
+)
 from symmforce.workflows.learn.sampling import SamplingTask
 from symmforce.workflows.learn.student import Student
 from symmforce.workflows.learn.task import Task
@@ -79,7 +85,7 @@ class Engagement:
                 code.refuse_unfit(in_state(atoms, state))
             found = stored.get("resolution", {}).items()
             self.teacher.resolution = {
-                name: value for name, value in found if name.removeprefix("fine_") not in code.parameters
+                name: value for name, value in found if name.rpartition("_")[2] not in code.parameters
             }
 
     @property
@@ -103,6 +109,8 @@ class Engagement:
             self.teacher.resolution = Search(
                 code, sample_of(starts), store, task.is_cold, task.feels_stress
             ).resolution()
+            if isinstance(task, Melting):
+                self.teacher.resolution = with_coarser_labels(self.teacher.resolution)
             return
         crystals = [
             atoms

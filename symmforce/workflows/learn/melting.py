@@ -38,6 +38,7 @@ class Melting(SamplingTask):
     energy_weight = HEAVY_ENERGIES  # A meV for each atom moves the melting point by about 1%.
     lacking = "melting a small cell, and running both phases"
     closing_labels = 2 * TEACHER_FRAMES
+    relative_tolerance = 0.1  # The teacher's correction takes away the first order of the errors.
     feels_stress = True
     compares_cells = True
 
@@ -74,6 +75,11 @@ class Melting(SamplingTask):
         return TaskResult([self.setting.write_page("melt", sections(found, structures))], answer=found)
 
     def _energies(self, labels: Sequence[Query], frames: Sequence[Atoms]) -> list[float]:
+        if kspacing := self.setting.resolution.get("closing_kspacing"):  # These would not fit the labels.
+            queries = [request(atoms, CORRECTION) for atoms in frames]
+            for query in queries:
+                query.kspacing = kspacing
+            return [each.energy for each in self.setting.check(queries)]
         lacking = [request(atoms, CORRECTION) for atoms in frames if not label_of(atoms, labels)]
         if (
             not self.setting.is_queued or len(lacking) > len(frames) // 4

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +27,7 @@ SAMPLE_ATOMS = 10  # The small cell is cut out of a start whose primitive cell h
 # A mesh stands for a supercell. These are the Å between its images, in the meshes that are tried.
 REACHES = 14.0, 18.0, 22.0, 28.0, 35.0, 44.0, 55.0, 70.0, 88.0
 FIRST_ROUND = 7  # A queued round has this many of the meshes or of the cutoffs.
+CORRECTED_REACH = 22.0  # This mesh gives a hot metal's forces, though not its energy to a few meV.
 SLOPE_REACH = 28.0  # The cutoffs are compared on this mesh.
 STRAIN = 0.005  # The energy's slope is taken over plus and minus this.
 SHEAR = 0.01  # The meshes are compared at this strain along one axis.
@@ -134,31 +134,33 @@ class Search:
         """The mesh is compared at the lowest cutoff, since the two errors hardly depend on each other."""
         tolerances = self._tolerances
 
-        def has_energy(one: Query, other: Query) -> bool:
-            is_near = abs(one.energy - other.energy) / len(one) < tolerances.energy
-            return is_near and abs(one.forces - other.forces).max() < HOT.force
+        def energy_misses(one: Query, other: Query) -> np.ndarray:
+            energy = (one.energy - other.energy) / len(one) / tolerances.energy
+            return np.append(energy, (one.forces - other.forces) / HOT.force)
 
-        def has_stress(one: Query, other: Query) -> bool:
+        def stress_misses(one: Query, other: Query) -> np.ndarray:
             gaps = (virial_of(one) - virial_of(other)) / one.cell.volume / units.GPa / modulus
-            shear = abs(gaps - np.repeat([gaps[:3].mean(), 0], 3)).max()
-            is_near = abs(gaps[:3].mean()) < tolerances.pressure / 3 and shear < tolerances.shear * SHEAR
-            return has_energy(one, other) and is_near
+            pressure = gaps[:3].mean()
+            shears = (gaps - np.repeat([pressure, 0], 3)) / (tolerances.shear * SHEAR)
+            return np.array([*energy_misses(one, other), 3 * pressure / tolerances.pressure, *shears])
 
-        found = {"kspacing": self._coarsest(has_energy, 2)}
+        found = {"kspacing": self._coarsest(energy_misses)}
         if tolerances.shear < math.inf:
-            found["fine_kspacing"] = min(found["kspacing"], self._coarsest(has_stress, 1))
+            found["fine_kspacing"] = min(found["kspacing"], self._coarsest(stress_misses))
         return found
 
-    def _coarsest(self, agree: Callable[[Query, Query], bool], finer: int) -> float:
-        """Return the first spacing that agrees with this many `finer` ones. A metal's errors swing."""
-        for index, spacing in enumerate(self._spacings[:-1]):
-            found = self._store.checks([self._on_mesh(each) for each in self._spacings[index : index + 2]])
-            if agree(*found):
-                found = self._store.checks(
-                    [self._on_mesh(each) for each in self._spacings[index:][: finer + 1]]
-                )
-                if all(agree(*pair) for pair in combinations(found, 2)):
-                    return spacing
+    def _coarsest(self, misses: Callable[[Query, Query], np.ndarray]) -> float:
+        """A metal's errors swing, so the next two meshes must agree, and their mean stands for the truth.
+
+        `misses` returns the differences between two results, in units of their tolerances.
+        """
+        for index, spacing in enumerate(self._spacings[:-2]):
+            own, finer, finest = self._store.checks(
+                [self._on_mesh(each) for each in self._spacings[index:][:3]]
+            )
+            from_mean = (misses(own, finer) + misses(own, finest)) / 2
+            if max(abs(from_mean).max(), abs(misses(finer, finest)).max()) < 1:
+                return spacing
         return self._spacings[-1]
 
     def _distinct_spacings(self) -> list[float]:
@@ -190,6 +192,15 @@ class Search:
         query.cutoff = self._cutoffs[0]
         query.kspacing = spacing
         return query
+
+
+def with_coarser_labels(resolution: dict[str, float]) -> dict[str, float]:
+    """Return the resolution of a task whose answer is corrected by a few closing calls on the converged mesh.
+    """
+    if resolution.get("kspacing", math.inf) >= (coarser := round(2 * math.pi / CORRECTED_REACH, 4)):
+        return resolution
+    logger.info("Only the calls that correct the answer need that mesh, so the labels get %.3g/Å.", coarser)
+    return resolution | {"kspacing": coarser, "closing_kspacing": resolution["kspacing"]}
 
 
 def volume_pair(sample: Atoms) -> list[Query]:

@@ -192,7 +192,7 @@ class Learning:
         files, engagement = self._files, self._engagement
         if not self._run.is_resumed:
             files.start_anew()
-        store = LabelStore(files.labels, files.calls, engagement.teacher, engagement.is_queued)
+        self._store = store = LabelStore(files.labels, files.calls, engagement.teacher, engagement.is_queued)
         is_same_teacher = self._stored.get("teacher") == engagement.teacher.traits.fingerprint
         settled = {name: self._stored[name] for name in SETTLED if name in self._stored and is_same_teacher}
         if not store.labels:  # A run may stop at its first call, and must then go on.
@@ -239,6 +239,7 @@ class Learning:
             is_unphysical=Plausibility(starts),
             show_progress=lambda: self._loop.show_progress(),
             ask=lambda requests: self._loop.ask(requests),
+            check=lambda queries: self._store.checks(queries),
             precision=run.choose(PrecisionOptions).precision,
             journal=run.journal,
             figures=run.choose(FigureOptions),

@@ -24,9 +24,7 @@ from symmforce.workflows.learn.task import SEED, TEST, UNCERTAIN, Attempt, Setti
 from symmforce.workflows.structures import label_of, shaken, with_stretched_hydrogens
 
 SEEDS = 6  # in all, but at least two of each start
-# The default tolerance is this share of the RMS force, and at least these eV/Å.
-RELATIVE_TOLERANCE = 0.05
-LEAST_TOLERANCE = 0.005
+LEAST_TOLERANCE = 0.005  # eV/Å, by default
 NEW = 10.0  # An atom is new at an uncertainty of NEW times the tolerance, and at least the default one.
 # A frame is worth a label if its error should pass the tolerance, or an atom's this multiple of it.
 ONE_ATOM = 3.0
@@ -82,6 +80,7 @@ class SamplingTask(Task):
     """
 
     ends_with_long_fit = True
+    relative_tolerance = 0.05  # the default, as a share of the RMS force
     wild = 3.0  # At this many times the limit of what is new, a frame is labelled only if there is no other.
 
     def __init__(self, setting: Setting) -> None:
@@ -197,7 +196,7 @@ class SamplingTask(Task):
         tests = [label for label in labels if label.reason == TEST]
         forces = [label.forces for label in tests or labels if "forces" in label.arrays]
         scale = np.sqrt(np.mean(np.concatenate(forces) ** 2)) if forces else 1.0
-        return max(LEAST_TOLERANCE, RELATIVE_TOLERANCE * float(scale))
+        return max(LEAST_TOLERANCE, self.relative_tolerance * float(scale))
 
     def attempt(self, labels: Sequence[Query], labels_left: int) -> Attempt:
         setting, tolerance = self.setting, self.tolerance(labels)

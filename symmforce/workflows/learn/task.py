@@ -39,6 +39,7 @@ class Setting:
     is_unphysical: Plausibility
     show_progress: Callable[[], None]
     ask: Callable[[list[Query]], list[Query]]  # the teacher, for the labels of some requests that hold up
+    check: Callable[[list[Query]], list[Query]]  # likewise, for results that are not filed as labels
     precision: float | None
     journal: Journal  # A task keeps here what it goes on from after a stop.
     figures: FigureOptions

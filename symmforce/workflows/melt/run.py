@@ -43,7 +43,7 @@ TEACHER_ATOMS = 32  # A cell that a teacher is given has at least this many.
 ATOMS_BY_PRECISION = 4
 TEACHER_STEPS = 1200  # Each phase runs this long. In a longer run, a small cell may melt or freeze by chance.
 TEACHER_FRAMES = 4  # The teacher is given this many of each phase.
-SECOND_ORDER = 0.25  # This share of the teacher's correction counts as unknown.
+SECOND_ORDER = 0.1  # This share of the teacher's correction counts as unknown.
 CHECKED_SHARE = 0.02  # The melting point passes its check within this share.
 
 # A teacher's energies of some structures, with NaN where it has failed.
