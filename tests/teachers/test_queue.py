@@ -50,10 +50,10 @@ def test_a_crystals_figures_come_from_a_few_rounds_with_one_converged_setting():
     model, rounds = in_rounds(bulk("Cu"), STAND_IN, task="properties", figures="elastic,vacancies", threads=1)
     record = model.metadata["learning"]
     assert record["stopped"] == "converged" and len(rounds) <= 5
-    # Below 400 eV the stand-in's pressure is off by over 0.3% of the modulus, and below 24 Å its energy by 4
-    # meV.
+    # The stand-in's pressure is off by over 0.3% of the modulus below 400 eV.
+    # Its energy is off by over 4 meV below 26 Å.
     assert record["resolution"]["cutoff"] == 400
-    assert 24 < 2 * np.pi / record["resolution"]["kspacing"] < 32
+    assert 26 < 2 * np.pi / record["resolution"]["kspacing"] < 32
     labels = ase.io.read("m.labels.xyz", ":")
     assert {label.info["learn_cutoff"] for label in labels} == {400}
     assert max(label.info["learn_kspacing"] for label in labels) == record["resolution"]["kspacing"]
