@@ -191,8 +191,11 @@ def test_a_template_that_cannot_serve_is_refused_before_anything_is_written(text
 
 def assert_slopes_agree(calculator, atoms, **settings):
     """Return a label, whose forces and stress must be the slopes of the labels' energies."""
-    move, strain = np.random.default_rng(0).normal(0, 0.005, (len(atoms), 3)), np.diag([0.004, 0.002, -0.003])
+    move, strain = np.random.default_rng(0).normal(0, 0.005, (len(atoms), 3)), np.diag([0.004, 0.002, 0.003])
     strain[0, 1] = strain[1, 0] = 0.004
+    atoms = atoms.copy()
+    if atoms.pbc.all():  # Under pressure, the stress does much of the work.
+        atoms.set_cell(0.96 * atoms.cell, scale_atoms=True)
     ends = [atoms.copy(), atoms.copy()]
     for sign, end in zip((-1, 1), ends, strict=True):
         end.positions += sign * move

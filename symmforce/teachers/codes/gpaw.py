@@ -1,5 +1,6 @@
 """GPAW with plane waves, in this process."""
 
+from functools import cache
 from inspect import signature
 from typing import Any
 
@@ -9,7 +10,7 @@ from symmforce.teachers.codes.code import Code, Job
 # Cold smearing leaves a metal's energy as it is at 0 K, and lets a coarser mesh serve.
 SMEARING = {"name": "marzari-vanderbilt", "width": 0.2}
 MOLECULAR_SMEARING = {"name": "fermi-dirac", "width": 0.01}
-# GPAW's own name for these functionals is that of their parts in libxc.
+# GPAW's own name for these functionals is that of their parts in libxc, and it comes with no datasets for them.
 FUNCTIONALS = {"pbesol": "GGA_X_PBE_SOL+GGA_C_PBE_SOL"}
 OURS = {"mode": "cutoff", "kpts": "kspacing", "charge": "the start's charge", "txt": "the calls' folders"}
 
@@ -48,6 +49,8 @@ class Gpaw(Code):
             "charge": job.state.charge,
         }
         with (job.folder / "gpaw.txt").open("w", encoding="utf-8") as log:
+            if "setups" not in arguments and arguments["xc"] in FUNCTIONALS.values():
+                arguments["setups"] = {each: _dataset(each, arguments["xc"]) for each in set(atoms.symbols)}
             atoms.calc = GPAW(**arguments, txt=log)
             results = {
                 "forces": atoms.get_forces(),
@@ -62,3 +65,12 @@ class Gpaw(Code):
                 results["magmoms"] = atoms.get_magnetic_moments()
             atoms.calc = None  # It writes its last lines as it goes.
         return results
+
+
+@cache
+def _dataset(symbol: str, functional: str) -> Any:
+    """Generate an element's PAW dataset, with the parameters of GPAW's own."""
+    from gpaw.atom.configurations import parameters
+    from gpaw.atom.generator import Generator
+
+    return Generator(symbol, functional, txt=None).run(write_xml=False, **parameters[symbol])

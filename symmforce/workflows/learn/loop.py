@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +27,6 @@ from symmforce.workflows.structures import label_of, shaken
 
 logger = logging.getLogger(__name__)
 
-RETRIES = 1  # A run whose answer misses a check is fitted for longer and goes on, this many times.
 GOOD_ENOUGH = 0.6  # After mere tests with errors under this share of the tolerance, the model is not fitted.
 LEEWAY = 3.0  # times the tolerance, for a frame of a final test that is picked as the most uncertain
 MAX_FAILURES = 10  # This many failed calls in a row end the run, and three do if none has worked.
@@ -131,7 +130,7 @@ class Loop:
         if ending == "converged" and checks and not all(check.passed for check in checks.values()):
             ending = "missed"
             retries = self._journal.finished("retries") or 0
-            if retries < RETRIES and self._labels_left() > 0:
+            if retries < self._task.retries and self._labels_left() > 0:
                 logger.info("A figure has missed its check, so learning goes on.")
                 self._journal.keep("retries", retries + 1)
                 self._journal.keep("final test", None)
@@ -215,6 +214,17 @@ class Loop:
             cause = self._store.last_failure or "their labels did not hold up"
             failed = f"the teacher's last {self._failures_in_a_row} calls failed: {cause}"
             raise SimulationError(f"{failed}. Mend it, and go on with --resume.")
+        return found
+
+    def check(self, queries: Sequence[Query]) -> list[Query]:
+        """Return results that are not filed as labels, since they have finer k-points than those."""
+        cost, usual = Cost.of(self._labels), self._store.teacher.resolution["kspacing"]
+        self._seconds_asked = sum(
+            cost.seconds([each]) * (usual / (each.kspacing or usual)) ** 3 for each in queries
+        )
+        self.show_progress()
+        found = self._store.checks(queries)
+        self._seconds_asked = 0.0
         return found
 
     def _test(self, label: Query) -> None:

@@ -48,6 +48,8 @@ class Melting(SamplingTask):
             raise InputError("the task melt takes one crystal")
         self._cell, dynamics = unit_cell(setting.starts[0], "the start"), setting.dynamics[0]
         precision = setting.precision or MeltOptions.precision
+        if "closing_kspacing" in setting.resolution:  # More labels on the coarser mesh would not help.
+            self.retries = 0
         self._options = MeltOptions(dynamics.pressure or 0.0, precision, dynamics.seed)
 
     def seeds(self) -> list[Query]:

@@ -239,7 +239,7 @@ class Learning:
             is_unphysical=Plausibility(starts),
             show_progress=lambda: self._loop.show_progress(),
             ask=lambda requests: self._loop.ask(requests),
-            check=lambda queries: self._store.checks(queries),
+            check=lambda queries: self._loop.check(queries),
             precision=run.choose(PrecisionOptions).precision,
             journal=run.journal,
             figures=run.choose(FigureOptions),

@@ -149,8 +149,7 @@ class SamplingTask(Task):
         return [request(self._healed(atoms, frame), frame.reason, frame.start) for atoms in cuts]
 
     def _healed(self, cut: Atoms, frame: Query) -> Atoms:
-        """Return the last state of a short run that the model knows as well as it knows the cut-out itself.
-        """
+        """Return the last state of a short run that the model knows as well as it knows the cut-out itself."""
         student, atoms = self.setting.student, cut.copy()
         if frame.reason != TEST:
             atoms.arrays["move_mask"] = cut.get_distances(0, range(len(cut)), mic=True) > CONTACT
@@ -219,14 +218,17 @@ class SamplingTask(Task):
         count = setting.width
         if latest_error(labels, np.inf, UNCERTAIN) > tolerance:
             count = max(count, round(BATCH_SHARE * len(labels)))
-        count = min(count, labels_left)
         is_stopped = bool(self._new or self._cause)
+        if not setting.is_queued:  # The picks and a test, if there is one, keep all workers busy.
+            count = setting.width * math.ceil(count / setting.width) - (not is_stopped and setting.width > 1)
+        count = min(count, labels_left)
         useful = self._most_useful([atoms for _, atoms in sample.frames], labels, count, is_stopped)
         sample.remove(useful)
         # Frames that should be wrong can wait, if the model's errors so far say that it may pass.
         may_pass = setting.is_queued or not useful or latest_error(labels, 0.0) < tolerance
         is_final_test = self._is_through and may_pass
-        tests = _as_tests(sample.draw(FINAL_TESTS if is_final_test else 1)) if not is_stopped else []
+        idle_workers = 1 if setting.is_queued else setting.width - len(useful) % setting.width
+        tests = [] if is_stopped else _as_tests(sample.draw(FINAL_TESTS if is_final_test else idle_workers))
         self._all.remove(tests + useful if setting.is_queued or not is_final_test else tests)
         tests = [self._cut_out(test, 1)[0] for test in tests]
         is_wide = setting.is_queued or not is_final_test

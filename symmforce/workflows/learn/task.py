@@ -87,6 +87,7 @@ class Task(ABC):
     is_cold = False  # Its answer rests on the stresses of a perfect crystal.
     sequel: "Task | None" = None  # It takes over once this one has passed its test.
     closing_labels = 0  # that `finish` asks for
+    retries = 1  # If its answer misses a check, it is fitted for longer and goes on, this many times.
     ends_with_long_fit = False
     needs_long_fits = False  # from now on
 

@@ -99,6 +99,7 @@ class Phases:
         self.compute = compute = choose_hardware(compute, model.sizes, model.numbers, Work(len(crystal)))
         self.journal = journal
         self.watch, self._watch_heating, self._order = watch, watch_heating, Order(crystal)
+        self._fixed_cells: dict[str, np.ndarray] = {}  # by the kind of run
         self._vibrations = vibrations_of(make_engine(model, compute), crystal)
 
     def timestep(self, temperature: float) -> float:
@@ -112,6 +113,14 @@ class Phases:
         heating = f"heating of {len(self.crystal)} atoms"
         first = next((name for name in list(self.journal.parts) if name.startswith("heating")), heating)
         return "" if first.startswith(heating) else f" of {len(self.crystal)} atoms"
+
+    def fix_cells(self, large: Atoms, solid: Phase, liquid: Phase) -> None:
+        """Hold both phases at the mean cells that they have in the runs of a `large` crystal."""
+        own = self.crystal.cell
+        self._fixed_cells = {
+            "solid": own.array @ np.linalg.solve(large.cell.array, solid.mean_cell),
+            "liquid": own.array * (liquid.volume * len(self.crystal) / own.volume) ** (1 / 3),
+        }
 
     def seed_for(self, name: str) -> int:
         return zlib.crc32(f"{self.options.seed} {name}".encode())
@@ -189,6 +198,11 @@ class Phases:
         )
         if kind == "heating":  # Its last frames tell.
             options = replace(options, steps=steps)
+        if kind in self._fixed_cells:
+            name += " in a fixed cell"
+            options = replace(options, pressure=None, cell=None)
+            start = start.copy()
+            start.set_cell(self._fixed_cells[kind], scale_atoms=True)
         watch = self._watch_heating if kind == "heating" else self.watch
         found = self.journal.remember(name, lambda: self._simulate(start, options, watch, threads))
         frames = [moved_to(self.crystal, *frame) for frame in found["frames"]]

@@ -28,7 +28,7 @@ from symmforce.runs.journal import Journal
 from symmforce.teachers.teacher import Teacher
 from symmforce.workflows.melt.curves import crossing
 from symmforce.workflows.melt.disorder import refuse_disordered, refuse_disordering
-from symmforce.workflows.melt.phases import SUPERHEATING, Phases
+from symmforce.workflows.melt.phases import FRAMES, SUPERHEATING, Phases
 from symmforce.workflows.melt.results import Curves, Melting
 from symmforce.workflows.melt.search import Search
 from symmforce.workflows.opening import Files, Inputs, open_run
@@ -42,7 +42,7 @@ TEACHER_ATOMS = 32  # A cell that a teacher is given has at least this many.
 # fewer steps, so it costs little.
 ATOMS_BY_PRECISION = 4
 TEACHER_STEPS = 1200  # Each phase runs this long. In a longer run, a small cell may melt or freeze by chance.
-TEACHER_FRAMES = 4  # The teacher is given this many of each phase.
+TEACHER_FRAMES = 4  # The teacher is first given this many of each phase, and then as many at a time.
 SECOND_ORDER = 0.1  # This share of the teacher's correction counts as unknown.
 CHECKED_SHARE = 0.02  # The melting point passes its check within this share.
 
@@ -137,7 +137,11 @@ def find_melting_point(
     corrected, latent_heat, correction = temperature, heat, None
     point_unsure: float | None = temperature * unsure / heat
     if teacher:
-        shift, shift_error = _teachers_shift(phases_of(TEACHER_ATOMS), temperature, evaluator, teacher)
+        small = phases_of(TEACHER_ATOMS)
+        small.fix_cells(
+            phases.crystal, solid, liquid
+        )  # So small a cell would swing far more than matter does.
+        shift, shift_error = _teachers_shift(small, temperature, evaluator, teacher, CHECKED_SHARE * heat)
         corrected = crossing(search.solid, search.liquid, shift)
         correction = Estimate(corrected - temperature, temperature * shift_error / heat)
         point_unsure = correction.error
@@ -193,23 +197,40 @@ def _check(correction: Estimate, melting_point: float) -> Check:
 
 
 def _teachers_shift(
-    small: Phases, temperature: float, evaluator: Evaluator, teacher: Energies
+    small: Phases, temperature: float, evaluator: Evaluator, teacher: Energies, allowed: float
 ) -> tuple[float, float]:
-    """Return the eV for an atom by which the teacher raises the liquid over the solid, and its error."""
-    logger.info("Asking the teacher for frames of %d atoms.", len(small.crystal))
+    """Return the eV for an atom by which the teacher raises the liquid over the solid, and its error.
+
+    While more than the `allowed` eV are unknown, the phase that is less well known gets more calls.
+    """
+    count = len(small.crystal)
+    logger.info("Asking the teacher for frames of %d atoms.", count)
     molten = small.melt()
     phases = small.lasting(molten, temperature, TEACHER_STEPS)
     # The teacher's shift changes with the temperature, so a phase follows the other if that had to retreat.
     farthest = max((phase.temperature for phase in phases), key=lambda each: abs(each - temperature))
     phases = small.lasting(molten, farthest, TEACHER_STEPS)
-    frames = [frame for phase in phases for frame in phase.frames[:: -len(phase.frames) // TEACHER_FRAMES]]
-    gaps = np.reshape(teacher(frames) - np.array([evaluator.of(frame).energy for frame in frames]), (2, -1))
-    if (counts := np.isfinite(gaps).sum(1)).min() < 2:
-        raise SimulationError("too few of the teacher's calls have worked. Mend it, and go on with --resume.")
-    variances = np.nanvar(gaps, 1, ddof=1)
-    solid, liquid = np.nanmean(gaps, 1) - variances / (2 * units.kB * temperature)
-    error = math.sqrt((variances / counts).sum())
-    return (liquid - solid) / len(small.crystal), error / len(small.crystal)
+    stride = FRAMES // TEACHER_FRAMES
+    batches = [[phase.frames[first::stride] for first in range(stride)] for phase in phases]
+
+    def gaps_of(frames: list[Atoms]) -> np.ndarray:
+        return teacher(frames) - np.array([evaluator.of(frame).energy for frame in frames])
+
+    gaps = np.split(gaps_of([frame for each in batches for frame in each.pop()]), 2)
+    while True:
+        known = [each[np.isfinite(each)] for each in gaps]
+        if min(map(len, known)) < 2:
+            raise SimulationError(
+                "too few of the teacher's calls have worked. Mend it, and go on with --resume."
+            )
+        solid, liquid = (each.mean() - each.var(ddof=1) / (2 * units.kB * temperature) for each in known)
+        squares = np.array([each.var(ddof=1) / len(each) for each in known])
+        shift, error = (liquid - solid) / count, math.sqrt(squares.sum()) / count
+        worse = int(squares.argmax())
+        if math.hypot(error, SECOND_ORDER * shift) <= allowed or not batches[worse]:
+            return shift, error
+        logger.info("The teacher's correction is still unsure, so it gets %d more frames.", TEACHER_FRAMES)
+        gaps[worse] = np.append(gaps[worse], gaps_of(batches[worse].pop()))
 
 
 def _energies(teacher: Teacher, journal: Journal, frames: Sequence[Atoms]) -> list[float]:

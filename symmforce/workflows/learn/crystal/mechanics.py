@@ -1,5 +1,4 @@
-"""Checks of the lattice, the elastic constants and the equation of state, by the stresses of primitive cells.
-"""
+"""Checks of the lattice, the elastic constants and the equation of state, by the stresses of primitive cells."""
 
 import numpy as np
 from ase import Atoms, units
