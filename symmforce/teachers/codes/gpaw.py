@@ -10,7 +10,7 @@ from symmforce.teachers.codes.code import Code, Job
 # Cold smearing leaves a metal's energy as it is at 0 K, and lets a coarser mesh serve.
 SMEARING = {"name": "marzari-vanderbilt", "width": 0.2}
 MOLECULAR_SMEARING = {"name": "fermi-dirac", "width": 0.01}
-# GPAW's own name for these functionals is that of their parts in libxc, and it comes with no datasets for them.
+# GPAW names these functionals by their parts in libxc, and comes with no datasets for them.
 FUNCTIONALS = {"pbesol": "GGA_X_PBE_SOL+GGA_C_PBE_SOL"}
 OURS = {"mode": "cutoff", "kpts": "kspacing", "charge": "the start's charge", "txt": "the calls' folders"}
 
