@@ -67,7 +67,7 @@ class Modes:
         return _trusted(self.step(forces, order)[0])
 
     def trusted_gain(self, forces: np.ndarray) -> float:
-        """Return the eV, below zero, that relaxing brings. A flat mode counts only as far as it is trusted."""
+        """Return the eV, below zero, that relaxing brings. A flat mode counts as far as it is trusted."""
         along = abs(np.tensordot(self.vectors, forces, 2))
         farthest = 3 * TRUSTED_MOVE / np.linalg.norm(self.vectors, axis=2).max(1)
         return -float(along @ np.minimum(along / self.stiffnesses, farthest)) / 2

@@ -48,7 +48,7 @@ class Spread(NamedTuple):
         return features.reshape(len(features), -1) - rows.slopes[:, :, -1] @ self.offsets
 
     def changes(self, normals: np.ndarray, width: int) -> np.ndarray:
-        """Return (elements, `width`, draws) for the numbers (numbers, draws). The last row is the constant."""
+        """Return (elements, `width`, draws) for normals (numbers, draws). The last row is the constant."""
         changes = np.zeros((len(self.root), width, normals.shape[1]))
         changes[:, self.used] = self.root @ normals.reshape(len(self.root), len(self.used), -1)
         changes[:, -1] = -self.offsets @ normals

@@ -224,7 +224,8 @@ def test_an_installed_program_gives_the_slopes_of_its_energy(program, text, monk
         pytest.skip(f"needs {program} and SYMMFORCE_TEST_DFT")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     Path("input").write_text(text)
-    label = assert_slopes_agree("input", sheared("Si"), kspacing=0.6)
+    converged = {"cutoff": 500} if program == "pw.x" else {}  # With few plane waves, the stress is too low.
+    label = assert_slopes_agree("input", sheared("Si"), kspacing=0.6, **converged)
     assert label.energy / units.Ry == pytest.approx(-15.7, abs=0.2)
 
 

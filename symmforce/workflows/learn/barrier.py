@@ -133,7 +133,7 @@ class Barrier(StationaryTask):
         return TaskResult([file, page], barrier=found.barrier.value, answer=found)
 
     def _checks(self, labels: Sequence[Query]) -> dict[str, Check]:
-        """Compare the energies at the last labels of the saddle and the ends, and the forces of the probes."""
+        """Compare the energies at the last labels of the saddle and the ends, and the probes' forces."""
         evaluator, tolerance = self._precise(), self.tolerance(labels)
         saddles = [label for label in labels if label.reason == TEST and not label.probe]
         ends = [[label for label in labels if label.end == index] for index in (0, -1)]

@@ -1,4 +1,4 @@
-"""Tasks that label the very structures that their figures rest on, and test each figure against those calls."""
+"""Tasks that label the structures that their figures rest on, and test each figure against those calls."""
 
 import logging
 from abc import abstractmethod
@@ -154,7 +154,7 @@ class Checking(Task):
         return self.within(np.ravel(misses)[worst], np.ravel(limits)[worst], unit, calls)
 
     def base(self, name: str, wanted: Atoms, is_near: Callable[[Atoms, Atoms], bool]) -> Atoms:
-        """Return the structure that some labels are built on. It is kept while it is near the `wanted` one."""
+        """Return the structure that some labels are built on. It stays while it is near the `wanted` one."""
         kept = self.setting.journal.finished(f"base of the {name}")
         if kept and is_near(atoms := moved_to(wanted, *kept), wanted):
             return atoms

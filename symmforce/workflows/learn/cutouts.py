@@ -176,7 +176,7 @@ class Cutter:
         return units if is_mixed and len(units) < 2 * len(inside) else inside
 
     def _pushes(self, atoms: Atoms, units: np.ndarray) -> tuple[np.ndarray, float]:
-        """Return moves of whole units that ease their overlaps, and the sum of the overlaps' squares in Å²."""
+        """Return moves of whole units that ease their overlaps, and the sum of their squares in Å²."""
         center, neighbor, vectors = find_neighbors(atoms, CONTACT)
         distances = np.linalg.norm(vectors, axis=1).clip(1e-3)
         overlaps = (self._closest[atoms.numbers[center], atoms.numbers[neighbor]] - distances).clip(0)

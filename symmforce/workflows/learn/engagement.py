@@ -102,7 +102,7 @@ class Engagement:
             ]
 
     def settle_resolution(self, task: Task, store: LabelStore) -> None:
-        """Find a DFT code's k-points and cutoff, or make sure that the user's own calculator has sound ones."""
+        """Find a DFT code's k-points and cutoff, or make sure that the user's calculator has sound ones."""
         starts = task.setting.starts
         if code := self.teacher.traits.code:
             self.teacher.resolution = Search(

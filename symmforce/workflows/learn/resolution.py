@@ -195,7 +195,7 @@ class Search:
 
 
 def with_coarser_labels(resolution: dict[str, float]) -> dict[str, float]:
-    """Return the resolution of a task whose answer is corrected by a few closing calls on the converged mesh."""
+    """Return the resolution of a task whose answer a few closing calls on the converged mesh correct."""
     if resolution.get("kspacing", math.inf) >= (coarser := round(2 * math.pi / CORRECTED_REACH, 4)):
         return resolution
     logger.info("Only the calls that correct the answer need that mesh, so the labels get %.3g/Å.", coarser)

@@ -149,7 +149,7 @@ class SamplingTask(Task):
         return [request(self._healed(atoms, frame), frame.reason, frame.start) for atoms in cuts]
 
     def _healed(self, cut: Atoms, frame: Query) -> Atoms:
-        """Return the last state of a short run that the model knows as well as it knows the cut-out itself."""
+        """Return the last state of a short run that the model knows as well as it knows the cut-out."""
         student, atoms = self.setting.student, cut.copy()
         if frame.reason != TEST:
             atoms.arrays["move_mask"] = cut.get_distances(0, range(len(cut)), mic=True) > CONTACT

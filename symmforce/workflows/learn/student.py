@@ -49,7 +49,7 @@ POOL_SECONDS = 300.0
 
 
 class Unpinned(NamedTuple):
-    """A model as it was fitted. The next pins and the next fit start from it, since pins make a model stiff."""
+    """A model as it was fitted. The next pins and the next fit start from it, since pins stiffen a model."""
 
     model: Potential
     spread: Spread

@@ -140,7 +140,7 @@ class Defects:
         )[0].atoms
 
     def _lowest_minimum(self, ideal: Query) -> Atoms:
-        """A vacancy is relaxed from several starts, so that the answer's own finds no hole that these miss."""
+        """A vacancy is relaxed from several starts, so that the answer finds no hole that these miss."""
         starts = [ideal.copy() for _ in range(STARTS if ideal.subject.startswith("vacancies") else 1)]
         for seed, atoms in enumerate(starts[1:], 1):
             atoms.rattle(RATTLE, seed=seed)

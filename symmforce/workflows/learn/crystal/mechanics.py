@@ -1,4 +1,4 @@
-"""Checks of the lattice, the elastic constants and the equation of state, by the stresses of primitive cells."""
+"""Checks of the lattice, the elastic constants and the equation of state, by primitive cells' stresses."""
 
 import numpy as np
 from ase import Atoms, units

@@ -131,7 +131,7 @@ class Crystal(Checking):
 
 
 def _any_supercell(primitive: Atoms, rng: np.random.Generator) -> Atoms:
-    """Draw a small supercell. Each shape holds other wave vectors, so together they show the far couplings."""
+    """Draw a small supercell. Each shape holds other wave vectors, so together they show far couplings."""
     copies = math.ceil(SMALL_CELL_ATOMS / len(primitive)) + rng.integers(2)
     matrix = np.eye(3, dtype=int)
     matrix[:, 2] = *rng.integers(copies, size=2), copies

@@ -1,4 +1,4 @@
-"""Checks of the phonons and the expansion, by phonopy's finite displacements with the teacher and the model."""
+"""Checks of the phonons and the expansion, by phonopy's displacements with the teacher and the model."""
 
 from collections.abc import Iterator, Sequence
 
