@@ -70,10 +70,11 @@ class Queue:
         """Write the calls' inputs, and return the script that runs them."""
         scripts = (self._calls / f"round-{number}.sh" for number in count(1))
         script = next(path for path in scripts if not path.exists())
+        largest_first = sorted(folders, key=lambda folder: -len(query_in(folder)))  # Then no core waits long.
         text = SCRIPT.format(
             last=len(folders) - 1,
             stem=script.stem,
-            folders=" ".join(folder.name for folder in folders),
+            folders=" ".join(folder.name for folder in largest_first),
             command=self._command(),
             home=shlex.quote(str(self._calls)),
             ended=ENDED,
