@@ -62,7 +62,7 @@ def melt(
 ) -> Melting:
     """What `symmforce melt --json` prints. `report` is an HTML page to write.
 
-    The options are that command's flags. With a `calculator`, eight of its calls correct the melting point.
+    The options are that command's flags. With a `calculator`, a few of its calls correct the melting point.
     """
     files = Files.with_page(report)
     with open_run(MELT_GROUPS, options, Inputs(model, [crystal]), files, resume, overwrite) as run:
