@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -138,13 +138,14 @@ def find_melting_point(
     point_unsure: float | None = temperature * unsure / heat
     if teacher:
         small = phases_of(TEACHER_ATOMS)
-        small.fix_cells(
-            phases.crystal, solid, liquid
-        )  # So small a cell would swing far more than matter does.
-        shift, shift_error = _teachers_shift(small, temperature, evaluator, teacher, CHECKED_SHARE * heat)
-        corrected = crossing(search.solid, search.liquid, shift)
-        correction = Estimate(corrected - temperature, temperature * shift_error / heat)
-        point_unsure = correction.error
+        # Left free, so small a cell would swing far more than matter does.
+        small.fix_cells(phases.crystal, solid, liquid)
+        for shift, shift_error in _teachers_shifts(small, temperature, evaluator, teacher):
+            corrected = crossing(search.solid, search.liquid, shift)
+            correction = Estimate(corrected - temperature, temperature * shift_error / heat)
+            if _check(correction, corrected).passed:
+                break
+        point_unsure = temperature * shift_error / heat
         # The teacher's few calls cannot tell how much of the shift is entropy, so the heat's error stays.
         latent_heat = heat + shift
         unsure = math.hypot(unsure if committee else shift, shift_error)
@@ -196,12 +197,12 @@ def _check(correction: Estimate, melting_point: float) -> Check:
     return Check.of(100 * miss, 100 * CHECKED_SHARE, "%", "the energies of both phases")
 
 
-def _teachers_shift(
-    small: Phases, temperature: float, evaluator: Evaluator, teacher: Energies, allowed: float
-) -> tuple[float, float]:
-    """Return the eV for an atom by which the teacher raises the liquid over the solid, and its error.
+def _teachers_shifts(
+    small: Phases, temperature: float, evaluator: Evaluator, teacher: Energies
+) -> Iterator[tuple[float, float]]:
+    """Yield the eV for an atom by which the teacher raises the liquid over the solid, and its error.
 
-    While more than the `allowed` eV are unknown, the phase that is less well known gets more calls.
+    Before each further pair, the phase that is less well known gets more calls.
     """
     count = len(small.crystal)
     logger.info("Asking the teacher for frames of %d atoms.", count)
@@ -225,10 +226,9 @@ def _teachers_shift(
             )
         solid, liquid = (each.mean() - each.var(ddof=1) / (2 * units.kB * temperature) for each in known)
         squares = np.array([each.var(ddof=1) / len(each) for each in known])
-        shift, error = (liquid - solid) / count, math.sqrt(squares.sum()) / count
-        worse = int(squares.argmax())
-        if math.hypot(error, SECOND_ORDER * shift) <= allowed or not batches[worse]:
-            return shift, error
+        yield (liquid - solid) / count, math.sqrt(squares.sum()) / count
+        if not batches[worse := int(squares.argmax())]:
+            return
         logger.info("The teacher's correction is still unsure, so it gets %d more frames.", TEACHER_FRAMES)
         gaps[worse] = np.append(gaps[worse], gaps_of(batches[worse].pop()))
 
