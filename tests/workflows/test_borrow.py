@@ -216,7 +216,7 @@ def test_the_scale_is_that_of_least_squares_unless_the_forces_are_unlike():
     [
         ({"baseline": "emt", "baseline_data": "x.xyz"}, "not both"),
         ({"pool_temperature": 900}, "--baseline names"),
-        ({"baseline": "dftb"}, "chgnet, emt, FILE.py:NAME"),
+        ({"baseline": "dftb"}, "gpaw, pyscf, xtb, sevennet, sevennet-l3i5, chgnet, emt, FILE.py:NAME"),
         ({"baseline": "chgnet"}, "pip install chgnet"),
         ({"baseline": "emt", "pool_start": bulk("Ag")}, "holds Ag"),
     ],

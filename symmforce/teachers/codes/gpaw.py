@@ -48,9 +48,9 @@ class Gpaw(Code):
             "kpts": {"size": job.mesh, "gamma": True},
             "charge": job.state.charge,
         }
+        if "setups" not in arguments and arguments["xc"] in FUNCTIONALS.values():
+            arguments["setups"] = {each: _dataset(each, arguments["xc"]) for each in set(atoms.symbols)}
         with (job.folder / "gpaw.txt").open("w", encoding="utf-8") as log:
-            if "setups" not in arguments and arguments["xc"] in FUNCTIONALS.values():
-                arguments["setups"] = {each: _dataset(each, arguments["xc"]) for each in set(atoms.symbols)}
             atoms.calc = GPAW(**arguments, txt=log)
             results = {
                 "forces": atoms.get_forces(),

@@ -142,10 +142,10 @@ def find_melting_point(
         small.fix_cells(phases.crystal, solid, liquid)
         for shift, shift_error in _teachers_shifts(small, temperature, evaluator, teacher):
             corrected = crossing(search.solid, search.liquid, shift)
-            correction = Estimate(corrected - temperature, temperature * shift_error / heat)
+            point_unsure = temperature * shift_error / heat
+            correction = Estimate(corrected - temperature, point_unsure)
             if _check(correction, corrected).passed:
                 break
-        point_unsure = temperature * shift_error / heat
         # The teacher's few calls cannot tell how much of the shift is entropy, so the heat's error stays.
         latent_heat = heat + shift
         unsure = math.hypot(unsure if committee else shift, shift_error)
