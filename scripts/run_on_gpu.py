@@ -4,9 +4,10 @@
     python scripts/run_on_gpu.py run -o results         # on the GPU's machine, in a copy of this checkout
     python scripts/run_on_gpu.py run -o results --tiny  # anywhere, in Triton's interpreter
 
-The other machine also needs llvmlite, scipy, matplotlib, safetensors, rich, typer, hypothesis and pytest. The
-results are the logs, and table.md for docs/benchmarks.md. The tests run first and side by side, which also
-compiles the kernels, and then the benchmarks run alone. Each part is stopped at its share of the time.
+The other machine also needs llvmlite, scipy, matplotlib, safetensors, rich, typer, psutil, hypothesis, pytest
+and pytest-xdist. The results are the logs, and table.md for docs/benchmarks.md. The tests run first and side
+by side, which also compiles the kernels, and then the benchmarks run alone. Each part is stopped at its share
+of the time.
 """
 
 import argparse
@@ -18,17 +19,21 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ROOT / "gpu-packages"
-PACKED = "ase", "vesin", "cloudpickle", "filelock", "platformdirs"
-PYTEST = "-m", "pytest", "-q", "-p", "no:cacheprovider", "-o", "addopts=--import-mode=importlib"
+PACKED = "ase", "cloudpickle", "filelock", "gemmi", "platformdirs", "vesin"
+FOLDERS = (
+    "backends",
+    "dynamics",
+    "inference",
+    "interfaces/test_calculator.py",
+    "model",
+    "test_g1.py",
+    "training",
+)
+PYTEST = "-m", "pytest", "-q", "-p", "xdist", "-p", "no:cacheprovider", "tests/triton_kernels"
+ON_A_GPU = "(triton or gpu or cuda or reference) and not spill and not compilation"
 CHECKS = {
     "selftest": ("-m", "symmforce", "selftest"),
-    "engine": (*PYTEST, "tests/backends/gpu/test_engine.py", "-k", "not presets and not equal"),
-    "presets": (*PYTEST, "tests/backends/gpu/test_engine.py", "-k", "presets"),
-    "equality": (*PYTEST, "tests/backends/gpu/test_engine.py", "-k", "engine_equals"),
-    "stages": (*PYTEST, "tests/backends/gpu/test_engine.py", "-k", "messages_and_charges"),
-    "training": (*PYTEST, "tests/training/test_gpu_trainer.py"),
-    "layer": (*PYTEST, "tests/triton_kernels/test_launchers.py"),
-    "shared": (*PYTEST, "tests/backends", "tests/model", "tests/inference", "tests/dynamics", "-k", "triton"),
+    "tests": (*PYTEST, *(f"tests/{folder}" for folder in FOLDERS), "-k", ON_A_GPU),
     "warm-up": ("-m", "scripts.speed.gpu", "--warm-up"),
 }
 CHECK_SECONDS, BENCHMARK_SECONDS = 380, 200
@@ -55,6 +60,7 @@ def run(options: argparse.Namespace) -> None:
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, (ROOT, PACKAGES))),
         "OMP_NUM_THREADS": "2",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # The machine's own plugins are no part of the tests.
     }
     if options.tiny:
         environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -70,7 +76,7 @@ def run(options: argparse.Namespace) -> None:
                 return "out of time"
         return "FAILED" if status else "passed"
 
-    checks = {name: CHECKS[name] for name in ("selftest", "stages")} if options.tiny else CHECKS
+    checks = {"selftest": CHECKS["selftest"]} if options.tiny else CHECKS
     with ThreadPoolExecutor(len(checks)) as pool:
         outcomes = dict(
             zip(checks, pool.map(lambda name: part(name, checks[name], CHECK_SECONDS), checks), strict=True)
@@ -94,9 +100,7 @@ def main() -> None:
     parser.add_argument("action", choices=actions)
     parser.add_argument("--python", default="3.12", help="the version on the GPU's machine")
     parser.add_argument("-o", "--output", type=Path, default=Path("gpu-results"))
-    parser.add_argument(
-        "--tiny", action="store_true", help="two of the checks, and benchmarks of a few atoms"
-    )
+    parser.add_argument("--tiny", action="store_true", help="the selftest, and benchmarks of a few atoms")
     options = parser.parse_args()
     actions[options.action](options)
 

@@ -45,6 +45,7 @@ class Query(Atoms):
     kspacing = _Noted[float | None](None)
     cutoff = _Noted[float | None](None)
     mesh_cell = _Noted[Any](None)
+    is_averaged = _Noted(False)  # whether only the mean over such frames counts, which needs fewer k-points
     magnetism = _Noted[Any](None)  # the net and the absolute moment in μB, for each magnetic atom
     call = _Noted(0)  # the number of its call's folder
     seconds = _Noted(np.inf)  # the duration of the call

@@ -84,7 +84,7 @@ class Teacher(ExitStack):
             setattr(query, name, getattr(query, name) or self.resolution[name])
         return query
 
-    def label(self, atoms: Atoms, journal: Journal) -> Query:
+    def label(self, atoms: Atoms, journal: Journal, is_averaged: bool = False) -> Query:
         """Return a structure with its energy and forces. The journal keeps them, so none is asked twice."""
 
         def ask() -> dict[str, object]:
@@ -94,6 +94,8 @@ class Teacher(ExitStack):
             return {"energy": found.atoms.energy, "forces": found.atoms.forces}
 
         label = self.resolved(Query.of(bare_copy(atoms)))
+        if is_averaged:
+            label.is_averaged = True
         results = journal.remember(f"{TEACHER} {self.traits.fingerprint} {digest_of(atoms)}", ask)
         if isinstance(results, float):  # Format version 5 keeps the energy alone.
             results = {"energy": results, "forces": np.full((len(atoms), 3), np.nan)}

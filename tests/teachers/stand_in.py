@@ -10,7 +10,7 @@ from symmforce.teachers.codes.code import Code
 def mesh_error(atoms, mesh):
     """Return eV for each atom, from the Å between the images of the supercell that the mesh stands for."""
     reaches = (atoms.cell.lengths() * mesh)[np.greater(mesh, 1)]
-    return 0.7 * np.exp(-min(reaches, default=0) / 5)
+    return 0.5 * np.exp(-min(reaches, default=0) / 5)
 
 
 class StandIn(Code):
@@ -21,7 +21,7 @@ class StandIn(Code):
         atoms.calc = EMT()
         pulay = 100 * np.exp(-job.cutoff / 70) * units.GPa * np.array([1, 1, 1, 0, 0, 0])
         return {
-            "energy": atoms.get_potential_energy() + len(atoms) * mesh_error(atoms, job.mesh),
+            "energy": atoms.get_potential_energy() + len(atoms) * mesh_error(atoms, job.mesh.size),
             "forces": atoms.get_forces(),
             "stress": atoms.get_stress() + pulay,
         }

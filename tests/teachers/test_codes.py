@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import symmforce
 from symmforce import InputError
-from symmforce.teachers.codes.code import mesh_for
+from symmforce.teachers.codes.kpoints import mesh_for
 from symmforce.teachers.query import Query
 from symmforce.teachers.source import CalculatorSource
 from symmforce.teachers.store import LabelStore

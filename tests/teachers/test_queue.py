@@ -51,9 +51,9 @@ def test_a_crystals_figures_come_from_a_few_rounds_with_one_converged_setting():
     record = model.metadata["learning"]
     assert record["stopped"] == "converged" and len(rounds) <= 5
     # The stand-in's pressure is off by over 0.3% of the modulus below 400 eV.
-    # Its energy is off by over 4 meV below 26 Å.
+    # Its energy is off by over 4 meV below 24 Å.
     assert record["resolution"]["cutoff"] == 400
-    assert 26 < 2 * np.pi / record["resolution"]["kspacing"] < 32
+    assert 24 < 2 * np.pi / record["resolution"]["kspacing"] < 32
     labels = ase.io.read("m.labels.xyz", ":")
     assert {label.info["learn_cutoff"] for label in labels} == {400}
     assert max(label.info["learn_kspacing"] for label in labels) == record["resolution"]["kspacing"]

@@ -1,4 +1,4 @@
-"""What all DFT codes share: the mesh of k-points, the box of a molecule, and the moments to start from."""
+"""What all DFT codes share: their settings, the box of a molecule, and the moments to start from."""
 
 import math
 from abc import abstractmethod
@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import Calculator
-from ase.geometry import minkowski_reduce
 
 from symmforce.data.electrons import State, likely_state, state_of
-from symmforce.data.geometry import filled_directions
 from symmforce.errors import InputError
+from symmforce.teachers.codes.kpoints import Mesh, mean_value_mesh, mesh_for
 from symmforce.teachers.magnetism import USUAL_MOMENTS
 from symmforce.teachers.query import Query
 
@@ -27,7 +26,7 @@ class Job(NamedTuple):
     atoms: Atoms  # in a periodic cell
     is_molecule: bool
     state: State
-    mesh: tuple[int, ...]  # It is centred at Γ.
+    mesh: Mesh
     cutoff: float  # eV
     folder: Path
 
@@ -87,30 +86,20 @@ class Code(Calculator):
         like = boxed.copy()
         if query.mesh_cell is not None:
             like.set_cell(np.reshape(query.mesh_cell, (3, 3)), scale_atoms=True)
-        mesh = mesh_for(like, query.kspacing or self.parameters.get("kspacing", USUAL_KSPACING), boxed)
+        kspacing = query.kspacing or self.parameters.get("kspacing", USUAL_KSPACING)
+        if query.is_averaged:
+            mesh = mean_value_mesh(boxed, kspacing)
+        else:
+            mesh = Mesh(tuple(mesh_for(like, kspacing, boxed).tolist()))
         is_molecule = not atoms.pbc.any()
         return Job(
             boxed,
             is_molecule,
             likely_state(atoms) if is_molecule else state_of(atoms),
-            tuple(mesh.tolist()),
+            mesh,
             query.cutoff or self.parameters.get("cutoff", self.usual_cutoff),
             folder,
         )
-
-
-def mesh_for(like: Atoms, kspacing: float, atoms: Atoms) -> np.ndarray:
-    """Return the k-points along each vector of the cell `like`, with one where the `atoms` meet vacuum.
-
-    A mesh stands for a supercell, and its error falls with the distance between that supercell's images.
-    So every cell gets a distance of 2π / kspacing or more.
-    """
-    reach, is_filled = 0.999 * 2 * math.pi / kspacing, filled_directions(atoms)
-    mesh = np.where(is_filled, np.ceil(reach / like.cell.lengths()), 1).astype(int)
-    shortest, _ = minkowski_reduce(like.cell.array * mesh[:, None], is_filled)
-    if (np.linalg.norm(shortest, axis=1)[is_filled] < reach).any():  # The cell is skewed.
-        mesh = np.where(is_filled, np.ceil(reach * like.cell.reciprocal().lengths()), 1).astype(int)
-    return mesh
 
 
 def _in_a_box(atoms: Atoms) -> Atoms:

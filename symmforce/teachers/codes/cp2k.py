@@ -130,9 +130,16 @@ class Cp2k(Template):
         cycle = dft / "SCF"
         if (cycle.get("SCF_GUESS") or "").upper() == "RESTART":
             cycle.drop("SCF_GUESS")
-        if max(job.mesh) == 1:
+        size = " ".join(map(str, job.mesh.size))
+        if job.mesh.is_shifted:  # CP2K shifts a mesh whose middle is at Γ.
+            middle = " ".join(
+                f"{(shift + (count - 1) / 2) / count:.10f}" for count, shift in zip(*job.mesh, strict=True)
+            )
+            (dft / "KPOINTS").set(SCHEME=f"MACDONALD {size} {middle}", FULL_GRID="T")
+        elif max(job.mesh.size) > 1:
+            (dft / "KPOINTS").set(SCHEME=f"MONKHORST-PACK {size}")
+        else:
             return
-        (dft / "KPOINTS").set(SCHEME="MONKHORST-PACK " + " ".join(map(str, job.mesh)))
         cycle.drop("OT", "OUTER_SCF")  # The orbital transformation takes no k-points.
         cycle.set(ADDED_MOS=max(10, len(job.atoms)), MAX_SCF=200)
         if not cycle.all("MIXING"):

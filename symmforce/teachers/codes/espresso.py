@@ -85,14 +85,20 @@ class Espresso(Template):
         for name in system.keys() & {"ecutwfc", "ecutrho", "ecutfock"}:
             system[name] = f"{self._number(name) * job.cutoff / self.usual_cutoff:.4f}"
         system |= {"ibrav": "0", "nat": str(len(job.atoms)), "tot_charge": f"{job.state.charge:g}"}
+        if job.mesh.is_shifted:  # Otherwise pw.x adds the points' images under the lattice's symmetry.
+            system["nosym"] = ".true."
         labels, cards = self._species(job, system)
         lines = []
         for name, entries in lists.items():
             lines += [f"&{name}", *(f"  {key} = {value}" for key, value in entries.items()), "/"]
         lines += [*cards, "CELL_PARAMETERS angstrom", *map(_row, job.atoms.cell), "ATOMIC_POSITIONS angstrom"]
         lines += [f"{label} {_row(place)}" for label, place in zip(labels, job.atoms.positions, strict=True)]
-        lines += ["K_POINTS automatic", " ".join(map(str, job.mesh)) + " 0 0 0", ""]
-        return {"pw.in": "\n".join(lines)}
+        if job.mesh.is_shifted:
+            points = job.mesh.points()
+            lines += ["K_POINTS crystal", str(len(points)), *(f"{_row(point)} 1" for point in points)]
+        else:
+            lines += ["K_POINTS automatic", " ".join(map(str, job.mesh.size)) + " 0 0 0"]
+        return {"pw.in": "\n".join(lines) + "\n"}
 
     def results_of(self, job: Job, found: Atoms, output: str) -> dict[str, Any]:
         return super().results_of(job, found, output) | {

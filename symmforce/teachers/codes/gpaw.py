@@ -45,7 +45,7 @@ class Gpaw(Code):
             **{name: value for name, value in own.items() if name not in ("kspacing", "cutoff")},
             "xc": FUNCTIONALS.get(str(own["xc"]).lower(), own["xc"]),
             "mode": {"name": "pw", "ecut": job.cutoff},
-            "kpts": {"size": job.mesh, "gamma": True},
+            "kpts": job.mesh.points() if job.mesh.is_shifted else {"size": job.mesh.size, "gamma": True},
             "charge": job.state.charge,
         }
         if "setups" not in arguments and arguments["xc"] in FUNCTIONALS.values():

@@ -10,6 +10,7 @@ from ase.io.vasp import write_vasp
 
 from symmforce.data.formats.text import parse_real, read_text
 from symmforce.teachers.codes.code import Job
+from symmforce.teachers.codes.kpoints import Mesh
 from symmforce.teachers.codes.template import SMEARING, Template, last_number
 
 SINGLE_POINT = {"IBRION": "-1", "NSW": "0", "ISIF": "2", "ISTART": "0", "ICHARG": "2"}
@@ -66,14 +67,14 @@ class Vasp(Template):
         if job.state.charge:
             valences = [last_number(r"ZVAL\s*=", self.datasets[symbol]) or 0 for symbol in job.atoms.symbols]
             tags["NELECT"] = f"{sum(valences) - job.state.charge:.10g}"
-        atoms, mesh = job.atoms[order], list(job.mesh)
+        atoms = job.atoms[order]
         if atoms.cell.handedness < 0:  # VASP refuses such a cell, and its opposite is the same lattice.
             atoms.cell = -atoms.cell.array
         write_vasp(poscar := StringIO(), atoms)
         return {
             "INCAR": "".join(f"{name} = {value}\n" for name, value in tags.items()),
             "POSCAR": poscar.getvalue(),
-            "KPOINTS": f"mesh\n0\nGamma\n{' '.join(map(str, mesh))}\n",
+            "KPOINTS": _kpoints(job.mesh),
             "POTCAR": "".join(text for symbol, text in self.datasets.items() if symbol in job.atoms.symbols),
         }
 
@@ -119,3 +120,10 @@ class Vasp(Template):
         if not numbers:
             raise self.refusal(f"{name} must be numbers, not {self.tags[name]!r}")
         return numbers
+
+
+def _kpoints(mesh: Mesh) -> str:
+    if not mesh.is_shifted:
+        return f"mesh\n0\nGamma\n{' '.join(map(str, mesh.size))}\n"
+    rows = [f"{x:.10f} {y:.10f} {z:.10f} 1\n" for x, y, z in mesh.points()]
+    return f"shifted mesh\n{len(rows)}\nReciprocal\n{''.join(rows)}"

@@ -24,6 +24,9 @@ from symmforce.teachers.teacher import Teacher
 from symmforce.workflows.learn.cutouts import Cutter, is_worth_cutting
 from symmforce.workflows.learn.melting import Melting
 from symmforce.workflows.learn.resolution import (
+    COLD,
+    HOT,
+    MELTING,
     Search,
     flaw_of_own_calculator,
     sample_of,
@@ -105,10 +108,11 @@ class Engagement:
         """Find a DFT code's k-points and cutoff, or make sure that the user's calculator has sound ones."""
         starts = task.setting.starts
         if code := self.teacher.traits.code:
-            self.teacher.resolution = Search(
-                code, sample_of(starts), store, task.is_cold, task.feels_stress
-            ).resolution()
-            if isinstance(task, Melting):
+            is_melting = isinstance(task, Melting)
+            tolerances = MELTING if is_melting else COLD if task.is_cold else HOT
+            search = Search(code, sample_of(starts), store, tolerances, task.feels_stress)
+            self.teacher.resolution = search.resolution()
+            if is_melting:
                 self.teacher.resolution = with_coarser_labels(self.teacher.resolution)
             return
         crystals = [

@@ -81,6 +81,7 @@ class Melting(SamplingTask):
             queries = [request(atoms, CORRECTION) for atoms in frames]
             for query in queries:
                 query.kspacing = kspacing
+                query.is_averaged = True
             return [each.energy for each in self.setting.check(queries)]
         lacking = [request(atoms, CORRECTION) for atoms in frames if not label_of(atoms, labels)]
         if (

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from symmforce.data.electrons import State, state_of
 from symmforce.data.geometry import filled_directions
 from symmforce.errors import InputError
 from symmforce.options.relaxation import CrystalOptions
-from symmforce.teachers.codes.code import Code, mesh_for
+from symmforce.teachers.codes.code import Code
+from symmforce.teachers.codes.kpoints import mesh_for
 from symmforce.teachers.codes.template import Template
 from symmforce.teachers.query import Query, request
 from symmforce.teachers.store import LabelStore
@@ -45,6 +47,7 @@ class Tolerances(NamedTuple):
 
 
 HOT = Tolerances(0.008, 0.03, 0.003)  # Heat smears the Fermi surface, so a perfect crystal is the worst case.
+MELTING = HOT._replace(energy=0.004)  # A meV for each atom moves a melting point by about 1%.
 COLD = Tolerances(0.004, 0.01, 0.003, 0.02)
 
 
@@ -84,11 +87,11 @@ class Search:
     """It finds the coarsest `kspacing` and the lowest `cutoff` that serve, unless the user has set them."""
 
     def __init__(
-        self, code: Code, sample: Atoms, store: LabelStore, is_cold: bool, feels_stress: bool
+        self, code: Code, sample: Atoms, store: LabelStore, tolerances: Tolerances, feels_stress: bool
     ) -> None:
         self._code = code
         self._store = store
-        self._tolerances = COLD if is_cold else HOT
+        self._tolerances = tolerances
         self._feels_stress = feels_stress
         self._sample = sample.copy()
         self._sample.positions[0, 0] += MOVE * (len(sample) > 1)
@@ -150,16 +153,13 @@ class Search:
         return found
 
     def _coarsest(self, misses: Callable[[Query, Query], np.ndarray]) -> float:
-        """A metal's errors swing, so the next two meshes must agree, and their mean stands for the truth.
+        """A metal's errors swing, so three meshes in a row must agree with each other.
 
         `misses` returns the differences between two results, in units of their tolerances.
         """
         for index, spacing in enumerate(self._spacings[:-2]):
-            own, finer, finest = self._store.checks(
-                [self._on_mesh(each) for each in self._spacings[index:][:3]]
-            )
-            from_mean = (misses(own, finer) + misses(own, finest)) / 2
-            if max(abs(from_mean).max(), abs(misses(finer, finest)).max()) < 1:
+            results = self._store.checks([self._on_mesh(each) for each in self._spacings[index:][:3]])
+            if all(abs(misses(*pair)).max() < 1 for pair in combinations(results, 2)):
                 return spacing
         return self._spacings[-1]
 

@@ -115,11 +115,13 @@ class Phases:
         return "" if first.startswith(heating) else f" of {len(self.crystal)} atoms"
 
     def fix_cells(self, large: Atoms, solid: Phase, liquid: Phase) -> None:
-        """Hold both phases at the mean cells that they have in the runs of a `large` crystal."""
-        own = self.crystal.cell
+        """Hold both phases at the mean cells that they have in the runs of a `large` crystal.
+
+        The liquid's cell is a cube, which few crystals fit, so that it does not freeze.
+        """
         self._fixed_cells = {
-            "solid": own.array @ np.linalg.solve(large.cell.array, solid.mean_cell),
-            "liquid": own.array * (liquid.volume * len(self.crystal) / own.volume) ** (1 / 3),
+            "solid": self.crystal.cell.array @ np.linalg.solve(large.cell.array, solid.mean_cell),
+            "liquid": np.eye(3) * (liquid.volume * len(self.crystal)) ** (1 / 3),
         }
 
     def seed_for(self, name: str) -> int:

@@ -234,7 +234,7 @@ def _teachers_shifts(
 
 
 def _energies(teacher: Teacher, journal: Journal, frames: Sequence[Atoms]) -> list[float]:
-    return [teacher.label(atoms, journal).energy for atoms in frames]
+    return [teacher.label(atoms, journal, is_averaged=True).energy for atoms in frames]
 
 
 def _curves(search: Search) -> Curves:
