@@ -5,6 +5,14 @@ Like every step of the network kernel they end with a barrier, after which all t
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+
+@triton.jit
+def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Return total + a·b. Three products on tensor cores are as exact as one in float32, and faster."""
+    PRECISION: tl.constexpr = "tf32x3" if total.dtype == tl.float32 and cuda_capability_geq(8) else "ieee"
+    return tl.dot(a, b, total, input_precision=PRECISION, out_dtype=total.dtype)
 
 
 @triton.jit
@@ -35,7 +43,7 @@ def multiply(
                 values = tl.load(x + row * INPUTS + across, (row < rows) & (across < INPUTS), 0)
                 index = column * INPUTS + down if TRANSPOSED else down * OUTPUTS + column
                 weights = tl.load(matrix + index, (down < INPUTS) & (column < OUTPUTS), 0)
-                total = tl.dot(values, weights, total, input_precision="ieee", out_dtype=total.dtype)
+                total = add_product(total, values, weights)
             tl.store(target, total, inside)
         start += ROWS
     tl.debug_barrier()
@@ -103,10 +111,10 @@ def add_outer(
                 of_y = (start + tl.arange(0, 16)[:, None]) * OUTPUTS + column
                 a = tl.load(x + of_x, down < INPUTS, 0)
                 b = tl.load(d_y + of_y, column < OUTPUTS, 0)
-                total = tl.dot(a, b, total, input_precision="ieee", out_dtype=total.dtype)
+                total = add_product(total, a, b)
                 a = tl.load(d_x + of_x, down < INPUTS, 0)
                 b = tl.load(y + of_y, column < OUTPUTS, 0)
-                total = tl.dot(a, b, total, input_precision="ieee", out_dtype=total.dtype)
+                total = add_product(total, a, b)
                 start += 16
             inside = (down < INPUTS) & (column < OUTPUTS)
             tl.atomic_add(target + down * OUTPUTS + column, total, inside, sem="relaxed")

@@ -194,12 +194,12 @@ class Batch:
 
     def by_atom(self, values: Tensor) -> Tensor:
         """(frames, ...) -> (atoms, ...)"""
-        return values[self.frame]
+        return values.index_select(0, self.frame)  # Plain indexing has a slow gradient on a GPU.
 
     def mean_share(self, values: Tensor) -> Tensor:
         """(frames, ...) -> (atoms, ...), each frame's value in equal parts."""
         sizes = self.frame.bincount(minlength=self.frames)[self.frame]
-        return values[self.frame] / sizes.view(-1, *[1] * (values.ndim - 1))
+        return self.by_atom(values) / sizes.view(-1, *[1] * (values.ndim - 1))
 
     def sum_by_center(self, values: Tensor) -> Tensor:
         """(edges, ...) -> (atoms, ...)"""

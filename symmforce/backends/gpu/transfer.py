@@ -25,7 +25,8 @@ def upload(values: Sequence[ArrayLike], device: torch.device) -> list[Tensor]:
 
 
 def download(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    packed = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
+    joined = torch.cat([tensor.flatten() for tensor in tensors])
+    packed = torch.empty(len(joined), dtype=joined.dtype, pin_memory=joined.is_cuda).copy_(joined)
     parts = packed.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape).numpy() for part, tensor in zip(parts, tensors, strict=True)]
 
