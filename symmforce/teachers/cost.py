@@ -29,8 +29,13 @@ class Cost(NamedTuple):
         power = max(0.0, (spread @ seconds + USUAL_POWER) / (spread @ spread + 1))
         return cls(float(np.exp(seconds).sum() / np.exp(power * sizes).sum()), float(power))
 
-    def seconds(self, structures: Iterable[Atoms]) -> float:
-        return sum(self.factor * len(atoms) ** self.power for atoms in structures)
+    def seconds(self, queries: Iterable[Query], kspacing: float | None = None) -> float:
+        """Return the calls' duration. Those on a finer mesh than the labels' `kspacing` take longer."""
+        seconds = 0.0
+        for query in queries:
+            density = (kspacing / query.kspacing) ** 3 if kspacing and query.kspacing else 1.0
+            seconds += self.factor * len(query) ** self.power * density
+        return seconds
 
     def atoms_per_second(self, structures: Iterable[Atoms]) -> np.ndarray:
         """Return how quickly each structure's atoms are labelled, up to a common factor."""

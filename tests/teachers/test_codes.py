@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import symmforce
 from symmforce import InputError
-from symmforce.teachers.codes.kpoints import mesh_for
+from symmforce.teachers.codes.kpoints import mean_value_mesh, mesh_for
 from symmforce.teachers.query import Query
 from symmforce.teachers.source import CalculatorSource
 from symmforce.teachers.store import LabelStore
@@ -125,6 +125,19 @@ def test_every_cell_gets_a_mesh_whose_supercell_keeps_its_images_as_far_apart(se
     assert np.linalg.norm(reduced, axis=1).min() > 0.99 * 2 * np.pi / spacing
 
 
+@pytest.mark.parametrize("edge", [6.0, 8.0, 12.0])
+def test_a_shifted_mesh_has_fewer_points_and_sees_no_shell_of_images_within_its_reach(edge):
+    cube, reach = bulk("Al", a=edge / 3, cubic=True).repeat(3), 23.0
+    mesh = mean_value_mesh(cube, 2 * np.pi / reach)
+    assert 2 * len(mesh.points()) <= mesh_for(cube, 2 * np.pi / reach, cube).prod()
+    images = np.array(list(np.ndindex(9, 9, 9))) - 4
+    squares = (images**2).sum(1)
+    for shell in {each for each in squares if 0 < each < (reach / edge) ** 2}:
+        assert np.cos(2 * np.pi * mesh.points() @ images[squares == shell].T).mean() == pytest.approx(
+            0, abs=0.1
+        )
+
+
 @pytest.mark.parametrize("periodic", [True, False])
 def test_a_slab_gets_one_k_point_across_its_vacuum(periodic):
     slab = fcc111("Si", (1, 1, 3), a=3.9, vacuum=6, periodic=periodic)
@@ -227,6 +240,25 @@ def test_an_installed_program_gives_the_slopes_of_its_energy(program, text, monk
     converged = {"cutoff": 500} if program == "pw.x" else {}  # With few plane waves, the stress is too low.
     label = assert_slopes_agree("input", sheared("Si"), kspacing=0.6, **converged)
     assert label.energy / units.Ry == pytest.approx(-15.7, abs=0.2)
+
+
+@pytest.mark.parametrize(("program", "cutoff"), [("pw.x", 200), ("cp2k.psmp", 1500), ("gpaw", 200)])
+def test_one_shifted_k_point_is_as_good_as_eight_centred_ones(program, cutoff, monkeypatch):
+    if not os.environ.get("SYMMFORCE_TEST_DFT"):
+        pytest.skip(f"needs {program} and SYMMFORCE_TEST_DFT")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    Path("input").write_text(SILICON if program == "pw.x" else CP2K)
+    cube = bulk("Si", cubic=True)
+    queries = [Query.of(cube.copy()) for _ in range(3)]
+    for query, kspacing in zip(queries, (0.6, 0.6, 0.39), strict=True):
+        query.kspacing = kspacing
+    queries[0].is_averaged = True
+    assert mean_value_mesh(cube, 0.6).size == (1, 1, 1)
+    source = CalculatorSource("gpaw" if program == "gpaw" else "input", settings={"cutoff": cutoff})
+    with Teacher(source) as teacher, warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        shifted, centred, finer = LabelStore(Path("labels.xyz"), Path("calls"), teacher).checks(queries)
+    assert abs(shifted.energy - finer.energy) < abs(centred.energy - finer.energy)
 
 
 @pytest.mark.skipif(not find_spec("gpaw"), reason="needs gpaw")

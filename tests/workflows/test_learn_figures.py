@@ -135,7 +135,7 @@ def test_the_cost_is_learned_and_a_cheap_frame_goes_before_one_that_is_a_little_
         Query.of(Atoms("H" * size, info={"learn_seconds": 0.01 * size**2.6})) for size in (2, 2, 8, 8, 30, 60)
     ]
     cost = Cost.of(labels)
-    assert cost.seconds([Atoms("H100")]) == pytest.approx(0.01 * 100**2.6, rel=0.15)
+    assert cost.seconds([Query.of(Atoms("H100"))]) == pytest.approx(0.01 * 100**2.6, rel=0.15)
     heads, elements = [np.full((40, 1), 1.5), np.ones((10, 1))], [np.zeros(40, int), np.zeros(10, int)]
     assert farthest_first(heads, elements, 1) == [0]
     assert farthest_first(heads, elements, 1, cost.atoms_per_second([Atoms("H40"), Atoms("H10")])) == [1]

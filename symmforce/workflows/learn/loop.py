@@ -218,9 +218,8 @@ class Loop:
 
     def check(self, queries: Sequence[Query]) -> list[Query]:
         """Return results that are not filed as labels, since they have finer k-points than those."""
-        cost, usual = Cost.of(self._labels), self._store.teacher.resolution["kspacing"]
-        finest = min(each.kspacing or usual for each in queries)
-        self._seconds_asked = cost.seconds(queries) * (usual / finest) ** 3
+        kspacing = self._store.teacher.resolution["kspacing"]
+        self._seconds_asked = Cost.of(self._labels).seconds(queries, kspacing)
         self.show_progress()
         found = self._store.checks(queries)
         self._seconds_asked = 0.0
