@@ -119,7 +119,8 @@ class LabelStore:
     def _known_check(self, query: Query) -> Query | None:
         """Make the query a check, and return its result if this teacher has given one."""
         self.teacher.resolved(query).check = True
-        settings = query.kspacing, query.cutoff, query.get_initial_magnetic_moments().round(2).tolist()
+        moments = query.get_initial_magnetic_moments().round(2).tolist()
+        settings = query.kspacing, query.cutoff, moments, query.is_averaged
         query.key = f"{digest_of(query)}-{checksum([self.teacher.traits.fingerprint, *settings])}"
         if query.key in self._failed_in_queue:
             raise stopped_by(self.last_failure)
