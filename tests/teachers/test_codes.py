@@ -243,14 +243,14 @@ def test_an_installed_program_gives_the_slopes_of_its_energy(program, text, monk
 
 
 @pytest.mark.parametrize(("program", "cutoff"), [("pw.x", 200), ("cp2k.psmp", 1500), ("gpaw", 200)])
-def test_one_shifted_k_point_is_as_good_as_eight_centred_ones(program, cutoff, monkeypatch):
+def test_one_shifted_k_point_has_a_tenth_of_the_error_of_the_centred_one(program, cutoff, monkeypatch):
     if not os.environ.get("SYMMFORCE_TEST_DFT"):
         pytest.skip(f"needs {program} and SYMMFORCE_TEST_DFT")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     Path("input").write_text(SILICON if program == "pw.x" else CP2K)
     cube = bulk("Si", cubic=True)
     queries = [Query.of(cube.copy()) for _ in range(3)]
-    for query, kspacing in zip(queries, (0.6, 0.6, 0.39), strict=True):
+    for query, kspacing in zip(queries, (0.6, 2.0, 0.39), strict=True):
         query.kspacing = kspacing
     queries[0].is_averaged = True
     assert mean_value_mesh(cube, 0.6).size == (1, 1, 1)
@@ -258,7 +258,7 @@ def test_one_shifted_k_point_is_as_good_as_eight_centred_ones(program, cutoff, m
     with Teacher(source) as teacher, warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         shifted, centred, finer = LabelStore(Path("labels.xyz"), Path("calls"), teacher).checks(queries)
-    assert abs(shifted.energy - finer.energy) < abs(centred.energy - finer.energy)
+    assert abs(shifted.energy - finer.energy) < 0.1 * abs(centred.energy - finer.energy)
 
 
 @pytest.mark.skipif(not find_spec("gpaw"), reason="needs gpaw")
