@@ -58,14 +58,17 @@ def phonons(primitive: Atoms, counts: np.ndarray, teacher: Calculator) -> Phonop
     return found
 
 
-def vibrations(primitive: Atoms, counts: np.ndarray, modulus: float, teacher: Calculator) -> dict:
+def vibrations(primitive: Atoms, counts: np.ndarray, elastic: np.ndarray, teacher: Calculator) -> dict:
     """The expansion is quasi-harmonic, from the energies at nine pressures and the phonons at three."""
     points = primitive.cell.bandpath(npoints=0).special_points
     own = phonons(primitive, counts, teacher)
     found = {"points": {name: own.run_qpoints([q]).frequencies[0].tolist() for name, q in points.items()}}
     if own.run_mesh(60.0).frequencies.min() < -0.1:
         return found
-    cells = [relaxed(primitive, teacher, 2e-4, share * modulus) for share in np.linspace(-0.06, 0.1, 9)]
+    modulus = 1 / np.linalg.inv(elastic)[:3, :3].sum()
+    tension = 0.03 if elastic[2, 2] < 0.1 * elastic[0, 0] else 0.06  # Layers part under more.
+    shares = [*np.linspace(-tension, 0, 4), *np.linspace(0.02, 0.1, 5)]
+    cells = [relaxed(primitive, teacher, 2e-4, share * modulus) for share in shares]
     volumes = np.array([atoms.cell.volume for atoms in cells])
     energy = np.polynomial.Polynomial.fit(
         volumes ** (-2 / 3), [teacher.get_potential_energy(each) for each in cells], 3
@@ -98,7 +101,7 @@ def direct(start: Atoms, teacher: Calculator, _: Path, __: dict) -> dict:
         "elastic": elastic.tolist(),
         "surfaces": {},
     }
-    found |= vibrations(primitive, counts, 1 / np.linalg.inv(elastic)[:3, :3].sum(), teacher)
+    found |= vibrations(primitive, counts, elastic, teacher)
     cheapest = {}
     for site in symmetry.sites:
         atoms = primitive.repeat(counts)

@@ -41,6 +41,10 @@ def test_aluminium_is_learned_and_melts_where_emt_does(learned):
     assert found["melting_point"]["value"] == pytest.approx(EMT_MELTS, rel=0.09)
     assert found["melting_point"]["error"] < 0.035 * EMT_MELTS
     assert found["volume_change"]["value"] > 0 and found["teacher_correction"]["error"] > 0
+    # So quick a teacher gets 64 atoms or more, whose cell adds kT / atoms to the error.
+    kelvin, heat = found["melting_point"]["value"], found["latent_heat"]["value"]
+    of_cell = np.sqrt(found["melting_point"]["model_error"] ** 2 - found["teacher_correction"]["error"] ** 2)
+    assert 55 < units.kB * kelvin**2 / (heat * of_cell) < 130
 
 
 def test_a_cold_crystal_has_the_free_energy_of_its_phonons(trained):

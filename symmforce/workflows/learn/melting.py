@@ -16,6 +16,7 @@ from symmforce.errors import InputError, SimulationError
 from symmforce.options.dynamics import GuardOptions
 from symmforce.options.melting import MeltOptions
 from symmforce.runs.journal import Journal, checksum
+from symmforce.teachers.cost import Cost
 from symmforce.teachers.query import Query, request
 from symmforce.workflows.learn.dynamics import WATCH_INTERVAL
 from symmforce.workflows.learn.sampling import SEEDS, Interruption, SamplingTask
@@ -24,6 +25,7 @@ from symmforce.workflows.melt.phases import SUPERHEATING, Phases
 from symmforce.workflows.melt.run import (
     TEACHER_ATOMS,
     TEACHER_FRAMES,
+    Corrector,
     find_melting_point,
     supercell,
     unit_cell,
@@ -73,8 +75,17 @@ class Melting(SamplingTask):
         identity = checksum([student.model.mlp.output.tolist(), vars(self._options)])
         journal = Journal(self.setting.journal.path.with_name(f"melt-{identity}.json"), is_resumed=True)
         arguments = student.model, self._cell, self._options, GuardOptions(), student.compute, journal
-        found, structures = find_melting_point(*arguments, partial(self._energies, labels))
+        corrector = Corrector(partial(self._energies, labels), self._seconds_of_a_call(labels))
+        found, structures = find_melting_point(*arguments, corrector)
         return TaskResult([self.setting.write_page("melt", sections(found, structures))], answer=found)
+
+    def _seconds_of_a_call(self, labels: Sequence[Query]) -> float:
+        """Only the seeds count, so that a resumed run takes the same cell."""
+        resolution = self.setting.resolution
+        query = request(self._cell.repeat(counts_for(self._cell, TEACHER_ATOMS)), CORRECTION)
+        query.kspacing = resolution.get("closing_kspacing")
+        seeds = [label for label in labels if label.reason == SEED]
+        return Cost.of(seeds).seconds([query], resolution.get("kspacing"))
 
     def _energies(self, labels: Sequence[Query], frames: Sequence[Atoms]) -> list[float]:
         if kspacing := self.setting.resolution.get("closing_kspacing"):  # These would not fit the labels.

@@ -4,7 +4,8 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from time import monotonic
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms, units
@@ -38,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 LEAST_ATOMS = 200  # The cell of the free energies has at least this many.
 TEACHER_ATOMS = 32  # A cell that a teacher is given has at least this many.
+QUICK_CALL = 10.0  # A teacher that takes fewer seconds for that cell gets one of twice the atoms.
 # Over the precision, this is the number of atoms whose cell's error is about half of it. A larger cell needs
 # fewer steps, so it costs little.
 ATOMS_BY_PRECISION = 4
@@ -46,8 +48,14 @@ TEACHER_FRAMES = 4  # The teacher is first given this many of each phase, and th
 SECOND_ORDER = 0.1  # This share of the teacher's correction counts as unknown.
 CHECKED_SHARE = 0.02  # The melting point passes its check within this share.
 
-# A teacher's energies of some structures, with NaN where it has failed.
 Energies = Callable[[Sequence[Atoms]], list[float]]
+
+
+class Corrector(NamedTuple):
+    """The teacher that corrects a melting point."""
+
+    energies: Energies  # It gives NaN where a call has failed.
+    seconds: float  # of a call on `TEACHER_ATOMS`
 
 
 def melt(
@@ -72,9 +80,9 @@ def melt(
         # A journal of format version 5 knows its structure by this alone.
         journal.belongs_to(crystal=(cell.numbers, cell.positions, cell.get_masses()))
         teacher = None if calculator is None else run.teacher(calculator, (location, cell))
-        energies = partial(_energies, teacher, journal) if teacher else None
+        corrector = _corrector(teacher, cell, journal) if teacher else None
         settings, guard = run.choose(MeltOptions), run.choose(GuardOptions)
-        found, structures = find_melting_point(run.model, cell, settings, guard, compute, journal, energies)
+        found, structures = find_melting_point(run.model, cell, settings, guard, compute, journal, corrector)
         if report:
             from symmforce.workflows.melt.page import sections  # It brings matplotlib.
 
@@ -101,7 +109,7 @@ def find_melting_point(
     guard: GuardOptions,
     compute: Compute,
     journal: Journal,
-    teacher: Energies | None = None,
+    teacher: Corrector | None = None,
 ) -> tuple[Melting, dict[str, Atoms]]:
     """Return the figures, and a frame of each phase."""
 
@@ -137,15 +145,17 @@ def find_melting_point(
     corrected, latent_heat, correction = temperature, heat, None
     point_unsure: float | None = temperature * unsure / heat
     if teacher:
-        small = phases_of(TEACHER_ATOMS)
+        small = phases_of(2 * TEACHER_ATOMS if teacher.seconds < QUICK_CALL else TEACHER_ATOMS)
         # Left free, so small a cell would swing far more than matter does.
         small.fix_cells(phases.crystal, solid, liquid)
-        for shift, shift_error in _teachers_shifts(small, temperature, evaluator, teacher):
+        for shift, shift_error in _teachers_shifts(small, temperature, evaluator, teacher.energies):
             corrected = crossing(search.solid, search.liquid, shift)
-            point_unsure = temperature * shift_error / heat
-            correction = Estimate(corrected - temperature, point_unsure)
+            correction = Estimate(corrected - temperature, temperature * shift_error / heat)
             if _check(correction, corrected).passed:
                 break
+        # The small cell itself may move the free energy of an atom by about kT / atoms.
+        shift_error = math.hypot(shift_error, units.kB * temperature / len(small.crystal))
+        point_unsure = temperature * shift_error / heat
         # The teacher's few calls cannot tell how much of the shift is entropy, so the heat's error stays.
         latent_heat = heat + shift
         unsure = math.hypot(unsure if committee else shift, shift_error)
@@ -233,8 +243,16 @@ def _teachers_shifts(
         gaps[worse] = np.append(gaps[worse], gaps_of(batches[worse].pop()))
 
 
-def _energies(teacher: Teacher, journal: Journal, frames: Sequence[Atoms]) -> list[float]:
-    return [teacher.label(atoms, journal, is_averaged=True).energy for atoms in frames]
+def _corrector(teacher: Teacher, cell: Atoms, journal: Journal) -> Corrector:
+    def energies(frames: Sequence[Atoms]) -> list[float]:
+        return [teacher.label(atoms, journal, is_averaged=True).energy for atoms in frames]
+
+    def time_a_call() -> float:
+        began = monotonic()
+        energies([cell.repeat(counts_for(cell, TEACHER_ATOMS))])
+        return monotonic() - began
+
+    return Corrector(energies, journal.remember("seconds of a call", time_a_call))
 
 
 def _curves(search: Search) -> Curves:

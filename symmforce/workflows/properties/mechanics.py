@@ -7,13 +7,16 @@ from ase import Atoms, units
 from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
 from numpy.polynomial import Polynomial
 
-from symmforce.dynamics.relaxation import Minimum
+from symmforce.dynamics.relaxation import Minimum, minimize
 from symmforce.model.strain import as_matrix
-from symmforce.workflows.properties.bench import Workbench
+from symmforce.options.relaxation import RelaxOptions
+from symmforce.workflows.properties.bench import LOOSE, Workbench
 from symmforce.workflows.properties.results import BirchMurnaghan
 
 STRAIN = 0.005  # of the central differences
 PRESSURES = np.linspace(-0.06, 0.1, 9)  # times the bulk modulus
+TORN = 1.2  # A crystal that the tension swells by this factor has parted.
+HALVINGS = 3  # of the tension, at most
 
 
 def turned(elastic: np.ndarray, rotation: np.ndarray) -> np.ndarray:
@@ -59,6 +62,17 @@ def moduli(elastic: np.ndarray) -> tuple[float, float | None, float | None, floa
     return bulk, shear, young, poisson
 
 
+def _bearable(bench: Workbench, crystal: Atoms, pressures: np.ndarray) -> np.ndarray:
+    """Return the pressures with less tension, if the crystal's layers or molecules part under the first."""
+    for _ in range(HALVINGS):
+        options = RelaxOptions(LOOSE, "full")
+        (stretched,) = minimize(bench.evaluator, [("the stretched crystal", crystal)], options, pressures[0])
+        if stretched.atoms.cell.volume < TORN * crystal.cell.volume:
+            break
+        pressures = np.where(pressures < 0, pressures / 2, pressures)
+    return pressures
+
+
 @dataclass(frozen=True)
 class EquationOfState:
     """Birch and Murnaghan's of the third order, whose energy is a cubic in volume^(-2/3). All is per atom."""
@@ -70,9 +84,8 @@ class EquationOfState:
 
     @classmethod
     def of(cls, bench: Workbench, crystal: Atoms, bulk_modulus: float) -> "EquationOfState":
-        minima = bench.relax(
-            "equation_of_state", [crystal] * len(PRESSURES), "full", bulk_modulus * PRESSURES
-        )
+        pressures = _bearable(bench, crystal, bulk_modulus * PRESSURES)
+        minima = bench.relax("equation_of_state", [crystal] * len(pressures), "full", pressures)
         volumes = np.array([minimum.atoms.cell.volume for minimum in minima]) / len(crystal)
         energies = np.array([minimum.outputs.energy for minimum in minima]) / len(crystal)
         energies -= energies.min()
