@@ -124,6 +124,7 @@ def refine(
     Symmetry may hold a structure on a ridge, so it is pushed along any imaginary mode that is too many.
     """
     atoms = start.copy()
+    longest = TRUSTED_MOVE
     for _ in range(MAX_HESSIANS):
         modes = Modes.of(evaluator, atoms, active)
         before = atoms.positions.copy()
@@ -133,20 +134,24 @@ def refine(
             atoms.positions += _trusted(downhill * surplus)
             # A straight push stretches bonds that should turn, and they would pull it back. So it is held.
             modes = Modes(np.delete(modes.squares, order), np.delete(modes.vectors, order, 0))
-        last_error = math.inf
+        last_error, last_step = math.inf, np.zeros_like(before)
         for _ in range(STEPS_PER_HESSIAN):
             outputs = evaluator.of(atoms)
             step, gains = modes.step(outputs.forces, order)
             error = float(abs(gains).sum())
             if error <= precision or error > last_error:
                 break
-            atoms.positions += _trusted(step)
-            last_error = error
+            step = _trusted(step, longest)
+            if np.linalg.norm(step + last_step) < np.linalg.norm(step) / 2:  # It would undo the last one.
+                longest = np.linalg.norm(step, axis=1).max() / 2
+                step /= 2
+            atoms.positions += step
+            last_error, last_step = error, step
         is_fresh = not is_pushed and np.linalg.norm(atoms.positions - before, axis=1).max() < STALE_MOVE
         if error <= precision and is_fresh:
             return StationaryPoint(atoms, outputs, modes, error, modes.imaginary == order)
     return StationaryPoint(atoms, evaluator.of(atoms), Modes.of(evaluator, atoms, active), error, False)
 
 
-def _trusted(step: np.ndarray) -> np.ndarray:
-    return step / max(1, np.linalg.norm(step, axis=1).max(initial=0) / TRUSTED_MOVE)
+def _trusted(step: np.ndarray, longest: float = TRUSTED_MOVE) -> np.ndarray:
+    return step / max(1, np.linalg.norm(step, axis=1).max(initial=0) / longest)

@@ -1,5 +1,6 @@
 import json
 import re
+from types import SimpleNamespace
 
 import ase.io
 import numpy as np
@@ -248,3 +249,19 @@ def test_a_band_that_has_not_settled_is_not_taken_for_the_lowest():
     unsettled = Route(None, [], np.array([0, 0.4, 0]), 0.03, converged=False)
     assert lowest_route([unsettled, settled], 0.1) is settled
     assert lowest_route([unsettled], 0.1) is unsettled
+
+
+def test_newtons_steps_do_not_swing_for_ever_about_a_narrow_minimum(monkeypatch):
+    """The energy is √(x² + width²), so a trusted step from one flank lands as high on the other."""
+    width = 0.01
+
+    def of(atoms):
+        x = atoms.positions[0, 0]
+        return SimpleNamespace(forces=np.array([[-x / np.hypot(x, width), 0, 0]]))
+
+    def modes_of(_, atoms, active):
+        return Modes(np.array([width**2 / np.hypot(atoms.positions[0, 0], width) ** 3]), np.eye(3)[None, :1])
+
+    monkeypatch.setattr(Modes, "of", modes_of)
+    point = refine(SimpleNamespace(of=of), Atoms("H", [[0.05, 0, 0]]), 0, 1e-9)
+    assert point.converged and abs(point.atoms.positions).max() < 1e-4
