@@ -80,6 +80,7 @@ class Engine(ABC):
 
     electric_field: np.ndarray | None = None  # (3,) V/Å, which acts on a model with charges
     takes_added_forces = False  # If not, its own `advance` is passed over for a `Motion` that has any.
+    takes_a_twin = False  # If not, its steps are always plain.
 
     @abstractmethod
     def __call__(

@@ -15,6 +15,9 @@ def export(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="[default: model.so, or symmforceplugin.so]")
     ] = None,
+    twin: Annotated[
+        Path | None, typer.Option(help="The twin that `md` wrote beside a trajectory, for run_style respa.")
+    ] = None,
     plugin: Annotated[
         bool, typer.Option("--plugin", help="In place of a model, write LAMMPS's pair style.")
     ] = False,
@@ -28,10 +31,10 @@ def export(
     from symmforce.interfaces.lammps.script import PLUGIN
     from symmforce.workflows.export import export, export_plugin
 
-    if plugin == bool(model) or (lammps_source and not plugin):
+    if plugin == bool(model) or (lammps_source and not plugin) or (twin and plugin):
         raise InputError("export takes a model, or else --plugin with --lammps-source")
     if model:
-        say(export(model, output or "model.so", overwrite, **options))
+        say(export(model, output or "model.so", overwrite, twin, **options))
         return
     say(f"Wrote {', '.join(map(str, export_plugin(output or PLUGIN, lammps_source, overwrite)))}")
     if not lammps_source:

@@ -24,9 +24,10 @@ THERMO_COLUMNS = {entry.name for entry in fields(Thermo)}
 
 
 def log_path(trajectory: Path, name: str, keeps_ending: bool) -> Path:
-    """That of one of the `LOGS` or `SERIES`, as in run.energies.csv or else run.xyz.energies.csv."""
+    """Return the file of a log, a series or the twin, as in run.energies.csv or run.xyz.energies.csv."""
     stem = trajectory.name if keeps_ending else trajectory.stem
-    return trajectory.with_name(f"{stem}.{name}.{'csv' if name in LOGS else 'npy'}")
+    ending = "csv" if name in LOGS else "npy" if name in SERIES else "safetensors"
+    return trajectory.with_name(f"{stem}.{name}.{ending}")
 
 
 def vector_columns(name: str) -> list[str]:

@@ -87,6 +87,9 @@ def recorders(simulation: Simulation, model: Potential, trajectory: Trajectory) 
         observers.append(Observer.every(options.interval, note_committee, sees_last_step=True))
     return [
         *observers,
+        Observer.every(
+            options.interval, lambda *_: trajectory.keep_twin(simulation.twin), sees_last_step=True
+        ),
         Observer.every(options.interval, partial(trajectory.append_frame, model), sees_last_step=True),
     ]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from ase import Atoms
@@ -17,10 +17,16 @@ from symmforce.dynamics.start import refuse_contradictions, set_in_motion
 from symmforce.dynamics.swaps import Swaps
 from symmforce.dynamics.thermo import Thermo
 from symmforce.errors import InputError, SimulationError
+from symmforce.inference.guard import has_projectile
 from symmforce.options.dynamics import DynamicsOptions
 from symmforce.potential import Potential
 from symmforce.threads import stop_if_interrupted
+from symmforce.training.twin_file import Twin
 
+if TYPE_CHECKING:
+    from symmforce.dynamics.twin.stepper import Stepper
+
+FEWEST_STEPS = 4000  # No shorter run repays a twin.
 SECONDS_PER_CALL = 0.5  # in compiled code at a time, so that Ctrl-C and the progress bar answer
 NS_PER_DAY = 0.0864  # for one femtosecond in a second
 
@@ -77,6 +83,8 @@ class Simulation:
     """`options` has every default filled in. The `atoms`, as `starting_atoms` gives them, move in place.
 
     Beside the model and the bath, only `moves` and the forces given to `add_forces` act on them.
+    A run that is long enough, up to `likely_end` if it may be stopped early, takes most steps with a twin. It
+    begins with the given `twin` if that suits it.
     """
 
     def __init__(
@@ -89,6 +97,8 @@ class Simulation:
         electric_field: np.ndarray | None = None,
         origin: Origin | None = None,
         records: bool = False,
+        twin: Twin | None = None,
+        likely_end: int | None = None,
         location: str = "the structure",
     ) -> None:
         refuse_contradictions(options, atoms, location)
@@ -100,6 +110,7 @@ class Simulation:
         self.engine = make_engine(model, self.compute)
         self.engine.electric_field = electric_field
         self.engine(atoms, location)  # It refuses what the model cannot take.
+        has_own_samples = options.sample_interval is not None
         self.options = options = with_defaults(options, self.engine, atoms, records)
         if self._origin.temperature is not None:
             options = replace(options, temperature=self._origin.temperature)
@@ -108,6 +119,36 @@ class Simulation:
         self.moves: list[Move] = []
         if options.swap:
             self.moves.append(Swaps(model, self.engine, self.compute, atoms, options.swap))
+        self._stepper: Stepper | None = None
+        if self.engine.takes_a_twin and options.inner_steps != 1:
+            self._take_a_twin(model, twin, likely_end or options.steps, has_own_samples)
+
+    def _take_a_twin(self, model: Potential, twin: Twin | None, end: int, has_own_samples: bool) -> None:
+        """Samples at a default interval move to the outer steps."""
+        options, motion = self.options, self.motion
+        is_worth_a_try = end - motion.step >= FEWEST_STEPS and not has_projectile(motion.atoms)
+        if not (twin or options.inner_steps or is_worth_a_try):
+            return
+        from symmforce.dynamics.twin.stepper import Stepper  # It brings the CPU's kernels.
+
+        self._stepper = Stepper(model, self.engine, self.compute, motion, options, end)
+        self._stepper.begin(twin, options.sample_interval if has_own_samples else None)
+        if options.sample_interval and not has_own_samples:
+            self.options = replace(options, sample_interval=self._of_outer_steps(options.sample_interval))
+
+    @property
+    def twin(self) -> Twin | None:
+        """The one that takes the steps at present."""
+        return self._stepper.twin if self._stepper else None
+
+    def about_every(self, interval: int, see: Callable[[Motion, Thermo], None]) -> Observer:
+        """Return an observer that looks at outer steps, where it costs no force call."""
+        return Observer(lambda step: next_multiple(step, self._of_outer_steps(interval)), see)
+
+    def _of_outer_steps(self, interval: int) -> int:
+        """Return the longest interval of whole outer steps within this one, or else one outer step."""
+        inner_steps = self.twin.trial.inner_steps if self.twin else 1
+        return max(1, interval // inner_steps) * inner_steps
 
     def add_forces(self, *forces: AddedForce) -> None:
         """Let these act from the present step on, in place of any earlier ones."""
@@ -140,11 +181,16 @@ class Simulation:
             stop_if_interrupted()
             due = [observer.next_step(motion.step) for observer in observers]
             next_moves = [next_multiple(motion.step, move.interval) for move in self.moves]
-            stop = int(min(last, *next_moves, motion.step + steps_per_call, *due))
+            review = self._stepper.next_review if self._stepper else last
+            # The clock must not decide the trajectory, so its pauses fall on outer steps.
+            pause = next_multiple(motion.step + steps_per_call - 1, self._of_outer_steps(1))
+            stop = int(min(last, *next_moves, pause, review, *due))
             now = self._advance_to(stop, first)
             for observer, step in zip(observers, due, strict=True):
                 if stop == step or (stop == last and observer.sees_last_step):
                     observer.see(motion, now)
+            if self._stepper and self._stepper.next_review <= stop < last:
+                self._stepper.review()
             steps_per_second = (motion.step - first.step) / (monotonic() - began + 1e-9)
             steps_per_call = max(1, int(SECONDS_PER_CALL * steps_per_second))
             if progress:
@@ -155,7 +201,9 @@ class Simulation:
     def _advance_to(self, stop: int, first: Thermo) -> Thermo:
         motion = self.motion
         try:
-            if motion.added and not self.engine.takes_added_forces:
+            if self._stepper:
+                self._stepper.advance(stop)
+            elif motion.added and not self.engine.takes_added_forces:
                 Engine.advance(self.engine, motion, stop - motion.step)
             else:
                 self.engine.advance(motion, stop - motion.step)

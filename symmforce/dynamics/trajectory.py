@@ -24,6 +24,7 @@ from symmforce.files import FilePath, writing
 from symmforce.inference.screening import is_screened
 from symmforce.model.definition import Model
 from symmforce.model.outputs import Outputs
+from symmforce.training.twin_file import Twin
 
 logger = logging.getLogger(__name__)
 
@@ -41,17 +42,31 @@ class Trajectory:
         self.path = Path(path)
         self._intact_bytes = 0  # up to the end of the last whole frame
         # run.xyz and run.extxyz must not share their logs, so the later of the two keeps its ending in them.
-        twin = self.path.with_suffix(".extxyz" if self.path.suffix.lower() == ".xyz" else ".xyz")
-        is_later = twin.exists() and not (resume and self.path.exists())
+        namesake = self.path.with_suffix(".extxyz" if self.path.suffix.lower() == ".xyz" else ".xyz")
+        is_later = namesake.exists() and not (resume and self.path.exists())
         self._name_logs(keeps_ending=is_later or log_path(self.path, "energies", True).exists())
 
     def _name_logs(self, keeps_ending: bool) -> None:
         self._logs = {name: Log(log_path(self.path, name, keeps_ending)) for name in LOGS}
         self._series = {name: Series(log_path(self.path, name, keeps_ending)) for name in SERIES}
+        self._twin_path = log_path(self.path, "twin", keeps_ending)
+        self._kept_twin: Twin | None = None
 
     @property
     def files(self) -> list[Path]:
-        return [self.path, *(log.path for log in self._beside())]
+        return [self.path, *(log.path for log in self._beside()), self._twin_path]
+
+    def twin(self) -> Twin | None:
+        """Return the twin that the run had at its last frame."""
+        self._kept_twin = Twin.load(self._twin_path) if self._twin_path.exists() else None
+        return self._kept_twin
+
+    def keep_twin(self, twin: Twin | None) -> None:
+        if twin is None:
+            self._twin_path.unlink(missing_ok=True)
+        elif twin is not self._kept_twin:
+            twin.save(self._twin_path)
+        self._kept_twin = twin
 
     def _beside(self) -> list[Log | Series]:
         return [*self._logs.values(), *self._series.values()]

@@ -44,6 +44,12 @@ class DynamicsOptions:
     heat_interval: int | None = option(None, "Steps between rows of a log of the heat current.", 1, 1e15)
     seed: int = option(0, "Seed of the starting velocities and the thermostat.", 0, 2**63 - 1)
     swap: str | None = option(None, "Elements whose atoms trade places, by Monte Carlo.")
+    inner_steps: int | None = option(
+        None,
+        "Steps that a small twin takes for each of the model's; 1 takes no twin. Default: by a trial.",
+        1,
+        100,
+    )
 
     @property
     def thermostat(self) -> bool:

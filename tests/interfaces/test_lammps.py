@@ -328,3 +328,19 @@ def test_windows_is_told_where_to_export(monkeypatch):
     monkeypatch.setattr("sys.platform", "win32")
     with pytest.raises(InputError, match="under WSL"):
         link_shared("CC", "cc", [], Path("model.dll"))
+
+
+def test_respa_with_an_exported_twin_follows_md(load_plugin, trained):
+    start = upright(alloy().repeat(2))
+    options = {"timestep": 4, "temperature": 600, "ensemble": "nve", "inner_steps": 3}
+    last = symmforce.md(trained, start, "run.xyz", steps=30, **options)
+    first = ase.io.read("run.xyz", 0)
+    text = system("respa", first, trained.elements, 2)
+    for number, velocity in enumerate(first.get_velocities() * 1000 * units.fs, 1):
+        text += f"set atom {number} vx {velocity[0]} vy {velocity[1]} vz {velocity[2]}\n"
+    text += load_plugin + exported(trained, twin="run.twin.safetensors") + "fix nve all nve\nrun 10\n"
+    run(2, text + 'write_dump all custom last.dump id xu yu zu modify sort id\nprint "$(pe:%.12g)" file pe\n')
+    np.testing.assert_allclose(np.loadtxt("last.dump", skiprows=9)[:, 1:], last.positions, atol=3e-4)
+    assert np.loadtxt("pe") == pytest.approx(ase.io.read("run.xyz").get_potential_energy(), abs=2e-3)
+    with pytest.raises(InputError, match="is the twin of another model"):
+        exported(random_model(ODD_SIZES), twin="run.twin.safetensors", overwrite=True)

@@ -1,6 +1,5 @@
 """The CPU engine: the calls into its loop, and what it does when that pauses."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -36,6 +35,7 @@ class CpuEngine(Engine):
     """
 
     takes_added_forces = True
+    takes_a_twin = True
 
     def __init__(self, model: Model, compute: Compute) -> None:
         self.threads = compute.threads
@@ -55,38 +55,27 @@ class CpuEngine(Engine):
     def __call__(
         self, atoms: Atoms, location: str = "the structure", stresses: bool = False, born: bool = False
     ) -> Outputs[np.ndarray]:
-        loop = self._begin(atoms, location, born)
-        loop.set_mode(is_moving=0, added_interval=0, last_step=0, wants_stresses=int(stresses))
+        loop = self.begin(atoms, location, born)
+        loop.set_mode(wants_stresses=int(stresses))
         loop.progress[AWAITS_FORCES] = 1
         self._run(loop, atoms, location)
-        return self._outputs(loop, loop.take_sums("stress_sums") if stresses else None)
+        return self.outputs(loop, loop.take_sums("stress_sums") if stresses else None)
 
     def advance(self, motion: Motion, steps: int) -> None:
-        atoms, bath, tape = motion.atoms, motion.bath, motion.tape
-        loop = self._begin(atoms, "the structure", born=False)
-        motion.velocities = np.require(motion.velocities, float, ["C", "W"])
-        interval = math.gcd(*(force.interval for force in motion.added))
-        loop.set_mode(is_moving=1, added_interval=interval, last_step=motion.step + steps, wants_stresses=0)
-        loop.call.set(
-            **bath._asdict()
-            | {"modes": np.ascontiguousarray(bath.modes, float), "mode_count": len(bath.modes)},
-            timestep=motion.timestep,
-            velocities=motion.velocities,
-            masses=np.ascontiguousarray(motion.masses, float),
-            inverse_mass=np.ascontiguousarray(motion.inverse_mass, float),
-            **{f"tape_{name}": value for name, value in tape._asdict().items()},
-            followed=len(tape.atoms),
-        )
-        loop.progress[STEP] = motion.step
-        loop.forces[:] = motion.outputs.forces
-        loop.strain_gradient[:] = motion.outputs.strain_gradients.sum(0)
-        loop.call.arguments["charge_strain_gradient"].fill(0)  # Those outputs have the charges' part.
-        self._run(loop, atoms, "the structure", motion)
+        loop = self.begin(motion.atoms)
+        loop.take_motion(motion, steps)
+        loop.take_forces(motion.outputs)
+        self._run(loop, motion.atoms, "the structure", motion)
         if loop.progress[STEP] > motion.step:
             motion.step = int(loop.progress[STEP])
-            motion.outputs = self._outputs(loop, None)
+            motion.outputs = self.outputs(loop)
 
-    def _begin(self, atoms: Atoms, location: str, born: bool) -> EngineLoop:
+    def forget(self) -> None:
+        """Drop the loop, whose sums may hold a part of a force call."""
+        self._loop = None
+
+    def begin(self, atoms: Atoms, location: str = "the structure", born: bool = False) -> EngineLoop:
+        """Return the loop, with these atoms in it and a list that is of them."""
         loop = self._loop
         if loop is None or len(atoms) != len(loop.positions):
             loop = self._loop = None  # The new one may need its memory.
@@ -97,46 +86,52 @@ class CpuEngine(Engine):
             loop.take_charges(self._charges)
         loop.positions[:], loop.cell[:] = atoms.positions, atoms.cell.array
         loop.progress.fill(0)
+        if not (loop.verlet and loop.verlet.is_for(atoms)):
+            self._build(loop, atoms, location)
         return loop
 
+    def _build(self, loop: EngineLoop, atoms: Atoms, location: str) -> None:
+        loop.build(atoms, location)
+        self.builds += 1
+
     def _run(self, loop: EngineLoop, atoms: Atoms, location: str, motion: Motion | None = None) -> None:
-        """Call the loop, and call it again after each pause, and whenever the atoms have outrun the list."""
-        progress, charges = loop.progress, self._charges
-        is_stale = not (loop.verlet and loop.verlet.is_for(atoms))
+        """Call the loop, and call it again after each pause."""
         try:
             while True:
-                if is_stale:
-                    loop.build(atoms, location)
-                    self.builds += 1
                 loop.run()
                 if motion:
                     atoms.positions[:], atoms.cell.array[:] = loop.positions, loop.cell
-                if progress[COINCIDE]:
-                    assert loop.verlet
-                    raise coincident(location, *loop.verlet.closest_atoms())
-                if not progress[AWAITS_FORCES]:
+                if not loop.progress[AWAITS_FORCES]:
                     return
-                is_stale = not (progress[NEXT_PASS] or progress[AWAITS_ADDED])
-                if motion and progress[AWAITS_ADDED]:
-                    self._add_forces(loop, motion)
-                elif charges and not is_stale:
-                    needs_stress = motion is not None and motion.needs_stress_at(progress[STEP])
-                    if loop.kind_of_next_pass() == BORN_PASS:
-                        charges.before_born_pass()
-                    else:
-                        charges.before_pullback(needs_stress, lambda: loop.take_sums("moment_sums"))
+                self.serve(loop, atoms, location, motion)
         except BaseException:
-            self._loop = None  # Its sums may hold a part of a force call.
+            self.forget()
             raise
 
-    def _add_forces(self, loop: EngineLoop, motion: Motion) -> None:
-        outputs = self._outputs(loop, None)
+    def serve(self, loop: EngineLoop, atoms: Atoms, location: str, motion: Motion | None) -> None:
+        """Do what the loop has paused for."""
+        progress, charges = loop.progress, self._charges
+        if progress[COINCIDE]:
+            assert loop.verlet
+            raise coincident(location, *loop.verlet.closest_atoms())
+        if motion and progress[AWAITS_ADDED]:
+            self._add_forces(loop, motion, self.outputs(loop))
+        elif not (charges and progress[NEXT_PASS]):  # The atoms have outrun the list.
+            self._build(loop, atoms, location)
+        elif loop.kind_of_next_pass() == BORN_PASS:
+            charges.before_born_pass()
+        else:
+            needs_stress = motion is not None and motion.needs_stress_at(progress[STEP])
+            charges.before_pullback(needs_stress, lambda: loop.take_sums("moment_sums"))
+
+    def _add_forces(self, loop: EngineLoop, motion: Motion, outputs: Outputs[np.ndarray]) -> None:
         before = outputs.strain_gradients.sum(0)
         motion.add_forces(int(loop.progress[STEP]), outputs)
         loop.forces[:] = outputs.forces
         loop.strain_gradient += outputs.strain_gradients.sum(0) - before
 
-    def _outputs(self, loop: EngineLoop, strain_gradients: np.ndarray | None) -> Outputs[np.ndarray]:
+    def outputs(self, loop: EngineLoop, strain_gradients: np.ndarray | None = None) -> Outputs[np.ndarray]:
+        """Return a copy of what the loop's last force call has found."""
         if strain_gradients is None:
             strain_gradients = loop.strain_gradient[None].copy()
         uncertainty = None if loop.uncertainty is None else loop.uncertainty.copy()

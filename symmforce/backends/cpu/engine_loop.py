@@ -1,5 +1,6 @@
 """The arrays that the CPU engine's loop works on."""
 
+import math
 from itertools import repeat
 
 import numpy as np
@@ -26,9 +27,12 @@ from symmforce.backends.cpu.stepping.arguments import (
 from symmforce.backends.cpu.stepping.conductor import conduct, do_job
 from symmforce.backends.cpu.team import team
 from symmforce.backends.cpu.verlet_list import FIRST_CAPACITY, CpuVerletList
+from symmforce.backends.integrator import Motion
+from symmforce.model.outputs import Outputs
 
 # An enum would slow a molecule's force call.
 STEP, AWAITS_FORCES, NEXT_PASS, _, COINCIDE, AWAITS_ADDED = map(int, Progress)
+FORCE_CALL = dict.fromkeys(("is_moving", "added_interval", "last_step", "wants_stresses", "inner_steps"), 0)
 
 
 def _kind_of(form: SiteForm, rounds: int) -> int:
@@ -74,22 +78,52 @@ class EngineLoop:
             noise=np.zeros(3 * atoms + 1),
             orders=np.zeros((4, 3, 3)),
             charge_strain_gradient=np.zeros(6),
+            missed_strain_gradient=np.zeros(6),
         )
         if model.uncertainty is not None:
             sparsest, slope = model.uncertainty.formula()
             self.call.set(has_uncertainty=1, uncertainty=self.uncertainty, novelty_sums=np.zeros((atoms, 4)))
             self.call.set(sparsest=sparsest, deficit_slope=slope)
-        self._mode: dict[str, int] = {}
+        self._mode: dict[str, int] | None = None
         self._tiles: dict[str, np.ndarray] = {}
         self._most_candidates = -1  # that the tiles have room for
         self._of_charges: dict[str, np.ndarray] = {}
         self._has_born_pass = False
         self._tables: dict[bool, tuple[np.ndarray, list[Call]]] = {}  # `calls` without and with that pass
 
-    def set_mode(self, **mode: int) -> None:
-        if mode != self._mode:
-            self._mode = mode
-            self.call.set(**mode)
+    def set_mode(self, **given: int) -> None:
+        """What is not given is that of a lone force call."""
+        if given != self._mode:
+            self._mode = given
+            self.call.set(**FORCE_CALL | given)
+
+    def take_motion(self, motion: Motion, steps: int, inner_steps: int = 0) -> None:
+        bath, tape = motion.bath, motion.tape
+        motion.velocities = np.require(motion.velocities, float, ["C", "W"])
+        self.set_mode(
+            is_moving=1,
+            added_interval=math.gcd(*(force.interval for force in motion.added)),
+            last_step=motion.step + steps,
+            inner_steps=inner_steps,
+        )
+        self.call.set(
+            **bath._asdict()
+            | {"modes": np.ascontiguousarray(bath.modes, float), "mode_count": len(bath.modes)},
+            timestep=motion.timestep,
+            velocities=motion.velocities,
+            masses=np.ascontiguousarray(motion.masses, float),
+            inverse_mass=np.ascontiguousarray(motion.inverse_mass, float),
+            **{f"tape_{name}": value for name, value in tape._asdict().items()},
+            followed=len(tape.atoms),
+        )
+        self.progress[STEP] = motion.step
+
+    def take_forces(self, outputs: Outputs[np.ndarray]) -> None:
+        """Give the first step of a motion its forces."""
+        self.forces[:] = outputs.forces
+        self.strain_gradient[:] = outputs.strain_gradients.sum(0)
+        self.call.arguments["charge_strain_gradient"].fill(0)  # Those outputs have the charges' part.
+        self.call.arguments["missed_strain_gradient"].fill(0)
 
     def take_charges(self, charges: EngineCharges) -> None:
         if not self._of_charges or charges.readouts is not self._of_charges["readouts"]:
@@ -112,21 +146,38 @@ class EngineLoop:
         if verlet.most_candidates > self._most_candidates:
             self._allocate_tiles(verlet.most_candidates * 9 // 8)
 
-    def run(self) -> None:
+    def follow(self, model: "EngineLoop") -> None:
+        """Make this a twin's loop, which moves the atoms of the model's loop and calls that for forces."""
+        self.positions, self.cell = model.positions, model.cell
+        self.call.set(
+            positions=model.positions,
+            cell=model.cell,
+            model_kernel=model.call.kernel.address,
+            model_table=model.call.table_address,
+            model_progress=model.progress,
+            model_forces=model.forces,
+            model_strain_gradient=model.strain_gradient,
+            model_charge_strain_gradient=model.call.arguments["charge_strain_gradient"],
+        )
+
+    def make_ready(self) -> None:
+        """Give the kernel its present passes and this thread's team."""
         if self._has_born_pass not in self._tables:
             self._tables[self._has_born_pass] = self._table_of_calls()
         calls, _ = self._tables[self._has_born_pass]
         if calls is not self.call.arguments.get("calls"):
             self.call.set(calls=calls, passes=len(calls) - 1)
-        if self._threads == 1:
-            self.call(0, 0)
-            return
-        crew = team(self._threads)
-        if crew.tasks is not self.call.arguments.get("tasks"):
+        if self._threads > 1 and (crew := team(self._threads)).tasks is not self.call.arguments.get("tasks"):
             self.call.set(
                 tasks=crew.tasks, serve=crew.serve.kernel.address, serve_table=crew.serve.table_address
             )
-        crew.run_posting(self.call)
+
+    def run(self) -> None:
+        self.make_ready()
+        if self._threads == 1:
+            self.call(0, 0)
+        else:
+            team(self._threads).run_posting(self.call)
 
     def kind_of_next_pass(self) -> int:
         return self.call.arguments["calls"][self.progress[NEXT_PASS], KIND]

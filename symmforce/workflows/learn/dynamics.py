@@ -14,7 +14,7 @@ from symmforce.backends.integrator import Motion
 from symmforce.data.formats.text import CutOffError
 from symmforce.data.trajectories import read_trajectory
 from symmforce.dynamics.recording import going_on_from, record
-from symmforce.dynamics.simulate import Observer, Origin, Simulation
+from symmforce.dynamics.simulate import Observer, Origin, Simulation, next_multiple
 from symmforce.dynamics.start import refuse_contradictions, repeated, starting_atoms
 from symmforce.dynamics.swaps import mixed
 from symmforce.dynamics.thermo import Thermo
@@ -59,6 +59,12 @@ class Run:
         return self.origin.step if self.origin else 0
 
 
+def _checksum(options: DynamicsOptions) -> int:
+    """The length and the inner steps are no conditions of a run. Stored journals hold this number."""
+    conditions = repr(replace(options, steps=0, inner_steps=None))
+    return zlib.crc32(conditions.replace(", inner_steps=None", "").encode())
+
+
 class Dynamics(SamplingTask):
     """It explores in legs and in memory.
 
@@ -75,7 +81,7 @@ class Dynamics(SamplingTask):
             refuse_contradictions(options, setting.starts[start], "the start")
             path = setting.file("md.xyz" if len(pairs) == 1 else f"md-{number}.xyz")
             options = replace(options, seed=options.seed + number - 1)
-            name = f"run {number} under {zlib.crc32(repr(replace(options, steps=0)).encode())}"
+            name = f"run {number} under {_checksum(options)}"
             self._runs.append(Run(start, name, options, path, self._first_atoms(start, options)))
         if setting.dynamics[0].swap:  # Exchanges feel the energies alone.
             self.energy_weight = HEAVY_ENERGIES
@@ -196,6 +202,8 @@ class Dynamics(SamplingTask):
             electric_field=electric_field_for(student.model, self.setting.field.electric_field),
             origin=run.origin,
             records=self._records,
+            twin=run.trajectory.twin() if run.trajectory else None,
+            likely_end=end,
         )
         trajectory = None
         if self._records:
@@ -203,9 +211,12 @@ class Dynamics(SamplingTask):
                 run.path.unlink(missing_ok=True)  # The journal must not name this model for an older file.
             self.setting.journal.keep(f"model of {run.name}", student.model.digest())
             trajectory, run.trajectory = run.trajectory or Trajectory(run.path, resume=False), None
-        record(
-            simulation, student.model, trajectory, Observer.every(WATCH_INTERVAL, watch, sees_last_step=True)
-        )
+        often = simulation.about_every(WATCH_INTERVAL, watch)
+
+        def next_look(step: int) -> float:
+            return min(often.next_step(step), next_multiple(step, KEEP_INTERVAL))
+
+        record(simulation, student.model, trajectory, Observer(next_look, watch, sees_last_step=True))
 
     def _show_progress(self) -> None:
         all_steps = sum(run.options.steps for run in self._runs)

@@ -79,6 +79,7 @@ def run_one(
             electric_field=electric_field_for(potential, field.electric_field),
             origin=origin,
             records=trajectory is not None,
+            twin=trajectory.twin() if trajectory and last else None,
             location=location,
         )
         logger.info(

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 

@@ -105,6 +105,12 @@ class EngineForm(NamedTuple):
             ("tape_interval followed", int),
             ("tape_atoms tape_filled tape_steps", long_indices),
             ("tape_stresses", Array((0, 6))),
+            # A twin's loop calls the model's at every outer step, and reads its results.
+            ("inner_steps model_kernel model_table", int),
+            ("model_progress", long_indices),
+            ("model_forces", vectors),
+            ("model_strain_gradient model_charge_strain_gradient missed_strain_gradient", Array((6,))),
+            ("missed", numbers),
             # Each batch's sums, and what the conductor tells the threads for a job.
             ("sums", Array((0, SUMS))),
             ("orders", Array((4, 3, 3))),

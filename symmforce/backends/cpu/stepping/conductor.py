@@ -2,6 +2,13 @@
 
 A step is `integrator.take_step`. All its work on atoms is in jobs that the threads share. The conductor posts
 them, and between them does only what takes a few numbers from each batch.
+
+The loop of a twin takes the inner steps of r-RESPA (Tuckerman, Berne and Martyna 1992). At every n-th step it
+calls the model's loop, and gives the atoms what the twin has missed in n steps as one impulse:
+
+    F = F_twin + n · (F_model − F_twin)
+
+The stress that the twin misses is kept from one outer step to the next, since the barostat has no inertia.
 """
 
 from collections.abc import Callable
@@ -37,11 +44,14 @@ def conduct(form: EngineForm, given: Any, work: Work) -> None:
         with when(progress[Progress.AWAITS_FORCES] > 0):
             _finish_step(given)
             progress[Progress.AWAITS_FORCES] = constant(0)
-        leave_if(progress[Progress.STEP] + 1 > given.last_step)
+        leave_if(given.is_moving * flag(progress[Progress.STEP] < given.last_step) < 1)
         integrator.plan_move(given, _in_batches(given, Job.PREPARE, given.atoms))
         _in_batches(given, Job.MOVE, given.atoms)
         progress[Progress.STEP] += 1
         progress[Progress.AWAITS_FORCES] = constant(1)
+        with when(integrator.is_outer_step(given) > 0):
+            given.model_progress[Progress.STEP] = progress[Progress.STEP]
+            given.model_progress[Progress.AWAITS_FORCES] = constant(1)
 
 
 def do_job(form: EngineForm, given: Any, work: Work) -> None:
@@ -64,6 +74,9 @@ def _finish_step(given: Any) -> None:
     progress, sums = given.progress, Variable(zeros(SUMS))
     has_paused = progress[Progress.AWAITS_ADDED]
     with when(has_paused.equals(0)):
+        with when(integrator.is_outer_step(given) > 0):
+            call(given.model_kernel, given.model_table, 0, 0, 0, 0)  # It does nothing once it has the forces.
+            leave_if(given.model_progress[Progress.AWAITS_FORCES] > 0)
         _find_forces(given)
         progress[Progress.AWAITS_ADDED] = integrator.is_multiple(
             progress[Progress.STEP], given.added_interval

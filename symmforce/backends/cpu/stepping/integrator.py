@@ -49,6 +49,7 @@ from symmforce.model.uncertainty import DEFICIT_ONSET, TINY
 
 # What a batch sums, with v the velocity and n the noise. KINETIC is m·v ⊗ v, and OVERLAP is m·v·n.
 KINETIC, VIRIAL = Span(0, 6), Span(6, 9)  # after a force call
+MISSED = Span(15, 1)  # Σ r²/m, with r the force that a twin misses
 MOMENTUM, NOISE_MOMENTUM, OVERLAP, NOISE_SQUARE, MASS, TOO_FAST = (
     Span(6, 3),
     Span(9, 3),
@@ -60,8 +61,9 @@ ON_POSITIONS, ON_VELOCITIES, CENTER, FACTORS = range(4)
 
 def collect(form: EngineForm, given: Any, work: Work) -> None:
     """Add up the threads' forces, and give the second kick unless the host is to add forces first."""
+    is_outer = is_outer_step(given)
     for batch, start, stop in batches(work, given.atoms):
-        kinetic, virial = Variable(zeros(6)), Variable(zeros(9))
+        kinetic, virial, missed = Variable(zeros(6)), Variable(zeros(9)), Variable(zeros())
         for atom in loop(stop, start):
             sums = Variable(zeros(4))
             for thread in loop(given.threads):
@@ -71,11 +73,16 @@ def collect(form: EngineForm, given: Any, work: Work) -> None:
             virial.value += given.virials.reshape(0, 9)[atom, Span(0, 9)]
             with when(given.has_charges > 0):
                 given.forces[atom, AXES] += given.charge_forces[atom, AXES]
+            with when(is_outer > 0):
+                difference = given.model_forces[atom, AXES] - given.forces[atom, AXES]
+                given.forces[atom, AXES] += as_real(given.inner_steps) * difference
+                missed.value += total(difference * difference * given.inverse_mass[atom, AXES])
             with when(given.progress[Progress.WANTS_NOVELTY] > 0):
                 given.uncertainty[atom] = _uncertainty(given, atom, picked(sums.value, [3]))
             with when(given.is_moving > given.progress[Progress.AWAITS_ADDED]):
                 kinetic.value += _kick(given, atom)
         given.sums[batch, KINETIC], given.sums[batch, VIRIAL] = kinetic.value, virial.value
+        given.sums[batch, MISSED] = missed.value
 
 
 def kick(form: EngineForm, given: Any, work: Work) -> None:
@@ -108,6 +115,10 @@ def write_strain_gradient(given: Any, sums: Lanes) -> None:
         for order in ((VOIGT_ROWS, VOIGT_COLUMNS), (VOIGT_COLUMNS, VOIGT_ROWS))
     )
     given.strain_gradient[VOIGT] = 0.5 * (picked(virial, upper) + picked(virial, lower))
+    with when(is_outer_step(given) > 0):
+        of_model = given.model_strain_gradient[VOIGT] + given.model_charge_strain_gradient[VOIGT]
+        given.missed_strain_gradient[VOIGT] = of_model - given.strain_gradient[VOIGT]
+        given.missed[0] += _part(sums, MISSED)
 
 
 def record(given: Any, sums: Lanes) -> None:
@@ -248,12 +259,18 @@ def is_multiple(step: Index, interval: Index) -> Index:
     return flag(interval > 0) * flag((step % choose(interval > 0, interval, 1)).equals(0))
 
 
+def is_outer_step(given: Any) -> Index:
+    """Return 1 in a twin's loop at the steps at which the model acts, and otherwise 0."""
+    return is_multiple(given.progress[Progress.STEP], given.inner_steps)
+
+
 def _thermal_energy(given: Any) -> Lanes:
     return clamp(given.thermal_energy + given.heating * as_real(given.progress[Progress.STEP]), 0.0)
 
 
 def _strain_gradient(given: Any) -> Lanes:
-    return given.strain_gradient[VOIGT] + given.charge_strain_gradient[VOIGT]
+    own = given.strain_gradient[VOIGT] + given.charge_strain_gradient[VOIGT]
+    return own + given.missed_strain_gradient[VOIGT]
 
 
 def _volume(given: Any) -> Lanes:

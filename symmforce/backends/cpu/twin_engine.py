@@ -1,0 +1,87 @@
+"""The CPU engine of a twin, which takes the inner steps of another engine's dynamics."""
+
+from dataclasses import replace
+
+import numpy as np
+from ase import Atoms
+
+from symmforce.backends.cpu.engine import CpuEngine
+from symmforce.backends.cpu.engine_loop import AWAITS_FORCES, STEP, EngineLoop
+from symmforce.backends.integrator import Motion
+from symmforce.compute import Compute
+from symmforce.model.definition import Model
+from symmforce.model.outputs import Outputs
+
+
+class TwinEngine(CpuEngine):
+    """`stepping/conductor.py` has the scheme. A call gives the twin's own outputs, and `advance` the model's.
+
+    `missed` adds up Σ r²/m over the outer steps, with r the force that the twin misses.
+    """
+
+    def __init__(self, twin: Model, model: CpuEngine, inner_steps: int, compute: Compute) -> None:
+        super().__init__(twin, compute)
+        self.inner_steps = inner_steps
+        self.missed = np.zeros(1)
+        self._model = model
+        self._left: Outputs[np.ndarray] | None = None  # While a motion has these, the loop has its forces.
+
+    def advance(self, motion: Motion, steps: int) -> None:
+        """Go from one outer step to another. The outputs then lack any added forces.
+
+        If an atom gets too fast, `motion.step` stays, and the rest of the motion has no meaning.
+        """
+        atoms = motion.atoms
+        assert motion.step % self.inner_steps == steps % self.inner_steps == 0
+        first = None if motion.outputs is self._left else self._first_impulse(motion)
+        self._left = None
+        self._outer = outer = self._model.begin(atoms)
+        outer.set_mode(last_step=motion.step + steps)
+        outer.make_ready()
+        loop = self.begin(atoms)
+        loop.follow(outer)
+        loop.call.set(missed=self.missed)
+        loop.take_motion(motion, steps, self.inner_steps)
+        if first:
+            fast, driving = first
+            loop.take_forces(driving)
+            missed = (driving.strain_gradients - fast.strain_gradients).sum(0)
+            loop.strain_gradient -= missed
+            loop.call.arguments["missed_strain_gradient"][:] = missed
+        self._run(loop, atoms, "the structure", motion)
+        if loop.progress[STEP] == motion.step + steps:
+            motion.step += steps
+            motion.outputs = self._left = self._model.outputs(outer)
+
+    def serve(self, loop: EngineLoop, atoms: Atoms, location: str, motion: Motion | None) -> None:
+        if motion and self._outer.progress[AWAITS_FORCES]:
+            self._model.serve(self._outer, atoms, location, motion)
+            self._outer.make_ready()
+        else:
+            super().serve(loop, atoms, location, motion)
+
+    def forget(self) -> None:
+        super().forget()
+        self._model.forget()
+        self._left = None
+
+    def _first_impulse(self, motion: Motion) -> tuple[Outputs[np.ndarray], Outputs[np.ndarray]]:
+        """Return the twin's outputs, and those that drive the atoms."""
+        fast = self(motion.atoms)
+        whole = self._model(motion.atoms) if motion.added else motion.outputs
+        driving = Outputs(
+            self._as_impulse(fast.energies, whole.energies),
+            self._as_impulse(fast.forces, whole.forces),
+            whole.strain_gradients.copy(),
+        )
+        return fast, motion.add_forces(motion.step, driving)
+
+    def _add_forces(self, loop: EngineLoop, motion: Motion, outputs: Outputs[np.ndarray]) -> None:
+        """The energy acts in impulses as the forces do, so that the work of a switch is the true one."""
+        if loop.progress[STEP] % self.inner_steps == 0:
+            whole = self._model.outputs(self._outer)
+            outputs = replace(outputs, energies=self._as_impulse(outputs.energies, whole.energies))
+        super()._add_forces(loop, motion, outputs)
+
+    def _as_impulse(self, fast: np.ndarray, whole: np.ndarray) -> np.ndarray:
+        return fast + self.inner_steps * (whole - fast)
