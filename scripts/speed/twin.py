@@ -39,11 +39,11 @@ def molten_lithium() -> Atoms:
 
 
 CASES = {
-    "water-deep": Case("water/train", {"preset": "deep", "epochs": 8}, 360, 60_000),
+    "water-deep": Case("water/train", {"preset": "deep", "epochs": 8}, 330, 60_000),
     "salt-deep": Case("Li6PS5Cl/train.xyz", {"preset": "deep", "epochs": 20}, 800, 24_000),
     "aspirin-deep": Case("aspirin/train.xyz", {"preset": "deep", "epochs": 25}, 300, 300_000),
-    "water": Case("water/train", {"epochs": 12}, 360, 120_000),
-    "water-charges": Case("water/train", {"charges": True, "epochs": 8}, 360, 60_000),
+    "water": Case("water/train", {"epochs": 12}, 330, 120_000),
+    "water-charges": Case("water/train", {"charges": True, "epochs": 8}, 330, 60_000),
     "Li": Case("mlearn/Li_train.xyz", {"epochs": 60}, 650, 100_000, molten_lithium, 0.0),
     "Si": Case(
         "mlearn/Si_train.xyz", {"epochs": 80}, 1000, 50_000, lambda: bulk("Si", a=5.48, cubic=True) * 4

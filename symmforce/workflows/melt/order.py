@@ -26,12 +26,13 @@ class Order:
     def __init__(self, crystal: Atoms) -> None:
         self._cell = crystal.cell.array.copy()
         limit = LONGEST_WAVE_VECTOR / spacing_of(crystal)
-        counts = (limit * crystal.cell.lengths()).astype(int)
+        self._counts = counts = (limit * crystal.cell.lengths()).astype(int)
         indices = np.indices(2 * counts + 1).reshape(3, -1).T - counts
         indices = indices[len(indices) // 2 + 1 :]  # The other half mirrors these.
         self._indices = indices[np.linalg.norm(indices @ crystal.cell.reciprocal(), axis=1) < limit]
         ideal = self._intensities([crystal])
-        self._peaks = np.argsort(-ideal)[:PEAKS]
+        lengths = np.linalg.norm(self._indices @ crystal.cell.reciprocal(), axis=1)
+        self._peaks = np.lexsort((lengths, -ideal.round(2)))[:PEAKS]  # Heat weakens the longest waves least.
         self._peaks = self._peaks[ideal[self._peaks] > ideal.max() / 4]
         self._ideal = ideal[self._peaks].mean()
 
@@ -49,11 +50,16 @@ class Order:
         )
 
     def _intensities(self, frames: Sequence[Atoms]) -> np.ndarray:
-        phases = [
-            (2 * np.pi * self._indices @ frame.get_scaled_positions().T).astype(np.float32)
-            for frame in frames
-        ]
-        return np.mean([np.cos(each).mean(1) ** 2 + np.sin(each).mean(1) ** 2 for each in phases], 0)
+        """A wave is a product of one along each axis, so its sum over the atoms is a matrix product."""
+        intensities = np.zeros(len(self._indices))
+        for frame in frames:
+            x, y, z = (
+                np.exp(2j * np.pi * np.outer(np.arange(-count, count + 1), fractions))
+                for count, fractions in zip(self._counts, frame.get_scaled_positions().T, strict=True)
+            )
+            amplitudes = np.array([(wave * y) @ z.T for wave in x]) / len(frame)
+            intensities += abs(amplitudes[tuple((self._indices + self._counts).T)]) ** 2
+        return intensities / len(frames)
 
 
 def spacing_of(atoms: Atoms) -> float:
