@@ -160,7 +160,7 @@ def watcher(simulation: Simulation, guard: Guard) -> Observer:
         return Observer.every(options.interval, lambda m, _: guard.check(atoms, m.outputs, when(m)), True)
     if has_projectile(atoms):
         guard.alarms = []
-    guard.interval = max(CHECK_INTERVAL, round(CHECK_TIME / simulation.timestep))
+    guard.interval = simulation.in_outer_steps(max(CHECK_INTERVAL, round(CHECK_TIME / simulation.timestep)))
     quiet = QUIET_STEPS * math.ceil(QUIET_ATOMS / len(atoms))
     first_step = last_trusted = simulation.motion.step
 

@@ -134,7 +134,7 @@ class Simulation:
         self._stepper = Stepper(model, self.engine, self.compute, motion, options, end)
         self._stepper.begin(twin, options.sample_interval if has_own_samples else None)
         if options.sample_interval and not has_own_samples:
-            self.options = replace(options, sample_interval=self._of_outer_steps(options.sample_interval))
+            self.options = replace(options, sample_interval=self.in_outer_steps(options.sample_interval))
 
     @property
     def twin(self) -> Twin | None:
@@ -143,9 +143,9 @@ class Simulation:
 
     def about_every(self, interval: int, see: Callable[[Motion, Thermo], None]) -> Observer:
         """Return an observer that looks at outer steps, where it costs no force call."""
-        return Observer(lambda step: next_multiple(step, self._of_outer_steps(interval)), see)
+        return Observer(lambda step: next_multiple(step, self.in_outer_steps(interval)), see)
 
-    def _of_outer_steps(self, interval: int) -> int:
+    def in_outer_steps(self, interval: int) -> int:
         """Return the longest interval of whole outer steps within this one, or else one outer step."""
         inner_steps = self.twin.trial.inner_steps if self.twin else 1
         return max(1, interval // inner_steps) * inner_steps
@@ -183,7 +183,7 @@ class Simulation:
             next_moves = [next_multiple(motion.step, move.interval) for move in self.moves]
             review = self._stepper.next_review if self._stepper else last
             # The clock must not decide the trajectory, so its pauses fall on outer steps.
-            pause = next_multiple(motion.step + steps_per_call - 1, self._of_outer_steps(1))
+            pause = next_multiple(motion.step + steps_per_call - 1, self.in_outer_steps(1))
             stop = int(min(last, *next_moves, pause, review, *due))
             now = self._advance_to(stop, first)
             for observer, step in zip(observers, due, strict=True):

@@ -25,6 +25,9 @@ class Twin:
     def with_inner_steps(self, count: int) -> "Twin":
         return replace(self, trial=replace(self.trial, inner_steps=count))
 
+    def with_missed(self, missed: float) -> "Twin":
+        return replace(self, trial=replace(self.trial, missed=missed))
+
     def save(self, path: Path) -> None:
         self.model.metadata = {"twin": asdict(self.trial)}
         self.model.save(path)

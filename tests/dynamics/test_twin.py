@@ -151,7 +151,6 @@ def test_steps_that_blow_up_with_a_twin_are_undone_and_taken_plainly(trained):
     run = simulation(trained, twin=Twin(wild, sound.trial), steps=30)
     for each in plain, run:
         each.run([])
-    assert not run.twin
     np.testing.assert_allclose(run.motion.atoms.positions, plain.motion.atoms.positions, atol=1e-9)
 
 
@@ -165,10 +164,9 @@ def test_inner_steps_that_drift_in_nve_are_given_up(trained):
 
 def test_a_large_structure_is_fitted_by_pieces_whose_counted_forces_are_whole(trained, monkeypatch):
     monkeypatch.setattr(making, "MOST_ATOMS", 400)
-    monkeypatch.setattr(making, "POOL_STEPS", 20)
     monkeypatch.setattr(making, "SETTLING_STEPS", 20)
     run = simulation(trained, crystal((4, 4, 12)), inner_steps=1)
-    pair = making.hot_pairs(run.engine, run.motion, trained.cutoff)[0][0]
+    pair = making.hot_pairs(run.engine, run.motion, trained.cutoff, 20)[0][0]
     counted = pair.weights.any(1)
     assert len(counted) == 400 and 0 < counted.sum() < 200
     forces = CpuEngine(trained, PRECISE)(pair.after.atoms).forces

@@ -31,7 +31,7 @@ from symmforce.backends.integrator import Motion
 from symmforce.model.outputs import Outputs
 
 # An enum would slow a molecule's force call.
-STEP, AWAITS_FORCES, NEXT_PASS, _, COINCIDE, AWAITS_ADDED = map(int, Progress)
+STEP, AWAITS_FORCES, NEXT_PASS, _, COINCIDE, AWAITS_ADDED, ASTRAY = map(int, Progress)
 FORCE_CALL = dict.fromkeys(("is_moving", "added_interval", "last_step", "wants_stresses", "inner_steps"), 0)
 
 

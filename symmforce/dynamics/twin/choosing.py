@@ -15,7 +15,14 @@ from symmforce.backends.integrator import Motion
 from symmforce.compute import Compute
 from symmforce.data.neighbors import find_neighbors
 from symmforce.dynamics.defaults import vibrations_of
-from symmforce.dynamics.twin.making import POOL_STEPS, SETTLING_STEPS, TRIAL_SAMPLES, energy_noise, hot_pairs
+from symmforce.dynamics.twin.making import (
+    MOST_ATOMS,
+    SETTLING_STEPS,
+    TRIAL_SAMPLES,
+    energy_noise,
+    hot_pairs,
+    side_run,
+)
 from symmforce.model.architecture import MAX_OWN_MATRICES, Architecture
 from symmforce.potential import Potential
 from symmforce.training.twin_file import Trial, Twin
@@ -31,6 +38,7 @@ class Rung(NamedTuple):
 
 LADDER = Rung(14, 8, 2), Rung(22, 16, 3)  # The cheaper one comes first.
 FIT_STEPS = 1500
+POOL_STEPS = 1000  # The hot run has this many steps, or more if it is then still quicker than a fit.
 MOST_INNER_STEPS = 10
 # An outer step may advance the stiffest vibration by these radians. At 2π/3 the two resonate.
 OUTER_PHASE = 1.9
@@ -42,6 +50,7 @@ REPAYMENT = 2.0  # It must also save this many times what it costs to make.
 OPERATION_SECONDS = 6e-12
 ATOM_SECONDS = 3e-7
 FIT_STEP_SECONDS = 1e-3
+BATCH_ATOMS = 128  # A step of a fit takes longer for frames of more atoms than this.
 CHARGES = 1.5  # Their sums make a step this many times as long.
 
 
@@ -70,8 +79,16 @@ class Chooser:
     @property
     def price(self) -> float:
         """The plain steps that take as long as the making of a twin does."""
-        fitting = len(LADDER) * FIT_STEPS * FIT_STEP_SECONDS * math.sqrt(max(1, min(self._atoms, 1200) / 128))
-        return SETTLING_STEPS + POOL_STEPS + 8 * TRIAL_SAMPLES + fitting / self._step_seconds
+        return SETTLING_STEPS + self._pool_steps + 12 * TRIAL_SAMPLES + len(LADDER) * self._fit_price
+
+    @property
+    def _fit_price(self) -> float:
+        frames = max(1, min(self._atoms, MOST_ATOMS) / BATCH_ATOMS)
+        return FIT_STEPS * FIT_STEP_SECONDS * math.sqrt(frames) / self._step_seconds
+
+    @property
+    def _pool_steps(self) -> int:
+        return max(POOL_STEPS, round(self._fit_price))
 
     def repays(self, steps: int, counts: Sequence[int]) -> bool:
         """Say whether the cheapest twin would, with one of these `counts` of inner steps."""
@@ -86,12 +103,12 @@ class Chooser:
         """Return the quickest twin that passes its trial. With `is_forced`, the best is good enough."""
         from symmforce.training.twin import fit_twin  # A run with no twin need not import the training.
 
-        pairs, hot = hot_pairs(self._engine, motion, self._sizes(LADDER[-1]).cutoff)
+        pairs, hot = hot_pairs(self._engine, motion, self._sizes(LADDER[-1]).cutoff, self._pool_steps)
         if not hot or not pairs:
             return None
         self.pairs = [*self.pairs[::2], *pairs]
         self._distances = _distances(hot, self._model.cutoff)
-        allowed = NOISE * energy_noise(self._engine, hot, 3)
+        allowed = self._allowed_noise(hot)
         best, lowest = None, math.inf if is_forced else 1.0
         for sizes in map(self._sizes, LADDER):
             costs = {count: self._cost(sizes, count) for count in counts}
@@ -99,18 +116,29 @@ class Chooser:
                 break
             model = fit_twin(self._model, self.pairs, sizes, FIT_STEPS, motion.bath.seed)
             for count in sorted(worthwhile, key=costs.__getitem__):
-                engine = TwinEngine(model, self._engine, count, self._compute)
-                noise = energy_noise(engine, hot, count)
-                missed = float(engine.missed[0]) / TRIAL_SAMPLES / self._atoms
-                twin = Twin(
-                    model, Trial(self._model.digest(), self._timestep, count, missed, noise / self._atoms)
-                )
-                if noise <= allowed < math.inf:
+                twin = self._tried(model, count, hot)
+                if twin.trial.noise <= allowed < math.inf:
                     best, lowest = twin, costs[count]
                     break
-                if is_forced and lowest == math.inf and noise < math.inf:
+                if is_forced and lowest == math.inf and twin.trial.noise < math.inf:
                     best = twin
         return best
+
+    def tried_again(self, twin: Twin, motion: Motion) -> Twin | None:
+        """Return the twin with a new trial, if it passes one from this motion too."""
+        start = side_run(motion, motion.bath)
+        start.outputs = self._engine(start.atoms)
+        twin = self._tried(twin.model, twin.trial.inner_steps, start)
+        return twin if twin.trial.noise <= self._allowed_noise(start) < math.inf else None
+
+    def _allowed_noise(self, motion: Motion) -> float:
+        return NOISE * energy_noise(self._engine, motion, 3) / self._atoms
+
+    def _tried(self, model: Potential, count: int, motion: Motion) -> Twin:
+        engine = TwinEngine(model, self._engine, count, self._compute)
+        noise = energy_noise(engine, motion, count) / self._atoms
+        missed = float(engine.missed[0]) / TRIAL_SAMPLES / self._atoms
+        return Twin(model, Trial(self._model.digest(), self._timestep, count, missed, noise))
 
     def _sizes(self, rung: Rung) -> Architecture:
         farthest = np.append(self._distances, self._model.cutoff)

@@ -21,9 +21,8 @@ if TYPE_CHECKING:
 HOTTER = 1.2  # The twin's frames are this many times as hot as the simulation.
 FRICTION = 0.01  # of their thermostat, in one step
 SETTLING_STEPS = 200
-POOL_STEPS = 1000
 POOL_ATOMS = 15_000  # The earlier frames of all pairs have about this many together.
-PAIRS = 20, 250  # The number of pairs lies between these.
+PAIRS = 20, 700  # The number of pairs lies between these.
 MOST_ATOMS = 1200  # Of a larger structure, a frame keeps this many around one atom.
 TRIAL_SAMPLES = 80  # of the total energy
 
@@ -56,8 +55,10 @@ def thermal_energy_of(motion: Motion) -> float:
     )
 
 
-def hot_pairs(engine: Engine, motion: Motion, cutoff: float) -> tuple[list["Pair"], Motion | None]:
-    """Return pairs of frames from a hotter copy of the motion, and its last state unless it has blown up."""
+def hot_pairs(
+    engine: Engine, motion: Motion, cutoff: float, steps: int
+) -> tuple[list["Pair"], Motion | None]:
+    """Return pairs of frames from these steps of a hotter copy, and its last state unless it has blown up."""
     from symmforce.training.twin import Pair  # A run with no twin need not import the training.
 
     rng = np.random.default_rng([motion.bath.seed, motion.step])
@@ -72,7 +73,7 @@ def hot_pairs(engine: Engine, motion: Motion, cutoff: float) -> tuple[list["Pair
     hot.outputs = engine(hot.atoms)
     count = int(np.clip(POOL_ATOMS // len(hot.atoms), *PAIRS))
     elements = np.unique(hot.atoms.numbers)
-    for number, step in enumerate(SETTLING_STEPS + POOL_STEPS * np.arange(count) // count):
+    for number, step in enumerate(SETTLING_STEPS + steps * np.arange(count) // count):
         if not reaches(engine, hot, int(step)):
             return [], None
         center = rng.choice(np.flatnonzero(hot.atoms.numbers == elements[number % len(elements)]))

@@ -11,6 +11,7 @@ from symmforce.backends.cpu.twin_engine import TwinEngine
 from symmforce.backends.integrator import Motion
 from symmforce.backends.interface import Engine
 from symmforce.compute import Compute
+from symmforce.dynamics.swaps import Swaps
 from symmforce.dynamics.thermo import Thermo
 from symmforce.dynamics.twin.choosing import Chooser
 from symmforce.dynamics.twin.making import reaches
@@ -23,7 +24,11 @@ from symmforce.training.twin_file import Twin
 logger = logging.getLogger(__name__)
 
 REVIEW = 200  # The twin is judged after each stretch of this many outer steps.
-OTHER_MATTER = 2.0  # It is replaced once it misses this many times as much as in its trial, in the square.
+# The force r that a twin misses is measured as r²/m, over that of its trial.
+OTHER_MATTER = 2.0  # Once the mean has risen to this, the twin must pass another trial.
+ASTRAY = 400.0  # If one atom has this much, the outer step is undone, and plain steps follow.
+PLAIN_STRETCH = 8  # They stand in for this many outer steps.
+MOST_SLIPS = 5  # A twin is replaced if that happens more often than this between two reviews.
 # Over a whole run in NVE, the total energy may change by this share of the kinetic energy, and by this many
 # times its noise.
 DRIFT = 0.01
@@ -73,7 +78,7 @@ class Stepper:
         """A twin must have repaid its making by the `last_step`."""
         assert options.timestep and isinstance(engine, CpuEngine)
         wanted = options.interval, options.log_interval, options.dipole_interval, options.heat_interval
-        intervals = [each for each in wanted if each]
+        intervals = [each for each in (*wanted, options.swap and Swaps.interval) if each]
         self._last_step = last_step
         self._chooser = Chooser(model, engine, compute, motion, options.timestep, intervals)
         self._model = model
@@ -85,6 +90,7 @@ class Stepper:
         self.next_review: float = math.inf
         self._most = math.inf  # inner steps, once more have drifted
         self._made_at = motion.step
+        self._plain_until = 0
         self._detour: tuple[State, Outputs[np.ndarray]] | None = None  # its origin, and its end's outputs
 
     @property
@@ -131,6 +137,7 @@ class Stepper:
         self.twin, self._detour, self.next_review = twin, None, math.inf
         if twin:
             self._twin_engine = TwinEngine(twin.model, self._engine, self.inner_steps, self._compute)
+            self._twin_engine.most_missed = ASTRAY * twin.trial.missed
             self._first = Thermo.of(self._motion, 0.0)
             self._begin_stretch()
 
@@ -140,10 +147,13 @@ class Stepper:
         if self._detour and self._detour[1] is motion.outputs:  # No move has changed the motion since.
             self._detour[0].restore(motion)
         self._detour = None
-        self._take_plain_steps(min(stop, motion.step + -motion.step % self.inner_steps))
-        if self.twin and motion.step % self.inner_steps == 0:
-            self._take_inner_steps(stop - stop % self.inner_steps)
-        origin = State.of(motion) if self.twin and motion.step < stop else None
+        last_outer = stop - stop % self.inner_steps
+        while self.twin and motion.step < last_outer:
+            first_outer = max(self._plain_until, motion.step + -motion.step % self.inner_steps)
+            if not self._take_plain_steps(min(first_outer, last_outer)):
+                return
+            self._take_inner_steps(last_outer)
+        origin = State.of(motion) if self.twin and motion.step == last_outer < stop else None
         self._take_plain_steps(stop)
         if origin and motion.step == stop:
             self._detour = origin, motion.outputs
@@ -153,11 +163,13 @@ class Stepper:
         motion, twin = self._motion, self.twin
         if not twin:
             self.make_twin(motion.tape.interval)
-        elif (
-            self._twin_engine.missed[0]
-            > OTHER_MATTER * twin.trial.missed * len(motion.atoms) * self._outer_steps
-        ):
+        elif self._slips > MOST_SLIPS:
             self._drop_twin()
+        elif self._missed() > OTHER_MATTER * twin.trial.missed:
+            if twin := self._chooser.tried_again(twin, motion):
+                self.take(twin.with_missed(max(twin.trial.missed, self._missed())))
+            else:
+                self._drop_twin()
         elif not self._options.thermostat and not self._options.inner_steps and self._has_drifted(twin):
             self._most = self.inner_steps - 1
             fewer = max(self.counts(motion.tape.interval), default=None)
@@ -169,7 +181,11 @@ class Stepper:
     def _begin_stretch(self) -> None:
         stretch, step = REVIEW * self.inner_steps, self._motion.step
         self.next_review = step + stretch - step % self.inner_steps
-        self._twin_engine.missed[0] = self._outer_steps = 0
+        self._twin_engine.missed[0] = self._outer_steps = self._slips = 0
+
+    def _missed(self) -> float:
+        """Return the mean of r²/m since the last review."""
+        return float(self._twin_engine.missed[0]) / max(1, self._outer_steps) / len(self._motion.atoms)
 
     def _drop_twin(self) -> None:
         """The last twin must have served for as long as a new one takes to make."""
@@ -186,20 +202,23 @@ class Stepper:
         )
 
     def _take_inner_steps(self, stop: int) -> None:
-        """If they blow up, they are undone, and the model alone decides whether the run does."""
-        motion, before = self._motion, State.of(self._motion)
-        if stop <= motion.step:
-            return
-        if reaches(self._twin_engine, motion, stop):
-            self._outer_steps += (stop - before.step) // self.inner_steps
-        else:
+        """If the twin slips, end at the outer step before that. So only the model can blow a run up."""
+        motion, engine = self._motion, self._twin_engine
+        before, missed = State.of(motion), float(engine.missed[0])
+        while motion.step < stop and not reaches(engine, motion, stop):
             before.restore(motion)
-            motion.tape.filled[0] = before.samples
-            self._drop_twin()
+            motion.tape.filled[0], engine.missed[0] = before.samples, missed
+            stop = engine.last_sound_step
+            self._plain_until = stop + PLAIN_STRETCH * self.inner_steps
+            self._slips += 1
+            logger.debug("The twin has slipped after step %d.", stop)
+        self._outer_steps += (stop - before.step) // self.inner_steps
 
-    def _take_plain_steps(self, stop: int) -> None:
+    def _take_plain_steps(self, stop: int) -> bool:
+        """Say whether they have got there."""
         motion = self._motion
         if motion.step < stop:
             if motion.added:  # The twin's engine has left them out.
                 motion.outputs = motion.add_forces(motion.step, self._engine(motion.atoms))
             self._engine.advance(motion, stop - motion.step)
+        return motion.step >= stop

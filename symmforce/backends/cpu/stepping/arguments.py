@@ -29,6 +29,7 @@ class Progress(IntEnum):
     WANTS_NOVELTY = auto()  # 1 in the last pass of a force call whose uncertainty is needed
     COINCIDE = auto()  # 1 once two atoms have been found in one place
     AWAITS_ADDED = auto()  # 1 while the loop has paused, for the host to add forces of its own
+    ASTRAY = auto()  # 1 once a twin has missed the force on some atom by more than `most_missed`
 
 
 class Job(IntEnum):
@@ -111,6 +112,7 @@ class EngineForm(NamedTuple):
             ("model_forces", vectors),
             ("model_strain_gradient model_charge_strain_gradient missed_strain_gradient", Array((6,))),
             ("missed", numbers),
+            ("most_missed", float),
             # Each batch's sums, and what the conductor tells the threads for a job.
             ("sums", Array((0, SUMS))),
             ("orders", Array((4, 3, 3))),

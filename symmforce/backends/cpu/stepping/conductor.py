@@ -44,6 +44,7 @@ def conduct(form: EngineForm, given: Any, work: Work) -> None:
         with when(progress[Progress.AWAITS_FORCES] > 0):
             _finish_step(given)
             progress[Progress.AWAITS_FORCES] = constant(0)
+        leave_if(progress[Progress.ASTRAY] > 0)
         leave_if(given.is_moving * flag(progress[Progress.STEP] < given.last_step) < 1)
         integrator.plan_move(given, _in_batches(given, Job.PREPARE, given.atoms))
         _in_batches(given, Job.MOVE, given.atoms)

@@ -20,6 +20,7 @@ from symmforce.backends.cpu.compiler.tracing import (
     Integer,
     Variable,
     choose,
+    constant,
     flag,
     leave_if,
     loop,
@@ -76,7 +77,10 @@ def collect(form: EngineForm, given: Any, work: Work) -> None:
             with when(is_outer > 0):
                 difference = given.model_forces[atom, AXES] - given.forces[atom, AXES]
                 given.forces[atom, AXES] += as_real(given.inner_steps) * difference
-                missed.value += total(difference * difference * given.inverse_mass[atom, AXES])
+                own = total(difference * difference * given.inverse_mass[atom, AXES])
+                missed.value += own
+                with when(given.most_missed < own):
+                    given.progress[Progress.ASTRAY] = constant(1)
             with when(given.progress[Progress.WANTS_NOVELTY] > 0):
                 given.uncertainty[atom] = _uncertainty(given, atom, picked(sums.value, [3]))
             with when(given.is_moving > given.progress[Progress.AWAITS_ADDED]):
