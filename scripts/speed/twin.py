@@ -2,8 +2,9 @@
 
     python -m scripts.speed.twin DATA [--only water-deep] [--steps 1.0]
 
-The times are of the whole call on one thread, with the making of the twin and the files. A figure's
-difference is in units of the two runs' joint error. `--steps` is a factor on the lengths.
+The times are of one thread, with the files. A gain is given for the steps alone, and for the whole call with
+the making of the twin. A figure's difference is in units of the two runs' joint error. `--steps` is a factor
+on the lengths.
 """
 
 import argparse
@@ -67,8 +68,8 @@ def differences(plain: dict, inner: dict) -> dict[str, float]:
         one, other = plain.get(name) or {}, inner.get(name) or {}
         parts = [(one, other)] if "value" in one else [(one[key], other[key]) for key in one if key in other]
         known = [pair for pair in parts if all(each.get("error") is not None for each in pair)]
-        if known:
-            found[name] = max(apart(*pair) for pair in known)
+        if known and np.isfinite(worst := max(apart(*pair) for pair in known)):
+            found[name] = worst
     return found
 
 
@@ -84,7 +85,8 @@ def run(name: str, case: Case, options: argparse.Namespace) -> None:
         "on_uncertain": "warn",
     }
     symmforce.md(model, start, steps=4, inner_steps=2, **settings)  # The kernels compile here.
-    seconds, figures = [], []
+    seconds, figures, marks = [], [], []
+    settings |= {"progress": lambda _: marks.append(time.process_time())}
     with tempfile.TemporaryDirectory() as folder:
         for inner_steps in (1, None):
             output, began = Path(folder, f"{inner_steps}.xyz"), time.process_time()
@@ -96,13 +98,15 @@ def run(name: str, case: Case, options: argparse.Namespace) -> None:
                 inner_steps=inner_steps,
                 **settings,
             )
-            seconds.append(time.process_time() - began)
+            seconds.append([marks[-1] - marks[0], time.process_time() - began])
+            marks.clear()
             figures.append(as_plain(symmforce.analyze(output)))
         kept = output.with_suffix(".twin.safetensors")
         count = Twin.load(kept).trial.inner_steps if kept.exists() else 1
     peaks = [np.round(each["vibrational_spectrum"].get("peaks", [])).tolist() for each in figures]
+    steady, whole = np.divide(*seconds)
     print(
-        f"{name}: {count} inner steps, {seconds[0] / seconds[1]:.2f} times as fast as {seconds[0]:.0f} s |",
+        f"{name}: {count} inner steps, {steady:.2f} and {whole:.2f} times as fast as {seconds[0][1]:.0f} s |",
         ", ".join(f"{key} {value:.1f}" for key, value in differences(*figures).items()),
         f"| peaks {peaks[1]} for {peaks[0]}",
         flush=True,

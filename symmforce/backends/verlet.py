@@ -42,13 +42,14 @@ def periodic_points(positions: Array, cell: np.ndarray, pbc: np.ndarray, reach: 
         moved[:, axis] += moves[move]
         owners = xp.concatenate([owners, owners[source]])
         shifts = xp.concatenate([shifts, moved])
-    to_given_cell = (compact[pbc] @ np.linalg.pinv(cell[pbc])).round() @ _IDENTITY[pbc]
+    to_given_cell = (compact[pbc] @ inverse_cell(cell, pbc)).round()
     return owners, shifts @ xp.asarray(to_given_cell, **like)
 
 
 def inverse_cell(cell: np.ndarray, pbc: np.ndarray) -> np.ndarray:
     """(3, 3) from vectors to fractions of the periodic cell vectors, and to 0 for the others."""
-    return np.linalg.pinv(cell[pbc]) @ _IDENTITY[pbc]
+    periodic = cell[pbc]
+    return np.linalg.solve(periodic @ periodic.T, periodic).T @ _IDENTITY[pbc]
 
 
 def allowed_motion(

@@ -90,8 +90,8 @@ class CpuEngine(Engine):
             self._build(loop, atoms, location)
         return loop
 
-    def _build(self, loop: EngineLoop, atoms: Atoms, location: str) -> None:
-        loop.build(atoms, location)
+    def _build(self, loop: EngineLoop, atoms: Atoms, location: str, is_moving: bool = False) -> None:
+        loop.build(atoms, location, is_moving)
         self.builds += 1
 
     def _run(self, loop: EngineLoop, atoms: Atoms, location: str, motion: Motion | None = None) -> None:
@@ -117,7 +117,7 @@ class CpuEngine(Engine):
         if motion and progress[AWAITS_ADDED]:
             self._add_forces(loop, motion, self.outputs(loop))
         elif not (charges and progress[NEXT_PASS]):  # The atoms have outrun the list.
-            self._build(loop, atoms, location)
+            self._build(loop, atoms, location, is_moving=motion is not None)
         elif loop.kind_of_next_pass() == BORN_PASS:
             charges.before_born_pass()
         else:

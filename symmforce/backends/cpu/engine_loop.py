@@ -134,13 +134,13 @@ class EngineLoop:
             )
         self._has_born_pass = charges.has_born_pass
 
-    def build(self, atoms: Atoms, location: str) -> None:
+    def build(self, atoms: Atoms, location: str, is_moving: bool) -> None:
         model, before = self._fused.model, self.verlet
         capacity = before.most_candidates * 9 // 8 + 2 if before else FIRST_CAPACITY
         self.verlet = before = None
         self.call.set(candidates=np.zeros(0, np.int32))  # The new list may need the old one's memory.
         self.verlet = verlet = CpuVerletList(
-            atoms, model.numbers, model.cutoff, location, self._threads, capacity
+            atoms, model.numbers, model.cutoff, location, self._threads, capacity, is_moving
         )
         self.call.set(**verlet.arguments, sums=np.zeros((verlet.arguments["points"] // BATCH + 1, SUMS)))
         if verlet.most_candidates > self._most_candidates:

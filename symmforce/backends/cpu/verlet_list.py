@@ -19,6 +19,9 @@ from symmforce.limits import MAX_COORDINATE, MAX_NEIGHBORS
 
 SMALL_MOLECULE = 64  # A molecule of up to this many atoms lists every pair,
 SMALL_MOLECULE_SKIN = 2e3  # and its list then holds as one with a skin of this many Å would.
+# A search of few atoms costs mostly Python's time, so their dynamics gets a list that lasts longer.
+FEW_ATOMS = 4000
+LASTING_SKIN = 2.2
 COLUMN_BINS = 3  # the width of the columns that the centres are taken in
 RUN_PER_ELEMENT = 120  # atoms
 FIRST_CAPACITY = 96  # candidates for each atom, at the first try
@@ -29,20 +32,28 @@ class CpuVerletList:
 
     Its points are the atoms and their periodic images, sorted so that those near in space are near in
     memory. Each has an `owner`, a `shift` in cell vectors and a `place`. The `center`s are the points that
-    are atoms, in runs of one element. Each has a row of `candidates`: the points within cutoff + SKIN.
+    are atoms, in runs of one element. Each has a row of `candidates`: the points within cutoff + skin.
     """
 
     def __init__(
-        self, atoms: Atoms, numbers: Sequence[int], cutoff: float, location: str, threads: int, capacity: int
+        self,
+        atoms: Atoms,
+        numbers: Sequence[int],
+        cutoff: float,
+        location: str,
+        threads: int,
+        capacity: int,
+        is_moving: bool,
     ) -> None:
         """`capacity` is a guess at the longest row."""
+        skin = LASTING_SKIN if is_moving and len(atoms) <= FEW_ATOMS else SKIN
         self.element = element_indices(atoms, numbers, location).astype(np.int32)
         check_structure(atoms, location)
         refuse_crowding(*compact_cell(atoms), atoms.pbc, cutoff, location)
         self._signature = _signature(atoms)
         cell = np.array(atoms.cell.array, float, order="C")
         has_every_pair = len(atoms) <= SMALL_MOLECULE and not atoms.pbc.any()
-        reach = 4 * MAX_COORDINATE if has_every_pair else cutoff + SKIN
+        reach = 4 * MAX_COORDINATE if has_every_pair else cutoff + skin
 
         owner, shift = periodic_points(atoms.positions, cell, atoms.pbc, reach)
         position = atoms.positions.take(owner, 0) + shift @ cell
@@ -73,7 +84,7 @@ class CpuVerletList:
             call.set(capacity=capacity, candidates=np.empty(len(atoms) * capacity, np.int32))
             team(threads).run([(call, *share) for share in pairwise(bounds)])
             self.most_candidates = int(lists["counts"].max(initial=0))
-            if self.most_candidates > MAX_NEIGHBORS * (1 + SKIN / cutoff) ** 3:
+            if self.most_candidates > MAX_NEIGHBORS * (1 + skin / cutoff) ** 3:
                 raise too_crowded(location, cutoff)
             if self.most_candidates < capacity:
                 break
@@ -90,7 +101,7 @@ class CpuVerletList:
             "built_positions": np.array(atoms.positions, float, order="C"),
             "built_cell": cell,
             "inverse_cell": np.ascontiguousarray(inverse_cell(cell, atoms.pbc)),
-            "skin": SMALL_MOLECULE_SKIN if has_every_pair else SKIN,
+            "skin": SMALL_MOLECULE_SKIN if has_every_pair else skin,
         }
 
     def is_for(self, atoms: Atoms) -> bool:
@@ -130,11 +141,12 @@ def _sorting(keys: np.ndarray) -> np.ndarray:
 
 def _bins(position: np.ndarray, width: float) -> tuple[np.ndarray, np.ndarray]:
     """Each point's bin, and the number of bins along each axis. Points that lie very far apart share bins."""
-    index = ((position - position.min(0, initial=np.inf)) / width).astype(np.int64)
-    shape = index.max(0, initial=0) + 1
+    axes = np.ascontiguousarray(position.T)  # NumPy is quick only along rows.
+    index = ((axes - axes.min(1, initial=np.inf, keepdims=True)) / width).astype(np.int64)
+    shape = index.max(1, initial=0) + 1
     while shape.prod(dtype=float) > 4 * len(position) + 64:
         axis = shape.argmax()
         shape[axis] = (shape[axis] + 1) // 2
         if axis == 2:  # The search does not wrap along z, so neighbouring bins merge there.
-            index[:, 2] //= 2
-    return np.ravel_multi_index(tuple(index.T), shape, "wrap"), shape
+            index[2] //= 2
+    return np.ravel_multi_index(tuple(index), shape, "wrap"), shape

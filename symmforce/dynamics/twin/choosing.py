@@ -3,11 +3,13 @@
 Costs come from the sizes and not from a clock, so that a seed repeats a run on a busy machine too.
 """
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from ase import Atoms
 
 from symmforce.backends.cpu.engine import CpuEngine
 from symmforce.backends.cpu.twin_engine import TwinEngine
@@ -27,6 +29,8 @@ from symmforce.model.architecture import MAX_OWN_MATRICES, Architecture
 from symmforce.potential import Potential
 from symmforce.training.twin_file import Trial, Twin
 
+logger = logging.getLogger(__name__)
+
 
 class Rung(NamedTuple):
     """One of the twins that are tried."""
@@ -38,8 +42,8 @@ class Rung(NamedTuple):
 
 LADDER = Rung(14, 8, 2), Rung(22, 16, 3)  # The cheaper one comes first.
 FIT_STEPS = 1500
-POOL_STEPS = 1000  # The hot run has this many steps, or more if it is then still quicker than a fit.
-MOST_INNER_STEPS = 10
+POOL_STEPS = 1000  # The hot run has this many steps, or more if it then takes under half the time of a fit.
+PROBED_FRAMES = 4
 # An outer step may advance the stiffest vibration by these radians. At 2π/3 the two resonate.
 OUTER_PHASE = 1.9
 NOISE = 2.0  # With a twin, the total energy may vary this many times as much as with plain steps.
@@ -88,16 +92,20 @@ class Chooser:
 
     @property
     def _pool_steps(self) -> int:
-        return max(POOL_STEPS, round(self._fit_price))
+        return max(POOL_STEPS, round(self._fit_price / 2))
 
-    def repays(self, steps: int, counts: Sequence[int]) -> bool:
+    def repays(self, motion: Motion, steps: int, counts: Sequence[int]) -> bool:
         """Say whether the cheapest twin would, with one of these `counts` of inner steps."""
-        cost = min((self._cost(self._sizes(LADDER[0]), count) for count in counts), default=1.0)
+        if steps < REPAYMENT * self.price:
+            return False
+        stable, sizes = self.most_stable([motion.atoms]), self._sizes(LADDER[0])
+        cost = min((self._cost(sizes, count) for count in counts if count <= stable), default=1.0)
         return cost < 1 / LEAST_GAIN and steps * (1 - cost) > REPAYMENT * self.price
 
-    def stable_counts(self, motion: Motion) -> range:
-        phase = vibrations_of(self._engine, motion.atoms).highest * self._timestep
-        return range(2, int(min(MOST_INNER_STEPS, OUTER_PHASE / phase)) + 1)
+    def most_stable(self, structures: Sequence[Atoms]) -> int:
+        """Return the most inner steps that stay clear of resonance with these structures' vibrations."""
+        highest = np.median([vibrations_of(self._engine, atoms).highest for atoms in structures])
+        return int(OUTER_PHASE / (highest * self._timestep))
 
     def choose(self, motion: Motion, counts: Sequence[int], is_forced: bool) -> Twin | None:
         """Return the quickest twin that passes its trial. With `is_forced`, the best is good enough."""
@@ -109,17 +117,27 @@ class Chooser:
         self.pairs = [*self.pairs[::2], *pairs]
         self._distances = _distances(hot, self._model.cutoff)
         allowed = self._allowed_noise(hot)
+        if not is_forced:
+            # One frame may catch a bond at its stiffest. A piece of a large structure has loose atoms.
+            whole = [pair.before.atoms for pair in pairs if len(pair.before.atoms) == self._atoms]
+            stable = self.most_stable([hot.atoms, *whole[:: len(pairs) // PROBED_FRAMES + 1]])
+            counts = [count for count in counts if count <= stable]
         best, lowest = None, math.inf if is_forced else 1.0
         for sizes in map(self._sizes, LADDER):
             costs = {count: self._cost(sizes, count) for count in counts}
             if not (worthwhile := [count for count in counts if LEAST_GAIN * costs[count] < lowest]):
                 break
             model = fit_twin(self._model, self.pairs, sizes, FIT_STEPS, motion.bath.seed)
+            most = math.inf
             for count in sorted(worthwhile, key=costs.__getitem__):
+                if count > most:
+                    continue
                 twin = self._tried(model, count, hot)
                 if twin.trial.noise <= allowed < math.inf:
                     best, lowest = twin, costs[count]
                     break
+                if 0 < allowed < twin.trial.noise < math.inf:  # It grows as the count's cube at most.
+                    most = count * (allowed / twin.trial.noise) ** (1 / 3)
                 if is_forced and lowest == math.inf and twin.trial.noise < math.inf:
                     best = twin
         return best
@@ -132,11 +150,14 @@ class Chooser:
         return twin if twin.trial.noise <= self._allowed_noise(start) < math.inf else None
 
     def _allowed_noise(self, motion: Motion) -> float:
-        return NOISE * energy_noise(self._engine, motion, 3) / self._atoms
+        noise = energy_noise(self._engine, motion, 3) / self._atoms
+        logger.debug("With plain steps, the energy varies by %.3g eV for an atom.", noise)
+        return NOISE * noise
 
     def _tried(self, model: Potential, count: int, motion: Motion) -> Twin:
         engine = TwinEngine(model, self._engine, count, self._compute)
         noise = energy_noise(engine, motion, count) / self._atoms
+        logger.debug("With %d inner steps, the energy varies by %.3g eV for an atom.", count, noise)
         missed = float(engine.missed[0]) / TRIAL_SAMPLES / self._atoms
         return Twin(model, Trial(self._model.digest(), self._timestep, count, missed, noise))
 

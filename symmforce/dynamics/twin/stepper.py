@@ -23,6 +23,7 @@ from symmforce.training.twin_file import Twin
 
 logger = logging.getLogger(__name__)
 
+MOST_INNER_STEPS = 10
 REVIEW = 200  # The twin is judged after each stretch of this many outer steps.
 # The force r that a twin misses is measured as r²/m, over that of its trial.
 OTHER_MATTER = 2.0  # Once the mean has risen to this, the twin must pass another trial.
@@ -100,7 +101,7 @@ class Stepper:
     def counts(self, sample_interval: int | None) -> list[int]:
         """Return the inner steps that may be taken. The tape's samples must fall on outer steps."""
         given = self._options.inner_steps
-        counts = [given] if given else self._chooser.stable_counts(self._motion)
+        counts = [given] if given else range(2, MOST_INNER_STEPS + 1)
         return [count for count in counts if count <= self._most and (sample_interval or 0) % count == 0]
 
     def begin(self, twin: Twin | None, sample_interval: int | None) -> None:
@@ -124,7 +125,7 @@ class Stepper:
         motion, counts = self._motion, self.counts(sample_interval)
         is_forced = bool(self._options.inner_steps)
         self.take(None)
-        if counts and (is_forced or self._chooser.repays(self._last_step - motion.step, counts)):
+        if counts and (is_forced or self._chooser.repays(motion, self._last_step - motion.step, counts)):
             wait = max(10 * self._chooser.price, 2 * (motion.step - self._made_at))
             self._made_at = motion.step
             self.take(self._chooser.choose(motion, counts, is_forced))
