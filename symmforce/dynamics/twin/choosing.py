@@ -24,6 +24,7 @@ from symmforce.dynamics.twin.making import (
     energy_noise,
     hot_pairs,
     side_run,
+    thermal_energy_of,
 )
 from symmforce.model.architecture import MAX_OWN_MATRICES, Architecture
 from symmforce.potential import Potential
@@ -46,7 +47,10 @@ POOL_STEPS = 1000  # The hot run has this many steps, or more if it then takes u
 PROBED_FRAMES = 4
 # An outer step may advance the stiffest vibration by these radians. At 2π/3 the two resonate.
 OUTER_PHASE = 1.9
-NOISE = 2.0  # With a twin, the total energy may vary this many times as much as with plain steps.
+# With a twin, the total energy may vary NOISE times as much as with plain steps. Those may be far shorter
+# than they need to be, so it may always vary by THERMAL_NOISE times kT·√atoms.
+NOISE = 2.0
+THERMAL_NOISE = 0.004
 LEAST_GAIN = 1.15  # A twin, or a larger one, must promise to make the run this many times as fast.
 REPAYMENT = 2.0  # It must also save this many times what it costs to make.
 
@@ -152,7 +156,7 @@ class Chooser:
     def _allowed_noise(self, motion: Motion) -> float:
         noise = energy_noise(self._engine, motion, 3) / self._atoms
         logger.debug("With plain steps, the energy varies by %.3g eV for an atom.", noise)
-        return NOISE * noise
+        return max(NOISE * noise, THERMAL_NOISE * thermal_energy_of(motion) / math.sqrt(self._atoms))
 
     def _tried(self, model: Potential, count: int, motion: Motion) -> Twin:
         engine = TwinEngine(model, self._engine, count, self._compute)

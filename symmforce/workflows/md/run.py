@@ -148,7 +148,7 @@ def _until_precise(
         while True:
             steps = min(most, math.ceil(steps / settings.interval) * settings.interval)
             options |= {"steps": steps}
-            last = run_one(model, start, path, **options)
+            last = run_one(model, start, path, likely_end=min(most, int(max(GROWTH) * steps)), **options)
             options |= {"resume": True}
             is_lost = LOST_KEY in last.info
             if not is_lost:

@@ -42,8 +42,10 @@ def run_one(
     resume: bool = False,
     overwrite: bool = False,
     progress: Callable[[DynamicsProgress], None] | None = None,
+    likely_end: int | None = None,
     **options: Any,
 ) -> Atoms:
+    """`likely_end` is the step that later calls will probably take the run to."""
     trajectory = None if output is None else Trajectory(output, resume)
     outputs = trajectory.files if trajectory else []
     files, inputs = Files(outputs, resumes_from=outputs[:1]), Inputs(model, [start])
@@ -80,6 +82,7 @@ def run_one(
             origin=origin,
             records=trajectory is not None,
             twin=trajectory.twin() if trajectory and last else None,
+            likely_end=likely_end,
             location=location,
         )
         logger.info(
