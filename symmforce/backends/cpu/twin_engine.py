@@ -28,6 +28,7 @@ class TwinEngine(CpuEngine):
         self.most_missed = math.inf
         self.last_sound_step = 0  # the last outer step before it went astray or blew up
         self._model = model
+        self._offsets: np.ndarray | None = None  # eV, of each atom's energy in the model over the twin
         self._left: Outputs[np.ndarray] | None = None  # While a motion has these, the loop has its forces.
 
     def advance(self, motion: Motion, steps: int) -> None:
@@ -77,8 +78,10 @@ class TwinEngine(CpuEngine):
         """Return the twin's outputs, and those that drive the atoms."""
         fast = self(motion.atoms)
         whole = self._model(motion.atoms) if motion.added else motion.outputs
+        if self._offsets is None:
+            self._offsets = whole.energies - fast.energies
         driving = Outputs(
-            self._as_impulse(fast.energies, whole.energies),
+            self._as_impulse(fast.energies + self._offsets, whole.energies),
             self._as_impulse(fast.forces, whole.forces),
             whole.strain_gradients.copy(),
         )
@@ -86,10 +89,10 @@ class TwinEngine(CpuEngine):
 
     def _add_forces(self, loop: EngineLoop, motion: Motion, outputs: Outputs[np.ndarray]) -> None:
         """The energy acts in impulses as the forces do, so that the work of a switch is the true one."""
+        energies = outputs.energies + self._offsets
         if loop.progress[STEP] % self.inner_steps == 0:
-            whole = self._model.outputs(self._outer)
-            outputs = replace(outputs, energies=self._as_impulse(outputs.energies, whole.energies))
-        super()._add_forces(loop, motion, outputs)
+            energies = self._as_impulse(energies, self._model.outputs(self._outer).energies)
+        super()._add_forces(loop, motion, replace(outputs, energies=energies))
 
     def _as_impulse(self, fast: np.ndarray, whole: np.ndarray) -> np.ndarray:
         return fast + self.inner_steps * (whole - fast)

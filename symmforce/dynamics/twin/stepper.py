@@ -24,6 +24,7 @@ from symmforce.training.twin_file import Twin
 logger = logging.getLogger(__name__)
 
 MOST_INNER_STEPS = 10
+LONGER_STEP = 1.05  # A twin serves for steps up to this many times as long as those of its trial.
 REVIEW = 200  # The twin is judged after each stretch of this many outer steps.
 # The force r that a twin misses is measured as r²/m, over that of its trial.
 OTHER_MATTER = 2.0  # Once the mean has risen to this, the twin must pass another trial.
@@ -113,7 +114,7 @@ class Stepper:
             twin
             and twin.trial.model_digest == self._model.digest()
             and options.inner_steps in (None, twin.trial.inner_steps)
-            and (options.timestep or 0) <= twin.trial.timestep
+            and (options.timestep or 0) <= LONGER_STEP * twin.trial.timestep
             and (sample_interval or 0) % twin.trial.inner_steps == 0
         ):
             self.take(twin)

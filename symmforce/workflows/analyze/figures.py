@@ -14,7 +14,7 @@ from symmforce.errors import InputError
 from symmforce.results import Estimate, Prediction
 from symmforce.workflows.analyze import spectra
 from symmforce.workflows.analyze.conduction import conduction
-from symmforce.workflows.analyze.diffusion import in_infinite_cell, motions_of
+from symmforce.workflows.analyze.diffusion import Motions, in_infinite_cell, motions_of
 from symmforce.workflows.analyze.displacements import Displacements
 from symmforce.workflows.analyze.fluctuations import enthalpies, heat_capacity, volume_error
 from symmforce.workflows.analyze.ions import charges_of, given_charges
@@ -74,6 +74,17 @@ def analysis_of(survey: Survey) -> Analysis:
             found = _analysis_of_span(survey, history, span, charges)
             stretches.append(Stretch(**{each.name: getattr(found, each.name) for each in fields(Stretch)}))
     return replace(found, ramp=stretches)
+
+
+def settled_motions(survey: Survey) -> Motions:
+    """Return only the diffusion that `analysis_of` finds for a steady run, in a small part of its time."""
+    history = _history(survey)
+    chosen, spacing = _chosen_frames(survey, _settled_span(survey, history, _counted_span(survey, history)))
+    last = survey.last
+    displacements = Displacements(last, survey.species, len(chosen), spacing / 1000, survey.may_be_wrapped)
+    for index, atoms in enumerate(survey.frames(chosen)):
+        displacements.add(index, atoms)
+    return motions_of(displacements, last, None)
 
 
 def _analysis_of_span(survey: Survey, history: Columns, span: Span, charges: list[float | None]) -> Analysis:

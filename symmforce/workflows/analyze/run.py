@@ -1,12 +1,11 @@
 """`analyze`, of one run or of runs at several temperatures."""
 
-import math
 from collections.abc import Sequence
 from itertools import cycle
 from operator import itemgetter
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from symmforce.options.analysis import AnalysisOptions
 from symmforce.options.declaring import choose, refuse_unknown
 from symmforce.runs.outputs import claim
 from symmforce.workflows.analyze.arrhenius import arrhenius
-from symmforce.workflows.analyze.figures import NOT_SETTLED, analysis_of
+from symmforce.workflows.analyze.figures import analysis_of
 from symmforce.workflows.analyze.results import Arrhenius
 from symmforce.workflows.analyze.survey import Survey
 
@@ -49,31 +48,6 @@ def analyze(
 
             write_analysis_page(report, ", ".join(path.name for path in paths), found, surveys[0].last)
     return found
-
-
-class Reached(NamedTuple):
-    """How far a run of `md --precision` has got."""
-
-    steps: int
-    error: float  # as that option counts it
-    is_bound: bool  # whether all of its atoms are
-    is_lost: bool  # whether it has left its model's data, after which no frame counts
-
-
-def precision_reached(path: Path) -> Reached:
-    survey = Survey(path, AnalysisOptions())
-    found, error, is_bound = analysis_of(survey), math.inf, False
-    if found.swap_acceptance is not None:
-        firsts = [shells[0] for shells in (found.short_range_order or {}).values()]
-        if firsts and not firsts[0].note and NOT_SETTLED not in found.notes:
-            error = max(shell.error or 0.0 for shell in firsts)
-    else:
-        fastest = found.diffusion[max(found.msd, key=lambda element: found.msd[element].value[-1:].sum())]
-        if fastest.note is None and fastest.value and fastest.error:
-            error = fastest.error / fastest.value
-        else:
-            is_bound = fastest.value is not None
-    return Reached(int(survey.last.info["step"]), error, is_bound, survey.is_lost)
 
 
 def _at_several_temperatures(surveys: Sequence[Survey]) -> Arrhenius:

@@ -28,8 +28,12 @@ FRAME_COLUMNS = "time_fs", "potential_eV", "volume_A3", "temperature_K"
 class Survey:
     """`columns` has the `FRAME_COLUMNS` of each frame that is trusted, with NaN for what a frame lacks."""
 
-    def __init__(self, path: Path, options: AnalysisOptions) -> None:
+    def __init__(
+        self, path: Path, options: AnalysisOptions, read: Callable[[], Iterator[Atoms]] | None = None
+    ) -> None:
+        """`read` gives the file's frames, if the caller has them already."""
         self.path, self.options = path, options
+        self._read = read or partial(read_trajectory, str(path), options)
         self.notes: list[str] = []
         self.is_ramp = False  # whether the thermostat's temperature changes up to the end
         self.is_lost = False  # whether the run has left its model's data
@@ -53,7 +57,7 @@ class Survey:
         """Yield some of the frames that count. Ranges that follow each other take one pass over the file."""
         for wanted in self._indices[chosen.start : chosen.stop].tolist():
             if wanted < self._next_index:
-                self._stream = enumerate(read_trajectory(str(self.path), self.options))
+                self._stream = enumerate(self._read())
             self._next_index = wanted + 1
             yield next(atoms for index, atoms in self._stream if index == wanted)
 
@@ -78,7 +82,7 @@ class Survey:
         rows: list[tuple[float, ...]] = []
         trusted_until = math.inf
         try:
-            for atoms in read_trajectory(str(self.path), self.options):
+            for atoms in self._read():
                 if LOST_KEY in atoms.info:
                     self.is_lost, trusted_until = True, atoms.info[LOST_KEY]
                     break

@@ -134,7 +134,7 @@ def _until_precise(
 ) -> Atoms:
     """Go on in legs, each as long as the error so far suggests. Any given `steps` are the most."""
     # The analysis brings scipy.signal, which is slow to import.
-    from symmforce.workflows.analyze.run import precision_reached
+    from symmforce.workflows.analyze.precision import GrowingRun
 
     location, atoms = read_start(start, choose(ReadOptions, options))
     settings = choose(DynamicsOptions, options)
@@ -145,6 +145,7 @@ def _until_precise(
     most, steps = options.get("steps", MOST_STEPS), FIRST_STEPS_WITH_SWAPS if settings.swap else FIRST_STEPS
     with tempfile.TemporaryDirectory() as folder:
         path = Path(output or Path(folder, "run.xyz"))
+        growing = GrowingRun(path)
         while True:
             steps = min(most, math.ceil(steps / settings.interval) * settings.interval)
             options |= {"steps": steps}
@@ -152,7 +153,7 @@ def _until_precise(
             options |= {"resume": True}
             is_lost = LOST_KEY in last.info
             if not is_lost:
-                steps, reached, is_bound, is_lost = precision_reached(path)
+                steps, reached, is_bound, is_lost = growing.reached()
             if is_lost:
                 message = (
                     f"{path.name}: ends here, since no frame counts once a run has left the model's data"

@@ -23,6 +23,7 @@ from symmforce.options.melting import MeltOptions
 from symmforce.potential import Potential
 from symmforce.runs.journal import Journal
 from symmforce.threads import side_by_side
+from symmforce.training.twin_file import Twin
 from symmforce.workflows.analyze.series import mean_of
 from symmforce.workflows.melt.order import Order, State, spacing_of
 from symmforce.workflows.structures import moved_to
@@ -100,6 +101,7 @@ class Phases:
         self.journal = journal
         self.watch, self._watch_heating, self._order = watch, watch_heating, Order(crystal)
         self._fixed_cells: dict[str, np.ndarray] = {}  # by the kind of run
+        self.twin: Twin | None = None  # All runs share it, since few would repay one of their own.
         self._vibrations = vibrations_of(make_engine(model, compute), crystal)
 
     def timestep(self, temperature: float) -> float:
@@ -123,6 +125,12 @@ class Phases:
             "solid": self.crystal.cell.array @ np.linalg.solve(large.cell.array, solid.mean_cell),
             "liquid": np.eye(3) * (liquid.volume * len(self.crystal)) ** (1 / 3),
         }
+
+    def make_twin(self, melt: Phase, temperature: float, steps: int) -> None:
+        """Fit one to the liquid, whose atoms meet in more ways than the solid's, if these steps repay it."""
+        timestep, seed = self.timestep(temperature), self.seed_for("twin")
+        options = DynamicsOptions(steps, timestep, temperature, pressure=self.options.pressure, seed=seed)
+        self.twin = Simulation(self.model, melt.frames[-1].copy(), options, self.compute).twin
 
     def seed_for(self, name: str) -> int:
         return zlib.crc32(f"{self.options.seed} {name}".encode())
@@ -215,7 +223,8 @@ class Phases:
         self, start: Atoms, options: DynamicsOptions, watch: Watch | None, threads: int
     ) -> dict[str, Any]:
         assert options.temperature
-        simulation = Simulation(self.model, start.copy(), options, replace(self.compute, threads=threads))
+        compute = replace(self.compute, threads=threads)
+        simulation = Simulation(self.model, start.copy(), options, compute, twin=self.twin)
         samples, frames = [], []
         interval = (options.steps - SETTLING_STEPS) // FRAMES
 
@@ -226,7 +235,7 @@ class Phases:
         def keep(motion: Motion, _: Thermo) -> None:
             frames.append((motion.atoms.positions.round(5), motion.atoms.cell.array.copy()))
 
-        observers = [Observer.every(SAMPLE_INTERVAL, measure), Observer.every(interval, keep)]
+        observers = [simulation.about_every(SAMPLE_INTERVAL, measure), Observer.every(interval, keep)]
         simulation.run([watch(simulation), *observers] if watch else observers)
         energies, volumes = np.array(samples).T / len(start)
         heat = 1.5 * units.kB * options.temperature

@@ -16,6 +16,7 @@ from symmforce.workflows.melt.switching import Switch, einstein_crystal, simple_
 logger = logging.getLogger(__name__)
 
 PHASE_STEPS, FIRST_SWITCH, LONGEST_SWITCH = 2400, 1500, 24_000
+STEPS_BY_PRECISION = 130  # Over the precision, this is about the number of steps in all runs together.
 LATER_TRIES = 2  # Near the melting point both phases must last, but a small cell may change once by chance.
 WIDEST_GAP = 1.2  # The liquid's reference may be this many times as hot as the solid's.
 NEAR = 0.025  # A run must lie within this share of the melting point.
@@ -32,6 +33,7 @@ class Search:
     def __init__(self, phases: Phases, melt: Phase) -> None:
         self._phases, self._threads, self._melt = phases, phases.stepwise.threads_for_runs, melt
         guess = melt.temperature / SUPERHEATING
+        phases.make_twin(melt, guess, round(STEPS_BY_PRECISION / phases.options.precision))
         self._begin(guess)
         if abs(self.melting_point / guess - 1) > FAR:  # The references are best near the melting point.
             self._begin(self.melting_point)
@@ -123,6 +125,7 @@ class Search:
                 timestep,
                 seed,
                 phases.watch,
+                phases.twin,
             )
             return Switch(
                 *phases.journal.remember(name + phases.of_cell, lambda: reference.switch(*arguments))

@@ -25,6 +25,7 @@ from symmforce.dynamics.thermo import Thermo
 from symmforce.model.outputs import Outputs
 from symmforce.options.dynamics import DynamicsOptions
 from symmforce.potential import Potential
+from symmforce.training.twin_file import Twin
 from symmforce.workflows.melt.order import spacing_of
 from symmforce.workflows.melt.phases import Phase, Watch
 from symmforce.workflows.structures import moved_to
@@ -66,6 +67,7 @@ class Reference:
         timestep: float,
         seed: int,
         watch: Watch | None = None,
+        twin: Twin | None = None,
     ) -> Switch:
         """Go through the surfaces and back. Each leg starts and ends gently, where they disagree most."""
         leg = np.append(np.zeros(RESTING_STEPS), betainc(3, 3, np.linspace(0, 1, steps)))
@@ -79,7 +81,7 @@ class Reference:
             friction=FRICTION / timestep,
             seed=seed,
         )
-        simulation = Simulation(model, self.start.copy(), options, compute)
+        simulation = Simulation(model, self.start.copy(), options, compute, twin=twin)
         simulation.add_forces(AddedForce(blend.add))
         simulation.run([blend.watching(watch(simulation))] if watch else [])
         away, back = (sum(each) for each in np.split(blend.works[1:], 2))
