@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from symmforce.potential import load as load
     from symmforce.workflows.analyze.run import analyze as analyze
     from symmforce.workflows.barrier.run import barrier as barrier
+    from symmforce.workflows.conductivity.run import conductivity as conductivity
     from symmforce.workflows.learn.run import learn as learn
     from symmforce.workflows.md.run import md as md
     from symmforce.workflows.melt.run import melt as melt
@@ -39,6 +40,7 @@ _MODULES = {
     "SymmForceCalculator": "interfaces.calculator",
     "analyze": "workflows.analyze.run",
     "barrier": "workflows.barrier.run",
+    "conductivity": "workflows.conductivity.run",
     "learn": "workflows.learn.run",
     "load": "potential",
     "md": "workflows.md.run",

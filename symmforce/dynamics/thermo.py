@@ -3,13 +3,18 @@
 from dataclasses import dataclass
 
 import numpy as np
-from ase import units
+from ase import Atoms, units
 
 from symmforce.backends.integrator import Motion
 from symmforce.data.geometry import span
 
 GRAMS_PER_CUBIC_CENTIMETRE = units.kg / 1000 / 1e24  # in amu/Å³
 STRESS_COLUMNS = [f"stress_{axes}_GPa" for axes in ("xx", "yy", "zz", "yz", "xz", "xy")]
+
+
+def density_of(atoms: Atoms) -> float:
+    """Return it in g/cm³."""
+    return float(atoms.get_masses().sum() / atoms.cell.volume / GRAMS_PER_CUBIC_CENTIMETRE)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ase import Atoms
 from symmforce.backends.cpu.batches import FusedModel
 from symmforce.backends.weights import is_fused
 from symmforce.compute import Compute
-from symmforce.data.batch import Batch
+from symmforce.data.batch import Batch, element_indices
 from symmforce.errors import InputError
 from symmforce.model.definition import Model
 
@@ -31,22 +31,33 @@ class HeatCurrent:
 
     def __call__(self, atoms: Atoms, velocities: np.ndarray, site_energies: np.ndarray) -> np.ndarray:
         """(3,) eV·Å in a unit of time, for velocities in Å in that of ASE."""
+        offsets = self._fused.offsets[element_indices(atoms, self._fused.model.numbers, "the structure")]
+        energies = site_energies - offsets + atoms.get_masses() * np.square(velocities).sum(1) / 2
+        return energies @ velocities + np.tensordot(self.virials(atoms, np.eye(3)), velocities, 2)
+
+    def virials(self, atoms: Atoms, directions: np.ndarray) -> np.ndarray:
+        """Return (directions, atoms, 3) eV: Σ_i d·(r_i - r_j) · ∂U_i/∂r_j, by direction d and atom j."""
         fused = self._fused
         if fused.model.charges and not atoms.pbc.all():
             raise InputError(
                 "the heat current of a model with charges needs a cell that is periodic throughout"
             )
         structure = fused.model.neighborhoods(atoms, self._compute, "the structure")
-        batch, far = Batch.join([structure], self._compute.device), velocities[structure.neighbor]
+        batch = Batch.join([structure], self._compute.device)
         inputs, charges = fused.prepare(batch)
         gradients = np.zeros_like(inputs.vectors)
         fused.evaluate_sites(inputs, gradients, charges)
-        flow = -np.einsum("ex,ex->e", gradients, far) @ structure.vectors
-        if charges:
-            flow += charges.heat_flow(velocities)
-        for axis, lever in enumerate(np.eye(3).tolist() if fused.model.sizes.messages else ()):
-            carried = fused.edge_curvature(batch, lever)(0 * batch.vectors).numpy()
-            flow[axis] += np.vdot(carried, far - velocities[structure.center])
-        energies = site_energies - fused.offsets[structure.element]
-        energies += atoms.get_masses() * np.square(velocities).sum(1) / 2
-        return energies @ velocities + flow
+
+        def summed(ends: np.ndarray, by_edge: np.ndarray) -> np.ndarray:
+            return np.transpose([np.bincount(ends, column, len(atoms)) for column in by_edge.T])
+
+        virials = np.zeros((len(directions), len(atoms), 3))
+        for own, direction in zip(virials, directions, strict=True):
+            of_rates = np.zeros_like(gradients)  # the power that goes with each edge's rate, times its way
+            if charges:
+                own[:], of_rates = charges.heat_carriers(direction)
+            if fused.model.sizes.messages:
+                of_rates += fused.edge_curvature(batch, direction.tolist())(0 * batch.vectors).numpy()
+            own += summed(structure.neighbor, of_rates - (structure.vectors @ direction)[:, None] * gradients)
+            own -= summed(structure.center, of_rates)
+        return virials

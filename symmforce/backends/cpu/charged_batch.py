@@ -62,18 +62,20 @@ class BatchCharges:
         self._dipoles = outputs.dipoles
         if not self._wants_born:
             return outputs
-        moments = moments_of(self._charge_gradients(), self._inputs)
+        moments = moments_of(self._charge_gradients, self._inputs)
         self._born_charges = born_charges = self._born.from_moments(moments)
         if self._structures.has_periodic_field:
             outputs.forces[:] += self._born.field_forces(born_charges)
         return replace(outputs, born_charges=born_charges)
 
-    def heat_flow(self, velocities: np.ndarray) -> np.ndarray:
-        """(3,) the charges' part of a crystal's heat current, after `solve`."""
-        center = np.arange(len(velocities)).repeat(np.diff(self._inputs.first))
-        stretching = velocities[self._inputs.neighbor] - velocities[center]
-        by_edge = np.einsum("ex,ex->e", self._charge_gradients(), stretching)
-        return self._electrostatics.heat_flow(np.bincount(center, by_edge, len(velocities)), velocities)
+    def heat_carriers(self, direction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the charges' part of a crystal's heat current along a direction, after `solve`.
+
+        These are its derivatives in the velocities (atoms, 3), and in the edges' rates (edges, 3).
+        """
+        of_velocities, of_charges = self._electrostatics.heat_carriers(direction)
+        of_centers = of_charges.repeat(np.diff(self._inputs.first))
+        return of_velocities, of_centers[:, None] * self._charge_gradients
 
     def solve_dual(self, cotangents: Outputs[np.ndarray]) -> None:
         self._readouts_bar[0] = self._electrostatics.readouts_bar
@@ -106,6 +108,7 @@ class BatchCharges:
             by_atom += np.einsum("iab,iab->i", cotangents.born_charges, screened)
         return self._structures.sum_by_frame(by_atom)[self._structures.pbc.all(1)].sum()
 
+    @cached_property
     def _charge_gradients(self) -> np.ndarray:
         """(edges, 3) e/Å, the derivative of each centre's charge in its edges, at a fixed excess charge."""
         self._born = BornCharges(self._kernels.head, self._structures, self._readouts[0])

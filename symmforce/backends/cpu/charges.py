@@ -81,8 +81,10 @@ class Electrostatics:
             dipoles=sharing.dipoles(screening_of(self._head, structures)),
         )
 
-    def heat_flow(self, charge_rates: np.ndarray, velocities: np.ndarray) -> np.ndarray:
-        """(3,) what the edges and the site energies do not carry of a crystal's heat current.
+    def heat_carriers(self, direction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return what the edges and the site energies do not carry of a crystal's heat current.
+
+        These are its derivatives in the velocities (atoms, 3), and in the charges' rates (atoms,).
 
         The total charge and spin are shared out over the whole cell, in no direction. So a site's energy
         counts without μ·q + ν·spin, where μ and ν are the derivatives of the energy in those totals.
@@ -92,7 +94,8 @@ class Electrostatics:
         mu = sharing.share @ (potentials + a + 2 * b * sharing.shift)
         nu = sharing.share @ (c + 2 * d * sharing.spin)
         carried = sharing.charges * (potentials / 2 - mu) - nu * sharing.spin
-        return carried @ velocities + self._sum.energy_flow(charge_rates, velocities)
+        of_rates, gradients = self._sum.flow_potentials(direction)
+        return np.outer(carried, direction) + sharing.charges[:, None] * gradients, of_rates
 
     def readouts_bar_tangents(self, tangents: np.ndarray, cotangents: Outputs[np.ndarray]) -> np.ndarray:
         """What the dual pullback needs, given the readouts' tangents and the cotangents of a loss."""

@@ -185,10 +185,10 @@ class CoulombSum:
             tangents[atoms] += np.einsum("ix,ix->i", self.gradients[atoms], moves[atoms])
         return tangents
 
-    def energy_flow(self, charge_rates: np.ndarray, velocities: np.ndarray) -> np.ndarray:
-        """`Mesh.energy_flow`, for a single crystal."""
+    def flow_potentials(self, direction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return those of `Mesh.flow_potentials`, for a single crystal."""
         (part,) = self._on_mesh
-        return part.mesh.energy_flow(part.placement, part.spectrum, (self._charges, charge_rates), velocities)
+        return part.mesh.flow_potentials(part.placement, part.spectrum, direction)
 
     def _sum_pairs(self, moves: np.ndarray | None = None, charges: np.ndarray | None = None) -> np.ndarray:
         """(atoms, 4) the results of `sum_pairs`, in its dual form if tangents are given."""

@@ -31,6 +31,7 @@ from symmforce.model.outputs import Outputs
 class CpuEngine(Engine):
     """`builds` counts the Verlet lists made so far.
 
+    A local model gives its `site_virials` at each multiple of `moment_interval` steps.
     To profile one thread, set `clock` to zeros for `kernels.profile.lap`, before the first call.
     """
 
@@ -40,6 +41,7 @@ class CpuEngine(Engine):
     def __init__(self, model: Model, compute: Compute) -> None:
         self.threads = compute.threads
         self.builds = 0
+        self.moment_interval = 0
         self.clock: np.ndarray | None = None
         self._fused = FusedModel(model.frozen(compute), threads=1)
         head = self._fused.model.charges
@@ -86,6 +88,9 @@ class CpuEngine(Engine):
             loop.take_charges(self._charges)
         loop.positions[:], loop.cell[:] = atoms.positions, atoms.cell.array
         loop.progress.fill(0)
+        if self.moment_interval:
+            loop.call.set(moment_interval=self.moment_interval)
+            loop.take_sums("moment_sums")  # Nobody has wanted those of an earlier call.
         if not (loop.verlet and loop.verlet.is_for(atoms)):
             self._build(loop, atoms, location)
         return loop
@@ -123,6 +128,16 @@ class CpuEngine(Engine):
         else:
             needs_stress = motion is not None and motion.needs_stress_at(progress[STEP])
             charges.before_pullback(needs_stress, lambda: loop.take_sums("moment_sums"))
+
+    def site_virials(self) -> np.ndarray:
+        """Return (atoms, directions, 3) the last force call's `HeatCurrent.virials`, and clear them."""
+        assert self._loop
+        return self._loop.take_sums("moment_sums")[:, :3]
+
+    def site_energies(self) -> np.ndarray:
+        """Return those of the last force call."""
+        assert self._loop
+        return self.outputs(self._loop).energies
 
     def _add_forces(self, loop: EngineLoop, motion: Motion, outputs: Outputs[np.ndarray]) -> None:
         before = outputs.strain_gradients.sum(0)

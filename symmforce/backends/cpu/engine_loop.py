@@ -73,7 +73,7 @@ class EngineLoop:
             threads=threads,
             force_sums=aligned_zeros((threads, atoms, 4), float),
             stress_sums=np.zeros((threads, atoms, 6)),  # Pages that are never written cost nothing.
-            moment_sums=np.zeros((threads, atoms * bool(model.charges), 4, 3)),
+            moment_sums=np.zeros((threads, atoms, 4, 3)),
             virials=np.zeros((atoms, 3, 3)),
             noise=np.zeros(3 * atoms + 1),
             orders=np.zeros((4, 3, 3)),

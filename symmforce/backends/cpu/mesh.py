@@ -121,22 +121,18 @@ class Mesh:
             waves += spectrum * (self._slopes * self._form(strain) - float(strain.trace()) * self._weights)
         return self._at_atoms(placement, waves)[:, 0]
 
-    def energy_flow(
-        self,
-        placement: Placement,
-        spectrum: np.ndarray,
-        charges: tuple[np.ndarray, np.ndarray],
-        velocities: np.ndarray,
-    ) -> np.ndarray:
-        """(3,) the energy that flows between the charges, given those with their rates, times its way.
+    def flow_potentials(
+        self, placement: Placement, spectrum: np.ndarray, direction: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return ψ (atoms,) and its gradient (atoms, 3), which give the energy's flow along a direction d.
 
-        For the interaction G and the charge density n, it is
-        ½ ∫∫ n(r) · ∂n(r')/∂t · (r - r') · G(r - r').
+        For the interaction G and the charge density n, that flow is ∫ ψ·∂n/∂t, with
+        ψ(r') = ½ ∫ n(r) · d·(r - r') · G(r - r').
         """
-        rates = self._spectrum_tangent(placement, charges, velocities)
-        power = (spectrum.conj() * rates).imag * self._slopes
-        power[:, :, 1:] *= 2  # These also stand for the opposite waves.
-        return self._reciprocal @ [(power * index).sum(dtype=float) for index in self._indices] / 2
+        factors = (direction @ self._reciprocal).tolist()
+        along = sum(factor * index for factor, index in zip(factors, self._indices, strict=True))
+        results = self._at_atoms(placement, 0.5j * spectrum * self._slopes * along)
+        return results[:, 0], results[:, 1:] @ self._to_points.T
 
     def _spectrum_tangent(
         self, placement: Placement, charges: tuple[np.ndarray, np.ndarray], moves: np.ndarray

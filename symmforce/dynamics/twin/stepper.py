@@ -100,10 +100,12 @@ class Stepper:
         return self.twin.trial.inner_steps if self.twin else 1
 
     def counts(self, sample_interval: int | None) -> list[int]:
-        """Return the inner steps that may be taken. The tape's samples must fall on outer steps."""
+        """Return the inner steps that may be taken. Samples and impulses must fall on outer steps."""
+        impulses = (force.interval for force in self._motion.added if force.interval > 1)
+        interval = math.gcd(sample_interval or 0, *impulses)
         given = self._options.inner_steps
         counts = [given] if given else range(2, MOST_INNER_STEPS + 1)
-        return [count for count in counts if count <= self._most and (sample_interval or 0) % count == 0]
+        return [count for count in counts if count <= self._most and interval % count == 0]
 
     def begin(self, twin: Twin | None, sample_interval: int | None) -> None:
         """Take the given twin if it is this model's and suits the steps, and otherwise see to a new one."""

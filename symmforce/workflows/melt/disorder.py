@@ -20,12 +20,16 @@ LEAST_COST = 4.0
 ADVICE = "it melts over a range of temperatures, and melt takes an element or an ordered compound"
 
 
-def refuse_disordered(crystal: Atoms, location: str) -> None:
-    """Refuse a cell whose elements have been placed at random."""
+def lattice_of_alloy(crystal: Atoms, location: str) -> Symmetry | None:
+    """Return the symmetry of a cell's sites if its elements have been placed on them at random."""
     lattice = Atoms(positions=crystal.positions, cell=crystal.cell, pbc=True)
     elements = Atoms(crystal.numbers, crystal.positions, cell=crystal.cell, pbc=True)
-    own, bare = (len(Symmetry.of(atoms, SITE_TOLERANCE, location).sites) for atoms in (elements, lattice))
-    if own > MOST_SITES * bare:
+    own, bare = (Symmetry.of(atoms, SITE_TOLERANCE, location) for atoms in (elements, lattice))
+    return bare if len(own.sites) > MOST_SITES * len(bare.sites) else None
+
+
+def refuse_disordered(crystal: Atoms, location: str) -> None:
+    if lattice_of_alloy(crystal, location):
         raise InputError(f"{location}: is a disordered alloy; {ADVICE}")
 
 

@@ -34,6 +34,7 @@ class Order:
         lengths = np.linalg.norm(self._indices @ crystal.cell.reciprocal(), axis=1)
         self._peaks = np.lexsort((lengths, -ideal.round(2)))[:PEAKS]  # Heat weakens the longest waves least.
         self._peaks = self._peaks[ideal[self._peaks] > ideal.max() / 4]
+        self.strongest = float(ideal.max())
         self._ideal = ideal[self._peaks].mean()
 
     def state_of(self, frames: Sequence[Atoms]) -> State:

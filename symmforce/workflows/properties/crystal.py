@@ -10,7 +10,7 @@ import numpy as np
 from ase import Atoms
 
 from symmforce.dynamics.relaxation import Minimum
-from symmforce.dynamics.thermo import GRAMS_PER_CUBIC_CENTIMETRE
+from symmforce.dynamics.thermo import density_of
 from symmforce.errors import InputError, SimulationError
 from symmforce.inference.committee import LACKING, MEMBERS
 from symmforce.inference.evaluator import Evaluator
@@ -186,7 +186,7 @@ def _bulk(
         "space_group": symmetry.space_group,
         "lattice": copies @ relaxed.atoms.cell.array,
         "conventional_cell": dict(zip(CELL_PARAMETERS, symmetry.conventional.cell.cellpar(), strict=True)),
-        "density": primitive.get_masses().sum() / primitive.cell.volume / GRAMS_PER_CUBIC_CENTIMETRE,
+        "density": density_of(primitive),
         "energy_per_atom": relaxed.outputs.energy / len(relaxed.atoms),
         **mechanics,
         "phonons": spectrum,

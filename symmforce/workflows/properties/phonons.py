@@ -38,6 +38,24 @@ def for_phonopy(crystal: Atoms) -> PhonopyAtoms:
     )
 
 
+def from_phonopy(cell: PhonopyAtoms) -> Atoms:
+    return Atoms(cell.numbers, cell.positions, cell=cell.cell, masses=cell.masses, pbc=True)
+
+
+def force_constants(evaluator: Evaluator, supercell: Atoms, of_atoms: np.ndarray) -> np.ndarray:
+    """Return (of_atoms, atoms, 3, 3) eV/Å², which is phonopy's compact form."""
+    rows = hessian(evaluator.model, supercell, evaluator.compute, of_atoms=of_atoms)
+    return rows.reshape(len(of_atoms), 3, -1, 3).transpose(0, 2, 1, 3).copy()
+
+
+def long_waves(evaluator: Evaluator, primitive: Atoms) -> Any:
+    """Return phonopy's `nac_params`. A supercell's sum leaves out the waves that split LO from TO."""
+    if not (head := evaluator.model.charges):
+        return None
+    born_charges = evaluator.of(primitive, wants_born_charges=True).born_charges
+    return {"born": born_charges, "dielectric": head.screening().item() ** 2 * np.eye(3), "factor": COULOMB}
+
+
 class Phonons:
     """The phonons of a primitive cell, from a supercell with the given counts along its vectors."""
 
@@ -50,16 +68,10 @@ class Phonons:
         self._phonopy = phonopy = Phonopy(
             for_phonopy(primitive), np.diag(counts), primitive_matrix=np.eye(3), is_symmetry=False
         )
-        supercell = Atoms(
-            phonopy.supercell.numbers, phonopy.supercell.positions, cell=phonopy.supercell.cell, pbc=True
+        phonopy.force_constants = force_constants(
+            evaluator, from_phonopy(phonopy.supercell), phonopy.primitive.p2s_map
         )
-        rows = hessian(evaluator.model, supercell, evaluator.compute, of_atoms=phonopy.primitive.p2s_map)
-        phonopy.force_constants = rows.reshape(len(primitive), 3, -1, 3).transpose(0, 2, 1, 3).copy()
-        if head := evaluator.model.charges:  # The supercell's sum leaves out the waves that split LO from TO.
-            outputs = evaluator.of(primitive, wants_born_charges=True)
-            assert outputs.born_charges is not None
-            dielectric = head.screening().item() ** 2 * np.eye(3)
-            phonopy.nac_params = {"born": outputs.born_charges, "dielectric": dielectric, "factor": COULOMB}
+        phonopy.nac_params = long_waves(evaluator, primitive)
         self._mesh = phonopy.run_mesh(ROUGH_MESH_LENGTH if is_rough else MESH_LENGTH)
 
     @property

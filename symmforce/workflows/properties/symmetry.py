@@ -63,6 +63,11 @@ class Symmetry:
             counts.tolist(),
         )
 
+    def turns(self) -> np.ndarray:
+        """Return (operations, 3, 3) the rotations of a vector in the standard axes."""
+        cell = self.conventional.cell.array.T
+        return cell @ self.rotations @ np.linalg.inv(cell)
+
     def supercell_counts(self, width: float) -> np.ndarray:
         """(3,) copies of the primitive cell that put each atom at least `width` from its images."""
         return np.ceil(width / self.primitive.cell.lengths()).astype(int)

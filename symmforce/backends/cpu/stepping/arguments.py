@@ -9,7 +9,7 @@ import numpy as np
 from symmforce.backends.cpu.compiler.grids import Grid, Span
 from symmforce.backends.cpu.compiler.kernel import Array, Declarations, Work
 from symmforce.backends.cpu.compiler.lanes import Lanes, dot, picked, zeros
-from symmforce.backends.cpu.compiler.tracing import Index, Integer, loop
+from symmforce.backends.cpu.compiler.tracing import Index, Integer, choose, flag, loop
 from symmforce.backends.cpu.kernels.mlp import BLOCK
 
 TILE = 2 * BLOCK  # atoms that go through the kernel `sites` together
@@ -88,7 +88,7 @@ class EngineForm(NamedTuple):
             ("vectors vectors_bar", own_vectors),
             ("energy novelty", own_numbers),
             # What each thread adds up for every atom, and what only an atom's own tile writes.
-            ("wants_stresses", int),
+            ("wants_stresses moment_interval", int),
             ("force_sums novelty_sums", Array((0, 4))),
             ("stress_sums", Array((0, 6))),
             ("moment_sums", Array((0, 4, 3))),
@@ -133,6 +133,11 @@ def batches(work: Work, count: Index) -> Iterator[tuple[Integer, Index, Index]]:
         assert isinstance(batch, Index)
         start = batch * BATCH
         yield batch, start, (start + BATCH).at_most(count)
+
+
+def is_multiple(step: Index, interval: Index) -> Index:
+    """Return 1 or 0, and always 0 for an interval of 0."""
+    return flag(interval > 0) * flag((step % choose(interval > 0, interval, 1)).equals(0))
 
 
 def times(vector: Lanes, matrix: Any) -> Lanes:

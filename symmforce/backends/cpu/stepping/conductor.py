@@ -30,7 +30,15 @@ from symmforce.backends.cpu.compiler.tracing import (
 )
 from symmforce.backends.cpu.kernels.mlp import BLOCK
 from symmforce.backends.cpu.stepping import integrator, tiles, verlet
-from symmforce.backends.cpu.stepping.arguments import BATCH, PAUSES, SUMS, EngineForm, Job, Progress
+from symmforce.backends.cpu.stepping.arguments import (
+    BATCH,
+    PAUSES,
+    SUMS,
+    EngineForm,
+    Job,
+    Progress,
+    is_multiple,
+)
 from symmforce.backends.cpu.team import FINISH, MAX_TASKS, POST
 
 TASKS_PER_THREAD = 24  # in a job, at most. Small ones even out the threads.
@@ -79,9 +87,7 @@ def _finish_step(given: Any) -> None:
             call(given.model_kernel, given.model_table, 0, 0, 0, 0)  # It does nothing once it has the forces.
             leave_if(given.model_progress[Progress.AWAITS_FORCES] > 0)
         _find_forces(given)
-        progress[Progress.AWAITS_ADDED] = integrator.is_multiple(
-            progress[Progress.STEP], given.added_interval
-        )
+        progress[Progress.AWAITS_ADDED] = is_multiple(progress[Progress.STEP], given.added_interval)
         sums.value = _in_batches(given, Job.COLLECT, given.atoms)
         integrator.write_strain_gradient(given, sums.value)
         leave_if(progress[Progress.AWAITS_ADDED] > 0)

@@ -19,7 +19,6 @@ from symmforce.backends.cpu.compiler.tracing import (
     Index,
     Integer,
     Variable,
-    choose,
     constant,
     flag,
     leave_if,
@@ -32,6 +31,7 @@ from symmforce.backends.cpu.stepping.arguments import (
     EngineForm,
     Progress,
     batches,
+    is_multiple,
     rows_of,
     times,
     unit_vector,
@@ -256,11 +256,6 @@ def _outer(a: Lanes, b: Lanes) -> Lanes:
 def _part(sums: Lanes, span: Span) -> Lanes:
     assert isinstance(span.start, int)
     return picked(sums, range(span.start, span.start + span.width))
-
-
-def is_multiple(step: Index, interval: Index) -> Index:
-    """Return 1 or 0, and always 0 for an interval of 0."""
-    return flag(interval > 0) * flag((step % choose(interval > 0, interval, 1)).equals(0))
 
 
 def is_outer_step(given: Any) -> Index:

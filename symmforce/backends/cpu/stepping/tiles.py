@@ -27,6 +27,7 @@ from symmforce.backends.cpu.stepping.arguments import (
     TILE,
     EngineForm,
     Progress,
+    is_multiple,
 )
 from symmforce.backends.cpu.stepping.verlet import PLACE
 from symmforce.limits import MIN_DISTANCE
@@ -41,6 +42,7 @@ def run_tiles(form: EngineForm, given: Any, work: Work) -> None:
     index, first_row = given.progress[Progress.NEXT_PASS], work.thread * ROWS
     wants_novelty, stop = given.progress[Progress.WANTS_NOVELTY], (work.stop * BLOCK).at_most(given.atoms)
     kernel, sums = given.calls[index + wants_novelty], _Sums(form, given, work.thread)
+    wants_moments = is_multiple(given.progress[Progress.STEP], given.moment_interval)
     for start in loop(stop, work.start * BLOCK, TILE):
         assert isinstance(start, Index)
         end = first_row + (stop - start).at_most(TILE)
@@ -49,7 +51,7 @@ def run_tiles(form: EngineForm, given: Any, work: Work) -> None:
             _pick_edges(given, row, start + row - first_row)
         call(kernel[KERNEL], kernel[TABLE], first_row, end, 0, work.thread)
         for row in loop(end, first_row):
-            with when(kernel[KIND].equals(BORN_PASS)):
+            with when(flag(kernel[KIND].equals(BORN_PASS)) + wants_moments > 0):
                 sums.add_moments(row)
             with when(kernel[KIND] + 1 > FIRST_PULLBACK):
                 sums.add_forces(row, kernel[KIND])
@@ -121,7 +123,7 @@ class _Sums:
                 self._stresses[end, VOIGT] += half
 
     def add_moments(self, row: Integer) -> None:
-        """Those that `cpu.born` describes."""
+        """Add those that `cpu.born` describes. Those of the energy give a local model's heat current."""
         given = self._given
         for edge in self._edges(row):
             j, g = given.far_site[edge], given.vectors_bar[edge, AXES]

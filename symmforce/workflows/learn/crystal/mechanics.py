@@ -156,8 +156,7 @@ def _strained(crystal: Atoms, strain: np.ndarray) -> Atoms:
 
 def _distinct_strains(symmetry: Symmetry) -> list[int]:
     """Return the Voigt indices of strains whose images under the symmetry span all six."""
-    cell = symmetry.conventional.cell.array.T
-    turns = cell @ symmetry.rotations @ np.linalg.inv(cell)
+    turns = symmetry.turns()
     chosen, images = list[int](), np.zeros((0, 9))
     for index, strain in enumerate(as_matrix(np.eye(6))):
         more = np.vstack([images, (turns @ strain @ turns.swapaxes(1, 2)).reshape(-1, 9)])
