@@ -34,7 +34,7 @@ def learn(
         "model.safetensors"
     ),
     task: Annotated[
-        str | None, typer.Option(metavar="md|relax|neb|melt|properties", help="[default: md]")
+        str | None, typer.Option(metavar="md|relax|neb|melt|properties|conductivity", help="[default: md]")
     ] = None,
     temperature: Temperatures = None,
     swap: Swap = None,

@@ -109,9 +109,9 @@ class Committee:
         changes = self.energies(wider) - self.energies(narrower)
         return OF_ENERGIES * self.widening([atoms]) * changes / (wider.cell.volume - narrower.cell.volume)
 
-    def members(self, factor: float = 1.0) -> list[Evaluator]:
-        """Return the first draws, as models of their own. Each δE may be made larger by a `factor`."""
-        draws = (factor * self._draws).unbind(2)[:MEMBERS] if self else ()
+    def members(self) -> list[Evaluator]:
+        """Return the first draws, as models of their own."""
+        draws = self._draws.unbind(2)[:MEMBERS] if self else ()
         return [Evaluator(changed(self._evaluator.model, draw), self._evaluator.compute) for draw in draws]
 
 

@@ -64,7 +64,7 @@ class PrecisionOptions:
 
     precision: float | None = option(
         None,
-        "The error to reach: a share of the diffusion or the melting point, or with --swap of the order.",
+        "The error to reach: a share of the diffusion or of a task's answer, or with --swap of the order.",
         1e-4,
         1,
     )

@@ -14,6 +14,9 @@ LEAST_SAMPLES = 10  # independent ones, for an error bar that means something
 # A series is too sparse if the top tenth of its spectrum has over this share of the mean power. For an
 # exponential decay, that is where neighbouring samples correlate by a half.
 ALIASED = 1 / 3
+LEVEL_FREQUENCIES = 16  # Fewer cannot show that a spectrum is level.
+RISING = 2.0  # It is not level if its lowest frequencies stand out by this many errors.
+NOT_LEVEL = "its integral has not levelled off, so it may be larger; run for longer"
 
 
 def over_blocks(blocks: np.ndarray) -> tuple[Any, Any]:
@@ -104,4 +107,14 @@ def green_kubo(series: np.ndarray, spacing: float, sparse: str) -> Transport:
     shown = slice(None, None, integrals.shape[1] // 400 + 1)
     times = spacing / 1000 * np.arange(integrals.shape[1])[shown]
     running = Curve(*over_blocks(integrals[:, shown]), time=times)
-    return Transport(value, value / math.sqrt(used * components), None, running)
+    note = None if _is_level(power[:used], components) else NOT_LEVEL
+    return Transport(value, value / math.sqrt(used * components), note, running)
+
+
+def _is_level(power: np.ndarray, components: int) -> bool:
+    """An integral that still rises at long times has a spectrum that still rises towards zero frequency."""
+    if len(power) < LEVEL_FREQUENCIES:
+        return False
+    lowest, highest = power[: len(power) // 8], power[len(power) // 2 :]
+    error = math.sqrt((1 / len(lowest) + 1 / len(highest)) / components)
+    return math.log(lowest.mean() / highest.mean()) < RISING * error

@@ -20,8 +20,9 @@ from symmforce.dynamics.drive import SEGMENT
 from symmforce.dynamics.modes import HBAR, TERAHERTZ
 from symmforce.dynamics.thermo import density_of
 from symmforce.errors import SimulationError
-from symmforce.inference.committee import OF_DERIVATIVES, Committee, scatter
+from symmforce.inference.committee import OF_DERIVATIVES, Committee
 from symmforce.options.declaring import CellFreedom
+from symmforce.options.dynamics import GuardOptions
 from symmforce.potential import Potential
 from symmforce.results import Estimate
 from symmforce.workflows.conductivity.matter import Kind, Matter, mass_variances
@@ -32,7 +33,8 @@ from symmforce.workflows.melt.phases import FLOW
 
 logger = logging.getLogger(__name__)
 
-LEAST_ATOMS = 300
+# The first cell has at least these atoms. A crystal needs more, since its phonons go farther.
+LEAST_ATOMS = {Kind.AMORPHOUS: 180, Kind.LATTICE: 400, Kind.CRYSTAL: 400}
 LARGER = 3  # A cell is checked against one of at least this many times the atoms.
 MOST_ATOMS = 20_000  # A cell of more is not checked.
 STRONGEST = 0.064  # 1/Å. The force is halved from this on.
@@ -44,7 +46,7 @@ OF_ANSWER = 0.8
 OF_CHECK = 0.6
 OF_STRENGTH = 0.6
 MEMBERS = 3
-EXAGGERATION = 2.0  # A member differs from the model by this many times its draw, to stand out of the noise.
+UNGUARDED = GuardOptions(max_uncertainty=1e9)  # A member is meant to stray a little from the data.
 
 
 class Driven:
@@ -88,7 +90,7 @@ class Driven:
         return ThermalConductivity(
             factor * found.value,
             factor * error,
-            model_error=self._members_error(*smallest) * factor * found.value,
+            model_error=self._members_error(*smallest) * factor * found.value if self._committee else None,
             temperature=self._temperature,
             tensor=factor * found.tensor,
             tensor_error=factor * np.hypot(found.tensor_error, bias / found.value * found.tensor),
@@ -138,22 +140,25 @@ class Driven:
         return larger
 
     def _members_error(self, sample: Sample, strength: float) -> float:
-        """Return the model's error as a share. It holds the noise of the members' runs too."""
-        own, ratios = self._measure(sample, strength, OF_CHECK).value, []
-        for number, member in enumerate(self._committee.members(EXAGGERATION)[:MEMBERS]):
+        """Return the model's error as a share. The runs' noise is taken out of it, but for a half."""
+        conditions = replace(self._conditions, guard=UNGUARDED)
+        own, others = self._measure(sample, strength, OF_CHECK), []
+        for number, member in enumerate(self._committee.members()[:MEMBERS]):
             model, name, twin = cast(Potential, member.model), f"member {number + 1}", self._pace.twin
             logger.info("Asking %s of the committee.", name)
             if twin:
                 twin = replace(twin, trial=replace(twin.trial, model_digest=model.digest()))
             with suppress(SimulationError):
-                atoms = self._conditions.settled(model, self._settled, self._cell, name, twin)[-1]
-                pace = self._pace._replace(twin=twin)
-                other = Sample(name, model, atoms, self._probes, pace, self._conditions)
-                ratios.append(other.measure(strength, self._precision).value / own)
-        if len(ratios) < 2:
+                atoms = conditions.settled(model, self._settled, self._cell, name, twin)[-1]
+                other = Sample(name, model, atoms, self._probes, self._pace._replace(twin=twin), conditions)
+                others.append(other.measure(strength, self._precision))
+        if len(others) < 2:
+            self.notes.append("There is no model error, since the committee's runs have blown up.")
             return math.nan
-        widening = self._committee.widening([self._settled])
-        return OF_DERIVATIVES * widening * float(scatter(np.subtract(ratios, 1))) / EXAGGERATION
+        variance = np.mean([(each.value - own.value) ** 2 for each in others])
+        noise = np.mean([each.error**2 + own.error**2 for each in others])
+        spread = math.sqrt(max(variance - noise, noise / 4)) / own.value
+        return OF_DERIVATIVES * self._committee.widening([self._settled]) * spread
 
     def _measure(self, sample: Sample, strength: float, share: float) -> Measured:
         """Measure to this share of the precision, and note the trial."""
@@ -178,7 +183,7 @@ class Driven:
 
     def _supercell(self, matter: Matter) -> Atoms:
         """A crystal's masses are drawn with the variance of its isotopes."""
-        atoms = matter.atoms.repeat(counts_for(matter.atoms, LEAST_ATOMS))
+        atoms = matter.atoms.repeat(counts_for(matter.atoms, LEAST_ATOMS[matter.kind]))
         if self._conditions.options.isotopes and matter.kind is Kind.CRYSTAL:
             signs = np.random.default_rng(self._conditions.options.seed).choice([-1, 1], len(atoms))
             atoms.set_masses(atoms.get_masses() * (1 + signs * np.sqrt(mass_variances(atoms))))

@@ -8,7 +8,9 @@ from symmforce.dynamics.modes import Modes
 from symmforce.inference.evaluator import Evaluator
 from symmforce.options.conductivity import ConductivityOptions
 from symmforce.options.declaring import CellFreedom
+from symmforce.options.relaxation import CrystalOptions
 from symmforce.workflows.properties.bench import Workbench
+from symmforce.workflows.properties.symmetry import Symmetry
 from symmforce.workflows.structures import moved_to
 
 PROBED_ATOMS = 100  # The supercell that is probed has at least this many.
@@ -24,6 +26,11 @@ def at_rest(bench: Workbench, primitive: Atoms, options: ConductivityOptions) ->
     """Return the relaxed cell. Its axes and its symmetry stay, since the forces have that symmetry."""
     cell: CellFreedom | None = None if options.keep_cell else "full"
     return bench.relax("crystal", [primitive], cell, options.pressure)[0].atoms
+
+
+def made_symmetric(crystal: Atoms) -> Atoms:
+    """Return a primitive cell in the same axes, without the noise that a relaxation leaves."""
+    return Symmetry.of(crystal, CrystalOptions.symprec, "the relaxed crystal").primitive_as_given
 
 
 class Vibrating:

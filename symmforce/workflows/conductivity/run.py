@@ -22,14 +22,12 @@ from symmforce.runs.journal import Journal
 from symmforce.workflows.conductivity.boltzmann import Unstable, refuse_missing_phono3py
 from symmforce.workflows.conductivity.by_dynamics import Driven
 from symmforce.workflows.conductivity.by_phonons import Phononic
-from symmforce.workflows.conductivity.harmonic import STRONGLY_ANHARMONIC, Vibrating, at_rest
+from symmforce.workflows.conductivity.harmonic import STRONGLY_ANHARMONIC, Vibrating, at_rest, made_symmetric
 from symmforce.workflows.conductivity.matter import Kind, Matter
 from symmforce.workflows.conductivity.results import Conduction, ThermalConductivity
 from symmforce.workflows.conductivity.sample import Conditions
 from symmforce.workflows.opening import Files, Inputs, open_run
 from symmforce.workflows.properties.bench import Workbench
-from symmforce.workflows.properties.symmetry import Symmetry
-from symmforce.options.relaxation import CrystalOptions
 
 logger = logging.getLogger(__name__)
 
@@ -124,6 +122,10 @@ def find_conductivities(
     )
 
 
+def suits_phonons(matter: Matter) -> bool:
+    return matter.kind is Kind.CRYSTAL and len(matter.atoms) <= PHONON_ATOMS
+
+
 class Chooser:
     """It picks the method for each temperature. For phonons, it has the `crystal` at rest."""
 
@@ -133,10 +135,9 @@ class Chooser:
         self._method = options.method
         if options.method == "phonons" and matter.kind is not Kind.CRYSTAL:
             raise InputError(f"phonons need an ordered crystal, and this is a {matter.kind}")
-        self._is_small = matter.kind is Kind.CRYSTAL and len(matter.atoms) <= PHONON_ATOMS
+        self._is_small = suits_phonons(matter)
         if options.method == "phonons" or (self._is_small and not options.method):
-            relaxed = at_rest(bench, matter.atoms, options)
-            self.crystal = Symmetry.of(relaxed, CrystalOptions.symprec, "the crystal").primitive_as_given
+            self.crystal = made_symmetric(at_rest(bench, matter.atoms, options))
             if bench.is_outside(bench.uncertainties["crystal"]):
                 bench.notes.append(
                     "The relaxed crystal lies outside the model's data; `symmforce learn --task conductivity "

@@ -41,6 +41,7 @@ from symmforce.training.plan import Lineage, Plan, options_of_parent
 from symmforce.workflows.borrow.baseline import Baseline
 from symmforce.workflows.learn.barrier import Barrier
 from symmforce.workflows.learn.checks import refuse_another_teacher
+from symmforce.workflows.learn.conductivity import conduction_task
 from symmforce.workflows.learn.crystal.task import Crystal
 from symmforce.workflows.learn.dynamics import Dynamics
 from symmforce.workflows.learn.engagement import SETTLED, Engagement
@@ -72,6 +73,7 @@ TASKS: dict[str, Callable[[Setting], Task]] = {
     "neb": Barrier,
     "melt": Melting,
     "properties": _properties,
+    "conductivity": conduction_task,
 }
 
 
@@ -283,8 +285,8 @@ def _task(task: str | Callable, setting: Setting, takes_a_list: bool) -> Task:
         return OwnTask(setting, task, takes_a_list)
     if task not in TASKS:
         raise InputError(f"task must be one of {', '.join(TASKS)} or, in Python, a function, not {task!r}")
-    if setting.precision and task != "melt":
-        raise InputError("in learn, precision is for the task melt; a model's own is --tolerance")
+    if setting.precision and task not in ("melt", "conductivity"):
+        raise InputError("in learn, precision is for melt and conductivity; a model's own is --tolerance")
     if setting.figures.figures and not (task == "properties" and setting.starts[0].pbc.any()):
         raise InputError("figures is for the task properties of a crystal")
     return TASKS[task](setting)
