@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from symmforce.potential import load as load
     from symmforce.workflows.analyze.run import analyze as analyze
     from symmforce.workflows.barrier.run import barrier as barrier
+    from symmforce.workflows.build.run import build as build
     from symmforce.workflows.conductivity.run import conductivity as conductivity
     from symmforce.workflows.learn.run import learn as learn
     from symmforce.workflows.md.run import md as md
@@ -40,6 +41,7 @@ _MODULES = {
     "SymmForceCalculator": "interfaces.calculator",
     "analyze": "workflows.analyze.run",
     "barrier": "workflows.barrier.run",
+    "build": "workflows.build.run",
     "conductivity": "workflows.conductivity.run",
     "learn": "workflows.learn.run",
     "load": "potential",

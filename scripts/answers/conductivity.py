@@ -94,8 +94,8 @@ def learned(name: str, options: argparse.Namespace) -> None:
     calculators = symmforce.SymmForceCalculator(model, dtype="float64"), direct
     ours, theirs = (by_phono3py(relaxed(start, each, 1e-5, 0), counts, each) for each in calculators)
     print(
-        f"{name}: {ours:.4g} for {theirs:.4g} on the coarse mesh; {record['stopped']} with {record['labels']} "
-        f"labels, at {teacher.cost / direct.cost:.1%} of the cost |",
+        f"{name}: {ours:.4g} for {theirs:.4g} on the coarse mesh; {record['stopped']} with "
+        f"{record['labels']} labels, at {teacher.cost / direct.cost:.1%} of the cost |",
         *record["table"][1],
         flush=True,
     )

@@ -12,6 +12,7 @@ import numpy as np
 from ase import Atoms
 from numpy.typing import ArrayLike
 
+from symmforce.backends.restraint import Restraint
 from symmforce.model.outputs import Outputs
 from symmforce.model.strain import as_matrix, as_voigt
 
@@ -70,6 +71,11 @@ class AddedForce(NamedTuple):
 
     add: Callable[[int, Atoms, Outputs[np.ndarray]], None]
     interval: int = 1
+    restraint: Restraint | None = None  # If the force is that of a restraint, an engine may compile it.
+
+    @classmethod
+    def of(cls, restraint: Restraint) -> "AddedForce":
+        return cls(restraint.add, restraint=restraint)
 
 
 @dataclass

@@ -18,6 +18,7 @@ from symmforce import __version__
 from symmforce.cli import (
     analyze,
     barrier,
+    build,
     conductivity,
     export,
     inspect,
@@ -38,7 +39,7 @@ from symmforce.errors import InputError, LostProcessError, SimulationError
 COMMANDS = {
     "Make a model": (train.train, learn.learn, select.select),
     "Check it": (inspect.inspect, test.test, predict.predict, selftest.selftest),
-    "Simulate": (md.md, analyze.analyze, relax.relax, export.export),
+    "Simulate": (build.build, md.md, analyze.analyze, relax.relax, export.export),
     "Get a number": (properties.properties, barrier.barrier, melt.melt, conductivity.conductivity),
 }
 

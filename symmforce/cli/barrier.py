@@ -22,7 +22,7 @@ def barrier(
     overwrite: Overwrite = False,
     **options: Any,
 ) -> None:
-    """Give the path between two states, its barrier and its rate."""
+    """Give the path between two states, its barrier or its free energy, and its rate."""
     from symmforce.runs.journal import own_page
     from symmforce.workflows.barrier.run import barrier
 

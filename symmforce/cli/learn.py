@@ -38,6 +38,12 @@ def learn(
     ] = None,
     temperature: Temperatures = None,
     swap: Swap = None,
+    free_energy: Annotated[
+        bool | None,
+        typer.Option(
+            help="With neb, sample the free energy. --no-free-energy fits --data's energies without smearing."
+        ),
+    ] = None,
     init: Annotated[Path | None, typer.Option(help="A model to fine-tune.")] = None,
     data: Annotated[
         list[Path] | None, typer.Option(help="Labelled frames to start with; may be repeated.")
@@ -55,6 +61,7 @@ def learn(
         "task": task,
         "temperature": temperatures_in(temperature),
         "swap": swap,
+        "free_energy": free_energy,
         "init": init,
         "data": data or None,
     }

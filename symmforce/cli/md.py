@@ -6,11 +6,19 @@ import typer
 from symmforce.cli.flags import ModelFile, Overwrite, Swap, Temperatures, temperatures_in, with_flags
 from symmforce.cli.terminal import say
 from symmforce.options.compute import ComputeOptions
-from symmforce.options.dynamics import DynamicsOptions, FieldOptions, GuardOptions, PrecisionOptions
+from symmforce.options.dynamics import (
+    BiasOptions,
+    DynamicsOptions,
+    FieldOptions,
+    GuardOptions,
+    PrecisionOptions,
+)
 from symmforce.options.reading import ReadOptions
 
 
-@with_flags(DynamicsOptions, PrecisionOptions, FieldOptions, GuardOptions, ReadOptions, ComputeOptions)
+@with_flags(
+    DynamicsOptions, BiasOptions, PrecisionOptions, FieldOptions, GuardOptions, ReadOptions, ComputeOptions
+)
 def md(
     model: ModelFile,
     start: Annotated[Path, typer.Argument(help="A structure; of several, the last.")],

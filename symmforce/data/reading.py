@@ -1,5 +1,6 @@
 """From files and `ase.Atoms` to labelled frames in eV and Å."""
 
+import logging
 import math
 import os
 import warnings
@@ -14,6 +15,7 @@ from symmforce.data.checks.units import unit_doubts
 from symmforce.data.formats import Convert, read_contents
 from symmforce.data.formats.ase_io import detached
 from symmforce.data.formats.contents import describe_losses
+from symmforce.data.formats.smiles import from_smiles
 from symmforce.data.frame import IN_MEMORY, Frame, location_of
 from symmforce.data.labelling.declared_units import convert_in_place
 from symmforce.data.labelling.labeller import Labeller, StoredLabels
@@ -24,6 +26,8 @@ from symmforce.files import FilePath
 from symmforce.labels import labels_to_show
 from symmforce.options.declaring import refuse_unknown
 from symmforce.options.reading import DataOptions, ReadOptions
+
+logger = logging.getLogger(__name__)
 
 Source = FilePath | Atoms | Iterable[FilePath | Atoms]
 _NO_OPTIONS = DataOptions()
@@ -94,15 +98,24 @@ def structures_of(source: Source, options: ReadOptions = _NO_OPTIONS) -> list[tu
             convert_in_place(atoms, options)
         return location_of(file, index), atoms
 
-    found = []
+    found: list[tuple[str, Atoms]] = []
     for index, item in enumerate(listed(source)):
         if not isinstance(item, Atoms):
-            found += _read_path(item, options, located)
+            molecule = molecule_named(item)
+            found += [(str(item), molecule)] if molecule else _read_path(item, options, located)
         elif conversion(options) == Conversion():
             found.append((location_of(IN_MEMORY, index), item))
         else:
             found.append(located(detached(item), IN_MEMORY, index, False))
     return found
+
+
+def molecule_named(name: FilePath | Atoms) -> Atoms | None:
+    """Return the molecule whose SMILES stands in place of a file, if one does."""
+    if isinstance(name, Atoms) or os.path.lexists(name) or not (atoms := from_smiles(str(name))):
+        return None
+    logger.info("%s is no file, and is taken as the SMILES of %s.", name, atoms.get_chemical_formula())
+    return atoms
 
 
 def _read_path(path: FilePath, options: ReadOptions, convert: Convert) -> list[Any]:

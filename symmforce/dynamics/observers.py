@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 from ase import units
@@ -53,6 +53,11 @@ def recorders(simulation: Simulation, model: Potential, trajectory: Trajectory) 
         heat = heat_current(motion.atoms, motion.velocities, motion.outputs.energies) * units.fs
         return _row(thermo, heat=heat, **by_element)
 
+    def write_frame(motion: Motion, thermo: Thermo) -> None:
+        """A frame has the model's own forces, without any bias."""
+        own = replace(motion, outputs=simulation.engine(motion.atoms)) if motion.added else motion
+        trajectory.append_frame(model, own, thermo)
+
     energies = logging("energies", lambda _, thermo: vars(thermo))
     observers = [Observer.every(options.log_interval or options.interval, energies, sees_last_step=True)]
     if options.dipole_interval:
@@ -90,7 +95,7 @@ def recorders(simulation: Simulation, model: Potential, trajectory: Trajectory) 
         Observer.every(
             options.interval, lambda *_: trajectory.keep_twin(simulation.twin), sees_last_step=True
         ),
-        Observer.every(options.interval, partial(trajectory.append_frame, model), sees_last_step=True),
+        Observer.every(options.interval, write_frame, sees_last_step=True),
     ]
 
 

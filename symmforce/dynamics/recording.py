@@ -12,13 +12,14 @@ from symmforce.dynamics.trajectory import Trajectory, ensemble_of
 from symmforce.errors import SimulationError, UncertaintyError
 from symmforce.options.compute import ComputeOptions
 from symmforce.options.declaring import choose
-from symmforce.options.dynamics import DynamicsOptions, FieldOptions, GuardOptions
+from symmforce.options.dynamics import BiasOptions, DynamicsOptions, FieldOptions, GuardOptions
 from symmforce.potential import Potential
 from symmforce.runs.resuming import Values, kept_options, resumed_options
 
 logger = logging.getLogger(__name__)
 
-GROUPS = DynamicsOptions, FieldOptions, GuardOptions, ComputeOptions  # Frames keep these, as `md_<name>`.
+# Frames keep these, as `md_<name>`.
+GROUPS = DynamicsOptions, BiasOptions, FieldOptions, GuardOptions, ComputeOptions
 
 
 def record(

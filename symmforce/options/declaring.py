@@ -3,6 +3,7 @@
 import ast
 import difflib
 import numbers
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import Field, field, fields
@@ -16,6 +17,7 @@ Group = TypeVar("Group")
 Vector = tuple[float, float, float]
 Counts = tuple[int, int, int]
 CellFreedom = Literal["isotropic", "axes", "full"]
+LISTED = "elements", "cell", "swap", "figures", "surface", "between"  # In Python, these texts may be lists.
 MAX_FIELD = 100.0  # V/Å, which is far more than any atom withstands
 
 
@@ -75,8 +77,10 @@ def checked_value(entry: Field, value: Any, origin: str = "") -> Any:
     kind = value_type(entry)
     if entry.name in ("ions", "isotope") and isinstance(value, Mapping):
         value = ",".join(f"{symbol}={number}" for symbol, number in value.items())
-    if kind is str and entry.name in ("elements", "cell", "swap", "figures") and not isinstance(value, str):
+    if kind is str and entry.name in LISTED and not isinstance(value, str):
         value = ",".join(map(str, value)) if isinstance(value, Iterable) else str(value)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if kind in (int, float):
         low, high = entry.metadata["low"], entry.metadata["high"]
         wanted = f"{'a whole number' if kind is int else 'a number'} from {low:g} to {high:g}"

@@ -57,6 +57,15 @@ class DynamicsOptions:
 
 
 @dataclass(frozen=True)
+class BiasOptions:
+    """What another program adds to the forces."""
+
+    on_resume = OnResume.CHANGEABLE
+
+    plumed: str | None = option(None, "An input file of PLUMED, which then biases and watches the run.")
+
+
+@dataclass(frozen=True)
 class PrecisionOptions:
     """How long a run goes on."""
 

@@ -6,7 +6,8 @@ from typing import Literal
 from symmforce.errors import InputError
 from symmforce.options.compute import ComputeOptions
 from symmforce.options.declaring import OnResume, option
-from symmforce.options.dynamics import DynamicsOptions, FieldOptions, PrecisionOptions
+from symmforce.options.dynamics import BiasOptions, DynamicsOptions, FieldOptions, PrecisionOptions
+from symmforce.options.free_energy import FreeEnergyOptions
 from symmforce.options.reading import DataOptions
 from symmforce.options.training import ModelOptions
 
@@ -85,6 +86,8 @@ LEARNING_GROUPS = (
     TeacherOptions,
     FigureOptions,
     DynamicsOptions,
+    BiasOptions,
+    FreeEnergyOptions,
     PrecisionOptions,
     FieldOptions,
     ModelOptions,

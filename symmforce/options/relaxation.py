@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from symmforce.options.compute import ComputeOptions
 from symmforce.options.declaring import CellFreedom, OnResume, option
+from symmforce.options.dynamics import GuardOptions
+from symmforce.options.free_energy import FreeEnergyOptions, WindowOptions
 from symmforce.options.learning import FigureOptions, TeacherOptions
 from symmforce.options.reading import ReadOptions
 
@@ -54,10 +56,23 @@ class BarrierOptions:
         None, "Of the path, between its ends. Default: as its length needs.", 1, 100, OnResume.FIXED
     )
     isotope: str | None = option(None, "Mass numbers of elements or of single atoms, as H=2 or H=2,C0=13.")
-    precision: float = option(
-        1e-7, "In eV: how near the saddle and the ends come to their energies.", 1e-12, 1
+    precision: float | None = option(
+        None, "In eV. Default: 1e-7 for the saddle and the ends, and 0.005 for a free energy.", 1e-12, 1
     )
 
+    @property
+    def point_precision(self) -> float:
+        """That of the stationary points' energies, in eV."""
+        return self.precision or 1e-7
 
-BARRIER_GROUPS = BarrierOptions, TeacherOptions, ReadOptions, ComputeOptions
+
+BARRIER_GROUPS = (
+    BarrierOptions,
+    FreeEnergyOptions,
+    WindowOptions,
+    GuardOptions,
+    TeacherOptions,
+    ReadOptions,
+    ComputeOptions,
+)
 PROPERTIES_GROUPS = CrystalOptions, FigureOptions, MoleculeOptions, ReadOptions, ComputeOptions

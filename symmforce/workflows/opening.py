@@ -1,7 +1,5 @@
 """Every long command begins here: it checks its options, claims its outputs, and digests its inputs."""
 
-import logging
-import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,7 +14,6 @@ from ase import Atoms
 from symmforce.compute import Compute
 from symmforce.data.electrons import declared_state
 from symmforce.data.formats.ase_io import detached
-from symmforce.data.formats.smiles import from_smiles
 from symmforce.data.reading import structures_of
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import Evaluator
@@ -31,8 +28,6 @@ from symmforce.teachers.query import digest_of
 from symmforce.teachers.source import CalculatorSource
 from symmforce.teachers.states import agreed_state, heeded_state, in_state
 from symmforce.teachers.teacher import Teacher
-
-logger = logging.getLogger(__name__)
 
 TELLING_COLUMNS = "masses", "momenta", "initial_magmoms", "initial_charges", "move_mask"
 
@@ -57,7 +52,8 @@ class Files:
 class Inputs:
     model: Potential | FilePath | None = None
     structures: Sequence[Atoms | FilePath] = ()  # Each gives its last frame.
-    is_path: bool = False  # A single file then gives all of its frames.
+    # If this holds for the frames of a single file, it gives them all.
+    takes_all: Callable[[Sequence[Atoms]], bool] | None = None
     others: Sequence[object] = ()  # The command loads these, and names them to `Journal.belongs_to`.
 
 
@@ -121,8 +117,9 @@ def open_run(
         given = without_none(options)
         if is_resumed and files.stored_options and (stored := files.stored_options()):
             given = resumed_options(options, stored, groups, files.outputs[0])
-        found = [_structures(source, choose(ReadOptions, given)) for source in inputs.structures]
-        chosen = found[0] if inputs.is_path and len(found) == 1 else [frames[-1] for frames in found]
+        found = [structures_of(source, choose(ReadOptions, given)) for source in inputs.structures]
+        is_whole = len(found) == 1 and inputs.takes_all and inputs.takes_all([each for _, each in found[0]])
+        chosen = found[0] if is_whole else [frames[-1] for frames in found]
         structures = [(location, detached(atoms)) for location, atoms in chosen]
         model = None if inputs.model is None else as_potential(inputs.model)
 
@@ -133,14 +130,6 @@ def open_run(
             journal.belongs_to(**fixed_options(given, groups))
             journal.parts["files"] = label_of_files(inputs.structures, files.journal)
         yield Run(given, is_resumed, journal, model, structures, stack)
-
-
-def _structures(source: Atoms | FilePath, options: ReadOptions) -> list[tuple[str, Atoms]]:
-    """Return those of a file, or the molecule whose SMILES stands in its place."""
-    if not isinstance(source, Atoms) and not os.path.lexists(source) and (atoms := from_smiles(str(source))):
-        logger.info("%s is no file, and is taken as the SMILES of %s.", source, atoms.get_chemical_formula())
-        return [(str(source), atoms)]
-    return structures_of(source, options)
 
 
 def identity_of(atoms: Atoms) -> int:

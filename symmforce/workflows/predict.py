@@ -5,7 +5,7 @@ from typing import Any
 from symmforce.compute import Compute
 from symmforce.data.formats import read_structures
 from symmforce.data.formats.writing import check_extxyz_name, write_structures
-from symmforce.data.reading import load_frames
+from symmforce.data.reading import load_frames, molecule_named
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import ase_results, evaluate_frames
 from symmforce.inference.screening import with_dielectric
@@ -35,8 +35,10 @@ def predict(
         potential = with_dielectric(load(model), choose(DielectricOptions, options).dielectric_constant)
         compute = Compute.choose(**options)
         reading = choose(DataOptions, options)
-        frames = load_frames(data, reading)
-        originals = read_structures(data, reading)  # These keep the file's own keys and units.
+        molecule = molecule_named(data)
+        frames = load_frames(molecule or data, reading)
+        # These keep the file's own keys and units.
+        originals = [molecule] if molecule else read_structures(data, reading)
         potential.check_states((frame.location, frame.atoms) for frame in frames)
         evaluated = evaluate_frames(potential, compute, frames, lambda _: True)
         for frame, atoms, outputs in zip(frames, originals, evaluated, strict=True):

@@ -91,6 +91,15 @@ def test_series_that_are_too_short_or_too_sparse_say_so():
     assert green_kubo(np.random.default_rng(0).normal(size=(5000, 3)), 1.0, "sparse").note == "sparse"
 
 
+def test_an_integral_that_still_rises_says_so():
+    level = [green_kubo(decaying(20_000, 3, 10, seed), 2.0, "").note for seed in range(40)]
+    assert level.count(None) >= 36
+    tailed = (decaying(20_000, 3, 10, seed) + 0.2 * decaying(20_000, 3, 600, 99 + seed) for seed in range(40))
+    found = [green_kubo(series, 2.0, "") for series in tailed]
+    # The whole integral is 68, of which the slow tail has 48.
+    assert sum(not each.note and each.value < 68 - 3 * each.error for each in found) <= 4
+
+
 def test_the_start_is_cut_where_it_has_settled_and_a_drift_is_noticed():
     noise, steps = decaying(2000, 1, 3)[:, 0], np.arange(2000)
     cut, has_settled = settling_index(noise + 30 * np.exp(-steps / 60))

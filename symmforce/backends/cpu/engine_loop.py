@@ -28,11 +28,14 @@ from symmforce.backends.cpu.stepping.conductor import conduct, do_job
 from symmforce.backends.cpu.team import team
 from symmforce.backends.cpu.verlet_list import FIRST_CAPACITY, CpuVerletList
 from symmforce.backends.integrator import Motion
+from symmforce.backends.restraint import Restraint
 from symmforce.model.outputs import Outputs
 
 # An enum would slow a molecule's force call.
 STEP, AWAITS_FORCES, NEXT_PASS, _, COINCIDE, AWAITS_ADDED, ASTRAY = map(int, Progress)
-FORCE_CALL = dict.fromkeys(("is_moving", "added_interval", "last_step", "wants_stresses", "inner_steps"), 0)
+FORCE_CALL = dict.fromkeys(
+    ("is_moving", "added_interval", "last_step", "wants_stresses", "inner_steps", "terms"), 0
+)
 
 
 def _kind_of(form: SiteForm, rounds: int) -> int:
@@ -84,6 +87,7 @@ class EngineLoop:
             sparsest, slope = model.uncertainty.formula()
             self.call.set(has_uncertainty=1, uncertainty=self.uncertainty, novelty_sums=np.zeros((atoms, 4)))
             self.call.set(sparsest=sparsest, deficit_slope=slope)
+        self._restraint: Restraint | None = None
         self._mode: dict[str, int] | None = None
         self._tiles: dict[str, np.ndarray] = {}
         self._most_candidates = -1  # that the tiles have room for
@@ -100,9 +104,13 @@ class EngineLoop:
     def take_motion(self, motion: Motion, steps: int, inner_steps: int = 0) -> None:
         bath, tape = motion.bath, motion.tape
         motion.velocities = np.require(motion.velocities, float, ["C", "W"])
+        restraint = motion.added[0].restraint if len(motion.added) == 1 else None
+        if restraint and restraint is not self._restraint:
+            self._take_restraint(restraint)
         self.set_mode(
             is_moving=1,
-            added_interval=math.gcd(*(force.interval for force in motion.added)),
+            terms=len(restraint.coordinate.kinds) if restraint else 0,
+            added_interval=0 if restraint else math.gcd(*(force.interval for force in motion.added)),
             last_step=motion.step + steps,
             inner_steps=inner_steps,
         )
@@ -117,6 +125,23 @@ class EngineLoop:
             followed=len(tape.atoms),
         )
         self.progress[STEP] = motion.step
+
+    def _take_restraint(self, restraint: Restraint) -> None:
+        self._restraint, coordinate = restraint, restraint.coordinate
+        self.call.set(
+            term_kinds=coordinate.kinds.astype(np.int64),
+            term_ends=coordinate.ends.astype(np.int64).ravel(),
+            term_offsets=np.array(coordinate.offsets, float, order="C"),
+            term_directions=np.array(coordinate.directions, float, order="C"),
+            term_weights=np.array(coordinate.weights, float),
+            term_references=np.array(coordinate.references, float),
+            term_gradients=np.zeros(coordinate.offsets.shape),
+            restraint_forces=np.zeros_like(self.forces),
+            stiffness=restraint.stiffness,
+            restraint_center=restraint.center,
+            trace_interval=restraint.interval,
+            trace=restraint.trace,
+        )
 
     def take_forces(self, outputs: Outputs[np.ndarray]) -> None:
         """Give the first step of a motion its forces."""

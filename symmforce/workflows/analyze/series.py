@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy import fft, signal
+from scipy import fft, signal, special
 
 from symmforce.results import Estimate
 from symmforce.workflows.analyze.results import TOO_SHORT, Curve, Transport
@@ -15,7 +15,7 @@ LEAST_SAMPLES = 10  # independent ones, for an error bar that means something
 # exponential decay, that is where neighbouring samples correlate by a half.
 ALIASED = 1 / 3
 LEVEL_FREQUENCIES = 16  # Fewer cannot show that a spectrum is level.
-RISING = 2.0  # It is not level if its lowest frequencies stand out by this many errors.
+RISING = 0.005  # It is not level if chance would make its lowest frequencies so strong this seldom.
 NOT_LEVEL = "its integral has not levelled off, so it may be larger; run for longer"
 
 
@@ -115,6 +115,7 @@ def _is_level(power: np.ndarray, components: int) -> bool:
     """An integral that still rises at long times has a spectrum that still rises towards zero frequency."""
     if len(power) < LEVEL_FREQUENCIES:
         return False
-    lowest, highest = power[: len(power) // 8], power[len(power) // 2 :]
-    error = math.sqrt((1 / len(lowest) + 1 / len(highest)) / components)
-    return math.log(lowest.mean() / highest.mean()) < RISING * error
+    counts = 2 ** np.arange(int(math.log2(len(power))) - 1)
+    lowest, upper = power.cumsum()[counts - 1] / counts, power[len(power) // 2 :]
+    chances = special.fdtrc(2 * components * counts, 2 * components * len(upper), lowest / upper.mean())
+    return bool(chances.min() > RISING)

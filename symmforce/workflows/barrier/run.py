@@ -8,6 +8,7 @@ import numpy as np
 from ase import Atoms
 from scipy.signal import find_peaks
 
+from symmforce.compute import Compute
 from symmforce.data.formats.species import masses_with_isotopes
 from symmforce.data.formats.writing import write_structures
 from symmforce.data.geometry import superposed
@@ -15,11 +16,14 @@ from symmforce.data.reading import Source, listed
 from symmforce.dynamics.modes import StationaryPoint, refine
 from symmforce.dynamics.relaxation import minimize
 from symmforce.dynamics.start import is_free_molecule, starting_atoms
+from symmforce.dynamics.trajectory import with_results
 from symmforce.errors import InputError, SimulationError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import limit_of_data
 from symmforce.limits import MAX_HESSIAN_ATOMS
+from symmforce.options.dynamics import GuardOptions
+from symmforce.options.free_energy import FreeEnergyOptions, WindowOptions
 from symmforce.options.relaxation import BARRIER_GROUPS, BarrierOptions, RelaxOptions
 from symmforce.potential import Potential
 from symmforce.runs.journal import TEACHER, Journal, beside
@@ -30,7 +34,10 @@ from symmforce.workflows.barrier.matching import SAME_PLACE
 from symmforce.workflows.barrier.rates import ORDERS, nearest_atoms
 from symmforce.workflows.barrier.results import Barrier
 from symmforce.workflows.barrier.routes import BAND_FMAX, choice_note, lowest_route, routes_of
-from symmforce.workflows.opening import Files, Inputs, open_run
+from symmforce.workflows.free_energy.reaction import Reaction
+from symmforce.workflows.free_energy.results import FreeEnergy
+from symmforce.workflows.free_energy.run import Conditions, find_free_energy
+from symmforce.workflows.opening import Files, Inputs, Run, open_run
 
 logger = logging.getLogger(__name__)
 
@@ -50,19 +57,23 @@ def barrier(
     resume: bool = False,
     overwrite: bool = False,
     **options: Any,
-) -> Barrier:
+) -> Barrier | FreeEnergy:
     """What `symmforce barrier --json` prints. `report` is an HTML page to write, with the path beside it.
 
     Lists of structures, or one file that holds a whole path, give images between the ends. The options are
-    that command's flags. With a `calculator`, three of its calls correct the energies.
+    that command's flags. With a `calculator`, a few of its calls correct the energies.
     """
     path_file = beside(report, "path.xyz")
-    inputs = Inputs(model, listed(initial) + ([] if final is None else listed(final)), is_path=True)
+    inputs = Inputs(model, listed(initial) + ([] if final is None else listed(final)), takes_all=bool)
     with open_run(
         BARRIER_GROUPS, options, inputs, Files.with_page(report, path_file), resume, overwrite
     ) as run:
         settings = run.choose(BarrierOptions)
         located = [(location, starting_atoms(atoms, location)) for location, atoms in run.structures]
+        if run.choose(FreeEnergyOptions).is_wanted:
+            return _free_energy(run, located, calculator, report)
+        if run.choose(WindowOptions).pressure is not None:
+            raise InputError("pressure is for --free-energy; for a path at 0 K, relax the cell of both ends")
         for location, atoms in located:
             if len(atoms) > MAX_HESSIAN_ATOMS:
                 raise InputError(
@@ -79,6 +90,34 @@ def barrier(
 
             write_structures(path_file, images)
             run.finish_with_page(report, sections(found, images))
+    return found
+
+
+def _free_energy(
+    run: Run, located: Sequence[tuple[str, Atoms]], calculator: Any, report: FilePath | None
+) -> FreeEnergy:
+    settings, evaluator = run.choose(BarrierOptions), run.precise_evaluator(located)
+    reaction = Reaction.of([atoms for _, atoms in located], run.choose(FreeEnergyOptions))
+    if settings.isotope:
+        reaction.first.set_masses(masses_with_isotopes(reaction.first, settings.isotope))
+    teacher = None if calculator is None else run.teacher(calculator, located[0])
+
+    def energies(frames: Sequence[Atoms]) -> list[float]:
+        assert teacher
+        return [teacher.label(atoms, run.journal).energy for atoms in frames]
+
+    compute = Compute.choose(**run.options)
+    conditions = Conditions(settings.temperature, settings.precision, run.choose(WindowOptions), compute)
+    found, frames = find_free_energy(
+        run.model, reaction, conditions, run.choose(GuardOptions), run.journal, energies if teacher else None
+    )
+    if report and (path_file := beside(report, "path.xyz")):
+        from symmforce.workflows.free_energy.page import sections  # It brings matplotlib.
+
+        write_structures(
+            path_file, [with_results(each, evaluator.of(each), run.model) for each in frames.values()]
+        )
+        run.finish_with_page(report, sections(found, frames))
     return found
 
 
@@ -109,7 +148,7 @@ def find_barrier(
     places = 0, top, -1
     active = nearest_atoms([images[place] for place in places], VIBRATING_ATOMS)
     points = [
-        refine(evaluator, images[place], order, settings.precision, active)
+        refine(evaluator, images[place], order, settings.point_precision, active)
         for place, order in zip(places, ORDERS, strict=True)
     ]
     has_strayed = length_of([images[top], points[1].atoms]) > STRAYED

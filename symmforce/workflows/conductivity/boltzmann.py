@@ -105,7 +105,7 @@ class Boltzmann:
         phono3py.mesh_numbers = float(length)
         phono3py.init_phph_interaction(exclude_gamma_acoustic=True, average_degenerate_weights=True)
         phono3py.run_phonon_solver()
-        if (lowest := phono3py.phph_interaction.get_phonons()[0].min()) < IMAGINARY:
+        if (lowest := phono3py.phph_interaction.phonons.frequencies.min()) < IMAGINARY:
             raise Unstable(f"it has an imaginary phonon, of {-lowest:.2g} THz")
         phono3py.run_thermal_conductivity(
             is_LBTE=True,

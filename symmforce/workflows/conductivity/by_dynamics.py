@@ -78,26 +78,27 @@ class Driven:
         sample = self._sample(self._settled)
         strength = self._weak_strength(sample, STRONGEST)
         smallest = sample, 2 * strength
+        found = self._linear(sample, strength)
         while larger := self._larger_that_differs(sample, 2 * strength):
-            sample = larger
+            sample, before = larger, found
             strength = self._weak_strength(sample, 2 * strength)
-        found = self._measure(sample, strength, OF_ANSWER)
-        bias = _bias(found, self._measure(sample, 2 * strength, OF_CHECK))
-        error = math.hypot(found.error, bias)
+            found = self._linear(sample, strength)
+            if _agree(found, before):  # It has differed only in bearing less force.
+                break
         frequencies = 1000 * fft.rfftfreq(SEGMENT, self._pace.interval * self._pace.timestep)
         spectrum = found.spectrum * (_quantum_heats(frequencies, self._temperature) if self._is_glass else 1)
         factor = spectrum.sum() / found.value
         return ThermalConductivity(
             factor * found.value,
-            factor * error,
+            factor * found.error,
             model_error=self._members_error(*smallest) * factor * found.value if self._committee else None,
             temperature=self._temperature,
             tensor=factor * found.tensor,
-            tensor_error=factor * np.hypot(found.tensor_error, bias / found.value * found.tensor),
+            tensor_error=factor * found.tensor_error,
             method="dynamics",
             reason=reason,
             density=density_of(sample.atoms),
-            classical_value=Estimate(found.value, error) if self._is_glass else None,
+            classical_value=Estimate(found.value, found.error) if self._is_glass else None,
             shares=Shares(frequencies + frequencies[1] / 2, spectrum.cumsum() / spectrum.sum()),
             trials=list(self._trials.values()),
         )
@@ -109,9 +110,9 @@ class Driven:
             try:
                 is_slow = self._flux(self._measure(sample, strength, math.inf), strength) < FASTEST_FLUX
                 if is_slow and stronger:
-                    found = self._measure(sample, strength, OF_ANSWER)
-                    bias = _bias(found, self._measure(sample, stronger, OF_CHECK))
-                    if bias <= OF_STRENGTH * self._precision * found.value or self._is_late():
+                    weak = self._measure(sample, strength, OF_ANSWER)
+                    excess = _excess(weak, self._measure(sample, stronger, OF_CHECK))
+                    if abs(excess) <= OF_STRENGTH * self._precision or self._is_late():
                         return strength
                 stronger = strength if is_slow else None
             except SimulationError:  # So strong a force can pile up heat in one wave.
@@ -120,6 +121,18 @@ class Driven:
                     raise
             if (strength := strength / 2) < WEAKEST:
                 raise SimulationError("the response is not linear under any force; give --method phonons")
+
+    def _linear(self, sample: Sample, strength: float) -> Measured:
+        """Return the conductivity under this force, less what the force itself adds to it."""
+        weak = self._measure(sample, strength, OF_ANSWER)
+        excess = _excess(weak, self._measure(sample, 2 * strength, OF_CHECK))
+        return weak._replace(
+            value=(1 - excess) * weak.value,
+            error=math.hypot(weak.error, excess * weak.value),
+            tensor=(1 - excess) * weak.tensor,
+            tensor_error=np.hypot(weak.tensor_error, excess * weak.tensor),
+            spectrum=(1 - excess) * weak.spectrum,
+        )
 
     def _larger_that_differs(self, sample: Sample, strength: float) -> Sample | None:
         if len(sample.atoms) > MOST_ATOMS:
@@ -135,7 +148,7 @@ class Driven:
         own = self._measure(sample, strength, OF_CHECK)
         with suppress(SimulationError):  # Its longer waves may not bear this force.
             other = self._measure(larger, strength, OF_ANSWER)
-            if abs(other.value - own.value) <= 2 * math.hypot(own.error, other.error):
+            if _agree(other, own):
                 return None
         return larger
 
@@ -193,9 +206,17 @@ class Driven:
         return monotonic() > self._conditions.deadline
 
 
-def _bias(weak: Measured, strong: Measured) -> float:
-    """Return how far the weak force's value is off. That goes as the force's square."""
-    return abs(strong.value - weak.value) / 3
+def _excess(weak: Measured, strong: Measured) -> float:
+    """Return the share that a force adds to the value, from the value under twice that force.
+
+    It is a third of their difference if it goes as the force's square, and less if it is steeper. So a sixth
+    is taken, and counts as its own error too.
+    """
+    return (strong.value / weak.value - 1) / 6
+
+
+def _agree(one: Measured, other: Measured) -> bool:
+    return abs(one.value - other.value) <= 2 * math.hypot(one.error, other.error)
 
 
 def _flows(frames: list[Atoms]) -> bool:

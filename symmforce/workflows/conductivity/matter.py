@@ -15,12 +15,11 @@ from symmforce.limits import MAX_CRYSTAL_ATOMS
 from symmforce.model.strain import as_matrix
 from symmforce.options.relaxation import CrystalOptions
 from symmforce.workflows.melt.disorder import lattice_of_alloy
-from symmforce.workflows.melt.order import Order
+from symmforce.workflows.melt.order import has_lattice
 from symmforce.workflows.properties.symmetry import Symmetry, bulk_crystal
 
 FEW_ATOMS = 24  # A cell of no more atoms is a crystal even if it has no symmetry.
 THERMAL_TOLERANCE = 0.3  # Å. The atoms of a snapshot of a warm crystal lie this near to their sites.
-BRAGG_PEAK = 0.3  # Only a lattice scatters a wave with this intensity, where 1 is all atoms in phase.
 NATURAL_MASS = 0.002  # A mass within this share of the table's stands for the element's natural mixture.
 DIRECTIONS = np.array([[1, 0, 0], [0, 0, 1], [0, 1, 0], [0, 1, 1], [1, 0, 1], [1, 1, 0]], float)
 
@@ -52,7 +51,7 @@ class Matter:
                 return cls(Kind.LATTICE, atoms, _turns_of(lattice))
             if symmetry := _symmetry_of_crystal(given, location):
                 return cls(Kind.CRYSTAL, symmetry.primitive_as_given, _turns_of(symmetry))
-        if Order(atoms).strongest > BRAGG_PEAK:
+        if has_lattice(atoms):
             return cls(Kind.LATTICE, atoms, np.eye(3)[None])
         return cls(Kind.AMORPHOUS, atoms, None)
 

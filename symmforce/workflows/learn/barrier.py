@@ -198,7 +198,7 @@ class Barrier(StationaryTask):
         active = nearest_atoms(structures, VIBRATING_ATOMS)
         requests = []
         for atoms, order in zip(structures, ORDERS, strict=True):
-            point = refine(evaluator, atoms, order, self._options.precision, active)
+            point = refine(evaluator, atoms, order, self._options.point_precision, active)
             probe = moved_to(
                 atoms, point.atoms.positions + point.modes.thermal_move(PROBE_TEMPERATURE, self.setting.rng)
             )

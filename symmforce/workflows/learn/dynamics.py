@@ -13,13 +13,14 @@ from ase import Atoms, units
 from symmforce.backends.integrator import Motion
 from symmforce.data.formats.text import CutOffError
 from symmforce.data.trajectories import read_trajectory
+from symmforce.dynamics.plumed import Plumed, PlumedInput
 from symmforce.dynamics.recording import going_on_from, record
 from symmforce.dynamics.simulate import Observer, Origin, Simulation, next_multiple
 from symmforce.dynamics.start import refuse_contradictions, repeated, starting_atoms
 from symmforce.dynamics.swaps import mixed
 from symmforce.dynamics.thermo import Thermo
 from symmforce.dynamics.trajectory import Trajectory
-from symmforce.errors import SimulationError
+from symmforce.errors import InputError, SimulationError
 from symmforce.inference.screening import electric_field_for
 from symmforce.limits import MAX_MOLECULE_ATOMS
 from symmforce.options.analysis import AnalysisOptions
@@ -77,6 +78,10 @@ class Dynamics(SamplingTask):
         super().__init__(setting)
         pairs = list(product(range(len(setting.starts)), setting.dynamics))
         self._runs = []
+        self._plumed_input = PlumedInput(setting.bias.plumed) if setting.bias.plumed else None
+        self._plumed: Plumed | None = None  # Its bias grows from leg to leg.
+        if self._plumed_input and len(pairs) > 1:
+            raise InputError("plumed takes one start and one temperature, since it has one set of files")
         for number, (start, options) in enumerate(pairs, 1):
             refuse_contradictions(options, setting.starts[start], "the start")
             path = setting.file("md.xyz" if len(pairs) == 1 else f"md-{number}.xyz")
@@ -108,6 +113,7 @@ class Dynamics(SamplingTask):
     def start_over(self) -> None:
         super().start_over()
         self._records = True
+        self._close_plumed()
         for run in self._runs:
             run.atoms, run.origin, run.trajectory = self._first_atoms(run.start, run.options), None, None
 
@@ -150,7 +156,13 @@ class Dynamics(SamplingTask):
             self.start_over()
             self._begin_leg(labels)
             self._run()
+        self._close_plumed()
         return TaskResult([run.path for run in self._runs if run.path.exists()], self.simulated_fs)
+
+    def _close_plumed(self) -> None:
+        if self._plumed:
+            self._plumed.close()
+        self._plumed = None
 
     def _first_atoms(self, start: int, options: DynamicsOptions) -> Atoms:
         return repeated(self.setting.starts[start].copy(), options.repeat, "the start")
@@ -197,7 +209,7 @@ class Dynamics(SamplingTask):
         simulation = Simulation(
             student.model,
             run.atoms.copy(),
-            run.options,
+            self._plumed_input.suited(run.options) if self._plumed_input else run.options,
             student.compute,
             electric_field=electric_field_for(student.model, self.setting.field.electric_field),
             origin=run.origin,
@@ -205,6 +217,10 @@ class Dynamics(SamplingTask):
             twin=run.trajectory.twin() if run.trajectory else None,
             likely_end=end,
         )
+        if self._plumed_input:
+            log, restarts = self.setting.file("plumed.log"), run.origin is not None
+            self._plumed = self._plumed or Plumed(self._plumed_input, simulation, log, restarts)
+            self._plumed.act_on(simulation)
         trajectory = None
         if self._records:
             if not run.trajectory:

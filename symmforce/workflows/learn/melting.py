@@ -30,7 +30,7 @@ from symmforce.workflows.melt.run import (
     supercell,
     unit_cell,
 )
-from symmforce.workflows.structures import label_of, shaken
+from symmforce.workflows.structures import shaken
 
 STEPS = 1200  # of each phase
 SHARES = 0.9, 1.1  # of the likely melting point, at which both phases are run
@@ -94,12 +94,7 @@ class Melting(SamplingTask):
                 query.kspacing = kspacing
                 query.is_averaged = True
             return [each.energy for each in self.setting.check(queries)]
-        lacking = [request(atoms, CORRECTION) for atoms in frames if not label_of(atoms, labels)]
-        if (
-            not self.setting.is_queued or len(lacking) > len(frames) // 4
-        ):  # Calls that have failed are let go.
-            self.setting.ask(lacking)
-        return [label.info["energy"] if (label := label_of(atoms, labels)) else np.nan for atoms in frames]
+        return self._correcting_energies(labels, frames)
 
     def _run(self) -> bool:
         student = self.setting.student

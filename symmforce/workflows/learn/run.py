@@ -24,7 +24,8 @@ from symmforce.errors import DataWarning, InputError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import evaluate_frames
 from symmforce.options.declaring import choose
-from symmforce.options.dynamics import DynamicsOptions, FieldOptions, PrecisionOptions
+from symmforce.options.dynamics import BiasOptions, DynamicsOptions, FieldOptions, PrecisionOptions
+from symmforce.options.free_energy import FreeEnergyOptions
 from symmforce.options.learning import LEARNING_GROUPS, FigureOptions, LearnOptions, TeacherOptions
 from symmforce.options.reading import DataOptions
 from symmforce.options.training import FitOptions, ModelOptions
@@ -39,6 +40,7 @@ from symmforce.training.charges import without_undefined_dipoles
 from symmforce.training.dataset import fingerprint
 from symmforce.training.plan import Lineage, Plan, options_of_parent
 from symmforce.workflows.borrow.baseline import Baseline
+from symmforce.workflows.learn.adsorption import Sites, are_sites, with_references
 from symmforce.workflows.learn.barrier import Barrier
 from symmforce.workflows.learn.checks import refuse_another_teacher
 from symmforce.workflows.learn.conductivity import conduction_task
@@ -53,6 +55,7 @@ from symmforce.workflows.learn.own_task import OwnTask
 from symmforce.workflows.learn.stationary import Relaxation
 from symmforce.workflows.learn.student import Student
 from symmforce.workflows.learn.task import Setting, Task
+from symmforce.workflows.learn.umbrellas import Umbrellas
 from symmforce.workflows.opening import Inputs, Run, open_run
 from symmforce.workflows.properties.run import crystal_or_molecule
 from symmforce.workflows.structures import Plausibility
@@ -108,7 +111,8 @@ def learn(
         )
         stored = files.stored_options() if resume else {}
         task = "neb" if task == "barrier" else task or stored.get("task", "md")
-        inputs = Inputs(init, listed(start), is_path=task == "neb", others=frames)
+        takes_all = bool if task == "neb" else are_sites if task == "relax" else None
+        inputs = Inputs(init, listed(start), takes_all, frames)
         run = stack.enter_context(
             open_run(LEARNING_GROUPS, options, inputs, files.of_run(), resume, overwrite)
         )
@@ -140,7 +144,12 @@ class Learning:
     ) -> None:
         self._run, self._files, self._stored = run, files, stored
         self._task, self._takes_a_list = task, takes_a_list
-        self._starts = [(location, starting_atoms(atoms, location)) for location, atoms in run.structures]
+        given = [atoms for _, atoms in run.structures]
+        self._sites = (
+            [str(atoms.info["site"]) for atoms in given] if task == "relax" and are_sites(given) else []
+        )
+        located = with_references(run.structures) if self._sites else run.structures
+        self._starts = [(location, starting_atoms(atoms, location)) for location, atoms in located]
         if not self._starts:
             raise InputError("learn needs a structure to start from")
         for location, atoms in self._starts:
@@ -245,11 +254,13 @@ class Learning:
             precision=run.choose(PrecisionOptions).precision,
             journal=run.journal,
             figures=run.choose(FigureOptions),
+            bias=run.choose(BiasOptions),
+            free_energy=run.choose(FreeEnergyOptions),
             width=self._engagement.width,
             resolution=self._engagement.teacher.resolution,
             cuts_out=self._engagement.cuts_out,
         )
-        return _task(self._task, setting, self._takes_a_list)
+        return Sites(setting, self._sites) if self._sites else _task(self._task, setting, self._takes_a_list)
 
 
 def _dynamics(given: Values) -> list[DynamicsOptions]:
@@ -281,12 +292,20 @@ def _student(given: dict[str, Any], parent: Potential | None, data: list[FilePat
 
 
 def _task(task: str | Callable, setting: Setting, takes_a_list: bool) -> Task:
+    if setting.bias.plumed and task != "md":
+        raise InputError("plumed is for the task md")
+    if task == "neb" and setting.free_energy.is_wanted:
+        return Umbrellas(setting)
+    if setting.free_energy.along or setting.free_energy.between:
+        raise InputError("along and between are for the task neb")
     if callable(task):
         return OwnTask(setting, task, takes_a_list)
     if task not in TASKS:
         raise InputError(f"task must be one of {', '.join(TASKS)} or, in Python, a function, not {task!r}")
     if setting.precision and task not in ("melt", "conductivity"):
-        raise InputError("in learn, precision is for melt and conductivity; a model's own is --tolerance")
+        raise InputError(
+            "in learn, precision is for melt, conductivity and free_energy; a model's own is --tolerance"
+        )
     if setting.figures.figures and not (task == "properties" and setting.starts[0].pbc.any()):
         raise InputError("figures is for the task properties of a crystal")
     return TASKS[task](setting)

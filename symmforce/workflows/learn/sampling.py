@@ -20,7 +20,16 @@ from symmforce.options.dynamics import DynamicsOptions
 from symmforce.teachers.cost import Cost
 from symmforce.teachers.query import Query, request
 from symmforce.workflows.learn.cutouts import CONTACT, Cutter, is_worth_cutting
-from symmforce.workflows.learn.task import SEED, TEST, UNCERTAIN, Attempt, Setting, Task, latest_error
+from symmforce.workflows.learn.task import (
+    CORRECTION,
+    SEED,
+    TEST,
+    UNCERTAIN,
+    Attempt,
+    Setting,
+    Task,
+    latest_error,
+)
 from symmforce.workflows.structures import label_of, shaken, with_stretched_hydrogens
 
 SEEDS = 6  # in all, but at least two of each start
@@ -236,6 +245,13 @@ class SamplingTask(Task):
         return Attempt(
             requests[:labels_left], is_final_test and 0 < len(tests) <= len(requests) <= labels_left
         )
+
+    def _correcting_energies(self, labels: Sequence[Query], frames: Sequence[Atoms]) -> list[float]:
+        """Return the teacher's, and NaN for a call that has failed. In a queue, a few such are let go."""
+        lacking = [request(atoms, CORRECTION) for atoms in frames if not label_of(atoms, labels)]
+        if not self.setting.is_queued or len(lacking) > len(frames) // 4:
+            self.setting.ask(lacking)
+        return [label.info["energy"] if (label := label_of(atoms, labels)) else np.nan for atoms in frames]
 
     def _begin_leg(self, labels: Sequence[Query]) -> None:
         usual = max(self.tolerance(labels), self._default_tolerance(labels))

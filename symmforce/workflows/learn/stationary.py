@@ -90,7 +90,10 @@ class Relaxation(StationaryTask):
         return Attempt(requests[:labels_left], is_final_test and len(requests) <= labels_left)
 
     def finish(self, labels: Sequence[Query]) -> TaskResult:
-        """A confirmed minimum is written with the teacher's results, and any other with the model's."""
+        return self.written(self.relaxed(labels))
+
+    def relaxed(self, labels: Sequence[Query]) -> list[Atoms]:
+        """A confirmed minimum has the teacher's results, and any other the model's."""
         frames, model = [], self.setting.student.model
         for index, minimum in enumerate(self._minima(self._origins(labels))):
             confirmed = [label for label in labels if _is_confirmed(label, index, self.tolerance(labels))]
@@ -100,6 +103,9 @@ class Relaxation(StationaryTask):
             frames[-1].info |= {"converged": bool(confirmed), "relax_steps": minimum.steps}
             if "move_mask" in minimum.atoms.arrays:
                 frames[-1].arrays["move_mask"] = minimum.atoms.arrays["move_mask"]
+        return frames
+
+    def written(self, frames: list[Atoms]) -> TaskResult:
         write_structures(path := self.setting.file("relaxed.xyz"), frames)
         return TaskResult([path])
 

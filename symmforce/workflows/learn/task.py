@@ -9,7 +9,8 @@ import numpy as np
 from ase import Atoms
 
 from symmforce.model.outputs import Outputs
-from symmforce.options.dynamics import DynamicsOptions, FieldOptions
+from symmforce.options.dynamics import BiasOptions, DynamicsOptions, FieldOptions
+from symmforce.options.free_energy import FreeEnergyOptions
 from symmforce.options.learning import FigureOptions, LearnOptions
 from symmforce.results import Result
 from symmforce.runs.journal import Journal
@@ -43,6 +44,8 @@ class Setting:
     precision: float | None
     journal: Journal  # A task keeps here what it goes on from after a stop.
     figures: FigureOptions
+    bias: BiasOptions
+    free_energy: FreeEnergyOptions
     width: int  # A round may as well have this many calls.
     resolution: dict[str, float]  # of a DFT code, as `resolution.py` has found it
     cuts_out: bool  # whether the teacher gets cut-outs of a large structure

@@ -64,7 +64,14 @@ def md(
     options = without_none(options | {"precision": None})
     temperatures = options.get("temperature")
     is_series = isinstance(temperatures, Iterable) and not isinstance(temperatures, str)
-    if precision is None and (is_series or "swap" in options) and "steps" not in options:
+    if "plumed" in options and (is_series or precision):
+        raise InputError("plumed takes one temperature and a number of steps, since it has one set of files")
+    if (
+        precision is None
+        and "plumed" not in options
+        and (is_series or "swap" in options)
+        and "steps" not in options
+    ):
         precision = _default_precision(read_start(start, choose(ReadOptions, options))[1], options)
 
     def run(model: Potential | FilePath, output: FilePath | None, progress: Progress, **own: Any) -> Atoms:

@@ -9,6 +9,7 @@ from ase import Atoms
 from symmforce.backends.select import make_engine
 from symmforce.compute import Compute
 from symmforce.dynamics.observers import watcher
+from symmforce.dynamics.plumed import Plumed, PlumedInput
 from symmforce.dynamics.recording import GROUPS, going_on_from, record
 from symmforce.dynamics.simulate import DynamicsProgress, Simulation
 from symmforce.dynamics.start import as_ase_atoms, repeated, starting_atoms
@@ -18,10 +19,10 @@ from symmforce.files import FilePath
 from symmforce.inference.guard import Guard
 from symmforce.inference.screening import electric_field_for, refuse_screened, with_dielectric
 from symmforce.options.declaring import choose
-from symmforce.options.dynamics import DynamicsOptions, FieldOptions, GuardOptions
+from symmforce.options.dynamics import BiasOptions, DynamicsOptions, FieldOptions, GuardOptions
 from symmforce.options.reading import ReadOptions
 from symmforce.potential import Potential
-from symmforce.runs.journal import refuse_another
+from symmforce.runs.journal import beside, refuse_another
 from symmforce.runs.resuming import kept_options
 from symmforce.workflows.opening import Files, Inputs, identity_of, open_run
 
@@ -73,10 +74,12 @@ def run_one(
         if any(field.electric_field or ()) and not (last and "md_electric_field" in last.info):
             refuse_screened(potential, atoms, "the response to an electric field")
         guard = Guard(potential, choose(GuardOptions, options))
+        settings, bias = choose(DynamicsOptions, options), choose(BiasOptions, options)
+        plumed_input = PlumedInput(bias.plumed) if bias.plumed else None
         simulation = Simulation(
             potential,
             atoms,
-            choose(DynamicsOptions, options),
+            plumed_input.suited(settings) if plumed_input else settings,
             Compute.choose(**options),
             electric_field=electric_field_for(potential, field.electric_field),
             origin=origin,
@@ -93,10 +96,15 @@ def run_one(
         )
         atoms.info |= {
             f"md_{name}": value
-            for name, value in kept_options(vars(guard.options) | vars(field), GROUPS).items()
+            for name, value in kept_options(vars(guard.options) | vars(field) | vars(bias), GROUPS).items()
         }
         if not last or began_with is not None:
             atoms.info[START_KEY] = began_with if last else checksum
+        if plumed_input:
+            log = beside(output, "plumed.log")
+            plumed = Plumed(plumed_input, simulation, log, restarts=bool(last and "md_plumed" in last.info))
+            run.until_the_end.callback(plumed.close)
+            plumed.act_on(simulation)
         record(simulation, potential, trajectory, watcher(simulation, guard), progress)
     atoms.set_velocities(simulation.motion.velocities)
     return as_ase_atoms(atoms)

@@ -11,6 +11,7 @@ PEAKS = 12  # of the crystal, that are followed
 # A wave's intensity is 1 if all atoms scatter in phase, and about 1/atoms in a liquid.
 KEPT_SHARE = 0.15  # A hot crystal keeps more than this of its peaks' intensity.
 ORDERED = 10.0  # over the atoms. A liquid's mean intensity stays below that, at every wave vector.
+BRAGG_PEAK = 0.3  # Only a lattice gives a wave this intensity.
 RESHAPED = 0.07  # A shear of the cell beyond this is a change of phase.
 
 
@@ -61,6 +62,11 @@ class Order:
             amplitudes = np.array([(wave * y) @ z.T for wave in x]) / len(frame)
             intensities += abs(amplitudes[tuple((self._indices + self._counts).T)]) ** 2
         return intensities / len(frames)
+
+
+def has_lattice(atoms: Atoms) -> bool:
+    """Say whether one frame has a Bragg peak."""
+    return Order(atoms).strongest > BRAGG_PEAK
 
 
 def spacing_of(atoms: Atoms) -> float:

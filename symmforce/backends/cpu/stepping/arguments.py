@@ -113,6 +113,12 @@ class EngineForm(NamedTuple):
             ("model_strain_gradient model_charge_strain_gradient missed_strain_gradient", Array((6,))),
             ("missed", numbers),
             ("most_missed", float),
+            # A `Restraint`. The arrays of its terms' vectors have three rows for each term.
+            ("terms trace_interval", int),
+            ("stiffness restraint_center", float),
+            ("term_kinds term_ends", long_indices),
+            ("term_weights term_references trace", numbers),
+            ("term_offsets term_directions term_gradients restraint_forces", vectors),
             # Each batch's sums, and what the conductor tells the threads for a job.
             ("sums", Array((0, SUMS))),
             ("orders", Array((4, 3, 3))),
@@ -144,6 +150,10 @@ def times(vector: Lanes, matrix: Any) -> Lanes:
     """vector @ matrix, for a grid or for a list of rows."""
     rows = rows_of(matrix) if isinstance(matrix, Grid) else matrix
     return dot((picked(vector, [axis]), row) for axis, row in enumerate(rows))
+
+
+def cross(a: Lanes, b: Lanes) -> Lanes:
+    return picked(a, [1, 2, 0]) * picked(b, [2, 0, 1]) - picked(a, [2, 0, 1]) * picked(b, [1, 2, 0])
 
 
 def rows_of(matrix: Grid) -> list[Lanes]:

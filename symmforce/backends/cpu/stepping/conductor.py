@@ -29,7 +29,7 @@ from symmforce.backends.cpu.compiler.tracing import (
     while_loop,
 )
 from symmforce.backends.cpu.kernels.mlp import BLOCK
-from symmforce.backends.cpu.stepping import integrator, tiles, verlet
+from symmforce.backends.cpu.stepping import integrator, restraint, tiles, verlet
 from symmforce.backends.cpu.stepping.arguments import (
     BATCH,
     PAUSES,
@@ -87,6 +87,8 @@ def _finish_step(given: Any) -> None:
             call(given.model_kernel, given.model_table, 0, 0, 0, 0)  # It does nothing once it has the forces.
             leave_if(given.model_progress[Progress.AWAITS_FORCES] > 0)
         _find_forces(given)
+        with when(given.terms > 0):
+            restraint.restrain(given)
         progress[Progress.AWAITS_ADDED] = is_multiple(progress[Progress.STEP], given.added_interval)
         sums.value = _in_batches(given, Job.COLLECT, given.atoms)
         integrator.write_strain_gradient(given, sums.value)

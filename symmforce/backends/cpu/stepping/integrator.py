@@ -31,6 +31,7 @@ from symmforce.backends.cpu.stepping.arguments import (
     EngineForm,
     Progress,
     batches,
+    cross,
     is_multiple,
     rows_of,
     times,
@@ -81,6 +82,8 @@ def collect(form: EngineForm, given: Any, work: Work) -> None:
                 missed.value += own
                 with when(given.most_missed < own):
                     given.progress[Progress.ASTRAY] = constant(1)
+            with when(given.terms > 0):
+                given.forces[atom, AXES] += given.restraint_forces[atom, AXES]
             with when(given.progress[Progress.WANTS_NOVELTY] > 0):
                 given.uncertainty[atom] = _uncertainty(given, atom, picked(sums.value, [3]))
             with when(given.is_moving > given.progress[Progress.AWAITS_ADDED]):
@@ -274,8 +277,7 @@ def _strain_gradient(given: Any) -> Lanes:
 
 def _volume(given: Any) -> Lanes:
     a, b, c = rows_of(given.cell)
-    cross = picked(b, [1, 2, 0]) * picked(c, [2, 0, 1]) - picked(b, [2, 0, 1]) * picked(c, [1, 2, 0])
-    return plain_function("fabs", total(a * cross))
+    return plain_function("fabs", total(a * cross(b, c)))
 
 
 def _splitmix(count: Index) -> Index:

@@ -1,0 +1,1 @@
+"""Structures to start from. Start with `run.py`."""

@@ -1,0 +1,1 @@
+"""The free energy along a coordinate, which serves `barrier --free-energy`. Start with `run.py`."""

@@ -1,0 +1,97 @@
+"""The task `neb` with `free_energy`: it labels what the umbrella windows visit."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from symmforce.backends.integrator import Motion
+from symmforce.data.geometry import filled_directions
+from symmforce.dynamics.simulate import Observer, Simulation
+from symmforce.dynamics.thermo import Thermo
+from symmforce.errors import SimulationError
+from symmforce.options.dynamics import GuardOptions
+from symmforce.options.free_energy import WindowOptions
+from symmforce.options.relaxation import BarrierOptions
+from symmforce.runs.journal import Journal, checksum
+from symmforce.teachers.query import Query, request
+from symmforce.workflows.barrier.path import interpolated
+from symmforce.workflows.free_energy.reaction import Reaction
+from symmforce.workflows.free_energy.run import TEACHER_FRAMES, Conditions, find_free_energy, prepared
+from symmforce.workflows.learn.dynamics import WATCH_INTERVAL
+from symmforce.workflows.learn.sampling import Interruption, SamplingTask
+from symmforce.workflows.learn.task import HEAVY_ENERGIES, SEED, Attempt, Setting, TaskResult
+from symmforce.workflows.structures import shaken
+
+LAST_STEPS = 1000  # Before a final test, each window runs this long.
+
+
+class Umbrellas(SamplingTask):
+    energy_weight = HEAVY_ENERGIES
+    lacking = "leading the reaction through its windows"
+    retries = 0  # A check misses by the noise of the correcting calls, which a longer fit hardly lowers.
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._reaction = Reaction.of(setting.starts, setting.free_energy)
+        self._is_corrected = not self._is_cut(self._reaction.first)  # A cut-out's energy is of no use.
+        self.closing_labels = 3 * TEACHER_FRAMES * self._is_corrected
+        self.feels_stress = setting.dynamics[0].pressure is not None
+
+    def seeds(self) -> list[Query]:
+        """They include the middle of a first path, unless that would lead through a solvent."""
+        reaction, seeds = self._reaction, super().seeds()
+        is_solvated = filled_directions(reaction.first).any() and not reaction.hoppers
+        if reaction.last and not is_solvated and self._is_corrected:
+            path = interpolated([reaction.first, reaction.last], 3)[1:-1]
+            seeds += [request(shaken(atoms, 0.3, False, self.setting.rng), SEED) for atoms in path]
+        return seeds
+
+    def attempt(self, labels: Sequence[Query], labels_left: int) -> Attempt:
+        if not self._is_through:
+            self.start_over()
+        return super().attempt(labels, labels_left)
+
+    def finish(self, labels: Sequence[Query]) -> TaskResult:
+        from symmforce.workflows.free_energy.page import sections  # It brings matplotlib.
+
+        model, conditions = self.setting.student.model, self._conditions(self.setting.dynamics[0].seed)
+        # The journal is of this model alone, and spares its runs if the teacher's last calls are queued.
+        assert self.setting.journal.path
+        name = f"free-energy-{checksum([model.digest(), conditions.windows])}.json"
+        journal = Journal(self.setting.journal.path.with_name(name), is_resumed=True)
+        teacher = partial(self._correcting_energies, labels) if self._is_corrected else None
+        found, frames = find_free_energy(model, self._reaction, conditions, GuardOptions(), journal, teacher)
+        return TaskResult([self.setting.write_page("barrier", sections(found, frames))], answer=found)
+
+    def _conditions(self, seed: int) -> Conditions:
+        setting, dynamics = self.setting, self.setting.dynamics[0]
+        temperature = dynamics.temperature or BarrierOptions.temperature
+        windows = WindowOptions(dynamics.pressure, seed=seed)
+        return Conditions(temperature, setting.precision, windows, setting.student.compute)
+
+    def _run(self) -> bool:
+        student = self.setting.student
+
+        def see(motion: Motion, _: Thermo) -> None:
+            assert motion.outputs.uncertainty is not None
+            self._see(motion.atoms, motion.outputs.uncertainty, 0)
+
+        def watch(_: Simulation) -> Observer:
+            return Observer.every(WATCH_INTERVAL, see)
+
+        conditions = self._conditions(int(self.setting.rng.integers(2**62)))
+        try:
+            with suppress(Interruption):
+                sampler = prepared(student.model, self._reaction, conditions, watch, Journal())
+                sampler.runs_at_once = (
+                    1  # The runs draw from one stream of frames, whose order must not vary.
+                )
+                windows = sampler.first_windows()
+                self.fraction = max(self.fraction, 0.5)
+                if student.had_long_fit:
+                    sampler.extend(windows, LAST_STEPS)
+                self.fraction = 1.0
+                return True
+        except SimulationError as error:
+            self._cause = str(error)
+        return False
