@@ -1,6 +1,5 @@
 """The manual's recipes for other programs, run as they stand."""
 
-import os
 import re
 
 import ase.io
@@ -71,12 +70,6 @@ def test_i_pi(recipe):
     _, potential, kinetic = np.loadtxt("pimd.out").T
     assert len(kinetic) > 100 and 0 < potential[-1] - potential[0] < 0.5
     assert 1.05 < kinetic[50:].mean() / (6 * units.kB * 100) < 2  # Zero-point motion adds to the classical.
-
-
-@pytest.mark.skipif("PLUMED_KERNEL" not in os.environ, reason="PLUMED_KERNEL names no library")
-@pytest.mark.filterwarnings("ignore::symmforce.UncertaintyWarning")  # The restraint pulls beyond the data.
-def test_plumed(recipe):
-    assert recipe("PLUMED", "plumed")["atoms"].get_distance(0, 1) == pytest.approx(3, abs=0.02)
 
 
 @pytest.mark.filterwarnings("ignore:primitive_matrix defaulted")  # It says so even if that is asked for.

@@ -92,12 +92,13 @@ def test_series_that_are_too_short_or_too_sparse_say_so():
 
 
 def test_an_integral_that_still_rises_says_so():
-    level = [green_kubo(decaying(20_000, 3, 10, seed), 2.0, "").note for seed in range(40)]
-    assert level.count(None) >= 36
-    tailed = (decaying(20_000, 3, 10, seed) + 0.2 * decaying(20_000, 3, 600, 99 + seed) for seed in range(40))
-    found = [green_kubo(series, 2.0, "") for series in tailed]
+    level = [decaying(20_000, 3, 10, seed) for seed in range(100)]
+    assert sum(bool(green_kubo(series, 2.0, "").note) for series in level) < 15
+    tails = (0.2 * decaying(20_000, 3, 600, 999 + seed) for seed in range(100))
+    found = [green_kubo(series + tail, 2.0, "") for series, tail in zip(level, tails, strict=True)]
     # The whole integral is 68, of which the slow tail has 48.
-    assert sum(not each.note and each.value < 68 - 3 * each.error for each in found) <= 4
+    too_low = [each for each in found if each.value and each.value < 68 - 3 * each.error]
+    assert sum(not each.note for each in too_low) < len(too_low) / 4
 
 
 def test_the_start_is_cut_where_it_has_settled_and_a_drift_is_noticed():

@@ -14,8 +14,8 @@ LEAST_SAMPLES = 10  # independent ones, for an error bar that means something
 # A series is too sparse if the top tenth of its spectrum has over this share of the mean power. For an
 # exponential decay, that is where neighbouring samples correlate by a half.
 ALIASED = 1 / 3
-LEVEL_FREQUENCIES = 16  # Fewer cannot show that a spectrum is level.
-RISING = 0.005  # It is not level if chance would make its lowest frequencies so strong this seldom.
+LEVEL_FREQUENCIES = 32  # Fewer cannot show that a spectrum is level.
+RISING = 0.01  # It is not level if chance would make its lowest frequencies so strong this seldom.
 NOT_LEVEL = "its integral has not levelled off, so it may be larger; run for longer"
 
 

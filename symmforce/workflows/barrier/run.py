@@ -14,13 +14,15 @@ from symmforce.data.formats.writing import write_structures
 from symmforce.data.geometry import superposed
 from symmforce.data.reading import Source, listed
 from symmforce.dynamics.modes import StationaryPoint, refine
+from symmforce.dynamics.observers import watcher
 from symmforce.dynamics.relaxation import minimize
+from symmforce.dynamics.simulate import Observer, Simulation
 from symmforce.dynamics.start import is_free_molecule, starting_atoms
 from symmforce.dynamics.trajectory import with_results
 from symmforce.errors import InputError, SimulationError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import Evaluator
-from symmforce.inference.guard import limit_of_data
+from symmforce.inference.guard import Guard, limit_of_data
 from symmforce.limits import MAX_HESSIAN_ATOMS
 from symmforce.options.dynamics import GuardOptions
 from symmforce.options.free_energy import FreeEnergyOptions, WindowOptions
@@ -108,8 +110,12 @@ def _free_energy(
 
     compute = Compute.choose(**run.options)
     conditions = Conditions(settings.temperature, settings.precision, run.choose(WindowOptions), compute)
+
+    def watch(simulation: Simulation) -> Observer:
+        return watcher(simulation, Guard(run.model, run.choose(GuardOptions)))
+
     found, frames = find_free_energy(
-        run.model, reaction, conditions, run.choose(GuardOptions), run.journal, energies if teacher else None
+        run.model, reaction, conditions, watch, run.journal, energies if teacher else None
     )
     if report and (path_file := beside(report, "path.xyz")):
         from symmforce.workflows.free_energy.page import sections  # It brings matplotlib.

@@ -18,15 +18,13 @@ from symmforce.backends.integrator import Motion
 from symmforce.compute import Compute
 from symmforce.data.geometry import filled_directions
 from symmforce.dynamics.modes import HBAR
-from symmforce.dynamics.observers import watcher
 from symmforce.dynamics.relaxation import minimize
 from symmforce.dynamics.simulate import Simulation
 from symmforce.dynamics.thermo import Thermo
 from symmforce.errors import SimulationError
 from symmforce.inference.committee import Committee
 from symmforce.inference.evaluator import Evaluator
-from symmforce.inference.guard import Guard
-from symmforce.options.dynamics import DynamicsOptions, GuardOptions
+from symmforce.options.dynamics import DynamicsOptions
 from symmforce.options.free_energy import WindowOptions
 from symmforce.options.relaxation import RelaxOptions
 from symmforce.potential import Potential
@@ -98,13 +96,13 @@ def find_free_energy(
     model: Potential,
     reaction: Reaction,
     conditions: Conditions,
-    guard: GuardOptions,
+    watch: Watch,
     journal: Journal,
     teacher: Energies | None = None,
 ) -> tuple[FreeEnergy, dict[str, Atoms]]:
     """Return the figures, and a frame of each state and of the top."""
     deadline, precision = monotonic() + conditions.windows.time, conditions.precision or PRECISION
-    sampler = prepared(model, reaction, conditions, lambda run: watcher(run, Guard(model, guard)), journal)
+    sampler = prepared(model, reaction, conditions, watch, journal)
     reaction = sampler.reaction
     windows, joined = sampled(sampler, precision, deadline, journal)
     states = joined.states(reaction.low, reaction.high)
