@@ -59,6 +59,14 @@ def alloy(rng: np.random.Generator, elements: list[str], frames: int) -> Iterato
         yield labelled(atoms, ("energy", "forces", "stress"), "bulk" if len(atoms) == 32 else "vacancy")
 
 
+def write_structures(folder: Path) -> None:
+    crystal = bulk("Cu", a=3.6, cubic=True)
+    crystal.write(folder / "Cu.cif")
+    first, last = (crystal.repeat(2)[1:] for _ in range(2))
+    last.positions[0] = 0
+    ase.io.write(folder / "hop.xyz", [first, last])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -67,6 +75,7 @@ def main() -> None:
     folder = parser.parse_args().folder
     ase.io.write(folder / "ethanol.xyz", list(ethanol(np.random.default_rng(0))))
     ase.io.write(folder / "CuAgAu.xyz", list(alloy(np.random.default_rng(0), ["Cu", "Ag", "Au"], 200)))
+    write_structures(folder)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The manual's commands and programs, run as they stand."""
 
 import re
+import runpy
 import shlex
 import shutil
 
@@ -62,6 +63,24 @@ def test_the_page_on_charges(tmp_path, monkeypatch, capsys):
     assert names["charges"][names["atoms"].numbers == 8] < 0
     assert names["infrared"].intensities[-1] > 0
     assert "symmforce_dipole" in ase.io.read("run.xyz").info
+
+
+def test_the_runs_with_which_the_pages_begin(tmp_path, monkeypatch, capsys):
+    """Each prints the rows that its page shows, and its report has the picture."""
+    manual = runpy.run_path(ROOT / "scripts" / "manual_runs.py")
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "data", "data")
+    for name in manual["PAGES"]:
+        text = (ROOT / "docs" / f"{name}.md").read_text("utf-8")
+        (block,) = manual["EXAMPLE"].findall(text)
+        printed = "".join(
+            command_line(words, monkeypatch, capsys).out for words in manual["commands_in"](block)
+        )
+        assert set(re.findall(r"^\S.*?(?=  )", block, re.M)) == set(
+            re.findall(r"^\S.*?(?=  )", printed, re.M)
+        )
+        for number, source, _ in manual["PICTURE"].findall(text):
+            assert manual["picture_in"](tmp_path / source, int(number)).startswith(b"\x89PNG")
 
 
 def test_every_link_leads_to_a_page_and_a_heading():

@@ -134,7 +134,7 @@ def vacancy(folder: Path, steps: int) -> None:
     first, last = perfect[1:], perfect[1:]
     last.positions[0] = perfect.positions[0]
     teacher = lammps_teacher("eam/alloy", "Cu_mishin1.eam.alloy", "Cu")
-    options = {"task": "neb", "free_energy": True, "temperature": temperature, "precision": 0.012}
+    options = {"task": "neb", "free_energy": True, "temperature": temperature}
     rate = learned("vacancy", [first, last], teacher, folder, **options)["rate"]
 
     def count() -> list[float]:
@@ -142,7 +142,7 @@ def vacancy(folder: Path, steps: int) -> None:
         run = Simulation(
             symmforce.load(folder / "vacancy.safetensors"), first.copy(), settings, Compute.choose()
         )
-        finder, owners, hops = SiteFinder(perfect, 0.8), np.arange(1, len(perfect)), []
+        finder, owners, hops = SiteFinder(perfect, 0.8, False), np.arange(1, len(perfect)), []
 
         def look(motion: object, _: object) -> None:
             drift = np.mean(motion.atoms.positions - perfect.positions[owners] - images, 0)

@@ -104,6 +104,10 @@ def test_the_coordinate_follows_from_the_ends():
     butane = symmforce.build("CCCC")
     ends = [twisted(butane, (0, 1, 2, 3), angle, [3, 9, 10, 11, 12, 13]) for angle in (180, 65)]
     assert name_of(*ends) == "torsion C0–C1–C2–C3"
+    across = Reaction.of(
+        [twisted(ends[0], (0, 1, 2, 3), 181, [3, 9, 10, 11, 12, 13]), ends[1]], FreeEnergyOptions(True)
+    )
+    assert (across.sign * across.low, across.sign * across.high) == pytest.approx((181, 65))
     assert name_of(*symmforce.build(ends, solvent="O:40")) == "torsion C0–C1–C2–C3"
     ammonia, inverted = molecule("NH3"), molecule("NH3")
     inverted.positions[:, 2] *= -1

@@ -108,7 +108,9 @@ def coordinate_of(parts: Sequence[Part], first: Atoms, last: Atoms) -> Coordinat
     coordinate = Coordinate(kinds, ends, offsets, directions, weights, np.zeros(len(parts)))
     before = coordinate.terms(first.positions)[0]
     after = coordinate._replace(references=before).terms(last.positions)[0]
-    return coordinate._replace(references=(before + after) / 2)
+    middles = (before + after) / 2
+    turns = np.round(middles / math.tau) * (kinds == Term.TORSION)
+    return coordinate._replace(references=middles - math.tau * turns)
 
 
 def _rising(

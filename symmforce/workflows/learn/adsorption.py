@@ -15,7 +15,7 @@ from symmforce.results import Check, Prediction, Result, Shown
 from symmforce.teachers.codes.code import BOX_VACUUM
 from symmforce.teachers.query import Query
 from symmforce.workflows.learn.stationary import Relaxation
-from symmforce.workflows.learn.task import Setting, TaskResult
+from symmforce.workflows.learn.task import SEED, Setting, TaskResult
 
 TOLERANCE = 0.03  # eV/Å, the default. Sites often differ by only a few tens of meV.
 CHECKED_ENERGY = 0.02  # eV. What relaxing on could still gain must be less.
@@ -82,6 +82,10 @@ class Sites(Relaxation):
             best_site=best, adsorption_energy=sites[best], sites=sites, checks=checks, notes=[]
         )
         return replace(self.written(frames), answer=answer)
+
+    def _origins(self, labels: Sequence[Query]) -> list[Atoms]:
+        """A shaken seed is no origin, so a site keeps its symmetry as it would in a DFT code's relaxation."""
+        return super()._origins([label for label in labels if label.reason != SEED])
 
     def _at_minimum(self, atoms: Atoms) -> tuple[float, float]:
         """Return the energy with what the frame's own forces still gain, of which half counts as unknown."""
