@@ -5,15 +5,11 @@ use_directory_urls: false
 hooks:
   - scripts/manual_site.py
 theme:
-  name: material
-  font: false
-  features: [navigation.sections, content.code.copy]
+  name: readthedocs
+  highlightjs: false
 markdown_extensions:
-  - tables
-  - pymdownx.superfences
   - toc:
       permalink: true
-      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
 validation:
   omitted_files: warn
   anchors: warn

@@ -2,8 +2,8 @@
 
     python -m scripts.manual_runs
 
-An example is a console block after the comment `<!-- run -->`. A comment `<!-- picture 2 of PAGE.html -->`
-says where the next picture comes from. The pages share one folder, in the order of `PAGES`.
+An example is a console block after the comment `<!-- run -->`. A comment `<!-- from PAGE.html -->` names the
+report that has the next picture, under the same description. The pages share one folder, in the order of `PAGES`.
 """
 
 import base64
@@ -18,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = "training", "dynamics", "analysis", "learning", "properties", "rates", "melting", "building"
 EXAMPLE = re.compile(r"<!-- run -->\n```console\n(.*?)^```", re.S | re.M)
-PICTURE = re.compile(r"<!-- picture (\d+) of (\S+) -->\n!\[.*\]\((\S+)\)")
+PICTURE = re.compile(r"<!-- from (\S+) -->\n!\[(.*)\]\((\S+)\)")
 
 
 def commands_in(block: str) -> list[list[str]]:
@@ -26,8 +26,9 @@ def commands_in(block: str) -> list[list[str]]:
     return [shlex.split(line)[2:] for line in block.splitlines() if line.startswith("$ ")]
 
 
-def picture_in(page: Path, number: int) -> bytes:
-    return base64.b64decode(re.findall(r"base64,([^\"]+)", page.read_text("utf-8"))[number - 1])
+def picture_in(page: Path, description: str) -> bytes:
+    (encoded,) = re.findall(f'alt="{description}"[^>]*base64,([^"]+)', page.read_text("utf-8"))
+    return base64.b64decode(encoded)
 
 
 def renew(page: Path, folder: Path) -> None:
@@ -40,8 +41,8 @@ def renew(page: Path, folder: Path) -> None:
         return "\n".join([*lines, "```"])
 
     page.write_text(text := EXAMPLE.sub(run, page.read_text("utf-8")), "utf-8")
-    for number, source, target in PICTURE.findall(text):
-        (page.parent / target).write_bytes(picture_in(folder / source, int(number)))
+    for source, description, target in PICTURE.findall(text):
+        (page.parent / target).write_bytes(picture_in(folder / source, description))
 
 
 def main() -> None:

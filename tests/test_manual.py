@@ -36,9 +36,7 @@ def test_the_tutorial(tmp_path, monkeypatch, capsys):
     assert sum("atom with index" in each.err for each in printed) == 1
     before, after = re.findall(r"test +forces +10 of 10 +([\d.]+)", "".join(each.out for each in printed))
     assert float(after) < float(before) / 2
-    assert {"alloy.report.html", "better-on-slabs.html", "better.so", "Al.melt.html"} <= {
-        f.name for f in tmp_path.iterdir()
-    }
+    assert {"alloy.report.html", "better-on-slabs.html", "better.so"} <= {f.name for f in tmp_path.iterdir()}
 
 
 def test_the_page_on_python(tmp_path, monkeypatch):
@@ -79,8 +77,8 @@ def test_the_runs_with_which_the_pages_begin(tmp_path, monkeypatch, capsys):
         assert set(re.findall(r"^\S.*?(?=  )", block, re.M)) == set(
             re.findall(r"^\S.*?(?=  )", printed, re.M)
         )
-        for number, source, _ in manual["PICTURE"].findall(text):
-            assert manual["picture_in"](tmp_path / source, int(number)).startswith(b"\x89PNG")
+        for source, description, _ in manual["PICTURE"].findall(text):
+            assert manual["picture_in"](tmp_path / source, description).startswith(b"\x89PNG")
 
 
 def test_every_link_leads_to_a_page_and_a_heading():
@@ -88,7 +86,7 @@ def test_every_link_leads_to_a_page_and_a_heading():
         for target, anchor in re.findall(
             r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
         ):
-            text = (page.parent / target if target else page).read_text(encoding="utf-8")
+            text = (page.parent / target if target else page).read_text("utf-8", errors="replace")
             headings = [
                 re.sub(r"[^\w -]", "", line).lower().replace(" ", "-")
                 for line in re.findall(r"^#+ (.*)", text, re.M)

@@ -166,7 +166,7 @@ def vacancy(folder: Path, steps: int) -> None:
 
 def ion_pair(folder: Path, steps: int) -> None:
     start = symmforce.build("[Na+]:1,[Cl-]:1,O:32", density=1.07)
-    options = {"task": "neb", "along": "distance(0,1)", "between": (2.4, 4.9), "precision": 0.01}
+    options = {"task": "neb", "along": "distance(0,1)", "between": (2.4, 4.9), "precision": 0.02}
     profile = learned("ion-pair", start, sevennet_teacher(), folder, tolerance=0.08, **options)["profile"]
     with chdir(folder):
         Path("opes.dat").write_text(
@@ -175,7 +175,7 @@ def ion_pair(folder: Path, steps: int) -> None:
             "PRINT ARG=d,opes.bias STRIDE=20 FILE=COLVAR\n"
         )
         settled = ase.io.read("ion-pair.labels.xyz")
-        settings = {"temperature": 300, "steps": 200 * steps, "interval": 5000, "sample_interval": 0}
+        settings = {"temperature": 300, "steps": 600 * steps, "interval": 5000, "sample_interval": 0}
         symmforce.md("ion-pair.safetensors", settled, "opes.xyz", plumed="opes.dat", resume=True, **settings)
         _, distances, biases = np.loadtxt("COLVAR")[steps:].T
     sums, edges = np.histogram(distances, np.linspace(2.5, 4.8, 16), weights=np.exp(biases / THERMAL_ENERGY))

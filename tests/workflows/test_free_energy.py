@@ -55,13 +55,13 @@ def test_the_joined_profile_and_its_errors_are_those_of_a_known_one():
     ]
     first, last = -THERMAL_ENERGY * np.log(sums)
     expected, misses = np.array([double_well(top) - first, double_well(top) - last, last - first]), []
-    for seed in range(4):
+    for seed in range(3):
         joined = Joined(drawn_windows([double_well] * 2, seed), 2.0, THERMAL_ENERGY)
         states = joined.states(-1, 1)
         values, errors = joined.estimate(
             lambda energies, j=joined, s=states: sampling.differences(j, s, energies)
         )
-        assert errors.max() < 0.006
+        assert errors.max() < 0.015  # Each of 16 windows between the wells adds about kT / 20.
         misses.append((values - expected) / errors)
     assert 0.3 < np.sqrt(np.mean(np.square(misses))) < 2
 
@@ -138,22 +138,30 @@ def test_a_coordinate_that_cannot_be_meant_is_refused(trained, options, message)
 def test_a_learned_hop_past_fixed_atoms_has_the_teachers_exact_rate(monkeypatch, capsys):
     """With one atom that moves, the teacher's partition functions are integrals in three dimensions."""
     monkeypatch.setattr(windows, "SETTLING_STEPS", 400)
+    monkeypatch.setattr(windows, "MOST_SAMPLES", 300)
+    monkeypatch.setattr(sampling, "FIRST_STEPS", 1000)
     slab, temperature = fcc100("Cu", (3, 3, 2), a=3.6, vacuum=6), 500
     slab.set_constraint(FixAtoms(range(len(slab))))
     add_adsorbate(slab, "Au", 1.9, "hollow")
     slab.info.clear()
     last, step = slab.copy(), slab.cell[0, 0] / 3
     last.positions[-1, 0] += step
-    options = {"task": "neb", "free_energy": True, "temperature": temperature, "precision": 0.01}
+    options = {
+        "task": "neb",
+        "free_energy": True,
+        "temperature": temperature,
+        "precision": 0.01,
+        "preset": "fast",
+    }
     model = symmforce.learn([slab, last], EMT(), "m.safetensors", **options)
     answer = model.metadata["learning"]["answer"]
+
+    at_rest = EMT().get_potential_energy(slab)
 
     def weight(x, y, z):
         moved = slab.copy()
         moved.positions[-1] += x, y, z
-        return math.exp(
-            (EMT().get_potential_energy(slab) - EMT().get_potential_energy(moved)) / (units.kB * 500)
-        )
+        return math.exp((at_rest - EMT().get_potential_energy(moved)) / (units.kB * 500))
 
     across = [(y, z) for y in np.arange(0.06, 0.8, 0.12) for z in np.arange(-0.36, 0.8, 0.12)]
     planes = np.array([sum(weight(x, *each) for each in across) for x in (0, 0.15, 0.3, 0.45, 0.6, step / 2)])

@@ -14,6 +14,7 @@ from symmforce.data.bonds import NON_METALS
 from symmforce.errors import InputError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import Evaluator
+from symmforce.inference.guard import largest_uncertainty
 from symmforce.options.conductivity import CONDUCTIVITY_GROUPS, ConductivityOptions, Method
 from symmforce.options.declaring import choose
 from symmforce.options.dynamics import GuardOptions
@@ -93,7 +94,8 @@ def find_conductivities(
     found: dict[float, ThermalConductivity] = {}
     if harmonic := [temperature for temperature, choice in choices.items() if choice.method == "phonons"]:
         refuse_missing_phono3py()
-        options = replace(settings[0], time=settings[0].time * len(harmonic) / len(choices))
+        time = settings[0].time * len(harmonic) / len(choices)
+        options = replace(settings[0], time=time, keep_cell=chooser.keeps_cell)
         phononic = Phononic(bench, chooser.crystal, harmonic, options, journal)
         reasons = [_announced(temperature, choices[temperature]) for temperature in harmonic]
         widenings = [bench.committee.widening([chooser.crystal])] * len(harmonic)
@@ -133,18 +135,32 @@ class Chooser:
         self._bench = bench
         self._matter = matter
         self._method = options.method
+        self.keeps_cell = options.keep_cell
         if options.method == "phonons" and matter.kind is not Kind.CRYSTAL:
             raise InputError(f"phonons need an ordered crystal, and this is a {matter.kind}")
         self._is_small = suits_phonons(matter)
         if options.method == "phonons" or (self._is_small and not options.method):
-            self.crystal = made_symmetric(at_rest(bench, matter.atoms, options))
-            if bench.is_outside(bench.uncertainties["crystal"]):
-                bench.notes.append(
-                    "The relaxed crystal lies outside the model's data; `symmforce learn --task conductivity "
-                    "--init MODEL` labels what it needs."
-                )
+            self.crystal = self._known_crystal(options)
         if self._is_small and not options.method:
             self._vibrating = Vibrating.of(bench.evaluator, self.crystal)
+
+    def _known_crystal(self, options: ConductivityOptions) -> Atoms:
+        """Return it at rest. A model that has seen a single volume may relax the cell to one it has not."""
+        bench, given = self._bench, self._matter.atoms
+
+        def is_outside(atoms: Atoms) -> bool:
+            return bool(bench.is_outside(largest_uncertainty(bench.evaluator.of(atoms))))
+
+        crystal = at_rest(bench, given, options)
+        if is_outside(crystal) and not is_outside(
+            kept := at_rest(bench, given, replace(options, keep_cell=True))
+        ):
+            crystal, self.keeps_cell = kept, True
+            bench.notes.append("The cell stays as it was given, since relaxing it leaves the model's data.")
+        elif is_outside(crystal):
+            advice = "`symmforce learn --task conductivity --init MODEL` labels what it needs"
+            bench.notes.append(f"The crystal lies outside the model's data; {advice}.")
+        return made_symmetric(crystal)
 
     def choose(self, temperature: float) -> Choice:
         if self._method:

@@ -26,7 +26,7 @@ from symmforce.workflows.conductivity.boltzmann import (
     counts_of_width,
     refuse_missing_phono3py,
 )
-from symmforce.workflows.conductivity.by_phonons import COARSE, supercells_for
+from symmforce.workflows.conductivity.by_phonons import COARSE
 from symmforce.workflows.conductivity.harmonic import Vibrating, made_symmetric
 from symmforce.workflows.conductivity.matter import Matter
 from symmforce.workflows.conductivity.results import Conduction
@@ -117,6 +117,7 @@ class ThirdDerivatives(Crystal):
         super().__init__(replace(setting, figures=FigureOptions("elastic")), matter.atoms)
         self._matter = matter
         self._temperatures = [each.temperature for each in _options_of(setting)]
+        self._rough_values: dict[tuple[str, int], float | None] = {}
         self._solvers: dict[str, Boltzmann] = {}
         self.sequel = HeatedMatter(setting, matter) if setting.journal.finished("sequel") else None
 
@@ -188,14 +189,17 @@ class ThirdDerivatives(Crystal):
 
     def _rough_value(self, base: Atoms) -> float | None:
         """Return the model's conductivity on the coarse mesh, if it has one."""
-        crystal = made_symmetric(base)
-        if (key := digest_of(base)) not in self._solvers:
-            counts, threads = supercells_for(crystal)[0], self.setting.student.compute.threads
+        crystal, key = made_symmetric(base), digest_of(base)
+        if key not in self._solvers:
+            counts, threads = counts_of_width(crystal, SUPERCELL), self.setting.student.compute.threads
             self._solvers = {key: Boltzmann(crystal, counts, np.zeros(len(crystal)), threads)}
-        self._solvers[key].take(self.bench.evaluator, crystal)
-        with suppress(Unstable):
-            return float(self._solvers[key].solve(COARSE, self._temperatures[:1]).tensors[0].trace() / 3)
-        return None
+        if (name := (key, self.setting.student.model.digest())) not in self._rough_values:
+            self._rough_values[name] = None
+            self._solvers[key].take(self.bench.evaluator, crystal)
+            with suppress(Unstable):
+                solution = self._solvers[key].solve(COARSE, self._temperatures[:1])
+                self._rough_values[name] = float(solution.tensors[0].trace() / 3)
+        return self._rough_values[name]
 
     def _needs_dynamics(self) -> bool:
         chooser = Chooser(self.new_bench(), self._matter, ConductivityOptions())

@@ -5,6 +5,8 @@ import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -101,7 +103,8 @@ class Phases:
         self.journal = journal
         self.watch, self._watch_heating, self._order = watch, watch_heating, Order(crystal)
         self._fixed_cells: dict[str, np.ndarray] = {}  # by the kind of run
-        self.twin: Twin | None = None  # All runs share it, since few would repay one of their own.
+        self._make_twin: Callable[[], Twin | None] = lambda: None
+        self._twin_lock = Lock()
         self._vibrations = vibrations_of(make_engine(model, compute), crystal)
 
     def timestep(self, temperature: float) -> float:
@@ -126,11 +129,19 @@ class Phases:
             "liquid": np.eye(3) * (liquid.volume * len(self.crystal)) ** (1 / 3),
         }
 
-    def make_twin(self, melt: Phase, temperature: float, steps: int) -> None:
+    def plan_twin(self, melt: Phase, temperature: float, steps: int) -> None:
         """Fit one to the liquid, whose atoms meet in more ways than the solid's, if these steps repay it."""
         timestep, seed = self.timestep(temperature), self.seed_for("twin")
         options = DynamicsOptions(steps, timestep, temperature, pressure=self.options.pressure, seed=seed)
-        self.twin = Simulation(self.model, melt.frames[-1].copy(), options, self.compute).twin
+        self._make_twin = cache(
+            lambda: Simulation(self.model, melt.frames[-1].copy(), options, self.compute).twin
+        )
+
+    @property
+    def twin(self) -> Twin | None:
+        """All runs share it, since few would repay one of their own. The first that needs it makes it."""
+        with self._twin_lock:
+            return self._make_twin()
 
     def seed_for(self, name: str) -> int:
         return zlib.crc32(f"{self.options.seed} {name}".encode())

@@ -33,7 +33,7 @@ class Search:
     def __init__(self, phases: Phases, melt: Phase) -> None:
         self._phases, self._threads, self._melt = phases, phases.stepwise.threads_for_runs, melt
         guess = melt.temperature / SUPERHEATING
-        phases.make_twin(melt, guess, round(STEPS_BY_PRECISION / phases.options.precision))
+        phases.plan_twin(melt, guess, round(STEPS_BY_PRECISION / phases.options.precision))
         self._begin(guess)
         if abs(self.melting_point / guess - 1) > FAR:  # The references are best near the melting point.
             self._begin(self.melting_point)
@@ -125,10 +125,11 @@ class Search:
                 timestep,
                 seed,
                 phases.watch,
-                phases.twin,
             )
             return Switch(
-                *phases.journal.remember(name + phases.of_cell, lambda: reference.switch(*arguments))
+                *phases.journal.remember(
+                    name + phases.of_cell, lambda: reference.switch(*arguments, phases.twin)
+                )
             )
 
         tasks = [(name, done + copy) for copy in range(self._copies) for name in curves]
