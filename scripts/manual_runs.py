@@ -3,7 +3,8 @@
     python -m scripts.manual_runs
 
 An example is a console block after the comment `<!-- run -->`. A comment `<!-- from PAGE.html -->` names the
-report that has the next picture, under the same description. The pages share one folder, in the order of `PAGES`.
+report that has the next picture, under the same description. The pages share one folder,
+in the order of `PAGES`.
 """
 
 import base64
