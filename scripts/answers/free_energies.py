@@ -169,17 +169,22 @@ def ion_pair(folder: Path, steps: int) -> None:
     options = {"task": "neb", "along": "distance(0,1)", "between": (2.4, 4.9), "precision": 0.02}
     profile = learned("ion-pair", start, sevennet_teacher(), folder, tolerance=0.08, **options)["profile"]
     with chdir(folder):
-        Path("opes.dat").write_text(
+        Path("hills.dat").write_text(
             "UNITS LENGTH=A ENERGY=eV\nd: DISTANCE ATOMS=1,2\nwall: UPPER_WALLS ARG=d AT=4.95 KAPPA=10\n"
-            "opes: OPES_METAD ARG=d PACE=400 BARRIER=0.25 SIGMA=0.1\n"
-            "PRINT ARG=d,opes.bias STRIDE=20 FILE=COLVAR\n"
+            "hills: METAD ARG=d PACE=400 HEIGHT=0.005 SIGMA=0.1 BIASFACTOR=5 CALC_RCT "
+            "GRID_MIN=1.5 GRID_MAX=6\n"
+            "PRINT ARG=d,hills.rbias STRIDE=20 FILE=COLVAR\n"
         )
         settled = ase.io.read("ion-pair.labels.xyz")
         settings = {"temperature": 300, "steps": 600 * steps, "interval": 5000, "sample_interval": 0}
-        symmforce.md("ion-pair.safetensors", settled, "opes.xyz", plumed="opes.dat", resume=True, **settings)
+        symmforce.md(
+            "ion-pair.safetensors", settled, "hills.xyz", plumed="hills.dat", resume=True, **settings
+        )
         _, distances, biases = np.loadtxt("COLVAR")[steps:].T
     sums, edges = np.histogram(distances, np.linspace(2.5, 4.8, 16), weights=np.exp(biases / THERMAL_ENERGY))
-    compare(profile, (edges[1:] + edges[:-1]) / 2, -THERMAL_ENERGY * np.log(sums), "OPES")
+    compare(
+        profile, (edges[1:] + edges[:-1]) / 2, -THERMAL_ENERGY * np.log(sums), "well-tempered metadynamics"
+    )
 
 
 def sites(folder: Path, _: int) -> None:

@@ -27,6 +27,7 @@ from symmforce.workflows.structures import moved_to
 INTERVALS = 10  # At first, the windows divide the range into this many.
 SETTLING_STEPS = 2000  # at the start of a sweep
 LEADING_STEPS = 300  # in each window of a sweep
+STIFFEST = 32  # A sweep makes a spring no more than this many times as stiff.
 TRACE_INTERVAL = 10  # steps between a new run's samples
 MOST_SAMPLES = 1000  # A run with more keeps only every second, from then on.
 FRAMES = 8  # that a run keeps
@@ -123,11 +124,10 @@ class Sampler:
         else:
             up = self._sweep(reaction.first, centers, self.compute.threads)
             down = self._sweep(
-                moved_to(reaction.first, up[-1].positions), centers[::-1], self.compute.threads
+                moved_to(reaction.first, up[-1].walkers[0].positions), centers[::-1], self.compute.threads
             )
-        return [
-            Window(float(c), self.stiffness, [a, b]) for c, a, b in zip(centers, up, down[::-1], strict=True)
-        ]
+        pairs = zip(up, down[::-1], strict=True)
+        return [Window(a.center, max(a.stiffness, b.stiffness), a.walkers + b.walkers) for a, b in pairs]
 
     def window_beside(self, neighbors: Sequence[Window], center: float, stiffness: float) -> Window:
         """Return a new one, whose two runs come from the first and the last of its `neighbors`."""
@@ -148,17 +148,31 @@ class Sampler:
 
         self.in_runs(extend_one, tasks)
 
-    def _sweep(self, start: Atoms, centers: np.ndarray, threads: int) -> list[Walker]:
-        walker = Walker(start.positions, np.zeros_like(start.positions))
-        value = self.reaction.coordinate.near(centers[0])(start.positions)[0]
+    def _sweep(self, start: Atoms, centers: np.ndarray, threads: int) -> list[Window]:
+        """Return a window with one run for each centre. A spring is stiffened until it holds its run."""
+        reaction, walker = self.reaction, Walker(start.positions, np.zeros_like(start.positions))
+        value = reaction.coordinate.near(centers[0])(start.positions)[0]
         approach = np.linspace(value, centers[0], math.ceil(abs(value - centers[0]) / self.spacing) + 1)[:-1]
-        walkers = []
+        windows, stiffness = [], self.stiffness
         for number, center in enumerate([*approach, *centers]):
-            steps = LEADING_STEPS if number else SETTLING_STEPS
-            window = Window(center, self.stiffness, [])
-            led = self.run(walker, window, steps, self.seed_for("sweep", centers[0], number), threads)
-            walkers.append(walker := Walker(led.positions, led.velocities))
-        return walkers[len(approach) :]
+            is_inside = reaction.low < center < reaction.high
+            stiffness = max(self.stiffness, stiffness / 2) if is_inside else self.stiffness
+            while True:
+                steps = LEADING_STEPS if number else SETTLING_STEPS
+                seed = self.seed_for("sweep", centers[0], number, stiffness)
+                led = self.run(walker, Window(center, stiffness, []), steps, seed, threads)
+                walker = Walker(led.positions, led.velocities)
+                lags = abs(led.values[len(led.values) // 2 :] - center)
+                if not (
+                    is_inside
+                    and lags.size
+                    and lags.mean() > self.spacing
+                    and stiffness < STIFFEST * self.stiffness
+                ):
+                    break
+                stiffness *= 2
+            windows.append(Window(float(center), stiffness, [walker]))
+        return windows[len(approach) :]
 
     def run(
         self, walker: Walker, window: Window, steps: int, seed: int, threads: int, frames: int = FRAMES
