@@ -131,14 +131,15 @@ def glass(options: argparse.Namespace) -> None:
 
 def soft(options: argparse.Namespace) -> None:
     """Phonons in the cold cell and in the hot one tell the expansion from the rest of the anharmonicity."""
-    start, make = TEACHERS["CdTe"][0], partial(lammps_teacher, "sw", "CdTe.sw", "Cd", "Te")
-    if not (model := options.folder / "hot-CdTe.safetensors").exists():
-        symmforce.learn(start.repeat(3), make(), model, temperature=1100, pressure=0, steps=5000)
-    driven = timed("CdTe by dynamics", model, start, temperature=1000, method="dynamics", precision=0.1)
-    settings = {"temperature": 1000, "method": "phonons", "precision": 0.1}
-    cold = timed("CdTe by phonons", model, start, **settings)
-    hot = bulk("CdTe", "zincblende", a=(4 * start.get_masses().sum() * 1.66054 / driven.density) ** (1 / 3))
-    timed("CdTe by phonons in the hot cell", model, hot, keep_cell=True, **settings)
+    start, temperature = bulk("Au"), 600
+    if not (model := options.folder / "hot-Au.safetensors").exists():
+        settings = {"temperature": temperature, "pressure": 0, "steps": 3000, "preset": "fast"}
+        symmforce.learn(start.repeat(4), EMT(), model, **settings)
+    driven = timed("Au by dynamics", model, start, temperature=temperature, method="dynamics", precision=0.1)
+    settings = {"temperature": temperature, "method": "phonons", "precision": 0.1}
+    cold = timed("Au by phonons", model, start, **settings)
+    hot = bulk("Au", a=(4 * start.get_masses().sum() * 1.66054 / driven.density) ** (1 / 3))
+    timed("Au by phonons in the hot cell", model, hot, keep_cell=True, **settings)
     print(f"    The density falls from {cold.density:.4g} to {driven.density:.4g} g/cm³.")
 
 
