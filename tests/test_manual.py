@@ -86,6 +86,8 @@ def test_every_link_leads_to_a_page_and_a_heading():
         for target, anchor in re.findall(
             r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
         ):
+            if target.endswith("reference.md"):  # MkDocs makes that page, and checks the links to it.
+                continue
             text = (page.parent / target if target else page).read_text("utf-8", errors="replace")
             headings = [
                 re.sub(r"[^\w -]", "", line).lower().replace(" ", "-")

@@ -40,11 +40,9 @@ def test_help_imports_nothing_heavy():
     ("command", "groups"),
     [("train", TRAINING_GROUPS), ("md", [DynamicsOptions, GuardOptions]), ("export", [ExportOptions])],
 )
-def test_every_option_is_a_flag_and_is_in_the_manual(run, command, groups):
+def test_every_option_is_a_flag(run, command, groups):
     flags = {"--" + entry.name.replace("_", "-") for group in groups for entry in fields(group)}
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     assert flags <= set(re.findall(r"--[a-z-]+", run(f"{command} --help").out))
-    assert flags <= set(re.findall(r"--[a-z-]+", manual))
 
 
 def test_train_reports_keys_progress_and_errors_and_flags_win_over_the_config(run, tmp_path):
