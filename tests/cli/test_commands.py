@@ -10,7 +10,7 @@ import ase.io
 import numpy as np
 import pytest
 from ase.units import Bohr
-from helpers import ROOT, alloy, alloy_frames, command_line
+from helpers import alloy, alloy_frames, command_line
 
 import symmforce
 from symmforce.options.compute import ExportOptions

@@ -29,6 +29,7 @@ class Job(NamedTuple):
     mesh: Mesh
     cutoff: float  # eV
     folder: Path
+    is_averaged: bool = False  # whether only the mean energy of such frames counts
 
     def moments(self) -> np.ndarray:
         """Return the structure's own initial moments in μB, or else the usual ones."""
@@ -99,6 +100,7 @@ class Code(Calculator):
             mesh,
             query.cutoff or self.parameters.get("cutoff", self.usual_cutoff),
             folder,
+            query.is_averaged,
         )
 
 

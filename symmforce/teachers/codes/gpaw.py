@@ -40,7 +40,8 @@ class Gpaw(Code):
         smearing = MOLECULAR_SMEARING if job.is_molecule else SMEARING
         arguments = {
             "occupations": smearing | {"fixmagmom": job.has_fixed_spin and bool(moments.any())},
-            "convergence": {"density": 1e-5},
+            # The energy's error is of second order in the density's, and that of the forces of first.
+            "convergence": {"density": 1e-4 if job.is_averaged else 1e-5},
             "symmetry": {"tolerance": 1e-5},  # A file's positions are rounded.
             **{name: value for name, value in own.items() if name not in ("kspacing", "cutoff")},
             "xc": FUNCTIONALS.get(str(own["xc"]).lower(), own["xc"]),

@@ -17,7 +17,6 @@ from symmforce.options.conductivity import ConductivityOptions
 from symmforce.options.dynamics import GuardOptions
 from symmforce.options.learning import FigureOptions
 from symmforce.results import Check
-from symmforce.runs.journal import Journal, checksum
 from symmforce.teachers.query import Query, digest_of
 from symmforce.training.pins import Pin
 from symmforce.workflows.conductivity.boltzmann import (
@@ -69,11 +68,8 @@ def _options_of(setting: Setting) -> list[ConductivityOptions]:
 
 
 def _answer(setting: Setting, matter: Matter) -> Conduction:
-    """The journal is of this model alone."""
     student, options = setting.student, _options_of(setting)
-    assert setting.journal.path
-    identity = checksum([student.model.digest(), options[0].pressure])
-    journal = Journal(setting.journal.path.with_name(f"conductivity-{identity}.json"), is_resumed=True)
+    journal = setting.journal_of_model("conductivity", options[0].pressure)
     arguments = student.model, matter, options, GuardOptions(), student.compute, journal
     return find_conductivities(*arguments, is_series=len(options) > 1)
 

@@ -28,13 +28,12 @@ from symmforce.options.declaring import choose
 from symmforce.options.dynamics import DynamicsOptions
 from symmforce.potential import Potential
 from symmforce.teachers.query import Query, request
-from symmforce.workflows.learn.sampling import Interruption, SamplingTask
+from symmforce.workflows.learn.sampling import WATCH_INTERVAL, Interruption, SamplingTask
 from symmforce.workflows.learn.task import HEAVY_ENERGIES, SEED, Setting, TaskResult
 from symmforce.workflows.properties.conformers import guesses_for
 from symmforce.workflows.properties.topology import Topology
 from symmforce.workflows.structures import shaken
 
-WATCH_INTERVAL = 10  # steps between looks at the uncertainty
 KEEP_INTERVAL = 100  # steps between states to go back to
 # A leg is as long as all before it, from this many steps up to this part of the run.
 FIRST_LEG, LEGS = 100, 6

@@ -8,17 +8,13 @@ from functools import partial
 import numpy as np
 from ase import Atoms
 
-from symmforce.backends.integrator import Motion
 from symmforce.data.geometry import counts_for
-from symmforce.dynamics.simulate import Observer, Simulation
-from symmforce.dynamics.thermo import Thermo
 from symmforce.errors import InputError, SimulationError
 from symmforce.options.dynamics import GuardOptions
 from symmforce.options.melting import MeltOptions
-from symmforce.runs.journal import Journal, checksum
+from symmforce.runs.journal import Journal
 from symmforce.teachers.cost import Cost
 from symmforce.teachers.query import Query, request
-from symmforce.workflows.learn.dynamics import WATCH_INTERVAL
 from symmforce.workflows.learn.sampling import SEEDS, Interruption, SamplingTask
 from symmforce.workflows.learn.task import CORRECTION, HEAVY_ENERGIES, SEED, Attempt, Setting, TaskResult
 from symmforce.workflows.melt.phases import SUPERHEATING, Phases
@@ -70,10 +66,7 @@ class Melting(SamplingTask):
         from symmforce.workflows.melt.page import sections  # It brings matplotlib, which is slow to import.
 
         student = self.setting.student
-        # The journal is of this model alone, and spares its runs if the teacher's last calls are queued.
-        assert self.setting.journal.path
-        identity = checksum([student.model.mlp.output.tolist(), vars(self._options)])
-        journal = Journal(self.setting.journal.path.with_name(f"melt-{identity}.json"), is_resumed=True)
+        journal = self.setting.journal_of_model("melt", vars(self._options))
         arguments = student.model, self._cell, self._options, GuardOptions(), student.compute, journal
         corrector = Corrector(partial(self._energies, labels), self._seconds_of_a_call(labels))
         found, structures = find_melting_point(*arguments, corrector)
@@ -97,16 +90,7 @@ class Melting(SamplingTask):
         return self._correcting_energies(labels, frames)
 
     def _run(self) -> bool:
-        student = self.setting.student
-
-        def see(motion: Motion, _: Thermo) -> None:
-            assert motion.outputs.uncertainty is not None
-            self._see(motion.atoms, motion.outputs.uncertainty, 0)
-
-        def watch(_: Simulation) -> Observer:
-            self.setting.show_progress()
-            return Observer.every(WATCH_INTERVAL, see)
-
+        student, watch = self.setting.student, self._collector
         crystal = supercell(student.evaluator, self._cell, self._options.pressure, TEACHER_ATOMS)
         if self.setting.is_unphysical(crystal):
             crystal = self._cell.repeat(counts_for(self._cell, TEACHER_ATOMS))

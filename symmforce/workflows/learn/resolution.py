@@ -30,6 +30,9 @@ SAMPLE_ATOMS = 10  # The small cell is cut out of a start whose primitive cell h
 REACHES = 14.0, 18.0, 22.0, 28.0, 35.0, 44.0, 55.0, 70.0, 88.0
 FIRST_ROUND = 7  # A queued round has this many of the meshes or of the cutoffs.
 CORRECTED_REACH = 22.0  # This mesh gives a hot metal's forces, though not its energy to a few meV.
+# Disorder damps the far images' terms. At this reach, hot and molten aluminium, whose Fermi surface is as
+# sharp as any, differ by under 1 meV for each atom from their limit, though the cold crystal needs more.
+DISORDERED_REACH = 44.0
 SLOPE_REACH = 28.0  # The cutoffs are compared on this mesh.
 STRAIN = 0.005  # The energy's slope is taken over plus and minus this.
 SHEAR = 0.01  # The meshes are compared at this strain along one axis.
@@ -198,8 +201,9 @@ def with_coarser_labels(resolution: dict[str, float]) -> dict[str, float]:
     """Return the resolution of a task whose answer a few closing calls on the converged mesh correct."""
     if resolution.get("kspacing", math.inf) >= (coarser := round(2 * math.pi / CORRECTED_REACH, 4)):
         return resolution
-    logger.info("Only the calls that correct the answer need that mesh, so the labels get %.3g/Å.", coarser)
-    return resolution | {"kspacing": coarser, "closing_kspacing": resolution["kspacing"]}
+    logger.info("A few calls on a fine mesh will correct the answer, so the labels get %.3g/Å.", coarser)
+    closing = max(resolution["kspacing"], round(2 * math.pi / DISORDERED_REACH, 4))
+    return resolution | {"kspacing": coarser, "closing_kspacing": closing}
 
 
 def volume_pair(sample: Atoms) -> list[Query]:

@@ -46,6 +46,7 @@ SETTLING_STEPS = 200  # A cut-out's faces get this many steps of dynamics to hea
 ENERGY_LENGTH = 0.15  # An error in the energy counts as a force that acts on each atom over this many Å.
 DIPOLE_FIELD = 8.0  # One in the dipole counts as the force of this many V/Å, over the root of the atoms.
 MAX_BLOW_UPS = 8  # in a row
+WATCH_INTERVAL = 10  # steps between looks at the uncertainty
 
 
 class Interruption(BaseException):
@@ -279,6 +280,16 @@ class SamplingTask(Task):
         located, worth = [("a frame", atoms) for atoms in pool], Cost.of(labels).atoms_per_second(pool)
         chosen, _ = most_valuable(student.evaluator, located, min(count, len(pool)), worth)
         return [pool[index] for index in chosen]
+
+    def _collector(self, _: Simulation) -> Observer:
+        """Return an observer that shows `_see` the frames of a run from the first start."""
+
+        def see(motion: Motion, _: Thermo) -> None:
+            assert motion.outputs.uncertainty is not None
+            self._see(motion.atoms, motion.outputs.uncertainty, 0)
+
+        self.setting.show_progress()
+        return Observer.every(WATCH_INTERVAL, see)
 
     def _see(self, atoms: Atoms, uncertainty: np.ndarray, start: int) -> None:
         if (largest := uncertainty.max()) <= self._limit:

@@ -13,7 +13,7 @@ from symmforce.options.dynamics import BiasOptions, DynamicsOptions, FieldOption
 from symmforce.options.free_energy import FreeEnergyOptions
 from symmforce.options.learning import FigureOptions, LearnOptions
 from symmforce.results import Result
-from symmforce.runs.journal import Journal
+from symmforce.runs.journal import Journal, checksum
 from symmforce.teachers.query import Query
 from symmforce.workflows.learn.student import Student
 from symmforce.workflows.structures import Plausibility
@@ -57,6 +57,12 @@ class Setting:
 
     def file(self, ending: str) -> Path:
         return self.stem.with_name(f"{self.stem.name}.{ending}")
+
+    def journal_of_model(self, name: str, conditions: object) -> Journal:
+        """Return a journal of the present model alone. It spares the model's runs after a stop or a queue."""
+        assert self.journal.path
+        identity = checksum([self.student.model.digest(), conditions])
+        return Journal(self.journal.path.with_name(f"{name}-{identity}.json"), is_resumed=True)
 
     def write_page(self, name: str, sections: Iterable[str]) -> Path:
         from symmforce.report.html import write_page  # It brings matplotlib, which is slow to import.

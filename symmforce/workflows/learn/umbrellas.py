@@ -14,7 +14,7 @@ from symmforce.inference.guard import largest_uncertainty
 from symmforce.options.free_energy import WindowOptions
 from symmforce.options.relaxation import BarrierOptions
 from symmforce.results import Check, Result
-from symmforce.runs.journal import Journal, checksum
+from symmforce.runs.journal import Journal
 from symmforce.teachers.query import Query, request
 from symmforce.workflows.barrier.path import interpolated
 from symmforce.workflows.free_energy.reaction import Reaction
@@ -26,7 +26,6 @@ from symmforce.workflows.free_energy.run import (
     prepared,
 )
 from symmforce.workflows.free_energy.sampling import sampled
-from symmforce.workflows.learn.dynamics import WATCH_INTERVAL
 from symmforce.workflows.learn.sampling import Interruption, SamplingTask
 from symmforce.workflows.learn.task import HEAVY_ENERGIES, SEED, UNCERTAIN, Attempt, Setting, TaskResult
 from symmforce.workflows.structures import shaken
@@ -71,10 +70,7 @@ class Umbrellas(SamplingTask):
         from symmforce.workflows.free_energy.page import sections  # It brings matplotlib.
 
         model, conditions = self.setting.student.model, self._conditions(self.setting.dynamics[0].seed)
-        # The journal is of this model alone, and spares its runs if the teacher's last calls are queued.
-        assert self.setting.journal.path
-        name = f"free-energy-{checksum([model.digest(), conditions.windows])}.json"
-        journal = Journal(self.setting.journal.path.with_name(name), is_resumed=True)
+        journal = self.setting.journal_of_model("free-energy", conditions.windows)
         teacher = partial(self._correcting_energies, labels) if self._is_corrected else None
         self._begin_leg(labels)
         self._looks, self._strays = 0, []
@@ -110,23 +106,14 @@ class Umbrellas(SamplingTask):
 
     def _run(self) -> bool:
         student = self.setting.student
-
-        def see(motion: Motion, _: Thermo) -> None:
-            assert motion.outputs.uncertainty is not None
-            self._see(motion.atoms, motion.outputs.uncertainty, 0)
-
-        def watch(_: Simulation) -> Observer:
-            return Observer.every(WATCH_INTERVAL, see)
-
         conditions = self._conditions(int(self.setting.rng.integers(2**62)))
         if not self._reaction.hoppers:
             conditions = conditions._replace(temperature=HOTTER * conditions.temperature)
         try:
             with suppress(Interruption):
-                sampler = prepared(student.model, self._reaction, conditions, watch, Journal())
-                sampler.runs_at_once = (
-                    1  # The runs draw from one stream of frames, whose order must not vary.
-                )
+                sampler = prepared(student.model, self._reaction, conditions, self._collector, Journal())
+                # The runs draw from one stream of frames, whose order must not vary.
+                sampler.runs_at_once = 1
                 sampled(sampler, math.inf, 0.0, Journal())  # With no time, it ends once the windows overlap.
                 self.fraction = 1.0
                 return True
