@@ -90,6 +90,8 @@ class Figure(NamedTuple):
         numbers = found.value, found.error, getattr(found, "model_error", None)
         value, error, model_error = (self.factor * np.array(numbers, float)).tolist()
         digits = self.digits
+        if 100 * abs(value) < error < math.inf:  # It lies below the last digit of its error.
+            value = 0.0
         if value and (errors := [each for each in (error, model_error) if 0 < each < math.inf]):
             digits = 2 + math.floor(math.log10(abs(value))) - math.floor(math.log10(max(errors)))
         text = _rounded(value + 0.0, min(max(digits, 2), 12))

@@ -2,8 +2,8 @@
 
     python -m scripts.answers.free_energies FOLDER [--only malonaldehyde]
 
-It needs tblite, LAMMPS's wheel, SevenNet and PLUMED. FOLDER keeps the models and the references.
-The times are the processor's.
+It needs tblite, LAMMPS's wheel, SevenNet, and PLUMED with its module opes.
+FOLDER keeps the models and the references. The times are the processor's.
 """
 
 import argparse
@@ -165,26 +165,31 @@ def vacancy(folder: Path, steps: int) -> None:
 
 
 def ion_pair(folder: Path, steps: int) -> None:
-    start = symmforce.build("[Na+]:1,[Cl-]:1,O:32", density=1.07)
+    """The teacher has learned PBE's water, which flows at 400 K as real water does at 300 K."""
+    start, temperature = symmforce.build("[Na+]:1,[Cl-]:1,O:32", density=1.07), 400
     options = {"task": "neb", "along": "distance(0,1)", "between": (2.4, 4.9), "precision": 0.02}
-    profile = learned("ion-pair", start, sevennet_teacher(), folder, tolerance=0.08, **options)["profile"]
+    options |= {"temperature": temperature, "tolerance": 0.08}
+    profile = learned("ion-pair", start, sevennet_teacher(), folder, **options)["profile"]
     with chdir(folder):
-        Path("hills.dat").write_text(
-            "UNITS LENGTH=A ENERGY=eV\nd: DISTANCE ATOMS=1,2\nwall: UPPER_WALLS ARG=d AT=4.95 KAPPA=10\n"
-            "hills: METAD ARG=d PACE=400 HEIGHT=0.005 SIGMA=0.1 BIASFACTOR=5 CALC_RCT "
-            "GRID_MIN=1.5 GRID_MAX=6\n"
-            "PRINT ARG=d,hills.rbias STRIDE=20 FILE=COLVAR\n"
+        Path("opes.dat").write_text(
+            "UNITS LENGTH=A ENERGY=eV\n"
+            "d: DISTANCE ATOMS=1,2\n"
+            "wall: UPPER_WALLS ARG=d AT=4.95 KAPPA=10\n"
+            "opes: OPES_METAD ARG=d PACE=500 BARRIER=0.2 SIGMA=0.1\n"
+            "PRINT ARG=d,opes.bias STRIDE=20 FILE=COLVAR\n"
         )
         settled = ase.io.read("ion-pair.labels.xyz")
-        settings = {"temperature": 300, "steps": 600 * steps, "interval": 5000, "sample_interval": 0}
-        symmforce.md(
-            "ion-pair.safetensors", settled, "hills.xyz", plumed="hills.dat", resume=True, **settings
-        )
-        _, distances, biases = np.loadtxt("COLVAR")[steps:].T
-    sums, edges = np.histogram(distances, np.linspace(2.5, 4.8, 16), weights=np.exp(biases / THERMAL_ENERGY))
-    compare(
-        profile, (edges[1:] + edges[:-1]) / 2, -THERMAL_ENERGY * np.log(sums), "well-tempered metadynamics"
+        settings = {"temperature": temperature, "steps": 600 * steps, "interval": 5000, "sample_interval": 0}
+        symmforce.md("ion-pair.safetensors", settled, "opes.xyz", plumed="opes.dat", resume=True, **settings)
+        samples = np.loadtxt("COLVAR")[steps:, 1:]
+    edges, thermal_energy = np.linspace(2.5, 4.8, 16), units.kB * temperature
+    parts = {"OPES": samples} | dict(
+        zip(("its first half", "its second"), np.array_split(samples, 2), strict=True)
     )
+    for name, part in parts.items():
+        distances, biases = part.T
+        sums, _ = np.histogram(distances, edges, weights=np.exp(biases / thermal_energy))
+        compare(profile, (edges[1:] + edges[:-1]) / 2, -thermal_energy * np.log(sums), name)
 
 
 def sites(folder: Path, _: int) -> None:

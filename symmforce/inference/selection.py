@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,45 +16,41 @@ from symmforce.model.uncertainty import Uncertainty
 REPRESENTATIVES = 256  # atoms of each of two kinds, that stand for a large frame
 
 
+class Representatives(NamedTuple):
+    """The atoms that stand for a frame."""
+
+    heads: np.ndarray  # (atoms, heads) what the uncertainty's heads give, with the uncertainty as its length
+    elements: np.ndarray
+    shares: np.ndarray  # of the frame, that each atom stands for
+
+
 def most_valuable(
     evaluator: Evaluator, structures: Sequence[tuple[str, Atoms]], count: int, worth: ArrayLike = 1.0
 ) -> tuple[list[int], list[np.ndarray]]:
-    """The indices of `count` structures, the best first, and every structure's heads.
+    """Return the indices of `count` structures, the best first, and the uncertainties of all their atoms.
 
-    Each follows its location, and its score counts times its `worth`.
+    Each structure follows its location, and its score counts times its `worth`.
     """
-    uncertainty = deepcopy(evaluator.model.required_uncertainty()).cpu()
-    heads, elements = [], []
+    heads = deepcopy(evaluator.model.required_uncertainty()).cpu()
+    frames, uncertainties = [], []
     for location, atoms in structures:
         structure = evaluator.prepare(atoms, location)
-        heads.append(_heads(evaluator, uncertainty, structure))
-        elements.append(structure.element)
-    return farthest_first(heads, elements, count, worth), heads
+        (outputs,) = evaluator([structure])
+        assert outputs.uncertainty is not None
+        uncertainties.append(outputs.uncertainty)
+        frames.append(_representatives(evaluator, heads, structure, outputs.uncertainty))
+    return farthest_first(frames, count, worth), uncertainties
 
 
-def _heads(evaluator: Evaluator, uncertainty: Uncertainty, structure: Neighborhoods) -> np.ndarray:
-    """(atoms, heads) what the uncertainty's heads give, scaled to the length of each atom's uncertainty."""
-    features = torch.from_numpy(evaluator.standard_features(structure))
-    (outputs,) = evaluator([structure])
-    heads = uncertainty(features, torch.from_numpy(structure.element)).numpy()
-    heads *= (outputs.uncertainty / np.linalg.norm(heads, axis=1).clip(min=1e-30))[:, None]
-    return heads
-
-
-def farthest_first(
-    heads: Sequence[np.ndarray], elements: Sequence[np.ndarray], count: int, worth: ArrayLike = 1.0
-) -> list[int]:
-    """Greedy picks among frames, each given as its atoms' heads (atoms, heads) and elements.
+def farthest_first(frames: Sequence[Representatives], count: int, worth: ArrayLike = 1.0) -> list[int]:
+    """Pick `count` frames, one after the other.
 
     The training data lies about the origin, and a picked frame's atoms become known points too. The next pick
     is the frame whose atoms are, in the mean square, farthest from any known point of their element.
     """
-    chosen = [_representatives(rows) for rows in heads]
-    heads = [rows[atoms] for rows, (atoms, _) in zip(heads, chosen, strict=True)]
-    elements = [element[atoms] for element, (atoms, _) in zip(elements, chosen, strict=True)]
-    weights = np.concatenate([shares for _, shares in chosen])
-    frame = np.arange(len(heads)).repeat([len(rows) for rows in heads])
-    points, element = np.concatenate(heads), np.concatenate(elements)
+    heads, elements, shares = zip(*frames, strict=True)
+    frame = np.arange(len(frames)).repeat([len(rows) for rows in heads])
+    points, element, weights = map(np.concatenate, (heads, elements, shares))
     groups = {index: np.flatnonzero(element == index) for index in np.unique(element)}
     squares = np.einsum("ah,ah->a", points, points)
     remaining = squares.copy()  # how far each atom still is from all that is known
@@ -73,17 +70,31 @@ def farthest_first(
     return picked
 
 
-def _representatives(heads: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The atoms that stand for a frame, and the share of the frame that each stands for.
+def _representatives(
+    evaluator: Evaluator, heads: Uncertainty, structure: Neighborhoods, uncertainty: np.ndarray
+) -> Representatives:
+    shares = _shares(uncertainty)
+    is_taken = shares > 0
+    taken = structure.of_atoms(is_taken)
+    features = torch.from_numpy(evaluator.standard_features(taken))
+    rows = heads(features, torch.from_numpy(taken.element)).numpy()
+    rows *= (uncertainty[is_taken] / np.linalg.norm(rows, axis=1).clip(min=1e-30))[:, None]
+    return Representatives(rows, taken.element, shares[is_taken])
+
+
+def _shares(uncertainty: np.ndarray) -> np.ndarray:
+    """Return the share of a frame that each of its atoms stands for.
 
     Comparing all atoms of large frames would take quadratic time. So those are represented by their most
     uncertain atoms, and by others at fixed indices, which near copies of the frame have in common.
     """
-    atoms = len(heads)
+    atoms = len(uncertainty)
     if atoms <= 2 * REPRESENTATIVES:
-        return np.arange(atoms), np.full(atoms, 1 / max(atoms, 1))
-    most_uncertain = np.argpartition(-np.einsum("ah,ah->a", heads, heads), REPRESENTATIVES)[:REPRESENTATIVES]
+        return np.full(atoms, 1 / max(atoms, 1))
+    most_uncertain = np.argpartition(-uncertainty, REPRESENTATIVES)[:REPRESENTATIVES]
     fixed = np.random.default_rng(0).choice(atoms, REPRESENTATIVES, replace=False)
     others = np.setdiff1d(fixed, most_uncertain)
-    shares = [1.0] * REPRESENTATIVES + [(atoms - REPRESENTATIVES) / max(len(others), 1)] * len(others)
-    return np.concatenate([most_uncertain, others]), np.array(shares) / atoms
+    counts = np.zeros(atoms)
+    counts[most_uncertain] = 1
+    counts[others] = (atoms - REPRESENTATIVES) / max(len(others), 1)
+    return counts / atoms

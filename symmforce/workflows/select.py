@@ -51,9 +51,9 @@ def select(
         potential.required_uncertainty()
         if count > len(structures):
             raise InputError(f"{count} frames are asked for, but the pool has only {len(structures)}")
-        picked, heads = most_valuable(evaluator, structures, count)
+        picked, uncertainties = most_valuable(evaluator, structures, count)
         if output is not None:
-            frames = [_for_labelling(*structures[index], heads[index]) for index in picked]
+            frames = [_for_labelling(*structures[index], uncertainties[index]) for index in picked]
             if any("energy" in atoms.info or "forces" in atoms.arrays for atoms in frames):
                 logger.info(
                     "The picks keep the pool's energies and forces. Unless those are labels, replace them."
@@ -62,7 +62,7 @@ def select(
     return picked
 
 
-def _for_labelling(location: str, source: Atoms, heads: np.ndarray) -> Atoms:
+def _for_labelling(location: str, source: Atoms, uncertainty: np.ndarray) -> Atoms:
     """A copy that says where it is from, without results that would pass for its labels and are not."""
     current = source.calc is not None and not isinstance(source.calc, SymmForceCalculator)
     try:
@@ -75,5 +75,5 @@ def _for_labelling(location: str, source: Atoms, heads: np.ndarray) -> Atoms:
             atoms.info.pop(key, None)
         atoms.arrays.pop("forces", None)
     atoms.info["symmforce_origin"] = location
-    atoms.arrays["symmforce_uncertainty"] = np.linalg.norm(heads, axis=1).astype(float)
+    atoms.arrays["symmforce_uncertainty"] = uncertainty.astype(float)
     return atoms

@@ -18,7 +18,7 @@ from symmforce import DataWarning, InputError
 from symmforce.data.bonds import Bonds
 from symmforce.data.formats.smiles import from_smiles
 from symmforce.data.neighbors import find_neighbors
-from symmforce.inference.selection import farthest_first
+from symmforce.inference.selection import Representatives, farthest_first
 from symmforce.teachers.cost import Cost
 from symmforce.teachers.query import Query
 from symmforce.workflows.learn import student
@@ -136,9 +136,12 @@ def test_the_cost_is_learned_and_a_cheap_frame_goes_before_one_that_is_a_little_
     ]
     cost = Cost.of(labels)
     assert cost.seconds([Query.of(Atoms("H100"))]) == pytest.approx(0.01 * 100**2.6, rel=0.15)
-    heads, elements = [np.full((40, 1), 1.5), np.ones((10, 1))], [np.zeros(40, int), np.zeros(10, int)]
-    assert farthest_first(heads, elements, 1) == [0]
-    assert farthest_first(heads, elements, 1, cost.atoms_per_second([Atoms("H40"), Atoms("H10")])) == [1]
+    frames = [
+        Representatives(np.full((size, 1), novelty), np.zeros(size, int), np.full(size, 1 / size))
+        for size, novelty in ((40, 1.5), (10, 1.0))
+    ]
+    assert farthest_first(frames, 1) == [0]
+    assert farthest_first(frames, 1, cost.atoms_per_second([Atoms("H40"), Atoms("H10")])) == [1]
 
 
 @pytest.mark.parametrize(

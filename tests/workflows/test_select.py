@@ -6,7 +6,7 @@ from helpers import alloy, labelled
 
 import symmforce
 from symmforce import InputError
-from symmforce.inference.selection import farthest_first
+from symmforce.inference.selection import REPRESENTATIVES
 
 
 def test_it_picks_the_uncertain_frames_and_passes_over_their_near_copies(trained):
@@ -54,9 +54,10 @@ def test_results_of_another_structure_or_of_the_model_are_not_written(trained, t
     assert [frames[k].calc is None for k in range(3)] == [True, False, True]
 
 
-def test_large_frames_are_compared_by_a_few_atoms_and_near_copies_are_still_passed_over():
-    rng = np.random.default_rng(0)
-    calm, wild = rng.normal(size=(2, 200_000, 32)).astype("float32")
-    heads = [calm, 3 * wild, 3.001 * wild]
-    # All pairs of atoms would be 10¹¹ distances, which no test has the time for.
-    assert farthest_first(heads, [np.zeros(200_000, int)] * 3, 2) == [2, 0]
+def test_large_frames_are_compared_by_a_few_atoms_and_near_copies_are_still_passed_over(trained):
+    pool = [alloy(0, rattle=rattle).repeat(5) for rattle in (0.15, 0.25, 0.25)]
+    pool[2].rattle(0.001, seed=0)
+    assert len(pool[0]) > 2 * REPRESENTATIVES
+    first, second = symmforce.select(trained, pool, 2)
+    assert first > 0
+    assert second == 0
