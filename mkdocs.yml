@@ -7,6 +7,8 @@ hooks:
 theme:
   name: readthedocs
   highlightjs: false
+extra_css:
+  - site.css
 markdown_extensions:
   - toc:
       permalink: true

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from symmforce.report.html import findings, heading, image
-from symmforce.report.panels import logarithmic, panels
+from symmforce.report.panels import panels
 from symmforce.workflows.conductivity.results import UNIT, Conduction, ThermalConductivity
 
 
@@ -50,10 +50,6 @@ def _draw_trials(axes: Axes, found: ThermalConductivity) -> None:
     answer = found.classical_value or found
     assert answer.value is not None and answer.error is not None
     axes.axhspan(answer.value - answer.error, answer.value + answer.error, color="0.85", zorder=0)
-    axes.set(title="convergence", ylabel=UNIT, ylim=(0, None))
-    if found.method == "phonons":
-        axes.set(xlabel="1 / points along the mesh", xlim=(0, None))
-    else:
-        axes.set(xlabel="driving force, 1/Å")
-        logarithmic(axes, "x")
+    label = "1 / points along the mesh" if found.method == "phonons" else "driving force, 1/Å"
+    axes.set(title="convergence", xlabel=label, ylabel=UNIT, xlim=(0, None), ylim=(0, None))
     axes.legend()
