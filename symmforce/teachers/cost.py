@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms
 
+from symmforce.teachers.codes.kpoints import points_computed
 from symmforce.teachers.query import Query
 
 # DFT's time grows as the cube of the atoms, and the k-points that it needs fall as their inverse.
@@ -33,7 +34,10 @@ class Cost(NamedTuple):
         """Return the calls' duration. Those on a finer mesh than the labels' `kspacing` take longer."""
         seconds = 0.0
         for query in queries:
-            density = (kspacing / query.kspacing) ** 3 if kspacing and query.kspacing else 1.0
+            density = 1.0
+            if kspacing and query.kspacing and query.pbc.all():
+                own = points_computed(query, query.kspacing, query.is_averaged)
+                density = own / points_computed(query, kspacing, is_averaged=False)
             seconds += self.factor * len(query) ** self.power * density
         return seconds
 

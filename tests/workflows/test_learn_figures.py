@@ -23,6 +23,7 @@ from symmforce.teachers.cost import Cost
 from symmforce.teachers.query import Query
 from symmforce.workflows.learn import student
 from symmforce.workflows.learn.cutouts import Cutter
+from symmforce.workflows.learn.resolution import with_coarser_labels
 
 
 @pytest.fixture(autouse=True)
@@ -128,6 +129,16 @@ def test_a_label_of_another_magnetic_state_is_set_aside():
     )
     assert 3 not in [label.info["learn_call"] for label in ase.io.read("m.labels.xyz", ":")]
     assert Path("m.calls/0003/set-aside.xyz").exists()
+
+
+def test_the_calls_that_correct_a_metals_melting_point_cost_twice_its_labels():
+    resolution = with_coarser_labels({"kspacing": 0.11})
+    label = Query.of(bulk("Al", a=4.15, cubic=True).repeat(2))
+    label.seconds = 14.0  # Its mesh of 3³ has 14 points with time reversal, and the shifted one has 27.
+    closing = Query.of(label.copy())
+    closing.kspacing = resolution["closing_kspacing"]
+    closing.is_averaged = True
+    assert Cost.of([label]).seconds([closing], resolution["kspacing"]) == pytest.approx(27)
 
 
 def test_the_cost_is_learned_and_a_cheap_frame_goes_before_one_that_is_a_little_newer():

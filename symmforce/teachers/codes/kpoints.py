@@ -60,6 +60,13 @@ def mean_value_mesh(atoms: Atoms, kspacing: float) -> Mesh:
     return Mesh(tuple(centred.tolist()))
 
 
+def points_computed(atoms: Atoms, kspacing: float, is_averaged: bool) -> int:
+    """Return how many k-points a frame without symmetry costs."""
+    if is_averaged and (mesh := mean_value_mesh(atoms, kspacing)).is_shifted:
+        return math.prod(mesh.size)
+    return math.ceil(mesh_for(atoms, kspacing, atoms).prod() / 2)
+
+
 def _cancelling_shift(supercell: np.ndarray, reach: float) -> tuple[float, ...] | None:
     """Return the shift at which each shell of images within the `reach` cancels, if there is one."""
     _, to_reduced = minkowski_reduce(supercell)

@@ -1,5 +1,6 @@
 """The task `melt`: a small cell is heated until it melts, and both phases are run near the melting point."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,6 +16,7 @@ from symmforce.options.melting import MeltOptions
 from symmforce.runs.journal import Journal
 from symmforce.teachers.cost import Cost
 from symmforce.teachers.query import Query, request
+from symmforce.workflows.learn.resolution import HOT
 from symmforce.workflows.learn.sampling import SEEDS, Interruption, SamplingTask
 from symmforce.workflows.learn.task import CORRECTION, HEAVY_ENERGIES, SEED, Attempt, Setting, TaskResult
 from symmforce.workflows.melt.phases import SUPERHEATING, Phases
@@ -72,11 +74,20 @@ class Melting(SamplingTask):
         found, structures = find_melting_point(*arguments, corrector)
         return TaskResult([self.setting.write_page("melt", sections(found, structures))], answer=found)
 
+    def closing_seconds(self, labels: Sequence[Query]) -> float:
+        return self.closing_labels * self._seconds_of_a_call(labels)
+
+    def _default_tolerance(self, labels: Sequence[Query]) -> float:
+        """No model can learn the noise that a coarse mesh puts into the forces."""
+        noise = HOT.force if "closing_kspacing" in self.setting.resolution else 0.0
+        return math.hypot(super()._default_tolerance(labels), noise)
+
     def _seconds_of_a_call(self, labels: Sequence[Query]) -> float:
         """Only the seeds count, so that a resumed run takes the same cell."""
         resolution = self.setting.resolution
         query = request(self._cell.repeat(counts_for(self._cell, TEACHER_ATOMS)), CORRECTION)
         query.kspacing = resolution.get("closing_kspacing")
+        query.is_averaged = True
         seeds = [label for label in labels if label.reason == SEED]
         return Cost.of(seeds).seconds([query], resolution.get("kspacing"))
 

@@ -14,6 +14,7 @@ from symmforce.options.free_energy import FreeEnergyOptions
 from symmforce.options.learning import FigureOptions, LearnOptions
 from symmforce.results import Result
 from symmforce.runs.journal import Journal, checksum
+from symmforce.teachers.cost import Cost
 from symmforce.teachers.query import Query
 from symmforce.workflows.learn.student import Student
 from symmforce.workflows.structures import Plausibility
@@ -110,6 +111,10 @@ class Task(ABC):
     @abstractmethod
     def attempt(self, labels: Sequence[Query], labels_left: int) -> Attempt:
         """Run with the student's model, as far as it is trusted."""
+
+    def closing_seconds(self, labels: Sequence[Query]) -> float:
+        """Return how long the teacher should take for the calls of `finish`."""
+        return self.closing_labels * Cost.of(labels).seconds(labels[-1:])
 
     def after_fit(self, labels: Sequence[Query]) -> None:  # noqa: B027
         """Make any last change to a new model."""
