@@ -3,6 +3,7 @@
 import json
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -64,6 +65,30 @@ def test_the_joined_profile_and_its_errors_are_those_of_a_known_one():
         assert errors.max() < 0.015  # Each of 16 windows between the wells adds about kT / 20.
         misses.append((values - expected) / errors)
     assert 0.3 < np.sqrt(np.mean(np.square(misses))) < 2
+
+
+@pytest.mark.parametrize(
+    "profile",
+    [lambda x: 0.5 * np.cos(np.pi * x / 2) ** 2, lambda x: -0.8 * abs(x), lambda x: 0.3 * np.tanh(4 * x)],
+    ids=["a round top", "a cusp", "a step"],
+)
+def test_a_few_windows_close_the_gaps_on_a_steep_profile(profile):
+    rng, grid = np.random.default_rng(0), np.linspace(-4, 4, 16001)
+
+    def window_at(_, center, stiffness):
+        window = Window(center, stiffness, [])
+        energies = (profile(grid) + window.energies(grid)) / THERMAL_ENERGY
+        weights = np.exp(energies.min() - energies)
+        for _ in range(2):
+            window.walkers.append(Walker(None, None, values=rng.choice(grid, 200, p=weights / weights.sum())))
+        return window
+
+    sampler = SimpleNamespace(spacing=0.2, thermal_energy=THERMAL_ENERGY, window_beside=window_at)
+    for _ in range(10):
+        found = [window_at(None, center, rng.choice([2.5, 5, 10])) for center in np.linspace(-1, 1, 11)]
+        while new := sampling._fillers(sampler, found):
+            found += new
+            assert len(found) <= sampling.MOST_WINDOWS / 2
 
 
 def test_hysteresis_is_noted_only_where_the_two_ends_disagree(monkeypatch):

@@ -24,6 +24,7 @@ from symmforce.workflows.structures import moved_to
 
 # The third derivatives are differences over these Å, a part of any thermal move, as is usual with phono3py.
 MOVE = 0.03
+ROUNDING = 1e-8  # eV/Å³. Smaller third derivatives are rounding errors.
 HARMONIC_WIDTH = 20.0  # Å. The second derivatives' own supercell is at least this wide.
 LOWEST_FREQUENCY = 0.01  # THz. Below this lie only the translations.
 BINS = 100  # of the frequencies
@@ -92,12 +93,20 @@ class Boltzmann:
                 atoms.positions[move["number"]] += move["displacement"]
             return engine(atoms).forces
 
+        # phono3py gets only what two moves give beyond the sum of each alone. A lone move's fourth order
+        # would otherwise couple atoms at any distance, and scatter ever more in a larger supercell.
+        at_rest = forces_after()
         for first in phono3py.dataset["first_atoms"]:
-            first["forces"] = forces_after(first)
+            first["forces"] = np.zeros_like(at_rest)
+            of_first = forces_after(first) - at_rest
             for second in first["second_atoms"]:
-                second["forces"] = forces_after(first, second)
+                second["forces"] = forces_after(first, second) - forces_after(second) - of_first
         phono3py.produce_fc3()
+        is_coupled = abs(phono3py.fc3).max(axis=(3, 4, 5)) > ROUNDING
         phono3py.symmetrize_fc3()
+        phono3py.fc3_nonzero_indices = is_coupled.astype(
+            "byte"
+        )  # It skips the triples beyond the model's range.
 
     def solve(self, length: float, temperatures: Sequence[float]) -> Solution:
         """The mesh has the wave vectors of a supercell that is this many Å wide."""

@@ -84,21 +84,38 @@ def largest_error(joined: Joined, states: States | None) -> float:
 
 
 def _fillers(sampler: Sampler, windows: Sequence[Window]) -> list[Window]:
-    """Return a window for each gap. A barrier's top pushes the runs off, so its spring is stiffer."""
-    ranges = [
-        np.quantile(np.concatenate(settled_values(each)), [OVERLAP / 2, 1 - OVERLAP / 2]) for each in windows
+    """Return a window for each gap.
+
+    On a slope, a run stays below its window's centre, and the more so under a soft spring. So the windows are
+    ordered by where their runs are, and a new centre lies as far above its gap as the slope will pull.
+    """
+    values = [np.concatenate(settled_values(each)) for each in windows]
+    lows, middles, highs = np.transpose(
+        [np.quantile(each, [OVERLAP / 2, 0.5, 1 - OVERLAP / 2]) for each in values]
+    )
+    slopes = [
+        window.stiffness * (window.center - middle) for window, middle in zip(windows, middles, strict=True)
     ]
-    samples = np.sort(np.concatenate([run for each in windows for run in settled_values(each)]))
+    samples = np.concatenate(values)
+    fewest = OVERLAP / 2 * len(samples) / len(windows)
     new = []
-    for (one, own), (other, its) in pairwise(zip(windows, ranges, strict=True)):
-        low, high = sorted([own.mean(), its.mean()])
-        counts = np.histogram(samples, np.linspace(low, high + 1e-9, 5))[0]
-        is_thin = high - low > sampler.spacing / 2 and counts.min() < OVERLAP / 2 * len(samples) / len(
-            windows
-        )
-        if own[1] < its[0] or is_thin:
-            stiffness = 2 * max(one.stiffness, other.stiffness)
-            new.append(sampler.window_beside([one, other], (one.center + other.center) / 2, stiffness))
+    for one, other in pairwise(middles.argsort()):
+        distance = middles[other] - middles[one] + 1e-9
+        counts, _ = np.histogram(samples, middles[one] + np.linspace(0, distance, 5))
+        is_thin = distance > sampler.spacing / 2 and counts.min() < fewest
+        below, above = highs[middles <= middles[one]].max(), lows[middles >= middles[other]].min()
+        if below < above or is_thin:
+            gap = (below + above) / 2 if below < above else middles[one] + distance / 2
+            slope = (slopes[one] + slopes[other]) / 2
+            pushed_off = [each for each in windows if middles[one] < each.center < middles[other]]
+            # The spring is as narrow as the gap, holds on the slope, and is stiffer than any that has failed.
+            stiffness = max(
+                sampler.thermal_energy / (distance / 4) ** 2,
+                abs(slope) / (distance / 2),
+                *(2 * each.stiffness for each in pushed_off),
+            )
+            center = gap + slope / stiffness
+            new.append(sampler.window_beside([windows[one], windows[other]], float(center), float(stiffness)))
     return new
 
 
