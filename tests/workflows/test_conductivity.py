@@ -14,6 +14,8 @@ from scipy.spatial.transform import Rotation
 
 import symmforce
 from symmforce import InputError
+from symmforce.compute import Compute
+from symmforce.inference.evaluator import Evaluator
 from symmforce.workflows.conductivity import boltzmann, by_dynamics, by_phonons, sample
 from symmforce.workflows.conductivity.matter import Kind, Matter, mass_variances
 from symmforce.workflows.properties.phonons import for_phonopy, from_phonopy
@@ -47,6 +49,17 @@ def by_phono3py(primitive, calculator, mesh, count=3, temperature=300):
     found.init_phph_interaction(average_degenerate_weights=True, exclude_gamma_acoustic=True)
     found.run_thermal_conductivity(is_LBTE=True, temperatures=[temperature], is_isotope=True)
     return found.thermal_conductivity.kappa[0, 0, :3].mean()
+
+
+def test_a_supercell_beyond_the_models_range_changes_nothing(trained, monkeypatch):
+    monkeypatch.setattr(boltzmann, "HARMONIC_WIDTH", 18.0)
+    evaluator, copper = Evaluator(trained, Compute.choose(dtype="float64")), bulk("Cu", a=3.7)
+    found = []
+    for count in 6, 7:
+        solver = boltzmann.Boltzmann(copper, np.full(3, count), np.zeros(1), threads=1)
+        solver.take(evaluator, copper)
+        found.append(solver.solve(11.0, [300]).tensors[0, 0, 0])
+    assert found[0] == pytest.approx(found[1], rel=2e-3)
 
 
 def test_a_learned_crystal_has_its_teachers_conductivity_and_the_command_repeats_it(monkeypatch, capsys):
