@@ -30,10 +30,11 @@ def sampled(
 ) -> tuple[list[Window], Joined]:
     """Return the windows in rising order, and their profile. The `precision` is in eV."""
     reaction, name = sampler.reaction, f"windows at {sampler.temperature:g} K"
+    level = logging.INFO if precision < math.inf else logging.DEBUG  # A run that only explores says nothing.
     if kept := journal.finished(name):
         windows = list(map(Window.from_journal, kept))
     else:
-        logger.info("Leading a run from each end along %s.", reaction.name)
+        logger.log(level, "Leading a run from each end along %s.", reaction.name)
         windows = sampler.first_windows()
     steps = max(FIRST_STEPS, *(walker.steps for window in windows for walker in window.walkers))
     while True:
@@ -52,8 +53,12 @@ def sampled(
             continue
         error = largest_error(joined, joined.states(reaction.low, reaction.high))
         time_ps = steps * sampler.timestep / 1000
-        logger.info(
-            "%d windows of twice %.3g ps give an error of %.2g meV.", len(windows), time_ps, 1000 * error
+        logger.log(
+            level,
+            "%d windows of twice %.3g ps give an error of %.2g meV.",
+            len(windows),
+            time_ps,
+            1000 * error,
         )
         if (error <= precision and steps >= LEAST_STEPS) or monotonic() > deadline:
             return windows, joined
