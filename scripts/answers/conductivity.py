@@ -71,7 +71,9 @@ def salt(options: argparse.Namespace) -> None:
     with tarfile.open(options.examples / "NaCl-rd/vasprun_xmls.tar.xz") as archive:
         archive.extractall(options.folder, filter="data")
     model = model_of("NaCl", options.folder / "vasprun_xmls", options.folder, time=50)
-    timed("NaCl", model, bulk("NaCl", "rocksalt", a=5.6033), keep_cell=True)
+    crystal = bulk("NaCl", "rocksalt", a=5.6033)
+    timed("NaCl", model, crystal, keep_cell=True)
+    timed("NaCl without isotopes", model, crystal, keep_cell=True, isotopes=False)
     print("    The example has 8.3, with relaxation times and no isotopes.")
 
 
@@ -81,6 +83,7 @@ def silicon_model(options: argparse.Namespace) -> Path:
 
 def silicon(options: argparse.Namespace) -> None:
     timed("Si", silicon_model(options), bulk("Si"))
+    timed("Si without isotopes", silicon_model(options), bulk("Si"), isotopes=False)
     print("    The example has 130.1, with relaxation times and no isotopes, on a mesh of 19³.")
 
 

@@ -91,6 +91,13 @@ def test_a_few_windows_close_the_gaps_on_a_steep_profile(profile):
             assert len(found) <= sampling.MOST_WINDOWS / 2
 
 
+def test_a_long_run_drops_only_samples_that_repeat_others():
+    independent = np.random.default_rng(0).normal(size=4000)
+    assert len(windows.thinned(independent)[0]) == 4000
+    values, stride = windows.thinned(independent.repeat(8))
+    assert stride == 8 and np.array_equal(values, independent)
+
+
 def test_hysteresis_is_noted_only_where_the_two_ends_disagree(monkeypatch):
     monkeypatch.setattr("symmforce.workflows.free_energy.run.slow_motion", lambda *_: "that one")
     reaction = Reaction(None, None, None, -1, 1, 1, "", "Å", None)
@@ -163,7 +170,7 @@ def test_a_coordinate_that_cannot_be_meant_is_refused(trained, options, message)
 def test_a_learned_hop_past_fixed_atoms_has_the_teachers_exact_rate(monkeypatch, capsys):
     """With one atom that moves, the teacher's partition functions are integrals in three dimensions."""
     monkeypatch.setattr(windows, "SETTLING_STEPS", 400)
-    monkeypatch.setattr(windows, "MOST_SAMPLES", 300)
+    monkeypatch.setattr(windows, "USUAL_SAMPLES", 300)
     monkeypatch.setattr(sampling, "FIRST_STEPS", 1000)
     slab, temperature = fcc100("Cu", (3, 3, 2), a=3.6, vacuum=6), 500
     slab.set_constraint(FixAtoms(range(len(slab))))

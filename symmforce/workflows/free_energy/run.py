@@ -42,6 +42,7 @@ from symmforce.workflows.structures import moved_to
 logger = logging.getLogger(__name__)
 
 PRECISION = 0.005  # eV, the default
+PRECISION_SHARE = 0.1  # If this share of kT is more, that is the default. It gives a rate to a tenth.
 EASED = RelaxOptions(0.5, steps=50)  # A start is relaxed this far, so that no two atoms fly apart.
 CELL_STEPS = 6000  # The cell settles for this many, and its mean is that of the later two thirds.
 STRESSED = 0.5  # GPa. A cell that stays as it is gets a note beyond this pressure.
@@ -101,7 +102,8 @@ def find_free_energy(
     teacher: Energies | None = None,
 ) -> tuple[FreeEnergy, dict[str, Atoms]]:
     """Return the figures, and a frame of each state and of the top."""
-    deadline, precision = monotonic() + conditions.windows.time, conditions.precision or PRECISION
+    deadline = monotonic() + conditions.windows.time
+    precision = conditions.precision or max(PRECISION, PRECISION_SHARE * units.kB * conditions.temperature)
     sampler = prepared(model, reaction, conditions, watch, journal)
     reaction = sampler.reaction
     windows, joined = sampled(sampler, precision, deadline, journal)

@@ -29,7 +29,10 @@ SETTLING_STEPS = 2000  # at the start of a sweep
 LEADING_STEPS = 300  # in each window of a sweep
 STIFFEST = 32  # A sweep makes a spring no more than this many times as stiff.
 TRACE_INTERVAL = 10  # steps between a new run's samples
-MOST_SAMPLES = 1000  # A run with more keeps only every second, from then on.
+# A run with more samples than the first number keeps only every second, if those tell nearly as much. It
+# does so in any case with more than the second.
+USUAL_SAMPLES, MOST_SAMPLES = 1000, 20_000
+ALIKE = 0.3  # Samples in a row tell nearly the same at this correlation.
 FRAMES = 8  # that a run keeps
 FRICTION = 0.005  # 1/fs
 SITE_INTERVAL = 200  # steps between looks at whether another atom has hopped
@@ -198,14 +201,22 @@ class Sampler:
         )
         simulation.run(observers)
         del kept[len(walker.frames)]  # That is the start.
-        values, spacing = (
-            np.append(walker.values, trace[1:][np.isfinite(trace[1:])].round(5)),
-            walker.interval,
-        )
-        while len(values) > MOST_SAMPLES:
-            values, spacing = values[::2], 2 * spacing
+        values = np.append(walker.values, trace[1:][np.isfinite(trace[1:])].round(5))
+        values, stride = thinned(values)
         positions, velocities = atoms.positions.round(5), simulation.motion.velocities.round(7)
-        return Walker(positions, velocities, walker.steps + steps, spacing, values, kept[-frames:])
+        return Walker(
+            positions, velocities, walker.steps + steps, stride * walker.interval, values, kept[-frames:]
+        )
+
+
+def thinned(values: np.ndarray) -> tuple[np.ndarray, int]:
+    """Return the samples that a run keeps, and their stride among the given ones."""
+    stride = 1
+    while len(values) > USUAL_SAMPLES:
+        if len(values) <= MOST_SAMPLES and np.corrcoef(values[1:], values[:-1])[0, 1] < ALIKE:
+            break
+        values, stride = values[::2], 2 * stride
+    return values, stride
 
 
 class OnSites:

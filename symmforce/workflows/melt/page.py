@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 from ase import Atoms
 from matplotlib.figure import Figure
 
@@ -23,10 +24,15 @@ def sections(found: Melting, structures: Mapping[str, Atoms]) -> Iterator[str]:
 def _curves(found: Melting) -> Figure:
     figure, (free_energy, enthalpy) = panels(2)
     curves = found.curves
-    free_energy.plot(curves.temperatures, 1000 * curves.free_energy)
+    differences, melting_point = 1000 * curves.free_energy, found.melting_point.value
+    free_energy.plot(curves.temperatures, differences, label="the model")
     free_energy.axhline(0, color="0.3", linewidth=0.6)
-    if found.melting_point.value:
-        free_energy.axvline(found.melting_point.value, color="0.4", linestyle="dashed", linewidth=0.8)
+    if melting_point:
+        free_energy.axvline(melting_point, color="0.4", linestyle="dashed", linewidth=0.8)
+    if melting_point and found.teacher_correction:
+        shift = np.interp(melting_point, curves.temperatures, differences)
+        free_energy.plot(curves.temperatures, differences - shift, label="corrected")
+        free_energy.legend()
     free_energy.set(title="free energy", xlabel="K", ylabel="meV/atom")
     enthalpy.plot(curves.temperatures, 1000 * curves.enthalpy)
     enthalpy.plot(curves.sampled_temperatures, 1000 * curves.sampled_enthalpy, "ko", markersize=4)

@@ -190,7 +190,7 @@ def find_melting_point(
         volume_change=Estimate(100 * (liquid.volume / solid.volume - 1), 100 * volume_error / solid.volume),
         free_energies=free_energies,
         atoms=count,
-        curves=_curves(search),
+        curves=_curves(search, corrected),
         teacher_correction=correction,
         checks={"melting_point": _check(correction, corrected)} if correction else None,
         notes=notes,
@@ -254,10 +254,10 @@ def _corrector(teacher: Teacher, cell: Atoms, journal: Journal) -> Corrector:
     return Corrector(energies, journal.remember("seconds of a call", time_a_call))
 
 
-def _curves(search: Search) -> Curves:
+def _curves(search: Search, answer: float) -> Curves:
     solid, liquid = search.solid, search.liquid
     sampled = np.array([phase.temperature for phase in liquid.phases])
-    span = np.append(sampled, search.melting_point)
+    span = np.append(sampled, [search.melting_point, answer])
     temperatures = np.linspace(0.95 * span.min(), 1.05 * span.max(), 41)
     return Curves(
         temperatures,
