@@ -38,6 +38,10 @@ FRICTION = 0.005  # 1/fs
 SITE_INTERVAL = 200  # steps between looks at whether another atom has hopped
 OFF_SITE = 0.65  # An atom has left its site once it has moved this share of a hop.
 MOST_RETURNS = 20  # in a row
+STRAYING = (
+    "the hopping atom keeps escaping sideways, or others keep leaving their sites, so windows cannot hold "
+    "this hop; lower the temperature, or leave out --free-energy for its harmonic rate"
+)
 
 Watch = Callable[[Simulation], Observer]
 
@@ -150,6 +154,8 @@ class Sampler:
             window.walkers[side] = self.run(walker, window, steps - walker.steps, seed, threads)
 
         self.in_runs(extend_one, tasks)
+        if not all(any(len(walker.values) for walker in window.walkers) for window in windows):
+            raise SimulationError(STRAYING)
 
     def _sweep(self, start: Atoms, centers: np.ndarray, threads: int) -> list[Window]:
         """Return a window with one run for each centre. A spring is stiffened until it holds its run."""
@@ -252,7 +258,7 @@ class OnSites:
             return
         self._returns += 1
         if self._returns > MOST_RETURNS:
-            raise SimulationError("other atoms keep leaving their sites, so this hop has no rate of its own")
+            raise SimulationError(STRAYING)
         sound, interval = self._states[0], self._restraint.interval
         self._restraint.trace[self._states[-1].step // interval + 1 : motion.step // interval + 1] = math.nan
         motion.atoms.positions[:], motion.outputs = sound.atoms.positions, sound.outputs
