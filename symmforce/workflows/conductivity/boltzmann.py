@@ -109,9 +109,15 @@ class Boltzmann:
         )  # It skips the triples beyond the model's range.
 
     def solve(self, length: float, temperatures: Sequence[float]) -> Solution:
-        """The mesh has the wave vectors of a supercell that is this many Å wide."""
+        """The mesh has the wave vectors of a supercell that is about this many Å wide.
+
+        Its counts are odd. An even one puts points on the zone's faces, where a screw axis joins the bands in
+        pairs with no mean velocity, and an hcp crystal's value along c would swing by 40%.
+        """
         phono3py = self._phono3py
         phono3py.mesh_numbers = float(length)
+        counts = phono3py.mesh_numbers
+        phono3py.mesh_numbers = np.where(counts == 2, 3, counts - 1 + counts % 2)
         phono3py.init_phph_interaction(exclude_gamma_acoustic=True, average_degenerate_weights=True)
         phono3py.run_phonon_solver()
         if (lowest := phono3py.phph_interaction.phonons.frequencies.min()) < IMAGINARY:
