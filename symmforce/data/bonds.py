@@ -12,6 +12,11 @@ SLACK = 0.4  # Å. A bond is at most this much longer than the covalent radii, a
 STEEPNESS = 1.7  # of a bond's order in its length, as Zhu, Thompson and Martínez (2019) take it
 FLAT = 0.3  # Four bonds whose directions span less volume than this lie in a plane.
 NON_METALS = ("H", "B", "C", "N", "O", "F", "Si", "P", "S", "Cl", "Ge", "As", "Se", "Br", "Te", "I")
+NOBLE_GASES = ("He", "Ne", "Ar", "Kr", "Xe", "Rn")
+
+
+def is_metal(atoms: Atoms) -> np.ndarray:
+    return ~np.isin(atoms.symbols, [*NON_METALS, *NOBLE_GASES])
 
 
 class Bonds(NamedTuple):

@@ -17,6 +17,7 @@ from helpers import command_line
 
 import symmforce
 from symmforce import InputError
+from symmforce.data.neighbors import find_neighbors
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +41,17 @@ def test_a_solution_has_its_density_its_charge_and_whole_molecules_apart(monkeyp
 def test_the_guess_of_a_density_is_near_the_liquids(recipe, measured):
     atoms = symmforce.build(recipe)
     assert atoms.get_masses().sum() * 1.66054 / atoms.get_volume() == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize(("recipe", "density", "size"), [("[Ar]:64", 1.35, 1), ("ClC(Cl)(Cl)Cl:20", 1.59, 5)])
+def test_large_atoms_keep_their_distance(recipe, density, size):
+    first, second, _ = find_neighbors(symmforce.build(recipe, density=density), 2.75)
+    assert (first // size == second // size).all()
+
+
+def test_a_molten_metal_is_packed():
+    melt = symmforce.build("[Cu]:60", density=8.0)
+    assert melt.cell.volume == pytest.approx(791.4, rel=1e-3) and "multiplicity" not in melt.info
 
 
 def test_two_ends_share_one_solvent_and_keep_their_state():

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import ase.io
 import numpy as np
 from ase import Atoms
-from ase.data import vdw_alvarez
+from ase.data import covalent_radii, vdw_alvarez
 
+from symmforce.data.bonds import is_metal
 from symmforce.data.electrons import State, likely_state
 from symmforce.data.formats.smiles import from_smiles
 from symmforce.data.geometry import filled_directions, superposed, unboxed
@@ -25,7 +26,8 @@ from symmforce.options.building import BuildOptions
 
 logger = logging.getLogger(__name__)
 
-SPACING = 2.0  # Å. Packmol tries to keep the atoms of two molecules this far apart.
+SPACING = 2.0  # Å. Packmol tries to keep the atoms of two molecules at least this far apart.
+CONTACT = 0.82  # Larger atoms keep this share of their van der Waals radii, or less if they are crowded.
 CLOSEST = 1.6  # Å. With any that are closer, the packing has failed.
 FILLED_SHARE = 0.56  # Molecules fill about this share of a liquid with their van der Waals spheres.
 MOST_FILLED = 1.0  # More than this cannot be packed.
@@ -81,7 +83,8 @@ def packed(solutes: Sequence[Atoms], components: Sequence[Component], options: B
         atoms.positions += side / 2
     pieces = [each.molecule for each in components for _ in range(each.copies)]
     solvent = _joined(pieces)
-    solvent.positions = _packmol(solutes, components, side, options.seed)
+    contact = CONTACT * min(1, FILLED_SHARE * volume / filled) ** (1 / 3)
+    solvent.positions = _packmol(solutes, components, side, contact, options.seed)
     frames = [_joined([atoms, solvent]) for atoms in solutes] or [solvent]
     for atoms, parts in zip(frames, [[each, *pieces] for each in solutes] or [pieces], strict=True):
         atoms.cell, atoms.pbc = [side] * 3, True
@@ -117,17 +120,34 @@ def _joined(parts: Sequence[Atoms]) -> Atoms:
 
 
 def _declare_state(atoms: Atoms, parts: Sequence[Atoms]) -> None:
-    """The charges add up, and so do the unpaired electrons."""
+    """The charges add up, and so do the unpaired electrons, unless they pair up in a molten metal."""
     states = [likely_state(part) for part in parts]
-    total = State(sum(each.charge for each in states), 1 + sum(each.multiplicity - 1 for each in states))
+    unpaired = 0 if is_metal(atoms).all() else sum(each.multiplicity - 1 for each in states)
+    total = State(sum(each.charge for each in states), 1 + unpaired)
     atoms.info |= {
         name: round(value) for name, value in total._asdict().items() if value != getattr(State(), name)
     }
 
 
+def _radii_of(molecule: Atoms) -> np.ndarray:
+    """Return the van der Waals radii. A metal's atoms touch at their far smaller covalent ones."""
+    radii = np.where(
+        is_metal(molecule), covalent_radii[molecule.numbers], vdw_alvarez.vdw_radii[molecule.numbers]
+    )
+    return np.fmin(radii, LONE_RADIUS)
+
+
+def _radius_lines(molecule: Atoms, contact: float) -> list[str]:
+    """Return the lines that give Packmol the radius of each atom."""
+    lines = []
+    for number, radius in enumerate(np.maximum(contact * _radii_of(molecule), SPACING / 2), 1):
+        lines += [f"atoms {number}", f"radius {radius:.3f}", "end atoms"]
+    return lines
+
+
 def _volume_of(molecule: Atoms) -> float:
     """Return the Å³ within its atoms' van der Waals spheres."""
-    radii = np.fmin(vdw_alvarez.vdw_radii[molecule.numbers], LONE_RADIUS)
+    radii = _radii_of(molecule)
     steps = np.arange(-LONE_RADIUS // GRID, LONE_RADIUS // GRID + 2)
     cube = np.stack(np.meshgrid(steps, steps, steps), -1).reshape(-1, 3)
     inside = []
@@ -137,26 +157,24 @@ def _volume_of(molecule: Atoms) -> float:
     return len(np.unique(np.concatenate(inside), axis=0)) * GRID**3
 
 
-def _packmol(solutes: Sequence[Atoms], components: Sequence[Component], side: float, seed: int) -> np.ndarray:
+def _packmol(
+    solutes: Sequence[Atoms], components: Sequence[Component], side: float, contact: float, seed: int
+) -> np.ndarray:
     """Return the positions of the components' atoms, in their order. The solutes stay where they are."""
     from packmol.cli import get_binary_path
 
-    lines = [
-        f"tolerance {SPACING}",
-        "filetype xyz",
-        "output packed.xyz",
-        f"seed {seed + 1}",
-        f"nloop {LOOPS}",
-    ]
-    lines += [f"pbc {side} {side} {side}"]
+    lines = [f"tolerance {SPACING}", "filetype xyz", "output packed.xyz"]
+    lines += [f"seed {seed + 1}", f"nloop {LOOPS}", f"pbc {side} {side} {side}"]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if solutes:
             ase.io.write(folder / "solute.xyz", _joined(solutes), format="xyz")
-            lines += ["structure solute.xyz", "number 1", "fixed 0 0 0 0 0 0", "end structure"]
+            lines += ["structure solute.xyz", "number 1", "fixed 0 0 0 0 0 0"]
+            lines += [*_radius_lines(_joined(solutes), contact), "end structure"]
         for index, (molecule, copies) in enumerate(components):
             ase.io.write(folder / f"{index}.xyz", molecule, format="xyz")
-            lines += [f"structure {index}.xyz", f"number {copies}", "end structure"]
+            lines += [f"structure {index}.xyz", f"number {copies}"]
+            lines += [*_radius_lines(molecule, contact), "end structure"]
         (folder / "input").write_text("\n".join([*lines, ""]), "utf-8")
         with (folder / "input").open("rb") as commands:
             done = subprocess.run(
@@ -164,6 +182,5 @@ def _packmol(solutes: Sequence[Atoms], components: Sequence[Component], side: fl
             )
         if not (folder / "packed.xyz").exists():
             raise InputError(f"Packmol has failed: {' '.join(done.stdout.split()[-40:])}")
-        return np.loadtxt(folder / "packed.xyz", skiprows=2, usecols=(1, 2, 3), ndmin=2)[
-            sum(map(len, solutes)) :
-        ]
+        positions = np.loadtxt(folder / "packed.xyz", skiprows=2, usecols=(1, 2, 3), ndmin=2)
+    return positions[sum(map(len, solutes)) :]

@@ -6,11 +6,10 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any, NamedTuple, cast
 
-import numpy as np
 from ase import Atoms
 
 from symmforce.compute import Compute
-from symmforce.data.bonds import NON_METALS
+from symmforce.data.bonds import is_metal
 from symmforce.errors import InputError
 from symmforce.files import FilePath
 from symmforce.inference.evaluator import Evaluator
@@ -115,7 +114,7 @@ def find_conductivities(
             found[temperature] = driven.conductivity(reason)
             notes += driven.notes
     ordered = [_with_note(found[each.temperature], each.precision) for each in settings]
-    if not np.isin(matter.atoms.symbols, NON_METALS).any():
+    if is_metal(matter.atoms).all():
         notes.append("This is the heat that the atoms carry. In a metal, the electrons carry far more.")
     return Conduction(
         formula=matter.atoms.get_chemical_formula("metal", empirical=True),
