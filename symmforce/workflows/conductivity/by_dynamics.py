@@ -70,7 +70,8 @@ class Driven:
                 f"{'a liquid' if state is State.LIQUID else state}; give the phase that is stable there"
             )
         self._settled = frames[-1]
-        self._is_glass = matter.kind is Kind.AMORPHOUS and not _flows(frames)
+        self._is_liquid = matter.kind is Kind.AMORPHOUS and _flows(frames)
+        self._is_glass = matter.kind is Kind.AMORPHOUS and not self._is_liquid
         self._probes = matter.probes()
         self._pace = conditions.pace(model, self._settled)
 
@@ -146,11 +147,16 @@ class Driven:
         name = f"a cell of {len(copies)} atoms"
         larger = self._sample(fixed.settled(self._model, copies, self._cell, name, self._pace.twin)[-1])
         own = self._measure(sample, strength, OF_CHECK)
-        with suppress(SimulationError):  # Its longer waves may not bear this force.
-            other = self._measure(larger, strength, OF_ANSWER)
-            if _agree(other, own):
-                return None
-        return larger
+        try:
+            return None if _agree(self._measure(larger, strength, OF_ANSWER), own) else larger
+        except SimulationError:
+            # A solid's longer waves may not bear this force. A liquid has none that carry heat.
+            if not self._is_liquid:
+                return larger
+            self.notes.append(
+                f"At {self._temperature:g} K, a larger cell did not last, so it checks nothing."
+            )
+            return None
 
     def _members_error(self, sample: Sample, strength: float) -> float:
         """Return the model's error as a share. The runs' noise is taken out of it, but for a half."""

@@ -30,6 +30,7 @@ from symmforce.workflows.structures import moved_to
 WATTS = units._e * 1e10 * units.second  # W/(m·K) in ASE's unit of a thermal conductivity
 SETTLING_STEPS = 4000  # Settling goes on in legs of this many, until the energy and the volume stay.
 SETTLING_LEGS = 8  # at most
+SOFT_BAROSTAT_TIME = 200.0  # fs. With the usual one, a soft liquid's volume takes tens of ps to settle.
 SAMPLE_INTERVAL = 10
 KEPT_FRAMES = 4  # of the last leg
 LEAST_SEGMENTS = 24  # of a run
@@ -92,6 +93,8 @@ class Conditions:
         options = DynamicsOptions(SETTLING_STEPS, temperature=self.options.temperature, friction=0.005)
         if not self.options.keep_cell:
             options = replace(options, pressure=self.options.pressure, cell=cell)
+        if options.cell == "isotropic":
+            options = replace(options, barostat_time=SOFT_BAROSTAT_TIME)
         for leg in range(SETTLING_LEGS):
             options = replace(options, ensemble="mixed", seed=self.seed_for(f"{name} {leg}"))
             simulation = Simulation(model, atoms, options, self.compute, twin=twin)

@@ -27,9 +27,10 @@ from symmforce.workflows.conductivity.boltzmann import (
 )
 from symmforce.workflows.conductivity.by_phonons import COARSE
 from symmforce.workflows.conductivity.harmonic import Vibrating, made_symmetric
-from symmforce.workflows.conductivity.matter import Matter
+from symmforce.workflows.conductivity.matter import Kind, Matter
 from symmforce.workflows.conductivity.results import Conduction
 from symmforce.workflows.conductivity.run import Chooser, find_conductivities, suits_phonons
+from symmforce.workflows.conductivity.sample import SOFT_BAROSTAT_TIME
 from symmforce.workflows.learn.checking import Finding
 from symmforce.workflows.learn.crystal.task import SUPERCELL, Crystal
 from symmforce.workflows.learn.dynamics import Dynamics
@@ -90,6 +91,8 @@ class HeatedMatter(Dynamics):
             replace(each, steps=max(each.steps, STEPS), temperature=own.temperature, pressure=own.pressure)
             for each, own in zip(setting.dynamics, _options_of(setting), strict=True)
         ]
+        if matter.kind is Kind.AMORPHOUS:
+            runs = [replace(each, barostat_time=SOFT_BAROSTAT_TIME) for each in runs]
         super().__init__(
             replace(setting, starts=[start.repeat(counts_for(start, TEACHER_ATOMS))], dynamics=runs)
         )
