@@ -173,7 +173,7 @@ def test_a_stopped_run_goes_on_from_its_journal(learned, tmp_path, monkeypatch, 
         "warn",
     ]
     with monkeypatch.context() as patch:
-        patch.setattr("symmforce.workflows.melt.run._curves", lambda _: signal_stop())
+        patch.setattr("symmforce.workflows.melt.run._curves", lambda *_: signal_stop())
         command_line(words, monkeypatch, capsys, 130)
     assert "--resume" in command_line(words, monkeypatch, capsys, 2).err
     assert (

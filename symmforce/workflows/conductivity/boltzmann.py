@@ -67,7 +67,9 @@ class Boltzmann:
 
         with patch.dict(os.environ, RAYON_NUM_THREADS=str(threads)):
             phonors.rayon_max_threads()  # phono3py's pool of threads starts at its first use.
-        self._primitive = primitive
+        # phono3py splits degenerate bands along a fixed direction, so every cell is turned to the same axes.
+        _, self._axes = primitive.cell.standard_form()
+        self._primitive = primitive = self._turned(primitive)
         self._mass_variances = mass_variances
         self._phono3py: Any = Phono3py(
             for_phonopy(primitive),
@@ -80,7 +82,7 @@ class Boltzmann:
 
     def take(self, evaluator: Evaluator, crystal: Atoms) -> None:
         """Find a model's force constants. Its `crystal` may differ a little from the primitive cell."""
-        phono3py = self._phono3py
+        phono3py, crystal = self._phono3py, self._turned(crystal)
         wide = self._like(crystal, phono3py.phonon_supercell)
         phono3py.fc2 = force_constants(evaluator, wide, phono3py.phonon_primitive.p2s_map)
         phono3py.nac_params = long_waves(evaluator, crystal)
@@ -136,11 +138,15 @@ class Boltzmann:
         return Solution(
             phono3py.mesh_numbers.tolist(),
             3 * found.frequencies.size,
-            as_matrix(found.kappa[0]),
+            self._axes.T @ as_matrix(found.kappa[0]) @ self._axes,
             found.kappa_RTA[0, :, :3].mean(1),
             edges[1:],
             sums / sums[:, -1:],
         )
+
+    def _turned(self, atoms: Atoms) -> Atoms:
+        """The rounding keeps equal lengths equal, since phono3py chooses among a cell's diagonals by them."""
+        return moved_to(atoms, atoms.positions @ self._axes.T, (atoms.cell @ self._axes.T).round(10))
 
     def _like(self, crystal: Atoms, supercell: Any) -> Atoms:
         """Return one of phono3py's supercells, with the lattice and the sites of this crystal."""
