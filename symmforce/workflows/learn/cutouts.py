@@ -22,8 +22,8 @@ from symmforce.data.neighbors import find_neighbors
 from symmforce.errors import InputError
 from symmforce.inference.committee import MOLECULE_ATOMS
 
-# A cut-out has about this many atoms. With half as many, the force errors in large cells of molten Si and CuZr
-# are a third higher, and with a quarter they double.
+# A cut-out has about this many atoms. With half as many, the force errors in large cells of molten Si and
+# CuZr are a third higher, and with a quarter they double.
 CUT_ATOMS = 48
 WORTH_CUTTING = 3  # A structure is cut if it has over this many times as many.
 TRIES = 150
