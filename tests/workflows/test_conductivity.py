@@ -106,6 +106,20 @@ def test_the_tensor_is_in_the_given_axes(trained):
     assert abs(plain.tensor[2, 2] / plain.tensor[0, 0] - 1) > 0.05
 
 
+def test_a_failure_under_a_force_that_is_weaker_than_one_that_was_borne_ends_the_search():
+    driven, tried = object.__new__(by_dynamics.Driven), []
+
+    def measure(_, strength, __):
+        tried.append(strength)
+        if len(tried) > 1:
+            raise symmforce.SimulationError("the run has left the data")
+
+    driven._measure, driven._flux = measure, lambda *_: 0.0
+    with pytest.raises(symmforce.SimulationError, match="left the data"):
+        driven._weak_strength(None, 0.064)
+    assert tried == [0.064, 0.032]
+
+
 def test_driven_dynamics_agrees_with_green_and_kubo_for_an_alloy(trained, monkeypatch):
     monkeypatch.setattr(by_dynamics, "LEAST_ATOMS", dict.fromkeys(Kind, 100))
     monkeypatch.setattr(by_dynamics, "MOST_ATOMS", 100)

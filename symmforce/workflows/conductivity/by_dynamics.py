@@ -81,9 +81,13 @@ class Driven:
         smallest = sample, 2 * strength
         found = self._linear(sample, strength)
         while larger := self._larger_that_differs(sample, 2 * strength):
-            sample, before = larger, found
-            strength = self._weak_strength(sample, 2 * strength)
-            found = self._linear(sample, strength)
+            try:
+                weaker = self._weak_strength(larger, 2 * strength)
+                before, found = found, self._linear(larger, weaker)
+            except SimulationError:
+                self._note_unchecked_size()
+                break
+            sample, strength = larger, weaker
             if _agree(found, before):  # It has differed only in bearing less force.
                 break
         frequencies = 1000 * fft.rfftfreq(SEGMENT, self._pace.interval * self._pace.timestep)
@@ -108,6 +112,7 @@ class Driven:
         """Return the first force below this one that gives what twice that force gives."""
         stronger, failures = None, 0
         while True:
+            is_slow = None
             try:
                 is_slow = self._flux(self._measure(sample, strength, math.inf), strength) < FASTEST_FLUX
                 if is_slow and stronger:
@@ -117,8 +122,10 @@ class Driven:
                         return strength
                 stronger = strength if is_slow else None
             except SimulationError:  # So strong a force can pile up heat in one wave.
+                # If twice the force was borne for as long, then the force is not the cause.
+                has_other_cause = stronger and is_slow is None
                 stronger, failures = None, failures + 1
-                if failures > math.log2(STRONGEST / WEAKEST) / 2:
+                if has_other_cause or failures > math.log2(STRONGEST / WEAKEST) / 2:
                     raise
             if (strength := strength / 2) < WEAKEST:
                 raise SimulationError("the response is not linear under any force; give --method phonons")
@@ -153,10 +160,13 @@ class Driven:
             # A solid's longer waves may not bear this force. A liquid has none that carry heat.
             if not self._is_liquid:
                 return larger
-            self.notes.append(
-                f"At {self._temperature:g} K, a larger cell did not last, so it checks nothing."
-            )
+            self._note_unchecked_size()
             return None
+
+    def _note_unchecked_size(self) -> None:
+        self.notes.append(
+            f"At {self._temperature:g} K a larger cell did not last, so the error leaves out the cell's size."
+        )
 
     def _members_error(self, sample: Sample, strength: float) -> float:
         """Return the model's error as a share. The runs' noise is taken out of it, but for a half."""
