@@ -16,6 +16,8 @@ import symmforce
 from symmforce import InputError
 from symmforce.compute import Compute
 from symmforce.inference.evaluator import Evaluator
+from symmforce.options.conductivity import ConductivityOptions
+from symmforce.runs.journal import Journal
 from symmforce.workflows.conductivity import boltzmann, by_dynamics, by_phonons, sample
 from symmforce.workflows.conductivity.matter import Kind, Matter, mass_variances
 from symmforce.workflows.properties.phonons import for_phonopy, from_phonopy
@@ -118,6 +120,17 @@ def test_a_failure_under_a_force_that_is_weaker_than_one_that_was_borne_ends_the
     with pytest.raises(symmforce.SimulationError, match="left the data"):
         driven._weak_strength(None, 0.064)
     assert tried == [0.064, 0.032]
+
+
+@pytest.mark.parametrize(
+    ("atoms", "flows"),
+    [(bulk("Cu", a=3.7, cubic=True).repeat(2), False), (bulk("Cu", "bcc", a=12, cubic=True).repeat(2), True)],
+    ids=["a solid", "a gas"],
+)
+def test_matter_flows_only_if_its_atoms_leave_their_places(trained, atoms, flows):
+    options = ConductivityOptions(300)
+    conditions = sample.Conditions(options, by_dynamics.UNGUARDED, Compute.choose(), Journal(), np.inf)
+    assert conditions.flows(trained, atoms, sample.Pace(4.0, 5, None)) == flows
 
 
 def test_driven_dynamics_agrees_with_green_and_kubo_for_an_alloy(trained, monkeypatch):

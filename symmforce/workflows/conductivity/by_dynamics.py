@@ -28,8 +28,7 @@ from symmforce.results import Estimate
 from symmforce.workflows.conductivity.matter import Kind, Matter, mass_variances
 from symmforce.workflows.conductivity.results import Shares, ThermalConductivity, Trial
 from symmforce.workflows.conductivity.sample import WATTS, Conditions, Measured, Sample
-from symmforce.workflows.melt.order import Order, State, spacing_of
-from symmforce.workflows.melt.phases import FLOW
+from symmforce.workflows.melt.order import Order, State
 
 logger = logging.getLogger(__name__)
 
@@ -70,10 +69,11 @@ class Driven:
                 f"{'a liquid' if state is State.LIQUID else state}; give the phase that is stable there"
             )
         self._settled = frames[-1]
-        self._is_liquid = matter.kind is Kind.AMORPHOUS and _flows(frames)
-        self._is_glass = matter.kind is Kind.AMORPHOUS and not self._is_liquid
         self._probes = matter.probes()
         self._pace = conditions.pace(model, self._settled)
+        is_amorphous = matter.kind is Kind.AMORPHOUS
+        self._is_liquid = is_amorphous and conditions.flows(model, self._settled, self._pace)
+        self._is_glass = is_amorphous and not self._is_liquid
 
     def conductivity(self, reason: str) -> ThermalConductivity:
         sample = self._sample(self._settled)
@@ -233,11 +233,6 @@ def _excess(weak: Measured, strong: Measured) -> float:
 
 def _agree(one: Measured, other: Measured) -> bool:
     return abs(one.value - other.value) <= 2 * math.hypot(one.error, other.error)
-
-
-def _flows(frames: list[Atoms]) -> bool:
-    moves = (frames[-1].get_scaled_positions(False) - frames[0].get_scaled_positions(False)) @ frames[-1].cell
-    return bool(np.square(moves - moves.mean(0)).sum(1).mean() > FLOW * spacing_of(frames[-1]) ** 2)
 
 
 def _quantum_heats(frequencies: np.ndarray, temperature: float) -> np.ndarray:

@@ -25,12 +25,15 @@ from symmforce.potential import Potential
 from symmforce.runs.journal import Journal
 from symmforce.training.twin_file import Twin
 from symmforce.workflows.analyze.series import mean_of, settling_index
+from symmforce.workflows.melt.order import spacing_of
+from symmforce.workflows.melt.phases import FLOW
 from symmforce.workflows.structures import moved_to
 
 WATTS = units._e * 1e10 * units.second  # W/(m·K) in ASE's unit of a thermal conductivity
 SETTLING_STEPS = 4000  # Settling goes on in legs of this many, until the energy and the volume stay.
 SETTLING_LEGS = 8  # at most
 SOFT_BAROSTAT_TIME = 200.0  # fs. With the usual one, a soft liquid's volume takes tens of ps to settle.
+FLOW_TIME = 10_000.0  # fs. In this time, even water's molecules pass their neighbours.
 SAMPLE_INTERVAL = 10
 KEPT_FRAMES = 4  # of the last leg
 LEAST_SEGMENTS = 24  # of a run
@@ -70,6 +73,25 @@ class Conditions:
         name = f"pace at {options.temperature:g} K"
         timestep, interval = self.journal.remember(name, lambda: (simulation.timestep, interval))
         return Pace(timestep, interval, simulation.twin)
+
+    def flows(self, model: Potential, start: Atoms, pace: Pace) -> bool:
+        """Say whether the atoms leave their places, which tells a liquid from a glass."""
+
+        def mean_square_move() -> float:
+            options = DynamicsOptions(
+                round(FLOW_TIME / pace.timestep),
+                pace.timestep,
+                self.options.temperature,
+                seed=self.seed_for("flow"),
+                inner_steps=None if pace.twin else 1,
+            )
+            simulation = Simulation(model, start.copy(), options, self.compute, twin=pace.twin)
+            simulation.run([watcher(simulation, Guard(model, self.guard))])
+            moves = simulation.motion.atoms.positions - start.positions
+            return float(np.square(moves - moves.mean(0)).sum(1).mean())
+
+        found = self.journal.remember(f"flow at {self.options.temperature:g} K", mean_square_move)
+        return found > FLOW * spacing_of(start) ** 2
 
     def settled(
         self, model: Potential, start: Atoms, cell: CellFreedom, name: str, twin: Twin | None = None
