@@ -118,7 +118,7 @@ def green_kubo(model: Path, atoms: Atoms, density: float, steps: int, interval: 
 def water(options: argparse.Namespace) -> None:
     model = model_of("water", options.data / "water/train", options.folder, epochs=12)
     atoms = symmforce.read(options.data / "water/train")[0]
-    green_kubo(model, atoms, timed("water", model, atoms).density, options.steps, 5)
+    green_kubo(model, atoms, timed("water", model, atoms).density, options.steps, 4)
 
 
 def glass(options: argparse.Namespace) -> None:

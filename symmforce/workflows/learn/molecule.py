@@ -203,9 +203,8 @@ class MoleculeChecks(Checking):
         coordinates = np.tensordot(
             [label.positions - center.positions for label in labels], weighted, ((1, 2), (1, 2))
         )
-        change = -np.linalg.lstsq(
-            coordinates, np.tensordot(np.array(misses) - at_center, modes.vectors, ((1, 2), (1, 2)))
-        )[0]
+        along_modes = np.tensordot(np.array(misses) - at_center, modes.vectors, ((1, 2), (1, 2)))
+        change = -np.linalg.lstsq(coordinates, along_modes, rcond=None)[0]
         own = refine(evaluator, base, 0, PRECISION)
         there = Modes.of(evaluator, moved_to(base, own.atoms.positions + modes.trusted_step(at_center, 0)))
         overlaps = np.tensordot(there.vectors, weighted, ((1, 2), (1, 2)))
