@@ -106,9 +106,8 @@ class Boltzmann:
         phono3py.produce_fc3()
         is_coupled = abs(phono3py.fc3).max(axis=(3, 4, 5)) > ROUNDING
         phono3py.symmetrize_fc3()
-        phono3py.fc3_nonzero_indices = is_coupled.astype(
-            "byte"
-        )  # It skips the triples beyond the model's range.
+        # phono3py skips the triples of atoms beyond the model's range.
+        phono3py.fc3_nonzero_indices = is_coupled.astype("byte")
 
     def solve(self, length: float, temperatures: Sequence[float]) -> Solution:
         """The mesh has the wave vectors of a supercell that is about this many Å wide.

@@ -174,9 +174,13 @@ class Loop:
             remaining = f"errors {excess:.2g} times as small" if 1.05 < excess < np.inf else "the final test"
         error = labels[-1].error if labels and labels[-1].is_tested else None
         spent = self._store.seconds
-        left = self._seconds_asked if fraction > 0 else self._seconds_asked or None
-        if fraction > 0 and self._closing is None:
+        left: float | None
+        if fraction <= 0:
+            left = self._seconds_asked or None
+        elif self._closing is None:
             left = max(self._seconds_asked, spent * (1 / fraction - 1)) + task.closing_seconds(labels)
+        else:
+            left = self._seconds_asked
         self._progress(
             LearningProgress(
                 fraction, len(labels), error, tolerance, task.simulated_fs, remaining, spent, left
