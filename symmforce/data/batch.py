@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -87,20 +88,36 @@ class Neighborhoods:
         return np.linalg.norm(self.vectors, axis=1)
 
     def of_atoms(self, kept: np.ndarray) -> "Neighborhoods":
-        """The atoms where `kept` is true, with their edges.
+        """Return the atoms that a mask or a list of indices picks, with their edges.
 
-        Their neighbours' indices no longer hold, so they give local features but no forces.
+        Their neighbours keep the indices of the whole structure, so they give local features but no forces.
         """
-        edges = kept.repeat(self.counts)
+        counts = self.counts[kept]
+        shifts = self.counts.cumsum()[kept] - counts.cumsum()
+        edges = np.arange(counts.sum()) + shifts.repeat(counts)
         return replace(
             self,
             element=self.element[kept],
-            counts=self.counts[kept],
+            counts=counts,
             neighbor=self.neighbor[edges],
             pair=self.pair[edges],
             vectors=self.vectors[edges],
             positions=self.positions[kept],
         )
+
+    def sites_that_feel(self, atoms: np.ndarray, most_edges: int = 100_000) -> Iterator["Feeling"]:
+        """Yield the sites whose own edges change when each of these atoms moves, for some atoms at a time."""
+        first = np.append(0, self.counts.cumsum())
+        felt_by = [np.union1d(self.neighbor[first[atom] : first[atom + 1]], [atom]) for atom in atoms]
+        part = np.cumsum([self.counts[sites].sum() for sites in felt_by]) // most_edges
+        for number in np.unique(part):
+            rows = np.flatnonzero(part == number)
+            site = np.concatenate([felt_by[row] for row in rows])
+            row = rows.repeat([len(felt_by[row]) for row in rows])
+            copies = self.of_atoms(site)
+            moved, center = (each.repeat(copies.counts) for each in (atoms[row], site))
+            signs = (copies.neighbor == moved).astype(self.vectors.dtype) - (center == moved)
+            yield Feeling(copies, site, row, signs)
 
     def surroundings(self, kept: np.ndarray, hops: int) -> tuple["Neighborhoods", np.ndarray]:
         """The atoms within `hops` edges of the `kept` ones, and a mask of the kept ones among them.
@@ -118,6 +135,15 @@ class Neighborhoods:
         """Parts of up to `atoms` atoms each, which bound the memory of a large structure's features."""
         part = np.arange(len(self.element)) // atoms
         return (self.of_atoms(part == k) for k in range(part.max(initial=0) + 1))
+
+
+class Feeling(NamedTuple):
+    """Each site is here once for each moving atom that it feels, in a model with no messages or charges."""
+
+    copies: Neighborhoods
+    site: np.ndarray  # (copies,) its index in the structure
+    row: np.ndarray  # (copies,) the place of its moving atom among those that were asked for
+    signs: np.ndarray  # (edges,) An edge's vector changes by this times the atom's move.
 
 
 @dataclass(frozen=True)

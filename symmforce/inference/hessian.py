@@ -9,10 +9,11 @@ import torch
 from ase import Atoms
 from torch import Tensor
 
+from symmforce.backends.interface import BoundModel
 from symmforce.backends.select import get_backend
 from symmforce.backends.weights import is_fused, is_local
 from symmforce.compute import Compute
-from symmforce.data.batch import Batch
+from symmforce.data.batch import Batch, Neighborhoods
 from symmforce.errors import InputError
 from symmforce.limits import MAX_HESSIAN_ATOMS
 from symmforce.model.definition import Model
@@ -35,41 +36,41 @@ def hessian(
         raise InputError(f"a Hessian of {len(atoms):,} atoms is past the limit of {MAX_HESSIAN_ATOMS:,}")
     compute = replace(compute.on_cpu() if compute.is_auto else compute, dtype=torch.float64)
     structure = replace(model.neighborhoods(atoms, compute, "the structure"), field=field)
-    batch = Batch.join([structure], compute.device)
     model = model.frozen(compute)
     backend = get_backend(compute.backend, compute.device)
-    rows = list(range(len(atoms))) if of_atoms is None else of_atoms.tolist()
+    rows = np.arange(len(atoms)) if of_atoms is None else of_atoms
     with torch_threads(compute.torch_threads):
-        if not is_fused(model) or model.charges:
-            matrix = _by_autograd(model, batch, backend.density, rows)
+        if is_local(model):
+            matrix = _site_by_site(backend.bind(model, compute.threads), structure, rows, compute.device)
         else:
-            curvature = backend.bind(model, compute.threads).edge_curvature(batch)
-            if is_local(model) and len(rows) > structure.counts.max(initial=0):
-                matrix = _edge_by_edge(curvature, batch)[rows]
+            batch = Batch.join([structure], compute.device)
+            if not is_fused(model) or model.charges:
+                found = _by_autograd(model, batch, backend.density, rows.tolist())
             else:
-                matrix = _atom_by_atom(curvature, batch, rows)
-    return matrix.reshape(3 * len(rows), 3 * len(atoms)).cpu().numpy()
+                curvature = backend.bind(model, compute.threads).edge_curvature(batch)
+                found = _atom_by_atom(curvature, batch, rows.tolist())
+            matrix = found.cpu().numpy()
+    return matrix.reshape(3 * len(rows), 3 * len(atoms))
 
 
-def _edge_by_edge(curvature: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
-    """For a model in which a site's energy depends on its own edges alone.
+def _site_by_site(
+    model: BoundModel, structure: Neighborhoods, rows: np.ndarray, device: torch.device
+) -> np.ndarray:
+    """Find the rows for a model in which a site's energy depends on its own edges alone.
 
-    One pass through the dual kernels, with every atom's n-th edge moving along one axis, gives a column of
-    every site's Hessian at once. So the number of passes does not grow with the structure.
+    Only an atom's neighbours feel its move, so a row's cost does not grow with the structure.
     """
-    center, neighbor = batch.center, batch.neighbor.long()
-    vectors = batch.vectors
-    matrix = vectors.new_zeros(len(batch.element), 3, len(batch.element), 3)
-    for n, axis in product(range(max(batch.first.diff().tolist(), default=0)), range(3)):
-        moved = batch.first[center] + n  # for each edge, the edge of the same centre that moves
-        kept = moved < batch.first[center + 1]
-        direction = torch.zeros_like(vectors)
-        direction[moved[kept], axis] = 1
-        column = curvature(direction)[kept]
-        # An edge is its neighbour's position minus its centre's, on both sides of the matrix.
-        i, j, k = center[kept], neighbor[kept], neighbor[moved[kept]]
-        for rows, columns, sign in ((k, j, 1), (k, i, -1), (i, j, -1), (i, i, 1)):
-            matrix[:, axis].index_put_((rows, columns), sign * column, accumulate=True)
+    count = len(structure.element)
+    matrix = np.zeros((len(rows), 3, count, 3))
+    for copies, site, row, signs in structure.sites_that_feel(rows):
+        curvature = model.edge_curvature(Batch.join([copies], device))
+        # An edge is its neighbour's position minus its centre's.
+        starts, size = count * (row - row[0]).repeat(copies.counts), count * (row[-1] + 1 - row[0])
+        far, near = starts + copies.neighbor, starts + site.repeat(copies.counts)
+        for axis, unit in enumerate(np.eye(3)):
+            changes = curvature(torch.from_numpy(np.outer(signs, unit)).to(device)).cpu().numpy()
+            sums = [np.bincount(far, each, size) - np.bincount(near, each, size) for each in changes.T]
+            matrix[row[0] : row[-1] + 1, axis] = np.stack(sums, 1).reshape(-1, count, 3)
     return matrix
 
 

@@ -98,21 +98,31 @@ class Pinning:
     def _new_slopes(self, label: Atoms) -> Slopes:
         structure = self._evaluator.prepare(label, "a label")
         pinned = np.argsort(-np.linalg.norm(label.arrays["forces"], axis=1))[:MOST_ATOMS]
-        changes = [structure.vectors @ strain for strain in STRAINS]
-        for atom in pinned:
-            signs = (structure.neighbor == atom).astype(float) - (structure.center == atom)
-            changes += [np.outer(signs, axis) for axis in np.eye(3)]
-        moved = [replace(structure, vectors=structure.vectors + STEP * change) for change in changes]
-        sums = self._feature_sums([structure, *moved])
-        slopes = (sums[1:] - sums[0]) / STEP
-        return Slopes(sums[0], slopes[:6], -slopes[6:].reshape(len(pinned), 3, *sums[0].shape), pinned)
+        features = self._features(structure)
+        whole = np.zeros(len(label), int)
+        strained = [self._changes(structure, features, structure.vectors @ strain) for strain in STRAINS]
+        virial = np.concatenate([self._sums(each, structure.element, whole, 1) for each in strained])
+        forces = np.zeros((len(pinned), 3, *virial.shape[1:]))
+        for copies, site, row, signs in structure.sites_that_feel(pinned):
+            for axis, unit in enumerate(np.eye(3)):
+                changes = self._changes(copies, features[site], np.outer(signs, unit))
+                forces[:, axis] -= self._sums(changes, copies.element, row, len(pinned))
+        return Slopes(self._sums(features, structure.element, whole, 1)[0], virial, forces, pinned)
 
-    def _feature_sums(self, copies: list[Neighborhoods]) -> np.ndarray:
-        """Return (copies, elements, features + 1), whose last column counts the atoms."""
-        element = copies[0].element
-        features = self._evaluator.standard_features(*copies).reshape(len(copies), len(element), -1)
-        is_member = element == np.arange(len(self._evaluator.model.numbers))[:, None]
-        return is_member @ np.pad(features, [(0, 0), (0, 0), (0, 1)], constant_values=1)
+    def _features(self, structure: Neighborhoods) -> np.ndarray:
+        """Return (atoms, features + 1), whose last column counts the atoms."""
+        return np.pad(self._evaluator.standard_features(structure), [(0, 0), (0, 1)], constant_values=1)
+
+    def _changes(self, structure: Neighborhoods, features: np.ndarray, direction: np.ndarray) -> np.ndarray:
+        """Return the slopes of its `features` when the edges' vectors move in this direction."""
+        moved = replace(structure, vectors=structure.vectors + STEP * direction)
+        return (self._features(moved) - features) / STEP
+
+    def _sums(self, values: np.ndarray, element: np.ndarray, group: np.ndarray, groups: int) -> np.ndarray:
+        """Return (groups, elements, features + 1) the sums of the sites' values."""
+        elements = len(self._evaluator.model.numbers)
+        is_member = group * elements + element == np.arange(groups * elements)[:, None]
+        return (is_member @ values).reshape(groups, elements, -1)
 
 
 def virial_of(label: Atoms) -> np.ndarray:
