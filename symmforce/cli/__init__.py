@@ -36,6 +36,9 @@ from symmforce.cli import (
 from symmforce.cli.terminal import say, showing_messages
 from symmforce.errors import InputError, LostProcessError, SimulationError
 
+# The kernels' compiler makes millions of objects and little garbage, so the collector waits for this many.
+NEW_OBJECTS = 50_000
+
 COMMANDS = {
     "Make a model": (train.train, learn.learn, select.select),
     "Check it": (inspect.inspect, test.test, predict.predict, selftest.selftest),
@@ -74,6 +77,7 @@ def _after_imports(command: Callable) -> Callable:
             import_module("symmforce.potential")
             import_module("symmforce.data.reading")
             gc.freeze()
+            gc.set_threshold(NEW_OBJECTS)
             gc.enable()
         command(**arguments)
 
