@@ -1,65 +1,19 @@
-"""Melting points against coexistence: that of an EAM teacher in LAMMPS, or that of the same model.
+"""A model's melting point, beside the temperatures at which its crystal grows into its liquid and melts.
 
-python -m scripts.answers.melting eam Cu01.eam.alloy Cu.cif     # learn from it, and run it in `lmp`
-python -m scripts.answers.melting model Si.safetensors Si.cif   # melt, and coexistence of the model
+python -m scripts.answers.melting Si.safetensors Si.cif
 """
 
 import argparse
 import logging
-import re
-import subprocess
 from functools import partial
 from pathlib import Path
 from time import perf_counter
 
 import numpy as np
 from ase import Atoms
-from ase.calculators.eam import EAM
 
 import symmforce
 from symmforce.data.geometry import counts_for
-
-COEXISTENCE = """
-units metal
-lattice fcc {a}
-region box block 0 6 0 6 0 16
-create_box 1 box
-create_atoms 1 box
-pair_style eam/alloy
-pair_coeff * * {file} {symbol}
-timestep 0.005
-thermo 100000
-velocity all create {kelvin} 1
-fix all all npt temp {kelvin} {kelvin} 0.1 iso 0 0 1
-run 1000
-unfix all
-region half block INF INF INF INF 8 INF
-group half region half
-fix half half npt temp {hot} {hot} 0.1 z 0 0 1 dilate half
-run 800
-fix half half npt temp {kelvin} {kelvin} 0.1 z 0 0 1 dilate half
-run 400
-unfix half
-fix all all npt temp {kelvin} {kelvin} 0.1 aniso 0 0 1
-run 400
-unfix all
-fix all all nph aniso 0 0 1
-run 6000
-variable kelvin equal temp
-fix mean all ave/time 10 1200 20600 v_kelvin
-run 12000
-print "coexistence $(f_mean)"
-"""
-
-
-def by_lammps(file: Path, crystal: Atoms, kelvin: float) -> float:
-    """The temperature that an fcc metal and its liquid settle at, at constant enthalpy."""
-    a = (4 * crystal.cell.volume / len(crystal)) ** (1 / 3)
-    script = COEXISTENCE.format(a=a, file=file, symbol=crystal[0].symbol, kelvin=kelvin, hot=2 * kelvin)
-    printed = subprocess.run(
-        ["lmp", "-log", "none"], input=script, capture_output=True, text=True, check=True
-    )
-    return float(re.findall(r"^coexistence (\S+)", printed.stdout, re.M)[-1])
 
 
 def by_coexistence(
@@ -107,8 +61,7 @@ def by_coexistence(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("case", choices=["eam", "model"])
-    parser.add_argument("file", type=Path)
+    parser.add_argument("model", type=Path)
     parser.add_argument("crystal", type=Path, help="with a rectangular cell")
     parser.add_argument("--precision", type=float)
     parser.add_argument(
@@ -120,21 +73,10 @@ def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(relativeCreated)7d ms  %(message)s")
     crystal = symmforce.read(options.crystal)[-1]
     began = perf_counter()
-    if options.case == "eam":
-        teacher = partial(EAM, potential=str(options.file.absolute()))
-        record = symmforce.learn(crystal, teacher, task="melt", precision=options.precision).metadata[
-            "learning"
-        ]
-        found = record["answer"]
-        print(f"{record['stopped']} at {record['labels']} labels")
-    else:
-        model = symmforce.load(options.file)
-        found = symmforce.melt(model, crystal, precision=options.precision)
+    model = symmforce.load(options.model)
+    found = symmforce.melt(model, crystal, precision=options.precision)
     print(found["melting_point"], found["latent_heat"], f"{perf_counter() - began:.0f} s", flush=True)
-    if options.case == "eam":
-        print(f"  LAMMPS: {by_lammps(options.file, crystal, found['melting_point']['value']):.0f} K")
-    else:
-        by_coexistence(model, crystal, found, options)
+    by_coexistence(model, crystal, found, options)
 
 
 if __name__ == "__main__":

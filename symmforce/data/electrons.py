@@ -66,9 +66,8 @@ def likely_state(atoms: Atoms) -> State:
     charge = known.get("charge", 0.0)
     unpaired = (atoms.numbers.sum() - round(charge)) % 2
     if "multiplicity" not in declared_state(atoms) and (known.get("multiplicity", 0) + unpaired) % 2 == 0:
-        known.pop(
-            "multiplicity", None
-        )  # Moments that the electrons cannot have are only a guess to start from.
+        # Moments that the electrons cannot have are only a guess to start from.
+        known.pop("multiplicity", None)
     if len(atoms) == 1:  # An ion has the spin of the element with as many electrons.
         unpaired = np.nan_to_num(ground_state_magnetic_moments[max(0, atoms.numbers[0] - round(charge))])
         unpaired = round(abs(atoms.get_initial_magnetic_moments()).sum()) or unpaired

@@ -59,6 +59,9 @@ class Observer(NamedTuple):
         return cls(lambda step: next_multiple(step, interval), see, sees_last_step)
 
 
+Watch = Callable[["Simulation"], Observer]  # It gives each of a workflow's runs an observer that may end it.
+
+
 class Move(Protocol):
     """A change to the atoms between two steps, at each multiple of `interval`. It renews the outputs."""
 

@@ -77,10 +77,8 @@ def _results(atoms: Atoms, calculator: Any, wanted: Sequence[str]) -> dict[str, 
         for name in (*NEEDED, *wanted)
         if calculator.results.get(name) is not None
     }
-    for name in (
-        *NEEDED,
-        *asked,
-    ):  # Some calculators compute only the first property that they are asked for.
+    # Some calculators compute only the first property that they are asked for.
+    for name in (*NEEDED, *asked):
         if name not in results and name != "free_energy":
             with suppress(*() if name in NEEDED else (NotImplementedError,)):
                 results[name] = calculator.get_property(name, atoms)

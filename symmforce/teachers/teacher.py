@@ -19,7 +19,7 @@ from symmforce.teachers.calls import Answer, Call, answer, failed
 from symmforce.teachers.processes import watched
 from symmforce.teachers.query import Query, bare_copy, digest_of
 from symmforce.teachers.source import CalculatorSource
-from symmforce.teachers.workers import Worker
+from symmforce.teachers.workers import Recipe, Worker
 
 QUEUED = 2  # This many calls are drawn ahead for each worker.
 
@@ -49,14 +49,14 @@ class Teacher(ExitStack):
         self._count = max(workers, 1)
         pickled = _pickled(source) if workers or timeout else b""
         self._scratch = folder or Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self._recipe = pickled, source.home, self._scratch, environment or {}
+        self._recipe = Recipe(pickled, source.home, self._scratch, environment or {})
         self.enter_context(watched(self._scratch))
         self._idle = SimpleQueue[Worker]()
         self._has_workers = bool(pickled) and not executor
         if self._has_workers:
             self._executor = threads = ThreadPoolExecutor(self._count)
             for _ in range(self._count):
-                self._idle.put(worker := Worker(*self._recipe))
+                self._idle.put(worker := Worker(self._recipe))
                 self.callback(worker.stop)
             self.callback(threads.shutdown, wait=False, cancel_futures=True)
 
@@ -135,11 +135,11 @@ class CannotTravel(InputError):
 
 
 def _on_executor(
-    call: Call, source: CalculatorSource, recipe: tuple, timeout: float | None, _: str
+    call: Call, source: CalculatorSource, recipe: Recipe, timeout: float | None, _: str
 ) -> Answer:
     if timeout is None:
         return answer(source, call)
-    worker = Worker(*recipe)
+    worker = Worker(recipe)
     try:
         return worker.ask(call, timeout)
     finally:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from threading import Timer
 from time import monotonic
+from typing import NamedTuple
 
 from symmforce.errors import InputError
 from symmforce.teachers.calls import Answer, Call, answer, failed
@@ -23,13 +24,22 @@ OUTPUT = "output.txt"  # This file in a call's folder gets what the calculator p
 TOO_SLOW = "it took over"
 
 
-class Worker:
-    """Its process starts on demand, and again after a crash. The folders of its calls lie in `scratch`."""
+class Recipe(NamedTuple):
+    """All that a worker is made from."""
 
-    def __init__(self, pickled_source: bytes, home: Path, scratch: Path, environment: dict[str, str]) -> None:
-        self._pickled_source = pickled_source
-        self._home = home
-        self._environment = python_environment() | environment | {MARK: str(scratch)}
+    pickled_source: bytes
+    home: Path
+    scratch: Path  # The folders of its calls lie here.
+    environment: dict[str, str]
+
+
+class Worker:
+    """Its process starts on demand, and again after a crash."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._pickled_source = recipe.pickled_source
+        self._home = recipe.home
+        self._environment = python_environment() | recipe.environment | {MARK: str(recipe.scratch)}
         self._process: subprocess.Popen | None = None
 
     def ask(self, call: Call, timeout: float | None) -> Answer:

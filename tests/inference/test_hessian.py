@@ -7,6 +7,8 @@ from ase.vibrations import Vibrations, VibrationsData
 from helpers import CHARGED_SIZES, DEEP_SIZES, ODD_SIZES, alloy, random_model
 
 from symmforce import InputError, SymmForceCalculator
+from symmforce.compute import Compute
+from symmforce.inference.hessian import hessian
 
 
 def by_differences(calculator, atoms, step=1e-5):
@@ -25,10 +27,22 @@ def by_differences(calculator, atoms, step=1e-5):
 def test_it_matches_finite_differences_and_obeys_the_acoustic_sum_rule(pbc, sizes):
     atoms, calculator = alloy(1, (1, 29, 79))[1:], SymmForceCalculator(random_model(sizes), dtype="float64")
     atoms.pbc = pbc
-    hessian = calculator.get_hessian(atoms)
-    np.testing.assert_allclose(hessian, by_differences(calculator, atoms), atol=1e-6 * abs(hessian).max())
-    np.testing.assert_allclose(hessian, hessian.T, atol=1e-10)
-    np.testing.assert_allclose(hessian.reshape(21, 7, 3).sum(1), 0, atol=1e-10)
+    matrix = calculator.get_hessian(atoms)
+    np.testing.assert_allclose(matrix, by_differences(calculator, atoms), atol=1e-6 * abs(matrix).max())
+    np.testing.assert_allclose(matrix, matrix.T, atol=1e-10)
+    np.testing.assert_allclose(matrix.reshape(21, 7, 3).sum(1), 0, atol=1e-10)
+
+
+def test_some_rows_of_a_cell_that_takes_several_batches_match_finite_differences():
+    atoms, calculator = alloy(1, repeat=(5, 5, 5)), SymmForceCalculator(random_model(), dtype="float64")
+    rows = np.random.default_rng(0).permutation(len(atoms))[:400]
+    found = hessian(calculator.model, atoms, Compute.choose(device="cpu"), of_atoms=rows)
+    for place in 0, 399:
+        ahead, behind = atoms.copy(), atoms.copy()
+        ahead.positions[rows[place], 1] += 1e-5
+        behind.positions[rows[place], 1] -= 1e-5
+        expected = (calculator.get_forces(behind) - calculator.get_forces(ahead)).ravel() / 2e-5
+        np.testing.assert_allclose(found[3 * place + 1], expected, atol=1e-6 * abs(expected).max())
 
 
 def test_every_back_end_gives_the_same(backend, device):

@@ -70,6 +70,11 @@ def test_a_molecular_ion_is_one_ion(tmp_path, rng, ions):
     assert found.ionic_conductivity.nernst_einstein.value == conductivity((64, 1, 0.5))
 
 
+def test_a_noble_gas_in_a_salt_has_no_charge(tmp_path, rng):
+    found = analyzed(tmp_path, "Li32F32He8", walking(rng, 32), walking(rng, 32), walking(rng, 8))
+    assert found.ionic_conductivity.nernst_einstein.value == conductivity((64, 1, 0.5))
+
+
 def test_neutrality_gives_an_ion_its_charge_or_else_a_note_asks_for_it(tmp_path, rng):
     parts = rattling(rng, SITES), walking(rng, 32)
     assert analyzed(tmp_path, "Br32Cu24Ag8", *parts).ionic_conductivity.nernst_einstein.value == conductivity(

@@ -7,7 +7,7 @@ import numpy as np
 from ase import Atoms
 from ase.formula import Formula
 
-from symmforce.data.bonds import NON_METALS
+from symmforce.data.bonds import NOBLE_GASES, NON_METALS, is_metal
 from symmforce.data.electronegativity import ELECTRONEGATIVITIES
 from symmforce.data.electrons import state_of
 from symmforce.errors import InputError
@@ -47,11 +47,12 @@ def charges_of(
 ) -> list[float | None]:
     """Return each one's charge, or None where it is in doubt."""
     symbols = set(atoms.symbols)
-    is_salt = bool(symbols - set(NON_METALS) or {"Si", "Ge", "B"} & symbols) and bool(
-        symbols & {*ANIONS, "N"}
-    )
-    is_salt |= "H" in symbols and bool(symbols & CATIONS.keys() - {"Ag", "Zn"})
-    usual = CATIONS | ANIONS | ({"H": 1.0} if symbols & {*ANIONS, "N"} else {})
+    has_cations = is_metal(atoms).any() or {"Si", "Ge", "B"} & symbols
+    is_hydride = "H" in symbols and symbols & (CATIONS.keys() - {"Ag", "Zn"})
+    is_salt = bool((has_cations and symbols & {*ANIONS, "N"}) or is_hydride)
+    usual = CATIONS | ANIONS | dict.fromkeys(NOBLE_GASES, 0.0)
+    if symbols & {*ANIONS, "N"}:
+        usual["H"] = 1.0
     units = [atoms[each.atoms[0]] for each in species]
     charges: list[float | None] = []
     for each, unit in zip(species, units, strict=True):
@@ -79,9 +80,8 @@ def _neutralised(
     for highest in (1, 4):
         ways = np.array(list(product(*(_possible_charges(units[index], highest) for index in unknown))))
         ways = ways[abs(ways @ np.take(counts, unknown) - lacking) < 0.5]
-        if (
-            len(ways) == 2 and not ways.sum(0).any()
-        ):  # Of two molecular ions, the anion holds its electrons best.
+        # Of two molecular ions, the anion holds its electrons best.
+        if len(ways) == 2 and not ways.sum(0).any():
             pull = [ELECTRONEGATIVITIES[units[index].numbers].mean() for index in unknown]
             ways = ways[[np.argmin(ways @ pull)]]
         if len(ways):

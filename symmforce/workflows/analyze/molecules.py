@@ -33,8 +33,8 @@ class LastingBonds:
     def __init__(self, first: Atoms) -> None:
         self._first = first
         center, neighbor, vectors = Bonds.of(first, with_metals=True)
-        is_metal, is_free = ~np.isin(first.symbols, NON_METALS), np.isin(first.symbols, FREE_IONS)
-        may_last = (center <= neighbor) & ~(is_metal[center] & is_metal[neighbor])
+        is_non_metal, is_free = np.isin(first.symbols, NON_METALS), np.isin(first.symbols, FREE_IONS)
+        may_last = (center <= neighbor) & (is_non_metal[center] | is_non_metal[neighbor])
         may_last &= ~is_free[center] & ~is_free[neighbor]
         self._center, self._neighbor, self._vectors = center[may_last], neighbor[may_last], vectors[may_last]
         self._limits = covalent_radii[first.numbers[[self._center, self._neighbor]]].sum(0) + BROKEN

@@ -18,7 +18,13 @@ from symmforce.options.relaxation import BarrierOptions
 from symmforce.potential import Potential
 from symmforce.results import Estimate, Prediction
 from symmforce.workflows.barrier.matching import Matching
-from symmforce.workflows.barrier.rates import ORDERS, Vibrations, log_tunnelling, vibrations_errors
+from symmforce.workflows.barrier.rates import (
+    DIFFERENCES,
+    ORDERS,
+    Vibrations,
+    log_tunnelling,
+    vibrations_errors,
+)
 from symmforce.workflows.barrier.results import Barrier, Profile
 
 
@@ -40,19 +46,18 @@ def crossing_of(
     notes: list[str],
 ) -> Crossing:
     structures, saddle = [point.atoms for point in points], points[1]
-    differences = np.array([[-1, 1, 0], [0, 1, -1], [-1, 0, 1]])  # forward, reverse, and from end to end
-    energies = differences @ [point.outputs.energy for point in points]
-    errors = abs(differences) @ [point.error for point in points]
+    energies = DIFFERENCES @ [point.outputs.energy for point in points]
+    errors = abs(DIFFERENCES) @ [point.error for point in points]
     vibrations = Vibrations.of(structures, [point.modes for point in points], settings.temperature)
 
     committee = Committee(evaluator)
     notes += committee.notes
-    energy_errors = committee.error_of_energy(zip(differences.T, structures, strict=True))
+    energy_errors = committee.error_of_energy(zip(DIFFERENCES.T, structures, strict=True))
     unsure = vibrations_errors(committee, points, settings.temperature)
     correction = None
     if corrections is not None:  # The part that rests on the model's Hessian is taken as half unknown.
-        shifts = differences @ corrections.sum(0)
-        energy_errors = abs(differences) @ abs(corrections[1]) / 2
+        shifts = DIFFERENCES @ corrections.sum(0)
+        energy_errors = abs(DIFFERENCES) @ abs(corrections[1]) / 2
         energies, correction = energies + shifts, Estimate(shifts[0], energy_errors[0])
 
     barriers = _predictions(energies, errors, energy_errors)

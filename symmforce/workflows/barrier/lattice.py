@@ -88,9 +88,8 @@ def _shifts(
     first: Atoms, sites: SiteFinder, positions: np.ndarray, numbers: np.ndarray
 ) -> Iterator[np.ndarray]:
     """Yield shifts of the origin that put many atoms on sites, which include any that the order suggests."""
-    anchors = np.linspace(0, len(first) - 1, min(3, len(first))).astype(
-        int
-    )  # Any one of them may have moved.
+    # Any one atom may have moved, so three are tried.
+    anchors = np.linspace(0, len(first) - 1, min(3, len(first))).astype(int)
     yield from first.positions[anchors] - positions[anchors]
     elements, counts = np.unique(numbers, return_counts=True)
     probes = np.linspace(0, len(first) - 1, min(PROBES, len(first))).astype(int)

@@ -246,9 +246,8 @@ def _on_sites(first: Atoms, last: Atoms, kinds: np.ndarray, given: Matching | No
     if given and (given.order == order)[order >= 0].all():
         shorter = [each for each in direct if each.motion < given.motion]
         return shorter if shorter and best.harm < given.harm else _distinct([given, *shorter])
-    if (
-        given and best.moves.max() < SAME_SITE
-    ):  # Ends that differ only in which atom is where mean an exchange.
+    # Ends that differ only in which atom is where mean an exchange.
+    if given and best.moves.max() < SAME_SITE:
         return [given] if 2 * np.sum(given.moves > SAME_SITE) <= max(len(first), 8) else [best]
     if given and given.motion < PLAUSIBLE * best.motion:
         return [given] if given.moves.max() < HEADWAY * best.moves.max() else _distinct([*direct, given])

@@ -20,6 +20,8 @@ from symmforce.inference.committee import Committee
 from symmforce.inference.evaluator import Evaluator
 
 ORDERS = 0, 1, 0  # the imaginary modes of the first end, the saddle and the last end
+# These rows take values at those three places to the forward barrier, the reverse one and the reaction.
+DIFFERENCES = np.array([[-1, 1, 0], [0, 1, -1], [-1, 0, 1]])
 MEMBER_ATOMS = 24  # This many vibrate for a member of the committee. The others' errors cancel in a ratio.
 ECKART_POINTS = 20_000  # The transmission is summed over this many energies.
 

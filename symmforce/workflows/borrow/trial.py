@@ -19,11 +19,8 @@ from symmforce.workflows.borrow.transfer import Pretrained
 
 MIN_SHARE = 0.25  # A baseline helps only if the best blend takes more of it than this.
 MAX_ERROR_RATIO = 0.95  # That blend's error over the plain fit's must also be under this.
-PENALTY_FACTORS = (
-    0.03,
-    1.0,
-    8.0,
-)  # The correction's L2 penalty is the best of these multiples of the usual one.
+# The correction's L2 penalty is the best of these multiples of the usual one.
+PENALTY_FACTORS = 0.03, 1.0, 8.0
 
 
 class Blend(NamedTuple):

@@ -43,9 +43,8 @@ def slab_of(crystal: Atoms, location: str, options: BuildOptions, molecule: Atom
     """Cut through the widest gap between layers. The lower half is fixed."""
     symmetry = crystal_symmetry(bulk_crystal(crystal, location), CrystalOptions.symprec, location)
     normal = _miller_indices(str(options.surface)) @ symmetry.conventional.cell.reciprocal()
-    plane = np.rint(6 * symmetry.primitive.cell.array @ normal).astype(
-        int
-    )  # Centring leaves halves or thirds.
+    # A centred cell leaves halves or thirds in the primitive cell's indices.
+    plane = np.rint(6 * symmetry.primitive.cell.array @ normal).astype(int)
     slab = slabs(symmetry.primitive, tuple(plane // math.gcd(*plane)), options.thickness)[0]
     slab.cell = [*minkowski_reduce(slab.cell, [True, True, False])[0][:2], np.zeros(3)]
     if np.cross(*slab.cell[:2])[2] < 0:
@@ -151,9 +150,8 @@ def on_each_site(slab: Atoms, molecule: Atoms) -> list[Atoms]:
     if state.charge:
         raise InputError("an adsorbate must be neutral, since a periodic slab cannot hold a charge")
     upright, frames = _upright(molecule), []
-    if (
-        unpaired := state.multiplicity - 1
-    ):  # The slab may quench them, so they are only a guess to start from.
+    # The slab may quench unpaired electrons, so they are only a guess to start from.
+    if unpaired := state.multiplicity - 1:
         upright.set_initial_magnetic_moments([unpaired] + [0] * (len(upright) - 1))
     upright.arrays["move_mask"] = np.ones(len(upright), bool)
     radii = covalent_radii[upright.numbers][:, None] + covalent_radii[slab.numbers]
@@ -175,9 +173,8 @@ def _upright(molecule: Atoms) -> Atoms:
     """Return a copy whose binding atom comes first, lies at the origin, and has its bonds pointing up."""
     bonds = Bonds.of(molecule, with_metals=True)
     binding = 0
-    if (
-        likely_state(molecule).multiplicity > 1
-    ):  # The atom that lacks the most bonds has the unpaired electron.
+    # The atom that lacks the most bonds has the unpaired electron.
+    if likely_state(molecule).multiplicity > 1:
         valences = [VALENCES.get(symbol, 0) for symbol in molecule.symbols]
         binding = int(np.argmax(valences - np.bincount(bonds.center, minlength=len(molecule))))
     order = [binding, *(index for index in range(len(molecule)) if index != binding)]

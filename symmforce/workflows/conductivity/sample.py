@@ -25,8 +25,7 @@ from symmforce.potential import Potential
 from symmforce.runs.journal import Journal
 from symmforce.training.twin_file import Twin
 from symmforce.workflows.analyze.series import mean_of, settling_index
-from symmforce.workflows.melt.order import spacing_of
-from symmforce.workflows.melt.phases import FLOW
+from symmforce.workflows.melt.order import has_flowed
 from symmforce.workflows.structures import moved_to
 
 WATTS = units._e * 1e10 * units.second  # W/(m·K) in ASE's unit of a thermal conductivity
@@ -91,7 +90,7 @@ class Conditions:
             return float(np.square(moves - moves.mean(0)).sum(1).mean())
 
         found = self.journal.remember(f"flow at {self.options.temperature:g} K", mean_square_move)
-        return found > FLOW * spacing_of(start) ** 2
+        return has_flowed(start, found)
 
     def settled(
         self, model: Potential, start: Atoms, cell: CellFreedom, name: str, twin: Twin | None = None

@@ -6,7 +6,7 @@ height, it does not change if the coordinate is stretched.
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from time import monotonic
 from typing import Any, NamedTuple
@@ -19,9 +19,8 @@ from symmforce.compute import Compute
 from symmforce.data.geometry import filled_directions
 from symmforce.dynamics.modes import HBAR
 from symmforce.dynamics.relaxation import minimize
-from symmforce.dynamics.simulate import Simulation
+from symmforce.dynamics.simulate import Simulation, Watch
 from symmforce.dynamics.thermo import Thermo
-from symmforce.errors import SimulationError
 from symmforce.inference.committee import Committee
 from symmforce.inference.evaluator import Evaluator
 from symmforce.options.dynamics import DynamicsOptions
@@ -30,13 +29,15 @@ from symmforce.options.relaxation import RelaxOptions
 from symmforce.potential import Potential
 from symmforce.results import Check, Estimate, Prediction
 from symmforce.runs.journal import Journal
+from symmforce.workflows.barrier.rates import DIFFERENCES
+from symmforce.workflows.correction import Energies, energy_gaps, known_gaps
 from symmforce.workflows.free_energy.hysteresis import slow_motion
 from symmforce.workflows.free_energy.profile import Joined, States
 from symmforce.workflows.free_energy.reaction import Reaction
 from symmforce.workflows.free_energy.recrossing import flux_over
 from symmforce.workflows.free_energy.results import FreeEnergy, Profile
 from symmforce.workflows.free_energy.sampling import WALL, differences, largest_error, relative, sampled
-from symmforce.workflows.free_energy.windows import Sampler, Watch, Window
+from symmforce.workflows.free_energy.windows import Sampler, Window
 from symmforce.workflows.structures import moved_to
 
 logger = logging.getLogger(__name__)
@@ -51,11 +52,6 @@ TEACHER_FRAMES = 4  # The teacher is given this many.
 CHECKED_ENERGY = 0.02  # eV
 HYSTERESIS = 4.0  # The runs from the two ends disagree if they differ by this many errors, and by half a kT.
 FIGURES = "free_energy_barrier", "reverse_free_energy_barrier", "reaction_free_energy"
-DIFFERENCES = np.array(
-    [[-1, 1, 0], [0, 1, -1], [-1, 0, 1]]
-)  # of those, from the first state, the top and the last
-
-Energies = Callable[[Sequence[Atoms]], list[float]]  # It gives NaN where a call has failed.
 
 
 class Conditions(NamedTuple):
@@ -211,14 +207,9 @@ def _teachers_shifts(
     """
     logger.info("Asking the teacher for frames of both states and of the top.")
     chosen = [atoms for near in frames for atoms in near[:TEACHER_FRAMES]]
-    gaps = np.subtract(teacher(chosen), [evaluator.of(atoms).energy for atoms in chosen]).reshape(
-        len(frames), -1
-    )
-    counts = np.isfinite(gaps).sum(1)
-    if counts.min() < 2:
-        raise SimulationError("too few of the teacher's calls have worked. Mend it, and go on with --resume.")
-    shifts = np.nanmean(gaps, 1) - np.nanmean(gaps)
-    noise = np.nanvar(gaps, 1, ddof=1).mean() / counts
+    gaps = known_gaps(np.split(energy_gaps(teacher, evaluator, chosen), len(frames)))
+    shifts = np.array([each.mean() for each in gaps]) - np.concatenate(gaps).mean()
+    noise = np.mean([each.var(ddof=1) for each in gaps]) / np.array([len(each) for each in gaps])
     share = max(0.0, 1 - noise.mean() / (shifts.var(ddof=1) or math.inf))
     return share * shifts, np.sqrt(abs(DIFFERENCES) @ noise)
 

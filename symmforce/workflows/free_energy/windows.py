@@ -15,7 +15,7 @@ from symmforce.backends.restraint import Restraint
 from symmforce.compute import Compute
 from symmforce.data.geometry import filled_directions
 from symmforce.dynamics.defaults import MAX_PHASE
-from symmforce.dynamics.simulate import Observer, Simulation
+from symmforce.dynamics.simulate import Observer, Simulation, Watch
 from symmforce.dynamics.thermo import Thermo
 from symmforce.errors import SimulationError
 from symmforce.options.dynamics import DynamicsOptions
@@ -42,8 +42,6 @@ STRAYING = (
     "the hopping atom keeps escaping sideways, or others keep leaving their sites, so windows cannot hold "
     "this hop; lower the temperature, or leave out --free-energy for its harmonic rate"
 )
-
-Watch = Callable[[Simulation], Observer]
 
 
 @dataclass

@@ -1,5 +1,4 @@
-"""Small periodic cells that are cut out of a large one, so that the simulation's size never sets the
-teacher's.
+"""Small periodic cells out of a large one, so that the simulation's size never sets the teacher's.
 
 A cell's vectors lead from its central atom to like atoms, so in a crystal they are the lattice's own and the
 faces fit. Molecules stay whole, and the composition stays that of the large cell. Of many such cells, the one

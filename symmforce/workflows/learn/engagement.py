@@ -75,9 +75,7 @@ class Engagement:
         self.cuts_out = True
 
     def take_up(self, starts: Sequence[tuple[str, Atoms]], stored: Values) -> None:
-        """Go on with what a run has settled, or else with the states that the starts and the teacher agree
-        on.
-        """
+        """Go on with what a run has settled, or else with the states that starts and teacher agree on."""
         traits = self.teacher.traits
         self.states = stored.get("states") or [
             agreed_state(atoms, traits.state, location) for location, atoms in starts

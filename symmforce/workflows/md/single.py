@@ -58,10 +58,8 @@ def run_one(
         origin, last = None, trajectory.last_frame(atoms) if trajectory and run.is_resumed else None
         if last:
             began_with = last.info.get(START_KEY)  # An earlier release has not noted it.
-            if began_with not in (
-                None,
-                given.info.get(START_KEY),
-            ):  # A frame of the run stands for its start.
+            # A frame of the run stands for its start.
+            if began_with not in (None, given.info.get(START_KEY)):
                 refuse_another({"structure": checksum}, {"structure": began_with}, output)
             options, origin = going_on_from(last, options, str(output))
             atoms = starting_atoms(last, str(output))

@@ -12,6 +12,7 @@ PEAKS = 12  # of the crystal, that are followed
 KEPT_SHARE = 0.15  # A hot crystal keeps more than this of its peaks' intensity.
 ORDERED = 10.0  # over the atoms. A liquid's mean intensity stays below that, at every wave vector.
 BRAGG_PEAK = 0.3  # Only a lattice gives a wave this intensity.
+FLOW = 0.25  # A liquid's atoms move farther during a run than this share of the spacing's square.
 RESHAPED = 0.07  # A shear of the cell beyond this is a change of phase.
 
 
@@ -67,6 +68,11 @@ class Order:
 def has_lattice(atoms: Atoms) -> bool:
     """Say whether one frame has a Bragg peak."""
     return Order(atoms).strongest > BRAGG_PEAK
+
+
+def has_flowed(start: Atoms, mean_square_move: float) -> bool:
+    """Say whether the atoms have left their places, as a liquid's do and a glass's do not."""
+    return bool(mean_square_move > FLOW * spacing_of(start) ** 2)
 
 
 def spacing_of(atoms: Atoms) -> float:

@@ -16,7 +16,7 @@ from symmforce.backends.integrator import Motion
 from symmforce.backends.select import Work, choose_hardware, make_engine
 from symmforce.compute import Compute
 from symmforce.dynamics.defaults import vibrations_of
-from symmforce.dynamics.simulate import Observer, Simulation
+from symmforce.dynamics.simulate import Observer, Simulation, Watch
 from symmforce.dynamics.thermo import Thermo
 from symmforce.errors import SimulationError
 from symmforce.options.declaring import CellFreedom
@@ -27,7 +27,7 @@ from symmforce.runs.journal import Journal
 from symmforce.threads import side_by_side
 from symmforce.training.twin_file import Twin
 from symmforce.workflows.analyze.series import mean_of
-from symmforce.workflows.melt.order import Order, State, spacing_of
+from symmforce.workflows.melt.order import Order, State, has_flowed, spacing_of
 from symmforce.workflows.structures import moved_to
 
 logger = logging.getLogger(__name__)
@@ -43,13 +43,10 @@ SUPERHEATING = 1.4  # A perfect crystal melts within such a run at about this ma
 MAX_TRIES = 6  # A phase that does not last is tried at up to this many temperatures.
 RETREAT = 1.07  # Each lies this factor further into the range in which that phase is stable.
 HOP = 0.9  # An atom whose mean place lies this share of the atoms' spacing from its site has hopped.
-FLOW = 0.25  # A liquid's atoms move farther during a run than this share of the spacing's square.
 
 # Only the configurations count here, and they stay right at longer steps than md's: the radians of the
 # stiffest vibration in one, and the Å that the lightest atom moves at its thermal speed.
 STEP_PHASE, STEP_MOVE = 0.45, 0.05
-
-Watch = Callable[[Simulation], Observer]
 
 
 @dataclass(frozen=True)
@@ -96,8 +93,7 @@ class Phases:
         self.model = model
         self.crystal = crystal
         self.options = options
-        # A switch takes its steps one by one, so a GPU would wait for each. It gets one only if that is
-        # named.
+        # A switch returns to Python in each step, which a GPU would wait for. So it takes only a named one.
         self.stepwise = compute.on_cpu() if compute.is_auto else compute
         self.compute = compute = choose_hardware(compute, model.sizes, model.numbers, Work(len(crystal)))
         self.journal = journal
@@ -258,4 +254,4 @@ class Phases:
 
 def _flows(liquid: Phase) -> bool:
     moved = np.square(liquid.displacements(liquid.frames[0])[-1]).sum(1).mean()
-    return liquid.state is State.LIQUID and moved > FLOW * spacing_of(liquid.frames[0]) ** 2
+    return liquid.state is State.LIQUID and has_flowed(liquid.frames[0], moved)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -14,7 +14,6 @@ from symmforce.data.geometry import counts_for
 from symmforce.dynamics.observers import watcher
 from symmforce.dynamics.relaxation import minimize
 from symmforce.dynamics.simulate import Observer, Simulation
-from symmforce.errors import SimulationError
 from symmforce.files import FilePath
 from symmforce.inference.committee import Committee, left_open
 from symmforce.inference.evaluator import Evaluator
@@ -26,6 +25,7 @@ from symmforce.potential import Potential
 from symmforce.results import Check, Estimate, Prediction
 from symmforce.runs.journal import Journal
 from symmforce.teachers.teacher import Teacher
+from symmforce.workflows.correction import Energies, energy_gaps, known_gaps
 from symmforce.workflows.melt.curves import crossing
 from symmforce.workflows.melt.disorder import refuse_disordered, refuse_disordering
 from symmforce.workflows.melt.phases import FRAMES, SUPERHEATING, Phases
@@ -47,13 +47,11 @@ TEACHER_FRAMES = 4  # The teacher is first given this many of each phase, and th
 SECOND_ORDER = 0.1  # This share of the teacher's correction counts as unknown.
 CHECKED_SHARE = 0.02  # The melting point passes its check within this share.
 
-Energies = Callable[[Sequence[Atoms]], list[float]]
-
 
 class Corrector(NamedTuple):
     """The teacher that corrects a melting point."""
 
-    energies: Energies  # It gives NaN where a call has failed.
+    energies: Energies
     seconds: float  # of a call on `TEACHER_ATOMS`
 
 
@@ -222,24 +220,16 @@ def _teachers_shifts(
     phases = small.lasting(molten, farthest, TEACHER_STEPS)
     stride = FRAMES // TEACHER_FRAMES
     batches = [[phase.frames[first::stride] for first in range(stride)] for phase in phases]
-
-    def gaps_of(frames: list[Atoms]) -> np.ndarray:
-        return teacher(frames) - np.array([evaluator.of(frame).energy for frame in frames])
-
-    gaps = np.split(gaps_of([frame for each in batches for frame in each.pop()]), 2)
+    gaps = np.split(energy_gaps(teacher, evaluator, [frame for each in batches for frame in each.pop()]), 2)
     while True:
-        known = [each[np.isfinite(each)] for each in gaps]
-        if min(map(len, known)) < 2:
-            raise SimulationError(
-                "too few of the teacher's calls have worked. Mend it, and go on with --resume."
-            )
+        known = known_gaps(gaps)
         solid, liquid = (each.mean() - each.var(ddof=1) / (2 * units.kB * temperature) for each in known)
         squares = np.array([each.var(ddof=1) / len(each) for each in known])
         yield (liquid - solid) / count, math.sqrt(squares.sum()) / count
         if not batches[worse := int(squares.argmax())]:
             return
         logger.info("The teacher's correction is still unsure, so it gets %d more frames.", TEACHER_FRAMES)
-        gaps[worse] = np.append(gaps[worse], gaps_of(batches[worse].pop()))
+        gaps[worse] = np.append(gaps[worse], energy_gaps(teacher, evaluator, batches[worse].pop()))
 
 
 def _corrector(teacher: Teacher, cell: Atoms, journal: Journal) -> Corrector:

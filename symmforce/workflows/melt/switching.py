@@ -20,14 +20,14 @@ from symmforce.backends.integrator import AddedForce, Motion
 from symmforce.compute import Compute
 from symmforce.data.neighbors import find_neighbors
 from symmforce.dynamics.modes import HBAR
-from symmforce.dynamics.simulate import Observer, Simulation
+from symmforce.dynamics.simulate import Observer, Simulation, Watch
 from symmforce.dynamics.thermo import Thermo
 from symmforce.model.outputs import Outputs
 from symmforce.options.dynamics import DynamicsOptions
 from symmforce.potential import Potential
 from symmforce.training.twin_file import Twin
 from symmforce.workflows.melt.order import spacing_of
-from symmforce.workflows.melt.phases import Phase, Watch
+from symmforce.workflows.melt.phases import Phase
 from symmforce.workflows.structures import moved_to
 
 RESTING_STEPS = 150  # at each end of a switch

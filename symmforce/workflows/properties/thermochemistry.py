@@ -67,9 +67,8 @@ class Thermochemistry(NamedTuple):
         cls, atoms: Atoms, modes: Modes, rotors: Sequence[Rotor], symmetry_number: int, temperature: float
     ) -> "Thermochemistry":
         thermal_energy, masses = units.kB * temperature, atoms.get_masses()
-        per_mass = thermal_energy / (
-            2 * math.pi * HBAR**2
-        )  # Times a mass, it is one over a wavelength squared.
+        # Times a mass, this is one over a wavelength squared.
+        per_mass = thermal_energy / (2 * math.pi * HBAR**2)
         log_sum = 1.5 * math.log(per_mass * masses.sum()) + math.log(thermal_energy / STANDARD_PRESSURE)
         log_sum += log_rotations(atoms, len(modes.squares), thermal_energy)
         log_sum += math.log(likely_state(atoms).multiplicity / symmetry_number)

@@ -10,7 +10,7 @@ from symmforce.options.relaxation import CrystalOptions, RelaxOptions
 from symmforce.results import Check
 from symmforce.teachers.codes.code import BOX_VACUUM
 from symmforce.teachers.cost import Cost
-from symmforce.teachers.query import Query
+from symmforce.teachers.query import Query, digest_of
 from symmforce.workflows.learn.checking import ENERGY, SHARE, Checking, Finding
 from symmforce.workflows.properties.bench import LOOSE
 from symmforce.workflows.properties.defects import JOULES_PER_SQUARE_METRE, RATTLE, slabs, with_vacancies
@@ -38,6 +38,7 @@ class Defects:
         self._sites = symmetry.sites
         self._narrow = counts
         self._wide = symmetry.supercell_counts(CrystalOptions.supercell)
+        self._minima: dict[tuple[str, int], Atoms] = {}  # of the model under review, by start and steps
 
     def seeds(self, base: Atoms, wanted: Collection[str]) -> list[Query]:
         seeds = [slab for cuts in self._slabs(base, wanted).values() for slab in cuts]
@@ -52,6 +53,7 @@ class Defects:
         return self._task.latest.get(subject)
 
     def review(self, base: Atoms, wanted: Collection[str]) -> Iterator[Finding]:
+        self._minima.clear()
         for site in self._sites if "vacancies" in wanted else ():
             yield self._of_vacancy(base, site)
         for name, cuts in self._slabs(base, wanted).items():
@@ -99,6 +101,7 @@ class Defects:
             finding.requests.append(ideal)
             return finding
         label, minimum = task.lowest.get(ideal.subject), self._lowest_minimum(ideal)
+        is_descending = False
         if label:
             miss, unknown = task.energy_miss(label)
             nearest = self._minimum(label)
@@ -109,6 +112,8 @@ class Defects:
                 if len(set(base.numbers)) == 1
                 else 2 * ENERGY
             )
+            is_far = abs(minimum.positions - label.positions).max() > 2 * LONGEST_STEP
+            is_descending = is_far and unknown > limit / 2
             unknown += abs(elsewhere)
             if task.within(unknown, limit / 2, "", "").passed:
                 if reference := self.reference_of(label):
@@ -126,6 +131,8 @@ class Defects:
             else np.clip(abs(label.forces).max() / SOFTEST, SHORTEST_STEP, LONGEST_STEP)
         )
         step = Query.of(ideal.copy())
+        if is_descending:
+            minimum = self._on_the_way_down(origin, reach)
         step.positions = _towards(origin.positions, minimum.positions, reach)
         finding.requests.append(step)
         return finding
@@ -134,10 +141,19 @@ class Defects:
         kind = probe.subject.rpartition("/")[0]
         return any(subject.startswith(f"{kind}/") for subject in self._task.latest)
 
-    def _minimum(self, atoms: Atoms) -> Atoms:
-        return minimize(
-            self._task.bench.evaluator, [("a defect", atoms.copy())], RelaxOptions(LOOSE, steps=STEPS)
-        )[0].atoms
+    def _minimum(self, atoms: Atoms, steps: int = STEPS) -> Atoms:
+        if (key := (digest_of(atoms), steps)) not in self._minima:
+            located, options = [("a defect", atoms.copy())], RelaxOptions(LOOSE, steps=steps)
+            self._minima[key] = minimize(self._task.bench.evaluator, located, options)[0].atoms
+        return self._minima[key]
+
+    def _on_the_way_down(self, atoms: Atoms, reach: float) -> Atoms:
+        """Relax until an atom has moved `reach` Å. The straight line to a far minimum may lead uphill."""
+        for steps in np.geomspace(2, STEPS, 12).astype(int):
+            moved = self._minimum(atoms, int(steps))
+            if np.linalg.norm(moved.positions - atoms.positions, axis=1).max() > reach:
+                break
+        return moved
 
     def _lowest_minimum(self, ideal: Query) -> Atoms:
         """A vacancy is relaxed from several starts, so that the answer finds no hole that these miss."""

@@ -1,6 +1,4 @@
-"""Which structures a crystal's figures rest on, in which order they are labelled, and how closely they are
-met.
-"""
+"""The structures that a crystal's figures rest on: their order, and how closely each must be met."""
 
 import math
 from collections.abc import Iterator, Sequence
