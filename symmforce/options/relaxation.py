@@ -58,7 +58,7 @@ class BarrierOptions:
     isotope: str | None = option(None, "Mass numbers of elements or of single atoms, as H=2 or H=2,C0=13.")
     precision: float | None = option(
         None,
-        "In eV. Default: 1e-7 for the saddle and the ends, and 0.005 or kT/10 for a free energy.",
+        "In eV. Default: 1e-7 for the saddle and the ends, and about 0.005 for a free energy.",
         1e-12,
         1,
     )

@@ -43,7 +43,7 @@ from symmforce.workflows.structures import moved_to
 logger = logging.getLogger(__name__)
 
 PRECISION = 0.005  # eV, the default
-PRECISION_SHARE = 0.1  # If this share of kT is more, that is the default. It gives a rate to a tenth.
+PRECISION_SHARES = 0.1, 0.2  # It is kept between these shares of kT, which are about the rate's error.
 EASED = RelaxOptions(0.5, steps=50)  # A start is relaxed this far, so that no two atoms fly apart.
 CELL_STEPS = 6000  # The cell settles for this many, and its mean is that of the later two thirds.
 STRESSED = 0.5  # GPa. A cell that stays as it is gets a note beyond this pressure.
@@ -99,7 +99,8 @@ def find_free_energy(
 ) -> tuple[FreeEnergy, dict[str, Atoms]]:
     """Return the figures, and a frame of each state and of the top."""
     deadline = monotonic() + conditions.windows.time
-    precision = conditions.precision or max(PRECISION, PRECISION_SHARE * units.kB * conditions.temperature)
+    thermal_energy = units.kB * conditions.temperature
+    precision = conditions.precision or np.clip(PRECISION, *np.multiply(PRECISION_SHARES, thermal_energy))
     sampler = prepared(model, reaction, conditions, watch, journal)
     reaction = sampler.reaction
     windows, joined = sampled(sampler, precision, deadline, journal)
@@ -131,7 +132,6 @@ def find_free_energy(
     names = *FIGURES, "profile_height", "rate", "reverse_rate"
     figures |= dict.fromkeys(names, Prediction(note="the profile has no barrier"))
     if states and flux:
-        thermal_energy = sampler.thermal_energy
         values, errors = joined.estimate(lambda energies: differences(joined, states, energies))
         attempts = thermal_energy / (math.tau * HBAR)  # kT/h
         values[:2] += thermal_energy * math.log(attempts / flux.speed)
@@ -152,7 +152,7 @@ def find_free_energy(
     if (error := largest_error(joined, states)) > 1.2 * precision:
         notes.append(f"The error is still {1000 * error:.2g} meV; --resume with more --time goes on.")
     if conditions.windows.pressure is None:
-        notes += _stress_note(evaluator, frames[0], sampler.thermal_energy)
+        notes += _stress_note(evaluator, frames[0], thermal_energy)
 
     energies, errors = joined.estimate(lambda energies: relative(joined, energies))
     floor, order = energies[places[0]], slice(None, None, reaction.sign)
