@@ -1,5 +1,6 @@
 """`learn` pays for what its figures rest on, and tests them against the teacher."""
 
+import warnings
 from pathlib import Path
 
 import ase.io
@@ -12,6 +13,8 @@ from ase.cluster import Octahedron
 from ase.optimize import BFGS
 from ase.vibrations import Vibrations
 from helpers import TINY, alloy, command_line
+from phonopy import Phonopy
+from phonopy.structure.atoms import PhonopyAtoms
 
 import symmforce
 from symmforce import DataWarning, InputError
@@ -24,6 +27,7 @@ from symmforce.teachers.query import Query
 from symmforce.workflows.learn import student
 from symmforce.workflows.learn.cutouts import Cutter
 from symmforce.workflows.learn.resolution import with_coarser_labels
+from symmforce.workflows.learn.task import Task
 
 
 @pytest.fixture(autouse=True)
@@ -82,6 +86,34 @@ def test_a_figure_that_no_model_can_meet_is_said_to_miss(monkeypatch):
     record = model.metadata["learning"]
     assert record["stopped"] == "missed" and not record["answer"]["checks"]["phonons"]["passed"]
     assert any(row[0] == "highest phonon" and "MISSES" in row[-1] for row in record["table"])
+
+
+def test_phonons_that_lie_beyond_the_models_reach_are_the_teachers_all_the_same(monkeypatch):
+    """A model of the first shell cannot hold EMT's forces from the second and the third."""
+    monkeypatch.setattr(student, "ROUND_STEPS", 100)
+    monkeypatch.setattr(Task, "retries", 0)
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        model = symmforce.learn(
+            bulk("Cu"), EMT, task="properties", figures="phonons", preset="g1", cutoff=3.0
+        )
+    answer = model.metadata["learning"]["answer"]
+    crystal = bulk("Cu", a=answer["conventional_cell"]["a"])
+    cell = PhonopyAtoms(["Cu"], cell=crystal.cell.array, scaled_positions=[[0, 0, 0]])
+    direct = Phonopy(cell, [4, 4, 4], primitive_matrix="P")
+    direct.generate_displacements()
+    moved = [
+        Atoms(each.numbers, each.positions, cell=each.cell, pbc=True)
+        for each in direct.supercells_with_displacements
+    ]
+    direct.forces = [EMT().get_forces(atoms) for atoms in moved]
+    direct.produce_force_constants()
+    expected = direct.run_qpoints([[0.5, 0, 0.5], [0.5, 0.5, 0.5]]).frequencies
+    corrected, own = (
+        np.array([each["phonons"]["special_points"][name] for name in "XL"])
+        for each in (answer, symmforce.properties(model, crystal, figures="phonons"))
+    )
+    assert corrected == pytest.approx(expected, rel=0.002)
+    assert abs(own / expected - 1).max() > 0.005
 
 
 def test_a_molecules_frequencies_are_the_teachers():

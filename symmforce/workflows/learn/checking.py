@@ -137,12 +137,16 @@ class Checking(Task):
 
     def checked(self, answer: Answer, labels: Sequence[Query]) -> Answer:
         """Return the answer with the checks of the present model."""
+        return replace(answer, checks=self.checks(labels))
+
+    def checks(self, labels: Sequence[Query]) -> dict[str, Check]:
+        """Review the present model, and return the worst check of each figure."""
         checks: dict[str, Check] = {}
         for finding in self._findings(labels):
             check = finding.check or Check.lacking()
             for figure in finding.figures:
                 checks[figure] = Check.worst([check, checks.get(figure, check)])
-        return replace(answer, checks=checks)
+        return checks
 
     def within(self, miss: float, limit: float, unit: str, calls: str) -> Check:
         """Return a check. Its `limit` is that of the default tolerance, and follows another."""

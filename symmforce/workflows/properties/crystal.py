@@ -58,6 +58,9 @@ COMPARED_PARTS = {
 }
 
 
+FindPhonons = Callable[[Evaluator, Atoms, np.ndarray], Phonons]  # from a primitive cell and its counts
+
+
 class Bulk(NamedTuple):
     """The perfect crystal. `figures` has the fields of `CrystalProperties` up to the defects."""
 
@@ -67,7 +70,12 @@ class Bulk(NamedTuple):
 
 
 def crystal_properties(
-    bench: Workbench, atoms: Atoms, settings: CrystalOptions, location: str, wanted: Collection[str]
+    bench: Workbench,
+    atoms: Atoms,
+    settings: CrystalOptions,
+    location: str,
+    wanted: Collection[str],
+    find_phonons: FindPhonons = Phonons,
 ) -> CrystalProperties:
     """Return the `wanted` figures, of those in `FIGURES`. The others are None or empty."""
     before = crystal_symmetry(atoms, settings.symprec, location)
@@ -78,9 +86,8 @@ def crystal_properties(
 
     def compared_figures(evaluator: Evaluator) -> dict[str, Any] | None:
         try:
-            found = _bulk(
-                Workbench(evaluator), relaxed.atoms, copies, width, settings, wanted, is_rough=True
-            ).figures
+            rough = partial(Phonons, is_rough=True)
+            found = _bulk(Workbench(evaluator), relaxed.atoms, copies, width, settings, wanted, rough).figures
         except SimulationError as error:
             collapses.append(error)
             return None
@@ -95,7 +102,7 @@ def crystal_properties(
         before.space_group,
     )
     symmetry, relaxed, figures = _bulk(
-        bench, before.primitive_as_given, copies, width, settings, wanted, is_rough=False
+        bench, before.primitive_as_given, copies, width, settings, wanted, find_phonons
     )
     if symmetry.number != before.number:
         bench.notes.insert(
@@ -152,7 +159,7 @@ def _bulk(
     width: float,
     settings: CrystalOptions,
     wanted: Collection[str],
-    is_rough: bool,
+    find_phonons: FindPhonons,
 ) -> Bulk:
     """`copies` of the primitive cell `start` make the user's cell."""
     (relaxed,) = bench.relax("lattice", [start], "full")
@@ -168,7 +175,10 @@ def _bulk(
     if "phonons" in wanted:
         bench.record("phonons", [relaxed])
         counts = symmetry.supercell_counts(width)
-        phonons_of = partial(Phonons, bench.evaluator, counts=counts, is_rough=is_rough)
+
+        def phonons_of(atoms: Atoms) -> Phonons:
+            return find_phonons(bench.evaluator, atoms, counts)
+
         temperatures = np.arange(0, settings.max_temperature + 1, TEMPERATURE_STEP)
         phonons = phonons_of(primitive)
         spectrum = phonons.results()

@@ -89,7 +89,8 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
             "This is a complex of several molecules, and no other arrangement of them is tried."
         )
     guesses = guesses_for(topology)
-    logger.info("Relaxing %d shapes of %s.", len(guesses), topology.smiles or atoms.get_chemical_formula())
+    name = topology.smiles or atoms.get_chemical_formula()
+    logger.info("Relaxing the shapes of %s, %d in all.", name, len(guesses))
     wells = wells_of(evaluator, topology, conformers_of(bench, topology, guesses), temperature)
     points = [well.point for well in wells]
     is_outside = [bench.is_outside(largest_uncertainty(point.outputs)) for point in points]

@@ -29,11 +29,12 @@ JOULES_PER_MOLE = units.kJ / 1000 / units.mol  # in eV
 
 
 def for_phonopy(crystal: Atoms) -> PhonopyAtoms:
+    """No atom is wrapped, so the supercells of two like crystals list their atoms alike."""
     return PhonopyAtoms(
         crystal.get_chemical_symbols(),
         masses=crystal.get_masses(),
         magnetic_moments=crystal.arrays.get("initial_magmoms"),
-        scaled_positions=crystal.get_scaled_positions(),
+        scaled_positions=crystal.get_scaled_positions(wrap=False),
         cell=crystal.cell.array,
     )
 
@@ -56,21 +57,30 @@ def long_waves(evaluator: Evaluator, primitive: Atoms) -> Any:
     return {"born": born_charges, "dielectric": head.screening().item() ** 2 * np.eye(3), "factor": COULOMB}
 
 
+def in_supercell(primitive: Atoms, counts: np.ndarray) -> Phonopy:
+    """The search for a supercell's symmetry would take longer than all that it saves, so there is none."""
+    return Phonopy(for_phonopy(primitive), np.diag(counts), primitive_matrix=np.eye(3), is_symmetry=False)
+
+
 class Phonons:
     """The phonons of a primitive cell, from a supercell with the given counts along its vectors."""
 
     def __init__(
-        self, evaluator: Evaluator, primitive: Atoms, counts: np.ndarray, is_rough: bool = False
+        self,
+        evaluator: Evaluator,
+        primitive: Atoms,
+        counts: np.ndarray,
+        is_rough: bool = False,
+        correction: np.ndarray | float = 0.0,
     ) -> None:
-        """Rough phonons have a coarser mesh, only the ends of the bands, and no density of states."""
+        """Rough phonons have a coarser mesh, only the ends of the bands, and no density of states.
+
+        A teacher's `correction` is added to the model's `force_constants`.
+        """
         self._primitive, self._is_rough = primitive, is_rough
-        # The search for a supercell's symmetry would take longer than all that it saves.
-        self._phonopy = phonopy = Phonopy(
-            for_phonopy(primitive), np.diag(counts), primitive_matrix=np.eye(3), is_symmetry=False
-        )
-        phonopy.force_constants = force_constants(
-            evaluator, from_phonopy(phonopy.supercell), phonopy.primitive.p2s_map
-        )
+        self._phonopy = phonopy = in_supercell(primitive, counts)
+        own = force_constants(evaluator, from_phonopy(phonopy.supercell), phonopy.primitive.p2s_map)
+        phonopy.force_constants = own + correction
         phonopy.nac_params = long_waves(evaluator, primitive)
         self._mesh = phonopy.run_mesh(ROUGH_MESH_LENGTH if is_rough else MESH_LENGTH)
 

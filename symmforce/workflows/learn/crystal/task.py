@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from ase import Atoms
@@ -70,6 +71,7 @@ class Crystal(Checking):
         return seeds
 
     def review(self) -> Iterator[Finding]:
+        self._vibrations.forget()
         relaxed, has_arrived = self._relaxed()
         base = self.base("lattice", relaxed, is_same_lattice)
         lattice = self._mechanics.lattice(base, has_arrived)
@@ -84,7 +86,7 @@ class Crystal(Checking):
         if state:
             yield self._mechanics.equation_of_state(base, state)
         if "phonons" in self._wanted:
-            yield from self._vibrations.phonons(base)
+            yield from self._vibrations.phonons(base, relaxed)
         if "expansion" in self._wanted and state:
             yield self._vibrations.expansion(self._mechanics, state)
         yield from self._defects.review(base, self._wanted)
@@ -111,8 +113,9 @@ class Crystal(Checking):
         return Pin(label, FORCE, VIRIAL + SIGNAL * pressure, ENERGY / 100 if figure == "lattice" else np.inf)
 
     def finish(self, labels: Sequence[Query]) -> TaskResult:
-        found = crystal_properties(self.new_bench(), self._atoms, CrystalOptions(), "the start", self._wanted)
-        found = self.checked(found, labels)
+        checks = self.checks(labels)  # That review also finds the phonons' corrections.
+        arguments = self._atoms, CrystalOptions(), "the start", self._wanted, self._vibrations.corrected
+        found = replace(crystal_properties(self.new_bench(), *arguments), checks=checks)
         page = self.setting.write_page("properties", sections(found, self._atoms))
         return TaskResult([page], answer=found)
 

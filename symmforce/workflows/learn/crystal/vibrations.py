@@ -1,4 +1,9 @@
-"""Checks of the phonons and the expansion, by phonopy's displacements with the teacher and the model."""
+"""The phonons and the expansion, by phonopy's displacements with the teacher and the model.
+
+Forces between far atoms, as in an ionic crystal, are beyond a local model. So the answer's force constants
+are the model's in its wide supercell, plus what the model misses of the teacher's in the small one. They are
+then the teacher's at the small cell's wave vectors. Between those, half of the correction counts as unknown.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,11 +19,12 @@ from symmforce.workflows.learn.checking import SHARE, WAVENUMBER, Checking, Find
 from symmforce.workflows.learn.crystal.mechanics import Mechanics
 from symmforce.workflows.properties.crystal import COMPRESSED, EXPANDED
 from symmforce.workflows.properties.mechanics import EquationOfState
-from symmforce.workflows.properties.phonons import for_phonopy
+from symmforce.workflows.properties.phonons import Phonons, for_phonopy, in_supercell
 
 MOVE = 0.02  # Å
 SYMPREC = 1e-3  # Å
 TEMPERATURE = 300.0  # The expansion is checked at this many K.
+UNKNOWN = 0.5  # of a correction
 SMALL_GRUNEISEN = 0.3  # A smaller parameter is a difference of parts that are about this large.
 
 # A pin holds the forces to the first share of the largest, and the mean of ω² to the second.
@@ -31,6 +37,8 @@ class Displacements:
 
     def __init__(self, task: Checking, base: Atoms, counts: np.ndarray, figure: str, part: str) -> None:
         self._task = task
+        self._base = base
+        self._counts = counts
         self._points = np.array(list(np.ndindex(*counts))) / counts
         self._phonopy = Phonopy(
             for_phonopy(base), np.diag(counts), primitive_matrix=np.eye(3), symprec=SYMPREC
@@ -45,16 +53,31 @@ class Displacements:
             perfect.positions = moved.positions
             self.probes.append(task.probe(perfect, figure, f"{part}{number}", base))
 
-    def frequencies(self) -> tuple[np.ndarray, np.ndarray]:
+    def frequencies(self, correction: np.ndarray | float = 0.0) -> tuple[np.ndarray, np.ndarray]:
         """Return the teacher's THz and the model's, at the wave vectors that the supercell holds."""
+        teachers, own = self._constants()
+        return self._frequencies_of(teachers), self._frequencies_of(own + correction)
+
+    def correction(self, counts: np.ndarray) -> np.ndarray:
+        """Return the teacher's force constants less the model's, interpolated to another supercell."""
+        missed = in_supercell(self._base, self._counts)
+        missed.force_constants = np.subtract(*self._constants())
+        return np.asarray(missed.ph2ph(np.diag(counts)).force_constants)
+
+    def _constants(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the teacher's force constants, and the model's from the same displacements."""
         labels = [self._task.latest[probe.subject] for probe in self.probes]
         own = [self._task.bench.evaluator.of(label).forces for label in labels]
-        return self._of([label.forces for label in labels]), self._of(own)
+        return self._constants_of([label.forces for label in labels]), self._constants_of(own)
 
-    def _of(self, forces: Sequence[np.ndarray]) -> np.ndarray:
+    def _constants_of(self, forces: Sequence[np.ndarray]) -> np.ndarray:
         self._phonopy.forces = np.array(forces)
         self._phonopy.produce_force_constants(calculate_full_force_constants=False)
         self._phonopy.symmetrize_force_constants(show_drift=False)
+        return np.array(self._phonopy.force_constants)
+
+    def _frequencies_of(self, constants: np.ndarray) -> np.ndarray:
+        self._phonopy.force_constants = constants
         frequencies = np.ravel(self._phonopy.run_qpoints(self._points).frequencies)
         translations = np.argsort(abs(frequencies[: len(frequencies) // len(self._points)]))[:3]
         return np.delete(frequencies, translations)
@@ -81,22 +104,40 @@ class Vibrations:
     def __init__(self, task: Checking, counts: np.ndarray) -> None:
         self._task = task
         self._counts = counts
+        self._known: list[tuple[Atoms, Displacements]] = []  # the model's cells, and what corrects each
 
-    def phonons(self, base: Atoms) -> Iterator[Finding]:
-        supercells = {"a": self._counts}
-        if (self._counts % 2).any():  # It lacks the zone's boundary.
-            supercells["b"] = np.minimum(2, self._counts)
-        if (self._counts == supercells.get("b")).all():
-            del supercells["b"]
-        for part, counts in supercells.items():
-            moves = Displacements(self._task, base, counts, "phonons", part)
-            finding = Finding("phonons", ["phonons", "heat_capacity"], self._task.lacking_of(moves.probes))
-            if not finding.requests:
-                teachers, own = WAVENUMBERS * np.array(moves.frequencies())
-                limits = np.maximum(WAVENUMBER, SHARE * abs(teachers))
-                calls = f"displacements in {len(moves.probes[0])} atoms"
-                finding.check = self._task.within_all(own - teachers, limits, "cm⁻¹", calls)
-            yield finding
+    def forget(self) -> None:
+        self._known = []
+
+    def corrected(self, evaluator: Evaluator, primitive: Atoms, counts: np.ndarray) -> Phonons:
+        """Return the phonons of the reviewed cell that is this one, but for its origin and its axes."""
+        lengths = primitive.cell.lengths()
+        for atoms, moves in self._known:
+            if len(atoms) == len(primitive) and np.allclose(atoms.cell.lengths(), lengths, atol=SYMPREC):
+                return Phonons(evaluator, atoms, counts, correction=moves.correction(counts))
+        return Phonons(evaluator, primitive, counts)
+
+    def phonons(self, base: Atoms, relaxed: Atoms) -> Iterator[Finding]:
+        """An odd supercell lacks the zone's boundary, so a smaller one tests the corrected phonons there."""
+        moves = Displacements(self._task, base, self._counts, "phonons", "a")
+        finding = self._finding(moves, UNKNOWN)
+        if finding.check:
+            self._known.append((relaxed, moves))
+        yield finding
+        even = np.minimum(2, self._counts)
+        if (self._counts % even).any():
+            correction = moves.correction(even) if finding.check else 0.0
+            yield self._finding(Displacements(self._task, base, even, "phonons", "b"), 1.0, correction)
+
+    def _finding(self, moves: Displacements, share: float, correction: np.ndarray | float = 0.0) -> Finding:
+        """This `share` of the gap between the model and the teacher counts as the miss."""
+        finding = Finding("phonons", ["phonons", "heat_capacity"], self._task.lacking_of(moves.probes))
+        if not finding.requests:
+            teachers, own = WAVENUMBERS * np.array(moves.frequencies(correction))
+            limits = np.maximum(WAVENUMBER, SHARE * abs(teachers))
+            calls = f"displacements in {len(moves.probes[0])} atoms"
+            finding.check = self._task.within_all(share * (own - teachers), limits, "cm⁻¹", calls)
+        return finding
 
     def expansion(self, mechanics: Mechanics, state: EquationOfState) -> Finding:
         """The expansion goes with Grüneisen's parameter, −d ln ω / d ln V, averaged with the modes' heats."""
@@ -107,6 +148,9 @@ class Vibrations:
         ]
         probes = [probe for each in moves for probe in each.probes]
         finding = Finding("expansion", ["thermal_expansion"], self._task.lacking_of(probes))
+        if self._known:  # The expansion is a difference, so all three volumes are corrected or none is.
+            cells = [state.minima[index].atoms for index in (EXPANDED, COMPRESSED)]
+            self._known += zip(cells, [self._known[0][1]] * 2 if finding.requests else moves, strict=True)
         if finding.requests:
             return finding
         expanded, compressed = (np.array(each.frequencies()) for each in moves)
@@ -118,7 +162,7 @@ class Vibrations:
         heats = _heats(TERAHERTZ * abs(compressed[0]))
         slopes = np.log(abs(compressed / expanded)) / np.log(bases[0].cell.volume / bases[1].cell.volume)
         teachers, own = slopes @ heats / heats.sum()
-        share = (own - teachers) / max(abs(teachers), SMALL_GRUNEISEN)
+        share = UNKNOWN * (own - teachers) / max(abs(teachers), SMALL_GRUNEISEN)
         calls = f"displacements in {len(probes[0])} atoms at two volumes"
         finding.check = self._task.within(100 * share, 100 * SHARE, "%", calls)
         return finding
