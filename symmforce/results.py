@@ -57,10 +57,15 @@ class Check:
         return max(checks, key=lambda each: np.nan_to_num(each.miss / each.limit, nan=np.inf))
 
     @property
+    def shown_miss(self) -> float:
+        """A few calls cannot vouch for less than a tenth of the limit."""
+        return max(self.miss, self.limit / 10)
+
+    @property
     def note(self) -> str:
         if math.isnan(self.miss):
             return "NOT CHECKED: the teacher's calls have not settled it"
-        miss = f"{max(self.miss, self.limit / 10):.2g} {self.unit}".replace(" %", "%")
+        miss = f"{self.shown_miss:.2g} {self.unit}".replace(" %", "%")
         return f"checked to {miss} by {self.calls}" if self.passed else f"MISSES by {miss} on {self.calls}"
 
 

@@ -47,6 +47,8 @@ def labelled(atoms: Atoms, calculator: Any, wanted: Sequence[str], folder: Path)
     results = {name: np.asarray(value, float)[()] for name, value in results.items()}
     atoms.set_array("forces", np.reshape(results.pop("forces"), (len(atoms), 3)), float)
     atoms.info |= results | {"energy": float(results.get("free_energy", results["energy"]))}
+    if smeared := float(results["energy"]) - atoms.info["energy"]:
+        Query.of(atoms).smeared = smeared
     if moments:
         Query.of(atoms).magnetism = np.round(moments, 3)
     return atoms

@@ -45,8 +45,10 @@ class Query(Atoms):
     kspacing = _Noted[float | None](None)
     cutoff = _Noted[float | None](None)
     mesh_cell = _Noted[Any](None)
+    cold_smearing = _Noted[float | None](None)  # eV. A code that `takes_cold_smearing` uses it, if it is set.
     is_averaged = _Noted(False)  # whether only the mean over such frames counts, which needs fewer k-points
     magnetism = _Noted[Any](None)  # the net and the absolute moment in μB, for each magnetic atom
+    smeared = _Noted(0.0)  # The smearing of the electrons has lowered the energy by these eV.
     call = _Noted(0)  # the number of its call's folder
     seconds = _Noted(np.inf)  # the duration of the call
     # These three are in eV/Å, and are of the model that had not seen the label.

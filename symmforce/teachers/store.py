@@ -120,7 +120,8 @@ class LabelStore:
         """Make the query a check, and return its result if this teacher has given one."""
         self.teacher.resolved(query).check = True
         moments = query.get_initial_magnetic_moments().round(2).tolist()
-        settings = query.kspacing, query.cutoff, moments, query.is_averaged
+        settings: tuple = query.kspacing, query.cutoff, moments, query.is_averaged
+        settings += (query.cold_smearing,) if query.cold_smearing else ()
         query.key = f"{digest_of(query)}-{checksum([self.teacher.traits.fingerprint, *settings])}"
         if query.key in self._failed_in_queue:
             raise stopped_by(self.last_failure)

@@ -42,7 +42,7 @@ class Teacher(ExitStack):
     ) -> None:
         super().__init__()
         self.traits = source.examine()
-        self.resolution: dict[str, float] = {}  # the `kspacing` and the `cutoff` that a search has chosen
+        self.resolution: dict[str, float] = {}  # what a search has chosen, by the names in `Query`
         self._timeout = timeout
         self.source = source
         self._executor = executor
@@ -80,7 +80,7 @@ class Teacher(ExitStack):
 
     def resolved(self, query: Query) -> Query:
         """Give a query the teacher's `resolution`, unless it has one of its own."""
-        for name in self.resolution.keys() & {"kspacing", "cutoff"}:
+        for name in self.resolution.keys() & {"kspacing", "cutoff", "cold_smearing"}:
             setattr(query, name, getattr(query, name) or self.resolution[name])
         return query
 

@@ -25,6 +25,7 @@ from symmforce.teachers.query import Query
 from symmforce.teachers.source import CalculatorSource
 from symmforce.teachers.store import LabelStore
 from symmforce.teachers.teacher import Teacher
+from symmforce.workflows.learn.resolution import smearing_for
 
 PSEUDOPOTENTIALS = Path(os.environ.get("ESPRESSO_PSEUDO", "/usr/share/espresso/pseudo"))
 NICKEL_OXIDE = """\
@@ -266,6 +267,26 @@ def test_gpaw_gives_the_slopes_of_its_energy_and_irons_moment():
     assert_slopes_agree("gpaw", sheared("Si"), kspacing=0.6, cutoff=250, xc="PBEsol")
     (iron,) = ask("gpaw", [bulk("Fe")], kspacing=0.6, cutoff=400)
     assert iron.magnetism == pytest.approx([2.2, 2.2], abs=0.4)
+
+
+@pytest.mark.skipif(not find_spec("gpaw"), reason="needs gpaw")
+def test_gpaw_gives_cold_smearing_to_a_metal_alone():
+    with Teacher(CalculatorSource("gpaw")) as teacher, warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        store = LabelStore(Path("labels.xyz"), Path("calls"), teacher)
+        metal, semiconductor = bulk("Al"), bulk("CsAu", "cesiumchloride", 4.26)
+        assert smearing_for(teacher.traits.code, [metal], store) == {"cold_smearing": 0.2}
+        assert smearing_for(teacher.traits.code, [semiconductor], store) == {}
+
+
+@pytest.mark.skipif(not find_spec("gpaw"), reason="needs gpaw")
+def test_gpaw_gives_an_insulator_the_stress_of_whole_occupations():
+    hydride = bulk("LiH", "rocksalt", 4.03)
+    hydride.set_cell(hydride.cell @ np.diag([1.01, 1, 1]), scale_atoms=True)
+    narrow = {"name": "fermi-dirac", "width": 0.01}
+    (usual,) = ask("gpaw", [hydride], kspacing=0.4, cutoff=300)
+    (whole,) = ask("gpaw", [hydride], kspacing=0.4, cutoff=300, occupations=narrow)
+    assert usual.info["stress"] == pytest.approx(whole.info["stress"], abs=0.002 * units.GPa)
 
 
 @pytest.mark.skipif(not find_spec("pyscf"), reason="needs pyscf")

@@ -52,6 +52,10 @@ def test_a_crystals_figures_are_the_teachers_in_the_conventional_axes(monkeypatc
     assert found["vacancy_energy"] == pytest.approx(1.224, rel=0.02)
     assert found["surfaces"]["111"]["energy"] == pytest.approx(1.044, rel=0.02)
     assert record["stopped"] == "converged"
+    errors = found["model_error"]
+    assert abs(found["standard_elastic"][0][0] - 172.6) < 3 * errors["standard_elastic"][0][0] < 5
+    assert errors["surfaces"]["111"]["energy"] >= found["checks"]["surfaces.111"]["miss"]
+    assert errors["vacancy_energy"] >= found["checks"]["vacancy_energy"]["miss"] / 1000
     assert all("checked to" in row[-1] for row in record["table"][2:]) and "checked to" in printed
     # Relaxing the vacancy directly takes ten calls on 215 atoms.
     assert sum(len(label) ** 2 for label in ase.io.read("model.labels.xyz", ":")) < 215**2

@@ -16,6 +16,8 @@ from symmforce.teachers.magnetism import USUAL_MOMENTS
 from symmforce.teachers.query import Query
 
 USUAL_KSPACING = 0.2  # This many 1/Å serve where no search has chosen.
+# Surfaces, vacancies and melts may be metallic, so a cell gets a Gaussian smearing of these eV by default.
+SMEARING = 0.1
 BOX_VACUUM = 12.0  # These Å lie between the images along an open direction.
 BOX_STEP = 2.0  # A box's edge is a multiple of these Å, so that it seldom changes as the atoms move.
 
@@ -30,6 +32,7 @@ class Job(NamedTuple):
     cutoff: float  # eV
     folder: Path
     is_averaged: bool = False  # whether only the mean energy of such frames counts
+    cold_smearing: float | None = None  # eV
 
     def moments(self) -> np.ndarray:
         """Return the structure's own initial moments in μB, or else the usual ones."""
@@ -62,6 +65,11 @@ class Code(Calculator):
             if not (isinstance(settings[name], int | float) and 0 < settings[name] < math.inf):
                 raise InputError(f"the setting {name} must be a positive number, not {settings[name]!r}")
         self.parameters.update(settings)
+
+    @property
+    def takes_cold_smearing(self) -> bool:
+        """Whether a search may choose that for a metal."""
+        return False
 
     @abstractmethod
     def compute(self, job: Job) -> dict[str, Any]:
@@ -101,6 +109,7 @@ class Code(Calculator):
             query.cutoff or self.parameters.get("cutoff", self.usual_cutoff),
             folder,
             query.is_averaged,
+            query.cold_smearing,
         )
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from ase import Atoms, units
 
 from symmforce.data.formats.text import parse_real
-from symmforce.teachers.codes.code import Job
-from symmforce.teachers.codes.template import SMEARING, Template, last_number
+from symmforce.teachers.codes.code import SMEARING, Job
+from symmforce.teachers.codes.template import Template, last_number
 
 USUAL_CUTOFF = 280.0  # CP2K takes this many Ry if its input names none.
 CUTOFF_UNITS = {"ry": units.Ry, "hartree": units.Hartree, "ev": 1.0}

@@ -13,8 +13,8 @@ from ase.data import chemical_symbols
 
 from symmforce.data.formats.species import element_of_label
 from symmforce.data.formats.text import parse_real
-from symmforce.teachers.codes.code import Job
-from symmforce.teachers.codes.template import SMEARING, Template, last_number
+from symmforce.teachers.codes.code import SMEARING, Job
+from symmforce.teachers.codes.template import Template, last_number
 
 QUOTED = r"""'[^'\n]*'|"[^"\n]*\""""
 NAMELIST = re.compile(rf"""^\s*&(\w+)((?:{QUOTED}|[^/'"])*)/""", re.MULTILINE)

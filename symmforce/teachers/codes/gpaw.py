@@ -5,10 +5,8 @@ from inspect import signature
 from typing import Any
 
 from symmforce.errors import InputError
-from symmforce.teachers.codes.code import Code, Job
+from symmforce.teachers.codes.code import SMEARING, Code, Job
 
-# Cold smearing leaves a metal's energy as it is at 0 K, and lets a coarser mesh serve.
-SMEARING = {"name": "marzari-vanderbilt", "width": 0.2}
 MOLECULAR_SMEARING = {"name": "fermi-dirac", "width": 0.01}
 # GPAW names these functionals by their parts in libxc, and comes with no datasets for them.
 FUNCTIONALS = {"pbesol": "GGA_X_PBE_SOL+GGA_C_PBE_SOL"}
@@ -32,14 +30,17 @@ class Gpaw(Code):
             if name not in signature(Parameters).parameters:
                 raise InputError(f"GPAW has no setting {name!r}")
 
+    @property
+    def takes_cold_smearing(self) -> bool:
+        return "occupations" not in self.parameters
+
     def compute(self, job: Job) -> dict[str, Any]:
         from gpaw import GPAW
 
         atoms, own = job.atoms, dict(self.parameters)
         atoms.set_initial_magnetic_moments(moments := job.moments())
-        smearing = MOLECULAR_SMEARING if job.is_molecule else SMEARING
         arguments = {
-            "occupations": smearing | {"fixmagmom": job.has_fixed_spin and bool(moments.any())},
+            "occupations": _smearing(job) | {"fixmagmom": job.has_fixed_spin and bool(moments.any())},
             # The energy's error is of second order in the density's, and that of the forces of first.
             "convergence": {"density": 1e-4 if job.is_averaged else 1e-5},
             "symmetry": {"tolerance": 1e-5},  # A file's positions are rounded.
@@ -66,6 +67,14 @@ class Gpaw(Code):
                 results["magmoms"] = atoms.get_magnetic_moments()
             atoms.calc = None  # It writes its last lines as it goes.
         return results
+
+
+def _smearing(job: Job) -> dict[str, Any]:
+    if job.is_molecule:
+        return MOLECULAR_SMEARING
+    if job.cold_smearing:
+        return {"name": "marzari-vanderbilt", "width": job.cold_smearing}
+    return {"name": "methfessel-paxton", "order": 0, "width": SMEARING}  # That is a Gaussian.
 
 
 @cache

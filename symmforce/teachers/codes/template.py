@@ -16,8 +16,6 @@ from symmforce.teachers.codes.code import Code, Job
 
 ENDED = "ended"  # A queued job leaves this file in its folder, however its program has fared.
 MESSAGES = "messages.txt"  # This file gets what the program prints, other than its output.
-# Surfaces, vacancies and melts may be metallic, so a template with no smearing gets one of these eV.
-SMEARING = 0.1
 HIGHER_CUTOFFS = 1.3, 1.7, 2.2  # A template's cutoff is compared with these multiples of it.
 
 

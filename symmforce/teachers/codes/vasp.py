@@ -9,9 +9,9 @@ from ase import Atoms
 from ase.io.vasp import write_vasp
 
 from symmforce.data.formats.text import parse_real, read_text
-from symmforce.teachers.codes.code import Job
+from symmforce.teachers.codes.code import SMEARING, Job
 from symmforce.teachers.codes.kpoints import Mesh
-from symmforce.teachers.codes.template import SMEARING, Template, last_number
+from symmforce.teachers.codes.template import Template, last_number
 
 SINGLE_POINT = {"IBRION": "-1", "NSW": "0", "ISIF": "2", "ISTART": "0", "ICHARG": "2"}
 NO_LARGE_FILES = {"LWAVE": ".FALSE.", "LCHARG": ".FALSE."}

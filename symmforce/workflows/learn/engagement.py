@@ -30,6 +30,7 @@ from symmforce.workflows.learn.resolution import (
     Search,
     flaw_of_own_calculator,
     sample_of,
+    smearing_for,
     with_coarser_labels,
 )
 from symmforce.workflows.learn.sampling import SamplingTask
@@ -109,7 +110,9 @@ class Engagement:
             is_melting = isinstance(task, Melting)
             tolerances = MELTING if is_melting else COLD if task.is_cold else HOT
             search = Search(code, sample_of(starts), store, tolerances, task.feels_stress)
-            self.teacher.resolution = search.resolution()
+            self.teacher.resolution = {}  # An earlier teacher of this run may have left its own.
+            self.teacher.resolution |= smearing_for(code, starts, store)
+            self.teacher.resolution |= search.resolution()
             if is_melting:
                 self.teacher.resolution = with_coarser_labels(self.teacher.resolution)
             return

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 from ase import Atoms, units
@@ -141,6 +142,10 @@ class MoleculeChecks(Checking):
 
     def finish(self, labels: Sequence[Query]) -> TaskResult:
         found = self.checked(molecule_properties(self.new_bench(), self._atoms, self.temperature), labels)
+        if (errors := found.model_error) and (check := (found.checks or {}).get("frequencies")):
+            # The committee meets the pinned labels, so it does not see what the check has left open.
+            frequencies = np.hypot(errors.frequencies, np.nan_to_num(check.shown_miss))
+            found = replace(found, model_error=replace(errors, frequencies=frequencies))
         write_structures(file := self.setting.file("conformers.xyz"), conformer_frames(self._atoms, found))
         page = self.setting.write_page("properties", sections(found, self._atoms))
         return TaskResult([file, page], answer=found)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms, units
 
+from symmforce.data.bonds import is_metal
 from symmforce.data.electrons import State, state_of
 from symmforce.data.geometry import filled_directions
 from symmforce.errors import InputError
@@ -39,6 +40,8 @@ SHEAR = 0.01  # The meshes are compared at this strain along one axis.
 MOVE = 0.03  # One atom is moved by these Å, so that there are forces to compare.
 SOFTEST = 10.0  # Pressures are judged by a bulk modulus of at least these GPa.
 OWN_CUTOFF = 3.3  # A template keeps its cutoff up to this many times the tolerance.
+COLD_SMEARING = 0.2  # eV
+METALLIC = 2e-4  # A Gaussian smearing lowers a metal's energy by more than these eV for each atom.
 FIXED_MESH = 0.005  # Two cells of one crystal agree within these eV for each atom, if the mesh follows them.
 
 
@@ -84,6 +87,20 @@ def sample_of(starts: Sequence[Atoms]) -> Atoms:
         cut = Cutter(start, np.random.default_rng(0)).around(rarest, SAMPLE_ATOMS)
         return cut if set(cut.numbers) == set(start.numbers) or len(start) > 10 * len(cut) else start
     return start
+
+
+def smearing_for(code: Code, starts: Sequence[Atoms], store: LabelStore) -> dict[str, float]:
+    """Return a cold smearing for a metal, whose energy then stays that of 0 K on a coarser mesh.
+
+    Where there is a gap, it pins the Fermi level to a band's edge, which spoils the forces and the stress.
+    """
+    may_be_metal = all(is_metal(atoms).all() and filled_directions(atoms).any() for atoms in starts)
+    if not (code.takes_cold_smearing and may_be_metal) or store.submits_later:  # It would cost a round.
+        return {}
+    query = request(sample_of(starts), "check")
+    query.cutoff = code.cutoffs[0]
+    query.kspacing = round(2 * math.pi / SLOPE_REACH, 4)
+    return {"cold_smearing": COLD_SMEARING} if store.check(query).smeared > METALLIC * len(query) else {}
 
 
 class Search:

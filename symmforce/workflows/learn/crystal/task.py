@@ -14,6 +14,7 @@ from symmforce.teachers.query import Query, request
 from symmforce.training.pins import Pin, virial_of
 from symmforce.workflows.learn.checking import ENERGY, Checking, Finding
 from symmforce.workflows.learn.crystal.defects import Defects
+from symmforce.workflows.learn.crystal.errors import with_misses
 from symmforce.workflows.learn.crystal.mechanics import Mechanics, is_same_lattice
 from symmforce.workflows.learn.crystal.vibrations import Vibrations, pin_of_displacement
 from symmforce.workflows.learn.task import SEED, Setting, TaskResult
@@ -33,9 +34,8 @@ FORCE = 1e-3
 VIRIAL = 3e-4
 SIGNAL = 0.002  # It holds the virial under a pressure to this share.
 DEFECT_FORCE = 5e-3  # eV/Å
-ON_THE_WAY = (
-    0.1  # A defect that has not relaxed is held to this share of its forces and of its excess energy.
-)
+# A defect that has not relaxed is held to this share of its forces and of its excess energy.
+ON_THE_WAY = 0.1
 
 
 class Crystal(Checking):
@@ -116,6 +116,7 @@ class Crystal(Checking):
         checks = self.checks(labels)  # That review also finds the phonons' corrections.
         arguments = self._atoms, CrystalOptions(), "the start", self._wanted, self._vibrations.corrected
         found = replace(crystal_properties(self.new_bench(), *arguments), checks=checks)
+        found = replace(found, model_error=with_misses(found))
         page = self.setting.write_page("properties", sections(found, self._atoms))
         return TaskResult([page], answer=found)
 
