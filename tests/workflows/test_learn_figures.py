@@ -73,6 +73,16 @@ def test_a_teacher_without_stress_gives_elastic_constants():
     assert model.metadata["learning"]["answer"]["bulk_modulus"] == pytest.approx(134.5, rel=0.02)
 
 
+def test_cells_whose_symmetry_leaves_no_force_do_not_shrink_the_uncertainty(monkeypatch):
+    monkeypatch.setattr(student, "ROUND_STEPS", 100)
+    model = symmforce.learn(bulk("Cu", a=3.7), EMT, task="properties", figures="elastic", **TINY)
+    shaken = bulk("Cu", a=3.59, cubic=True).repeat(2)
+    shaken.rattle(0.05, seed=0)
+    (found,) = model.predict(shaken)
+    errors = np.linalg.norm(found["forces"] - EMT().get_forces(shaken), axis=1)
+    assert 0.1 < found["uncertainty"].mean() / errors.mean() < 10
+
+
 def test_a_figure_that_no_model_can_meet_is_said_to_miss(monkeypatch):
     class Tethered(EMT):
         """Each atom of a large cell also feels a spring, which no potential of distances can show."""

@@ -64,6 +64,7 @@ class Student:
         self._model: Potential | None = None
         self.trained_on = self.started_with = 0  # labels at the last fit, and frames at the last random start
         self.had_long_fit = False
+        self._fitted_factor = 0.0  # of the uncertainty, before any test has changed it
         self._borrower: Borrower | None = None
         self._pins: Rows | None = None
         self._unpinned: Unpinned | None = None
@@ -96,6 +97,10 @@ class Student:
         self.trained_on = record.get("trained_on", 0)
         self.started_with = record.get("started_with", 0)
         self.had_long_fit = record.get("had_long_fit", False)
+        self._take_fitted(model, labels)
+
+    def _take_fitted(self, model: Potential, labels: Sequence[Query]) -> None:
+        self._fitted_factor = float(model.required_uncertainty().factor.mean())
         self.take(model, labels)
 
     def take(self, model: Potential, labels: Sequence[Query]) -> None:
@@ -106,7 +111,10 @@ class Student:
         self._unit_evaluator = Evaluator(unit, self.compute)
         tests = [label for label in labels if label.novelty][-RECENT_TESTS:]
         if ratios := [math.sqrt(3) * test.rmse / test.novelty for test in tests]:
-            rescale(model, float(np.sqrt(np.mean(np.square(ratios)))))
+            # A structure that a figure rests on is nearly at rest, and its symmetry may leave it no error at
+            # all. So it may raise the uncertainty that the fit has found, but not lower it.
+            least = self._fitted_factor if any(test.subject for test in tests) else 0.0
+            rescale(model, max(least, float(np.sqrt(np.mean(np.square(ratios))))))
         self.evaluator = Evaluator(model, self.compute)
 
     def draw_committee(self, labels: Sequence[Query]) -> None:
@@ -172,7 +180,7 @@ class Student:
         self._model = self._unpinned.model if self._unpinned else self._model
         self._pins = self._unpinned = None
         if not frames and plan.parent:
-            self.take(deepcopy(plan.parent), labels)
+            self._take_fitted(deepcopy(plan.parent), labels)
             return
         is_anew = not plan.parent and (not self.has_model or len(frames) >= GROWTH * self.started_with)
         if is_anew:
@@ -193,4 +201,4 @@ class Student:
         model = fit(frames, replace(plan, fit=replace(plan.fit, **options)), with_borrowed)
         # With nothing held out, the learning curve and the fit's verdict are of the training frames alone.
         del model.metadata["history"], model.metadata["training"]["outcome"]
-        self.take(model, labels)
+        self._take_fitted(model, labels)
