@@ -72,6 +72,8 @@ class AddedForce(NamedTuple):
     add: Callable[[int, Atoms, Outputs[np.ndarray]], None]
     interval: int = 1
     restraint: Restraint | None = None  # If the force is that of a restraint, an engine may compile it.
+    # If it scales the model's forces down, this gives their largest share in a range of steps.
+    model_share: Callable[[range], float] | None = None
 
     @classmethod
     def of(cls, restraint: Restraint) -> "AddedForce":

@@ -157,6 +157,8 @@ class Simulation:
         """Let these act from the present step on, in place of any earlier ones."""
         self.motion.added = forces
         self.motion.outputs = self.motion.add_forces(self.motion.step, self.engine(self.motion.atoms))
+        if self._stepper:
+            self._stepper.note_added_forces()
 
     @property
     def timestep(self) -> float:

@@ -143,6 +143,22 @@ def test_a_twin_that_is_wrong_is_replaced(trained, caplog, monkeypatch):
     assert "no longer follows" in caplog.text and run.twin.trial.missed > 3 * cold.trial.missed
 
 
+@pytest.mark.parametrize("declared", [0.02, 1.0])
+def test_a_twin_stays_where_the_models_forces_hardly_count(trained, monkeypatch, declared):
+    monkeypatch.setattr(stepper, "REVIEW", 20)
+    cold = simulation(trained, temperature=100, inner_steps=3).twin
+    cold = cold.with_missed(cold.trial.missed / 3)
+    run = simulation(trained, twin=cold, temperature=300, inner_steps=3, steps=400)
+    sites = run.motion.atoms.positions.copy()
+
+    def onto_springs(step, atoms, outputs):
+        outputs.forces[:] = 0.02 * outputs.forces - 3.0 * (atoms.positions - sites)
+
+    run.add_forces(AddedForce(onto_springs, model_share=lambda _: declared))
+    run.run([])
+    assert (run.twin is cold) == (declared < 1)
+
+
 def test_steps_that_blow_up_with_a_twin_are_undone_and_taken_plainly(trained):
     sound = simulation(trained, inner_steps=2).twin
     wild = random_model(ODD_SIZES)

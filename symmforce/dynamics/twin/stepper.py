@@ -31,6 +31,7 @@ OTHER_MATTER = 2.0  # Once the mean has risen to this, the twin must pass anothe
 ASTRAY = 400.0  # If one atom has this much, the outer step is undone, and plain steps follow.
 PLAIN_STRETCH = 8  # They stand in for this many outer steps.
 MOST_SLIPS = 5  # A twin is replaced if that happens more often than this between two reviews.
+LEAST_SHARE = 0.01  # The model's forces count as at least this share of those that act.
 # Over a whole run in NVE, the total energy may change by this share of the kinetic energy, and by this many
 # times its noise.
 DRIFT = 0.01
@@ -141,8 +142,11 @@ class Stepper:
         self.twin, self._detour, self.next_review = twin, None, math.inf
         if twin:
             self._twin_engine = TwinEngine(twin.model, self._engine, self.inner_steps, self._compute)
-            self._twin_engine.most_missed = ASTRAY * twin.trial.missed
             self._first = Thermo.of(self._motion, 0.0)
+            self._begin_stretch()
+
+    def note_added_forces(self) -> None:
+        if self.twin:
             self._begin_stretch()
 
     def advance(self, stop: int) -> None:
@@ -186,10 +190,17 @@ class Stepper:
         stretch, step = REVIEW * self.inner_steps, self._motion.step
         self.next_review = step + stretch - step % self.inner_steps
         self._twin_engine.missed[0] = self._outer_steps = self._slips = 0
+        # Where the model's forces count only in part, so do those that the twin misses.
+        steps = range(step, step + stretch)
+        shares = (force.model_share(steps) for force in self._motion.added if force.model_share)
+        self._weight = max(LEAST_SHARE, math.prod(shares)) ** 2
+        assert self.twin
+        self._twin_engine.most_missed = ASTRAY * self.twin.trial.missed / self._weight
 
     def _missed(self) -> float:
         """Return the mean of r²/m since the last review."""
-        return float(self._twin_engine.missed[0]) / max(1, self._outer_steps) / len(self._motion.atoms)
+        missed = self._weight * float(self._twin_engine.missed[0])
+        return missed / max(1, self._outer_steps) / len(self._motion.atoms)
 
     def _drop_twin(self) -> None:
         """The last twin must have served for as long as a new one takes to make."""

@@ -82,7 +82,7 @@ class Reference:
             seed=seed,
         )
         simulation = Simulation(model, self.start.copy(), options, compute, twin=twin)
-        simulation.add_forces(AddedForce(blend.add))
+        simulation.add_forces(AddedForce(blend.add, model_share=blend.model_share))
         simulation.run([blend.watching(watch(simulation))] if watch else [])
         away, back = (sum(each) for each in np.split(blend.works[1:], 2))
         return Switch(steps, (back - away) / 2, (back + away) / 2)
@@ -102,6 +102,9 @@ class _Blend:
         new_energy, new_forces = self._surfaces[leg](atoms)
         self.works[step] = (place - before) * (new_energy - old_energy)
         outputs.forces[:] = old_forces + (place - leg) * (new_forces - old_forces)
+
+    def model_share(self, steps: range) -> float:
+        return 1 - min(self._places[steps.start : steps.stop], default=0.0)
 
     def watching(self, watch: Observer) -> Observer:
         """Return a guard for where the model leads. Elsewhere its energy need only be smooth, not right."""
