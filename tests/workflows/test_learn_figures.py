@@ -1,6 +1,7 @@
 """`learn` pays for what its figures rest on, and tests them against the teacher."""
 
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
 import ase.io
@@ -22,12 +23,17 @@ from symmforce.data.bonds import Bonds
 from symmforce.data.formats.smiles import from_smiles
 from symmforce.data.neighbors import find_neighbors
 from symmforce.inference.selection import Representatives, farthest_first
+from symmforce.results import Check, Result
 from symmforce.teachers.cost import Cost
 from symmforce.teachers.query import Query
 from symmforce.workflows.learn import student
+from symmforce.workflows.learn.crystal import vibrations
+from symmforce.workflows.learn.crystal.errors import with_misses
+from symmforce.workflows.learn.crystal.interpolation import Constants, interpolated
 from symmforce.workflows.learn.cutouts import Cutter
 from symmforce.workflows.learn.resolution import with_coarser_labels
 from symmforce.workflows.learn.task import Task
+from symmforce.workflows.properties.phonons import for_phonopy, from_phonopy, in_supercell
 
 
 @pytest.fixture(autouse=True)
@@ -106,6 +112,7 @@ def test_phonons_that_lie_beyond_the_models_reach_are_the_teachers_all_the_same(
     """A model of the first shell cannot hold EMT's forces from the second and the third."""
     monkeypatch.setattr(student, "ROUND_STEPS", 100)
     monkeypatch.setattr(Task, "retries", 0)
+    monkeypatch.setattr(vibrations, "MOVE", 0.002)  # So poor a model is far more anharmonic than EMT.
     with warnings.catch_warnings(action="ignore", category=DataWarning):
         model = symmforce.learn(
             bulk("Cu"), EMT, task="properties", figures="phonons", preset="g1", cutoff=3.0
@@ -254,3 +261,45 @@ def test_a_large_start_is_learned_from_small_cells():
     assert np.sqrt(np.mean((ours["forces"] - EMT().get_forces(last)) ** 2)) < 0.06
     assert shown[-1].teacher_seconds >= sum(label.info["learn_seconds"] for label in labels) > 0
     assert shown[-1].teacher_seconds_left == 0 < max(each.teacher_seconds_left or 0 for each in shown)
+
+
+def test_a_wide_supercell_gets_the_frequencies_of_two_small_ones_that_disagree():
+    crystal, wide = bulk("CuAu", "cesiumchloride", 3.0), np.array([5, 5, 5])
+
+    def direct(counts):
+        found = Phonopy(for_phonopy(crystal), np.diag(counts), primitive_matrix="P")
+        found.generate_displacements()
+        found.forces = [EMT().get_forces(from_phonopy(each)) for each in found.supercells_with_displacements]
+        found.produce_force_constants(calculate_full_force_constants=False)
+        return found
+
+    odd, even, joined = direct([3, 3, 3]), direct([2, 2, 2]), in_supercell(crystal, wide)
+    known = [Constants(each.supercell_matrix.diagonal(), each.force_constants) for each in (odd, even)]
+    joined.force_constants = interpolated(crystal, known, wide)
+    third, corner = [[1 / 3, 1 / 3, 0]], [[0.5, 0.5, 0.5]]
+    for small, point, other in (odd, third, even), (even, corner, odd):
+        expected = small.run_qpoints(point).frequencies
+        assert joined.run_qpoints(point).frequencies == pytest.approx(expected, abs=1e-3)
+        assert other.run_qpoints(point).frequencies != pytest.approx(expected, abs=1e-3)
+
+
+def test_a_checks_miss_widens_the_errors_of_its_figure_whatever_their_shape():
+    @dataclass(frozen=True, eq=False)
+    class Answer(Result):
+        thermal_expansion: dict
+        surfaces: dict
+        model_error: dict
+
+    curves = {"linear_coefficient": [100.0]}, {"linear_coefficient": [3.0, 3.0]}
+    surfaces = {"111": {"energy": 0.003}, "100": {"energy": 0.003}}
+    checks = {
+        "thermal_expansion": Check.of(4, 1.5, "%", ""),
+        "surfaces.111": Check.of(0.004, 0.01, "J/m²", ""),
+    }
+    answer = Answer(
+        curves[0], {}, {"thermal_expansion": curves[1], "surfaces": surfaces}, notes=[], checks=checks
+    )
+    assert with_misses(answer) == {
+        "thermal_expansion": {"linear_coefficient": [5.0]},
+        "surfaces": {"111": {"energy": pytest.approx(0.005)}, "100": {"energy": 0.003}},
+    }

@@ -6,9 +6,8 @@ then the larger part of a figure's error.
 
 import math
 from copy import deepcopy
+from itertools import repeat
 from typing import Any
-
-import numpy as np
 
 from symmforce.dynamics.modes import WAVENUMBERS
 from symmforce.results import Result
@@ -25,19 +24,28 @@ def with_misses(answer: Result) -> dict[str, Any] | None:
         if not errors or name not in errors or math.isnan(check.miss):
             continue
         if check.unit == "%":
-            errors[name] = _widened(errors[name], answer[name], check.shown_miss / 100, 0.0)
+            errors[name] = _widened(errors[name], _scaled(answer[name], check.shown_miss / 100))
         elif name in FACTORS:
             owner, own = (errors[name], part) if part else (errors, name)
-            owner[own] = _widened(owner.get(own), None, 0.0, FACTORS[name] * check.shown_miss)
+            owner[own] = _widened(owner.get(own), FACTORS[name] * check.shown_miss)
     return errors
 
 
-def _widened(errors: Any, values: Any, share: float, amount: float) -> Any:
-    """Add an `amount` to nested errors, or a `share` of the values, which are nested alike."""
-    if errors is None or (share and values is None):
+def _scaled(values: Any, share: float) -> Any:
+    if isinstance(values, dict):
+        return {key: _scaled(each, share) for key, each in values.items()}
+    if isinstance(values, list):
+        return [_scaled(each, share) for each in values]
+    return share * values if isinstance(values, float) else None
+
+
+def _widened(errors: Any, misses: Any) -> Any:
+    """The `misses` are nested as the errors are, or are one number for all."""
+    if errors is None or misses is None:
         return errors
     if isinstance(errors, dict):
-        return {key: _widened(each, values and values[key], share, amount) for key, each in errors.items()}
-    if isinstance(errors, list):
-        return [_widened(each, values and values[k], share, amount) for k, each in enumerate(errors)]
-    return float(np.hypot(errors, share * values if share else amount))
+        own = misses if isinstance(misses, dict) else dict.fromkeys(errors, misses)
+        return {key: _widened(each, own[key]) for key, each in errors.items()}
+    if isinstance(errors, list):  # A corrected curve may end sooner than the committee's.
+        return list(map(_widened, errors, misses if isinstance(misses, list) else repeat(misses)))
+    return math.hypot(errors, misses)

@@ -1,8 +1,8 @@
 """The phonons and the expansion, by phonopy's displacements with the teacher and the model.
 
 Forces between far atoms, as in an ionic crystal, are beyond a local model. So the answer's force constants
-are the model's in its wide supercell, plus what the model misses of the teacher's in the small one. They are
-then the teacher's at the small cell's wave vectors. Between those, half of the correction counts as unknown.
+are the model's in its wide supercell, plus what the model misses of the teacher's in small ones. They are
+then the teacher's at those cells' wave vectors. Between those, half of the correction counts as unknown.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,10 +16,11 @@ from symmforce.inference.evaluator import Evaluator
 from symmforce.teachers.query import Query
 from symmforce.training.pins import Pin
 from symmforce.workflows.learn.checking import SHARE, WAVENUMBER, Checking, Finding
+from symmforce.workflows.learn.crystal.interpolation import Constants, interpolated, wave_vectors
 from symmforce.workflows.learn.crystal.mechanics import Mechanics
 from symmforce.workflows.properties.crystal import COMPRESSED, EXPANDED
 from symmforce.workflows.properties.mechanics import EquationOfState
-from symmforce.workflows.properties.phonons import Phonons, for_phonopy, in_supercell
+from symmforce.workflows.properties.phonons import Phonons, for_phonopy
 
 MOVE = 0.02  # Å
 SYMPREC = 1e-3  # Å
@@ -37,9 +38,7 @@ class Displacements:
 
     def __init__(self, task: Checking, base: Atoms, counts: np.ndarray, figure: str, part: str) -> None:
         self._task = task
-        self._base = base
         self._counts = counts
-        self._points = np.array(list(np.ndindex(*counts))) / counts
         self._phonopy = Phonopy(
             for_phonopy(base), np.diag(counts), primitive_matrix=np.eye(3), symprec=SYMPREC
         )
@@ -53,16 +52,14 @@ class Displacements:
             perfect.positions = moved.positions
             self.probes.append(task.probe(perfect, figure, f"{part}{number}", base))
 
-    def frequencies(self, correction: np.ndarray | float = 0.0) -> tuple[np.ndarray, np.ndarray]:
+    def frequencies(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the teacher's THz and the model's, at the wave vectors that the supercell holds."""
         teachers, own = self._constants()
-        return self._frequencies_of(teachers), self._frequencies_of(own + correction)
+        return self._frequencies_of(teachers), self._frequencies_of(own)
 
-    def correction(self, counts: np.ndarray) -> np.ndarray:
-        """Return the teacher's force constants less the model's, interpolated to another supercell."""
-        missed = in_supercell(self._base, self._counts)
-        missed.force_constants = np.subtract(*self._constants())
-        return np.asarray(missed.ph2ph(np.diag(counts)).force_constants)
+    def missed(self) -> Constants:
+        """Return the teacher's force constants less the model's."""
+        return Constants(self._counts, np.subtract(*self._constants()))
 
     def _constants(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the teacher's force constants, and the model's from the same displacements."""
@@ -78,8 +75,8 @@ class Displacements:
 
     def _frequencies_of(self, constants: np.ndarray) -> np.ndarray:
         self._phonopy.force_constants = constants
-        frequencies = np.ravel(self._phonopy.run_qpoints(self._points).frequencies)
-        translations = np.argsort(abs(frequencies[: len(frequencies) // len(self._points)]))[:3]
+        frequencies = self._phonopy.run_qpoints(wave_vectors(self._counts)).frequencies
+        translations = np.argsort(abs(frequencies[0]))[:3]
         return np.delete(frequencies, translations)
 
 
@@ -104,7 +101,7 @@ class Vibrations:
     def __init__(self, task: Checking, counts: np.ndarray) -> None:
         self._task = task
         self._counts = counts
-        self._known: list[tuple[Atoms, Displacements]] = []  # the model's cells, and what corrects each
+        self._known: list[tuple[Atoms, list[Displacements]]] = []  # the model's cells, and what corrects each
 
     def forget(self) -> None:
         self._known = []
@@ -114,30 +111,26 @@ class Vibrations:
         lengths = primitive.cell.lengths()
         for atoms, moves in self._known:
             if len(atoms) == len(primitive) and np.allclose(atoms.cell.lengths(), lengths, atol=SYMPREC):
-                return Phonons(evaluator, atoms, counts, correction=moves.correction(counts))
+                correction = interpolated(atoms, [each.missed() for each in moves], counts)
+                return Phonons(evaluator, atoms, counts, correction=correction)
         return Phonons(evaluator, primitive, counts)
 
     def phonons(self, base: Atoms, relaxed: Atoms) -> Iterator[Finding]:
-        """An odd supercell lacks the zone's boundary, so a smaller one tests the corrected phonons there."""
-        moves = Displacements(self._task, base, self._counts, "phonons", "a")
-        finding = self._finding(moves, UNKNOWN)
-        if finding.check:
-            self._known.append((relaxed, moves))
-        yield finding
-        even = np.minimum(2, self._counts)
-        if (self._counts % even).any():
-            correction = moves.correction(even) if finding.check else 0.0
-            yield self._finding(Displacements(self._task, base, even, "phonons", "b"), 1.0, correction)
-
-    def _finding(self, moves: Displacements, share: float, correction: np.ndarray | float = 0.0) -> Finding:
-        """This `share` of the gap between the model and the teacher counts as the miss."""
-        finding = Finding("phonons", ["phonons", "heat_capacity"], self._task.lacking_of(moves.probes))
-        if not finding.requests:
-            teachers, own = WAVENUMBERS * np.array(moves.frequencies(correction))
-            limits = np.maximum(WAVENUMBER, SHARE * abs(teachers))
-            calls = f"displacements in {len(moves.probes[0])} atoms"
-            finding.check = self._task.within_all(share * (own - teachers), limits, "cm⁻¹", calls)
-        return finding
+        supercells, labelled = {"a": self._counts}, []
+        if (self._counts % (even := np.minimum(2, self._counts))).any():  # It lacks the zone's boundary.
+            supercells["b"] = even
+        for part, counts in supercells.items():
+            moves = Displacements(self._task, base, counts, "phonons", part)
+            finding = Finding("phonons", ["phonons", "heat_capacity"], self._task.lacking_of(moves.probes))
+            if not finding.requests:
+                labelled.append(moves)
+                teachers, own = WAVENUMBERS * np.array(moves.frequencies())
+                limits = np.maximum(WAVENUMBER, SHARE * abs(teachers))
+                calls = f"displacements in {len(moves.probes[0])} atoms"
+                finding.check = self._task.within_all(UNKNOWN * (own - teachers), limits, "cm⁻¹", calls)
+            yield finding
+        if len(labelled) == len(supercells):
+            self._known.append((relaxed, labelled))
 
     def expansion(self, mechanics: Mechanics, state: EquationOfState) -> Finding:
         """The expansion goes with Grüneisen's parameter, −d ln ω / d ln V, averaged with the modes' heats."""
@@ -148,9 +141,11 @@ class Vibrations:
         ]
         probes = [probe for each in moves for probe in each.probes]
         finding = Finding("expansion", ["thermal_expansion"], self._task.lacking_of(probes))
-        if self._known:  # The expansion is a difference, so all three volumes are corrected or none is.
-            cells = [state.minima[index].atoms for index in (EXPANDED, COMPRESSED)]
-            self._known += zip(cells, [self._known[0][1]] * 2 if finding.requests else moves, strict=True)
+        if self._known:  # The expansion is a difference, so all three volumes are corrected alike.
+            _, (central, *others) = self._known[0]
+            for index, own in zip((EXPANDED, COMPRESSED), moves, strict=True):
+                nearest = central if finding.requests else own
+                self._known.append((state.minima[index].atoms, [nearest, *others]))
         if finding.requests:
             return finding
         expanded, compressed = (np.array(each.frequencies()) for each in moves)
