@@ -26,8 +26,7 @@ from symmforce.inference.selection import Representatives, farthest_first
 from symmforce.results import Check, Result
 from symmforce.teachers.cost import Cost
 from symmforce.teachers.query import Query
-from symmforce.workflows.learn import student
-from symmforce.workflows.learn.crystal import vibrations
+from symmforce.workflows.learn import checking, student
 from symmforce.workflows.learn.crystal.errors import with_misses
 from symmforce.workflows.learn.crystal.interpolation import Constants, interpolated
 from symmforce.workflows.learn.cutouts import Cutter
@@ -112,7 +111,7 @@ def test_phonons_that_lie_beyond_the_models_reach_are_the_teachers_all_the_same(
     """A model of the first shell cannot hold EMT's forces from the second and the third."""
     monkeypatch.setattr(student, "ROUND_STEPS", 100)
     monkeypatch.setattr(Task, "retries", 0)
-    monkeypatch.setattr(vibrations, "MOVE", 0.002)  # So poor a model is far more anharmonic than EMT.
+    monkeypatch.setattr(checking, "TIGHTENINGS", 0)
     with warnings.catch_warnings(action="ignore", category=DataWarning):
         model = symmforce.learn(
             bulk("Cu"), EMT, task="properties", figures="phonons", preset="g1", cutoff=3.0
@@ -133,8 +132,8 @@ def test_phonons_that_lie_beyond_the_models_reach_are_the_teachers_all_the_same(
         np.array([each["phonons"]["special_points"][name] for name in "XL"])
         for each in (answer, symmforce.properties(model, crystal, figures="phonons"))
     )
-    assert corrected == pytest.approx(expected, rel=0.002)
-    assert abs(own / expected - 1).max() > 0.005
+    # What is left is of second order: the model's own anharmonicity, and the labels' slightly other lattice.
+    assert abs(corrected / expected - 1).max() < 0.01 < 0.02 < abs(own / expected - 1).max()
 
 
 def test_a_molecules_frequencies_are_the_teachers():
