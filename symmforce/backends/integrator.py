@@ -32,9 +32,8 @@ class Bath(NamedTuple):
     fixes_center: bool = False  # whether the centre of mass is held at rest
     damping: float = 1.0  # the share of a velocity that Langevin's friction leaves after a step
     rescales: bool = False  # whether the thermostat gives all velocities one factor
-    mixing_interval: int = (
-        0  # Above 0, a thermostat that rescales is Langevin's at each multiple of this step.
-    )
+    # Above 0, a thermostat that rescales is Langevin's at each multiple of this step.
+    mixing_interval: int = 0
     thermal_energy: float = 0.0  # kT at step 0
     heating: float = 0.0  # what kT gains in each step
     pressure: float = 0.0

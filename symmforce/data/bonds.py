@@ -5,12 +5,16 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms
 from ase.data import atomic_numbers, covalent_radii
+from ase.geometry import find_mic
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from symmforce.data.neighbors import find_neighbors
 
 SLACK = 0.4  # Å. A bond is at most this much longer than the covalent radii, and a hydrogen bond is longer.
 STEEPNESS = 1.7  # of a bond's order in its length, as Zhu, Thompson and Martínez (2019) take it
 FLAT = 0.3  # Four bonds whose directions span less volume than this lie in a plane.
+NETWORK_ATOMS = 50  # More atoms that are bonded together are a network, and no molecule.
 NON_METALS = ("H", "B", "C", "N", "O", "F", "Si", "P", "S", "Cl", "Ge", "As", "Se", "Br", "Te", "I")
 NOBLE_GASES = ("He", "Ne", "Ar", "Kr", "Xe", "Rn")
 
@@ -69,6 +73,25 @@ class Bonds(NamedTuple):
             if finer.max() == classes.max():
                 return classes
             classes = finer
+
+
+class Units(NamedTuple):
+    """What moves as a whole: each molecule, and each single atom of a metal or of a network."""
+
+    unit: np.ndarray  # (atoms,)
+    first: np.ndarray  # (units,) each one's first atom
+    arms: np.ndarray  # (atoms, 3) Å, from that atom
+
+    @classmethod
+    def of(cls, atoms: Atoms) -> "Units":
+        bonds = Bonds.of(atoms)
+        graph = coo_array((np.ones(len(bonds.center)), (bonds.center, bonds.neighbor)), (len(atoms),) * 2)
+        molecule = connected_components(graph)[1]
+        is_network = np.bincount(molecule)[molecule] > NETWORK_ATOMS
+        keys = np.where(is_network, -1 - np.arange(len(atoms)), molecule)
+        _, first, unit = np.unique(keys, return_index=True, return_inverse=True)
+        arms, _ = find_mic(atoms.positions - atoms.positions[first[unit]], atoms.cell, atoms.pbc)
+        return cls(unit, first, arms)
 
 
 def bond_order(scaled: np.ndarray) -> np.ndarray:

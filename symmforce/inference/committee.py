@@ -15,12 +15,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 import torch
 from ase import Atoms
-from ase.geometry import find_mic
 from numpy.typing import ArrayLike
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
-from symmforce.data.bonds import Bonds
+from symmforce.data.bonds import Units
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import OVER_SAMPLE, largest_uncertainty, limit_of_data
 from symmforce.model.definition import Model
@@ -37,7 +34,6 @@ OF_ENERGIES = 0.55
 OF_DERIVATIVES = 0.7
 POWER = 0.5
 STRAIN = 0.003  # A slope in the volume is taken over this.
-MOLECULE_ATOMS = 50  # More atoms that are bonded together are strained as a network.
 LACKING = (
     "The model is from an earlier release, and has no model errors; `train --init` on its data gives it them."
 )
@@ -96,12 +92,7 @@ class Committee:
 
     def volume_slopes(self, atoms: Atoms) -> np.ndarray:
         """Return each draw's dδE/dV in eV/Å³, sized as an error. Stiff molecules move as wholes."""
-        bonds = Bonds.of(atoms)
-        graph = coo_array((np.ones(len(bonds.center)), (bonds.center, bonds.neighbor)), (len(atoms),) * 2)
-        _, molecule = connected_components(graph)
-        first_atom = np.unique(molecule, return_index=True)[1][molecule]
-        arms, _ = find_mic(atoms.positions - atoms.positions[first_atom], atoms.cell, atoms.pbc)
-        arms[np.bincount(molecule)[molecule] > MOLECULE_ATOMS] = 0
+        arms = Units.of(atoms).arms
         narrower, wider = atoms.copy(), atoms.copy()
         for strained, strain in (narrower, -STRAIN), (wider, STRAIN):
             strained.set_cell((1 + strain) * atoms.cell, scale_atoms=True)

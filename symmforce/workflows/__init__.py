@@ -1,1 +1,1 @@
-"""Jobs that apply a trained model to whole files: `test`, `predict` and `select`."""
+"""One module or folder for each command, beside what several of them share. `opening.py` begins each run."""

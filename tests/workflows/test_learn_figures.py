@@ -78,9 +78,12 @@ def test_a_teacher_without_stress_gives_elastic_constants():
     assert model.metadata["learning"]["answer"]["bulk_modulus"] == pytest.approx(134.5, rel=0.02)
 
 
-def test_cells_whose_symmetry_leaves_no_force_do_not_shrink_the_uncertainty(monkeypatch):
+@pytest.mark.parametrize(
+    "task", [{"task": "properties", "figures": "elastic"}, {"task": "relax", "cell": "full"}]
+)
+def test_cells_whose_symmetry_leaves_no_force_do_not_shrink_the_uncertainty(monkeypatch, task):
     monkeypatch.setattr(student, "ROUND_STEPS", 100)
-    model = symmforce.learn(bulk("Cu", a=3.7), EMT, task="properties", figures="elastic", **TINY)
+    model = symmforce.learn(bulk("Cu", a=3.7, cubic=True), EMT, **task, **TINY)
     shaken = bulk("Cu", a=3.59, cubic=True).repeat(2)
     shaken.rattle(0.05, seed=0)
     (found,) = model.predict(shaken)

@@ -28,9 +28,8 @@ OF_ONE_CELL = re.compile(
     r"celldm.*|[abc]|cos(ab|ac|bc)|space_group|nbnd|nr[123][sb]?|restart_mode|starting(wfc|pot)|wfcdir"
 )
 OF_A_SPECIES = re.compile(r"((?:starting_|hubbard_|angle|london_)\w*\((?:\d+,)*)(\d+)\)")
-VALENCE = (
-    10.0  # A starting magnetisation is a share of the valence electrons, of which there are about these.
-)
+# A starting magnetisation is a share of the valence electrons, of which there are about these.
+VALENCE = 10.0
 
 
 class Espresso(Template):

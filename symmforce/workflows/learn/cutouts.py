@@ -10,25 +10,21 @@ from collections import Counter
 import numpy as np
 from ase import Atoms
 from ase.geometry import find_mic, minkowski_reduce
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from symmforce.data.bonds import Bonds
+from symmforce.data.bonds import Units
 from symmforce.data.electrons import State, state_of
 from symmforce.data.geometry import filled_directions
 from symmforce.data.neighbors import find_neighbors
 from symmforce.errors import InputError
-from symmforce.inference.committee import MOLECULE_ATOMS
 
 # A cut-out has about this many atoms. With half as many, the force errors in large cells of molten Si and
 # CuZr are a third higher, and with a quarter they double.
 CUT_ATOMS = 48
 WORTH_CUTTING = 3  # A structure is cut if it has over this many times as many.
 TRIES = 150
-SLACK = (
-    0.2  # A cell's vectors are within this share of a cube's edges, and its volume within it of the cube's.
-)
+# A cell's vectors are within this share of a cube's edges, and its volume within it of the cube's.
+SLACK = 0.2
 FARTHEST = 0.75  # A molecule that completes the composition lies within this many cell vectors of the centre.
 CONTACT = 3.5  # No two atoms overlap beyond these Å.
 PARTNER = 0.8  # A lattice's vector leads from an atom to within these Å of another.
@@ -57,23 +53,14 @@ class Cutter:
         self._atoms = atoms
         self._rng = rng
         self._is_filled = filled_directions(atoms)
-        bonds = Bonds.of(atoms)
-        graph = coo_array((np.ones(len(bonds.center)), (bonds.center, bonds.neighbor)), (len(atoms),) * 2)
-        molecule = connected_components(graph)[1]
-        is_network = np.bincount(molecule)[molecule] > MOLECULE_ATOMS
-        keys = np.where(is_network, -1 - np.arange(len(atoms)), molecule)
-        _, self._first, self._unit = np.unique(keys, return_index=True, return_inverse=True)
-        self._arms = find_mic(
-            atoms.positions - atoms.positions[self._first[self._unit]], atoms.cell, atoms.pbc
-        )[0]
+        self._unit, self._first, self._arms = Units.of(atoms)
         moments = atoms.get_initial_magnetic_moments().reshape(len(atoms), -1).round(1)
         self._kind = np.unique(np.column_stack([atoms.numbers, moments]), axis=0, return_inverse=True)[1]
         marks = np.random.default_rng(0).integers(2**40, size=self._kind.max() + 1)
         self._species = np.unique(np.bincount(self._unit, marks[self._kind]), return_inverse=True)[1]
         center, neighbor, vectors = find_neighbors(atoms, CONTACT)
         is_apart = self._unit[center] != self._unit[neighbor]
-        # Atoms of two units overlap if they come closer than any such pair of their elements in the large
-        # cell.
+        # Atoms of two units overlap if they come closer than any such pair does in the large cell.
         self._closest = np.full((atoms.numbers.max() + 1,) * 2, CONTACT)
         pairs = atoms.numbers[center[is_apart]], atoms.numbers[neighbor[is_apart]]
         np.minimum.at(self._closest, pairs, np.linalg.norm(vectors[is_apart], axis=1))

@@ -19,6 +19,7 @@ from symmforce.inference.evaluator import Evaluator
 from symmforce.model.outputs import Outputs
 from symmforce.potential import Potential
 from symmforce.teachers.query import Query, bare_copy
+from symmforce.training.calibration import SYMMETRIC_FORCE
 from symmforce.training.fit import fit, going_on_from, usual_steps_per_epoch
 from symmforce.training.pins import Pin, Pinning, Rows
 from symmforce.training.plan import FINE_TUNING_LEARNING_RATE, Plan
@@ -111,9 +112,10 @@ class Student:
         self._unit_evaluator = Evaluator(unit, self.compute)
         tests = [label for label in labels if label.novelty][-RECENT_TESTS:]
         if ratios := [math.sqrt(3) * test.rmse / test.novelty for test in tests]:
-            # A structure that a figure rests on is nearly at rest, and its symmetry may leave it no error at
-            # all. So it may raise the uncertainty that the fit has found, but not lower it.
-            least = self._fitted_factor if any(test.subject for test in tests) else 0.0
+            # A structure that a figure rests on is nearly at rest, and a perfect crystal has no error at all.
+            # So they may raise the uncertainty that the fit has found, but not lower it.
+            is_quiet = any(test.subject or abs(test.forces).max() <= SYMMETRIC_FORCE for test in tests)
+            least = self._fitted_factor if is_quiet else 0.0
             rescale(model, max(least, float(np.sqrt(np.mean(np.square(ratios))))))
         self.evaluator = Evaluator(model, self.compute)
 

@@ -1,1 +1,1 @@
-"""`properties`: what a model says of a crystal. Start with `run.py`."""
+"""`properties`: what a model says of a crystal or a molecule. Start with `run.py`."""
