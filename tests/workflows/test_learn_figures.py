@@ -29,6 +29,7 @@ from symmforce.teachers.query import Query
 from symmforce.workflows.learn import checking, student
 from symmforce.workflows.learn.crystal.errors import with_misses
 from symmforce.workflows.learn.crystal.interpolation import Constants, interpolated
+from symmforce.workflows.learn.crystal.vibrations import cells_of_other_points
 from symmforce.workflows.learn.cutouts import Cutter
 from symmforce.workflows.learn.resolution import with_coarser_labels
 from symmforce.workflows.learn.task import Task
@@ -305,3 +306,12 @@ def test_a_checks_miss_widens_the_errors_of_its_figure_whatever_their_shape():
         "thermal_expansion": {"linear_coefficient": [5.0]},
         "surfaces": {"111": {"energy": pytest.approx(0.005)}, "100": {"energy": 0.003}},
     }
+
+
+@pytest.mark.parametrize(("crystal", "name"), [(bulk("MgO", "rocksalt", 4.2), "W"), (bulk("W"), "P")])
+def test_a_special_point_that_no_supercell_holds_gets_a_cell_of_four(crystal, name):
+    cells = cells_of_other_points(crystal, [np.array([3, 3, 3]), np.array([2, 2, 2])])
+    assert list(cells) == [name] and np.linalg.det(cells[name]) == pytest.approx(4)
+    turns = crystal.cell.bandpath().special_points[name] @ cells[name]
+    assert turns == pytest.approx(turns.round())
+    assert not cells_of_other_points(crystal, [np.array([4, 4, 4])])

@@ -23,7 +23,7 @@ class Constants(NamedTuple):
     values: np.ndarray  # (primitive cell's atoms, supercell's atoms, 3, 3) eV/Å²
 
 
-def wave_vectors(counts: np.ndarray) -> np.ndarray:
+def _wave_vectors(counts: np.ndarray) -> np.ndarray:
     """Return those that a supercell holds, in units of the reciprocal primitive cell."""
     return np.array(list(np.ndindex(*counts))) / counts
 
@@ -33,9 +33,9 @@ def interpolated(primitive: Atoms, known: Sequence[Constants], counts: np.ndarra
     size, wide = len(primitive), in_supercell(primitive, counts)
     matrices = []
     for each in known:
-        phases = _phases(in_supercell(primitive, each.counts), wave_vectors(each.counts))
+        phases = _phases(in_supercell(primitive, each.counts), _wave_vectors(each.counts))
         matrices.append(phases @ each.values.reshape(size, size, -1, 9))
-    phases = _phases(wide, np.concatenate([wave_vectors(each.counts) for each in known]))
+    phases = _phases(wide, np.concatenate([_wave_vectors(each.counts) for each in known]))
     vectors, images = wide.primitive.get_smallest_vectors()
     distances = np.linalg.norm(vectors[images[..., 1].T] @ primitive.cell.array, axis=2)
     deviations = np.maximum(distances, NEAREST).reshape(size, size, -1, 1) ** (-DECAY / 2)

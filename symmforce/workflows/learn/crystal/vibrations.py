@@ -5,18 +5,21 @@ are the model's in its wide supercell, plus what the model misses of the teacher
 then the teacher's at those cells' wave vectors. Between those, half of the correction counts as unknown.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 import numpy as np
 from ase import Atoms, units
 from phonopy import Phonopy
+from phonopy.harmonic.dynmat_to_fc import get_commensurate_points
 
 from symmforce.dynamics.modes import HBAR, TERAHERTZ, WAVENUMBERS, Modes
 from symmforce.inference.evaluator import Evaluator
 from symmforce.teachers.query import Query
 from symmforce.training.pins import Pin
 from symmforce.workflows.learn.checking import SHARE, WAVENUMBER, Checking, Finding
-from symmforce.workflows.learn.crystal.interpolation import Constants, interpolated, wave_vectors
+from symmforce.workflows.learn.crystal.interpolation import Constants, interpolated
 from symmforce.workflows.learn.crystal.mechanics import Mechanics
 from symmforce.workflows.properties.crystal import COMPRESSED, EXPANDED
 from symmforce.workflows.properties.mechanics import EquationOfState
@@ -26,6 +29,9 @@ MOVE = 0.02  # Å
 SYMPREC = 1e-3  # Å
 TEMPERATURE = 300.0  # The expansion is checked at this many K.
 UNKNOWN = 0.5  # of a correction
+# A special point gets a cell of its own if that takes no more primitive cells and atoms than these.
+MOST_COPIES = 4
+MOST_ATOMS = 16
 SMALL_GRUNEISEN = 0.3  # A smaller parameter is a difference of parts that are about this large.
 
 # A pin holds the forces to the first share of the largest, and the mean of ω² to the second.
@@ -36,12 +42,13 @@ MEAN_SHARE = 2e-4
 class Displacements:
     """The supercells of a crystal in which one atom is moved, as far as its symmetry needs them."""
 
-    def __init__(self, task: Checking, base: Atoms, counts: np.ndarray, figure: str, part: str) -> None:
+    def __init__(self, task: Checking, base: Atoms, matrix: np.ndarray, figure: str, part: str) -> None:
+        """The columns of the `matrix` are the supercell's vectors, in those of the `base`."""
         self._task = task
-        self._counts = counts
-        self._phonopy = Phonopy(
-            for_phonopy(base), np.diag(counts), primitive_matrix=np.eye(3), symprec=SYMPREC
-        )
+        self._matrix = matrix
+        # Phonopy warns that a skewed supercell has less symmetry than its crystal.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            self._phonopy = Phonopy(for_phonopy(base), matrix, primitive_matrix=np.eye(3), symprec=SYMPREC)
         self._phonopy.generate_displacements(distance=MOVE)
         cells = self._phonopy.supercell
         perfect = base[[cells.u2u_map[atom] for atom in cells.s2u_map]]
@@ -58,8 +65,8 @@ class Displacements:
         return self._frequencies_of(teachers), self._frequencies_of(own)
 
     def missed(self) -> Constants:
-        """Return the teacher's force constants less the model's."""
-        return Constants(self._counts, np.subtract(*self._constants()))
+        """Return the teacher's force constants less the model's. The matrix must be diagonal."""
+        return Constants(self._matrix.diagonal(), np.subtract(*self._constants()))
 
     def _constants(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the teacher's force constants, and the model's from the same displacements."""
@@ -75,9 +82,32 @@ class Displacements:
 
     def _frequencies_of(self, constants: np.ndarray) -> np.ndarray:
         self._phonopy.force_constants = constants
-        frequencies = self._phonopy.run_qpoints(wave_vectors(self._counts)).frequencies
+        frequencies = self._phonopy.run_qpoints(get_commensurate_points(self._matrix)).frequencies
         translations = np.argsort(abs(frequencies[0]))[:3]
         return np.delete(frequencies, translations)
+
+
+def cells_of_other_points(primitive: Atoms, supercells: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the matrix of the smallest cell that holds each special point which these supercells lack.
+
+    Its vectors are the shortest along which that wave repeats (Lloyd-Williams and Monserrat 2015).
+    """
+    steps = np.array(list(product(range(-MOST_COPIES, MOST_COPIES + 1), repeat=3)))
+    steps = steps[np.argsort(np.linalg.norm(steps @ primitive.cell, axis=1).round(1), kind="stable")]
+    copies, found = range(2, min(MOST_COPIES, MOST_ATOMS // len(primitive)) + 1), {}
+    for name, point in primitive.cell.bandpath(npoints=0).special_points.items():
+        is_held = any(_is_whole(counts * point).all() for counts in supercells)
+        if not is_held and any(_is_whole(count * point).all() for count in copies):
+            vectors = np.zeros((0, 3), int)
+            for step in steps[_is_whole(steps @ point)]:
+                if np.linalg.matrix_rank(more := np.vstack([vectors, step])) > len(vectors):
+                    vectors = more
+            found[name] = vectors.T * round(np.sign(np.linalg.det(vectors)))
+    return found
+
+
+def _is_whole(numbers: np.ndarray) -> np.ndarray:
+    return abs(numbers - numbers.round()) < 1e-6
 
 
 def pin_of_displacement(label: Query, evaluator: Evaluator) -> Pin:
@@ -116,27 +146,36 @@ class Vibrations:
         return Phonons(evaluator, primitive, counts)
 
     def phonons(self, base: Atoms, relaxed: Atoms) -> Iterator[Finding]:
-        supercells, labelled = {"a": self._counts}, []
+        supercells = {"a": self._counts}
         if (self._counts % (even := np.minimum(2, self._counts))).any():  # It lacks the zone's boundary.
             supercells["b"] = even
-        for part, counts in supercells.items():
-            moves = Displacements(self._task, base, counts, "phonons", part)
-            finding = Finding("phonons", ["phonons", "heat_capacity"], self._task.lacking_of(moves.probes))
-            if not finding.requests:
-                labelled.append(moves)
-                teachers, own = WAVENUMBERS * np.array(moves.frequencies())
-                limits = np.maximum(WAVENUMBER, SHARE * abs(teachers))
-                calls = f"displacements in {len(moves.probes[0])} atoms"
-                finding.check = self._task.within_all(UNKNOWN * (own - teachers), limits, "cm⁻¹", calls)
-            yield finding
-        if len(labelled) == len(supercells):
-            self._known.append((relaxed, labelled))
+        correcting = [
+            Displacements(self._task, base, np.diag(counts), "phonons", part)
+            for part, counts in supercells.items()
+        ]
+        findings = [self._finding(moves, UNKNOWN) for moves in correcting]
+        if all(finding.check for finding in findings):
+            self._known.append((relaxed, correcting))
+        yield from findings
+        # A skewed cell holds only one of a point's images, so it pins the model and corrects nothing.
+        for name, matrix in cells_of_other_points(base, list(supercells.values())).items():
+            yield self._finding(Displacements(self._task, base, matrix, "phonons", f"{name}:"), 1.0)
+
+    def _finding(self, moves: Displacements, share: float) -> Finding:
+        """This `share` of the gap between the model and the teacher counts as the miss."""
+        finding = Finding("phonons", ["phonons", "heat_capacity"], self._task.lacking_of(moves.probes))
+        if not finding.requests:
+            teachers, own = WAVENUMBERS * np.array(moves.frequencies())
+            limits = np.maximum(WAVENUMBER, SHARE * abs(teachers))
+            calls = f"displacements in {len(moves.probes[0])} atoms"
+            finding.check = self._task.within_all(share * (own - teachers), limits, "cm⁻¹", calls)
+        return finding
 
     def expansion(self, mechanics: Mechanics, state: EquationOfState) -> Finding:
         """The expansion goes with Grüneisen's parameter, −d ln ω / d ln V, averaged with the modes' heats."""
         bases = [mechanics.point_of(state, index) for index in (EXPANDED, COMPRESSED)]
         moves = [
-            Displacements(self._task, base, self._counts, "expansion", part)
+            Displacements(self._task, base, np.diag(self._counts), "expansion", part)
             for base, part in zip(bases, "ab", strict=True)
         ]
         probes = [probe for each in moves for probe in each.probes]
