@@ -42,8 +42,15 @@ MEAN_SHARE = 2e-4
 class Displacements:
     """The supercells of a crystal in which one atom is moved, as far as its symmetry needs them."""
 
-    def __init__(self, task: Checking, base: Atoms, matrix: np.ndarray, figure: str, part: str) -> None:
-        """The columns of the `matrix` are the supercell's vectors, in those of the `base`."""
+    def __init__(
+        self, task: Checking, base: Atoms, matrix: np.ndarray, figure: str, part: str, corrects: bool
+    ) -> None:
+        """The columns of the `matrix` are the supercell's vectors, in those of the `base`.
+
+        A skewed cell holds only one of a wave vector's images, so it pins the model but `corrects` nothing.
+        """
+        self.corrects = corrects
+        self.unknown = UNKNOWN if corrects else 1.0  # This share of the model's gap counts as its miss.
         self._task = task
         self._matrix = matrix
         # Phonopy warns that a skewed supercell has less symmetry than its crystal.
@@ -65,7 +72,7 @@ class Displacements:
         return self._frequencies_of(teachers), self._frequencies_of(own)
 
     def missed(self) -> Constants:
-        """Return the teacher's force constants less the model's. The matrix must be diagonal."""
+        """Return the teacher's force constants less the model's."""
         return Constants(self._matrix.diagonal(), np.subtract(*self._constants()))
 
     def _constants(self) -> tuple[np.ndarray, np.ndarray]:
@@ -146,57 +153,54 @@ class Vibrations:
         return Phonons(evaluator, primitive, counts)
 
     def phonons(self, base: Atoms, relaxed: Atoms) -> Iterator[Finding]:
-        supercells = {"a": self._counts}
-        if (self._counts % (even := np.minimum(2, self._counts))).any():  # It lacks the zone's boundary.
-            supercells["b"] = even
-        correcting = [
-            Displacements(self._task, base, np.diag(counts), "phonons", part)
-            for part, counts in supercells.items()
-        ]
-        findings = [self._finding(moves, UNKNOWN) for moves in correcting]
-        if all(finding.check for finding in findings):
-            self._known.append((relaxed, correcting))
-        yield from findings
-        # A skewed cell holds only one of a point's images, so it pins the model and corrects nothing.
-        for name, matrix in cells_of_other_points(base, list(supercells.values())).items():
-            yield self._finding(Displacements(self._task, base, matrix, "phonons", f"{name}:"), 1.0)
-
-    def _finding(self, moves: Displacements, share: float) -> Finding:
-        """This `share` of the gap between the model and the teacher counts as the miss."""
-        finding = Finding("phonons", ["phonons", "heat_capacity"], self._task.lacking_of(moves.probes))
-        if not finding.requests:
-            teachers, own = WAVENUMBERS * np.array(moves.frequencies())
-            limits = np.maximum(WAVENUMBER, SHARE * abs(teachers))
-            calls = f"displacements in {len(moves.probes[0])} atoms"
-            finding.check = self._task.within_all(share * (own - teachers), limits, "cm⁻¹", calls)
-        return finding
+        cells = self._displacements(base, "phonons", "")
+        if not any(self._task.lacking_of(moves.probes) for moves in cells if moves.corrects):
+            self._known.append((relaxed, [moves for moves in cells if moves.corrects]))
+        for moves in cells:
+            finding = Finding("phonons", ["phonons", "heat_capacity"], self._task.lacking_of(moves.probes))
+            if not finding.requests:
+                teachers, own = WAVENUMBERS * np.array(moves.frequencies())
+                misses, limits = (
+                    moves.unknown * (own - teachers),
+                    np.maximum(WAVENUMBER, SHARE * abs(teachers)),
+                )
+                calls = f"displacements in {len(moves.probes[0])} atoms"
+                finding.check = self._task.within_all(misses, limits, "cm⁻¹", calls)
+            yield finding
 
     def expansion(self, mechanics: Mechanics, state: EquationOfState) -> Finding:
         """The expansion goes with Grüneisen's parameter, −d ln ω / d ln V, averaged with the modes' heats."""
         bases = [mechanics.point_of(state, index) for index in (EXPANDED, COMPRESSED)]
-        moves = [
-            Displacements(self._task, base, np.diag(self._counts), "expansion", part)
-            for base, part in zip(bases, "ab", strict=True)
-        ]
-        probes = [probe for each in moves for probe in each.probes]
+        sides = [self._displacements(base, "expansion", side) for base, side in zip(bases, "+-", strict=True)]
+        probes = [probe for cells in sides for moves in cells for probe in moves.probes]
         finding = Finding("expansion", ["thermal_expansion"], self._task.lacking_of(probes))
         if self._known:  # The expansion is a difference, so all three volumes are corrected alike.
-            _, (central, *others) = self._known[0]
-            for index, own in zip((EXPANDED, COMPRESSED), moves, strict=True):
-                nearest = central if finding.requests else own
-                self._known.append((state.minima[index].atoms, [nearest, *others]))
+            _, central = self._known[0]
+            for index, cells in zip((EXPANDED, COMPRESSED), sides, strict=True):
+                own = [moves for moves in cells if moves.corrects]
+                self._known.append((state.minima[index].atoms, central if finding.requests else own))
         if finding.requests:
             return finding
-        expanded, compressed = (np.array(each.frequencies()) for each in moves)
-        if (
-            min(expanded[1].min(), compressed[1].min()) <= 0
-            and min(expanded[0].min(), compressed[0].min()) <= 0
-        ):
-            return Finding("expansion", [])  # The teacher has no expansion either.
-        heats = _heats(TERAHERTZ * abs(compressed[0]))
-        slopes = np.log(abs(compressed / expanded)) / np.log(bases[0].cell.volume / bases[1].cell.volume)
-        teachers, own = slopes @ heats / heats.sum()
-        share = UNKNOWN * (own - teachers) / max(abs(teachers), SMALL_GRUNEISEN)
+        shares, log_volumes = [], np.log(bases[0].cell.volume / bases[1].cell.volume)
+        for pair in zip(*sides, strict=False):
+            expanded, compressed = (np.array(moves.frequencies()) for moves in pair)
+            if (np.minimum(expanded.min(1), compressed.min(1)) <= 0).all():
+                return Finding("expansion", [])  # The teacher has no expansion either.
+            heats = _heats(TERAHERTZ * abs(compressed[0]))
+            teachers, model = np.log(abs(compressed / expanded)) / log_volumes @ heats / heats.sum()
+            shares.append(pair[0].unknown * abs(model - teachers) / max(abs(teachers), SMALL_GRUNEISEN))
         calls = f"displacements in {len(probes[0])} atoms at two volumes"
-        finding.check = self._task.within(100 * share, 100 * SHARE, "%", calls)
+        finding.check = self._task.within(100 * float(np.mean(shares)), 100 * SHARE, "%", calls)
         return finding
+
+    def _displacements(self, base: Atoms, figure: str, side: str) -> list[Displacements]:
+        """Return those of the supercell, and of small cells for the wave vectors that it lacks."""
+        supercells = {"a": self._counts}
+        if (self._counts % (even := np.minimum(2, self._counts))).any():  # It lacks the zone's boundary.
+            supercells["b"] = even
+        matrices = {part: np.diag(counts) for part, counts in supercells.items()}
+        matrices |= cells_of_other_points(base, list(supercells.values()))
+        return [
+            Displacements(self._task, base, matrix, figure, f"{side}{part}:", part in supercells)
+            for part, matrix in matrices.items()
+        ]
