@@ -133,11 +133,15 @@ def _heats(frequencies: np.ndarray) -> np.ndarray:
 
 
 class Vibrations:
-    """`counts` of the primitive cell make the supercell."""
+    """`counts` of the `primitive` cell make the supercell. Small cells hold wave vectors that it lacks."""
 
-    def __init__(self, task: Checking, counts: np.ndarray) -> None:
+    def __init__(self, task: Checking, primitive: Atoms, counts: np.ndarray) -> None:
         self._task = task
-        self._counts = counts
+        supercells = {"a": counts}
+        if (counts % (even := np.minimum(2, counts))).any():  # It lacks the zone's boundary.
+            supercells["b"] = even
+        self._supercells = {part: np.diag(each) for part, each in supercells.items()}
+        self._skewed_cells = cells_of_other_points(primitive, list(supercells.values()))
         self._known: list[tuple[Atoms, list[Displacements]]] = []  # the model's cells, and what corrects each
 
     def forget(self) -> None:
@@ -182,7 +186,7 @@ class Vibrations:
         if finding.requests:
             return finding
         shares, log_volumes = [], np.log(bases[0].cell.volume / bases[1].cell.volume)
-        for pair in zip(*sides, strict=False):
+        for pair in zip(*sides, strict=True):
             expanded, compressed = (np.array(moves.frequencies()) for moves in pair)
             if (np.minimum(expanded.min(1), compressed.min(1)) <= 0).all():
                 return Finding("expansion", [])  # The teacher has no expansion either.
@@ -194,13 +198,8 @@ class Vibrations:
         return finding
 
     def _displacements(self, base: Atoms, figure: str, side: str) -> list[Displacements]:
-        """Return those of the supercell, and of small cells for the wave vectors that it lacks."""
-        supercells = {"a": self._counts}
-        if (self._counts % (even := np.minimum(2, self._counts))).any():  # It lacks the zone's boundary.
-            supercells["b"] = even
-        matrices = {part: np.diag(counts) for part, counts in supercells.items()}
-        matrices |= cells_of_other_points(base, list(supercells.values()))
         return [
-            Displacements(self._task, base, matrix, figure, f"{side}{part}:", part in supercells)
-            for part, matrix in matrices.items()
+            Displacements(self._task, base, matrix, figure, f"{side}{part}:", corrects)
+            for cells, corrects in ((self._supercells, True), (self._skewed_cells, False))
+            for part, matrix in cells.items()
         ]
