@@ -62,6 +62,11 @@ def in_supercell(primitive: Atoms, counts: np.ndarray) -> Phonopy:
     return Phonopy(for_phonopy(primitive), np.diag(counts), primitive_matrix=np.eye(3), is_symmetry=False)
 
 
+def constants_in(evaluator: Evaluator, phonopy: Phonopy) -> np.ndarray:
+    """Return the model's force constants in its supercell."""
+    return force_constants(evaluator, from_phonopy(phonopy.supercell), phonopy.primitive.p2s_map)
+
+
 class Phonons:
     """The phonons of a primitive cell, from a supercell with the given counts along its vectors."""
 
@@ -71,16 +76,15 @@ class Phonons:
         primitive: Atoms,
         counts: np.ndarray,
         is_rough: bool = False,
-        correction: np.ndarray | float = 0.0,
+        constants: np.ndarray | None = None,
     ) -> None:
         """Rough phonons have a coarser mesh, only the ends of the bands, and no density of states.
 
-        A teacher's `correction` is added to the model's `force_constants`.
+        Given `constants` take the place of the model's own.
         """
         self._primitive, self._is_rough = primitive, is_rough
         self._phonopy = phonopy = in_supercell(primitive, counts)
-        own = force_constants(evaluator, from_phonopy(phonopy.supercell), phonopy.primitive.p2s_map)
-        phonopy.force_constants = own + correction
+        phonopy.force_constants = constants_in(evaluator, phonopy) if constants is None else constants
         phonopy.nac_params = long_waves(evaluator, primitive)
         self._mesh = phonopy.run_mesh(ROUGH_MESH_LENGTH if is_rough else MESH_LENGTH)
 

@@ -54,7 +54,7 @@ class Crystal(Checking):
         self._start = symmetry.primitive
         counts = symmetry.supercell_counts(SUPERCELL)
         self._mechanics = Mechanics(self, symmetry)
-        self._vibrations = Vibrations(self, self._start, counts)
+        self._vibrations = Vibrations(self, symmetry, counts)
         self._defects = Defects(self, symmetry, counts)
 
     def seeds(self) -> list[Query]:

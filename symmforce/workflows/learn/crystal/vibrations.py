@@ -1,8 +1,8 @@
 """The phonons and the expansion, by phonopy's displacements with the teacher and the model.
 
-Forces between far atoms, as in an ionic crystal, are beyond a local model. So the answer's force constants
-are the model's in its wide supercell, plus what the model misses of the teacher's in small ones. They are
-then the teacher's at those cells' wave vectors. Between those, half of the correction counts as unknown.
+Forces between far atoms are beyond a local model, and it may invent them. So the answer's force constants
+are the teacher's in the small supercells, interpolated to a wide one. The model only takes them from the
+labels' lattice to its own. Skewed cells test the interpolation at special points that the others lack.
 """
 
 import warnings
@@ -16,6 +16,7 @@ from phonopy.harmonic.dynmat_to_fc import get_commensurate_points
 
 from symmforce.dynamics.modes import HBAR, TERAHERTZ, WAVENUMBERS, Modes
 from symmforce.inference.evaluator import Evaluator
+from symmforce.options.relaxation import CrystalOptions
 from symmforce.teachers.query import Query
 from symmforce.training.pins import Pin
 from symmforce.workflows.learn.checking import SHARE, WAVENUMBER, Checking, Finding
@@ -23,12 +24,13 @@ from symmforce.workflows.learn.crystal.interpolation import Constants, interpola
 from symmforce.workflows.learn.crystal.mechanics import Mechanics
 from symmforce.workflows.properties.crystal import COMPRESSED, EXPANDED
 from symmforce.workflows.properties.mechanics import EquationOfState
-from symmforce.workflows.properties.phonons import Phonons, for_phonopy
+from symmforce.workflows.properties.phonons import Phonons, constants_in, for_phonopy, in_supercell
+from symmforce.workflows.properties.symmetry import Symmetry
 
 MOVE = 0.02  # Å
 SYMPREC = 1e-3  # Å
 TEMPERATURE = 300.0  # The expansion is checked at this many K.
-UNKNOWN = 0.5  # of a correction
+UNKNOWN = 0.5  # This share of the gap between the model and the teacher counts as a miss.
 # A special point gets a cell of its own if that takes no more primitive cells and atoms than these.
 MOST_COPIES = 4
 MOST_ATOMS = 16
@@ -42,17 +44,11 @@ MEAN_SHARE = 2e-4
 class Displacements:
     """The supercells of a crystal in which one atom is moved, as far as its symmetry needs them."""
 
-    def __init__(
-        self, task: Checking, base: Atoms, matrix: np.ndarray, figure: str, part: str, corrects: bool
-    ) -> None:
-        """The columns of the `matrix` are the supercell's vectors, in those of the `base`.
-
-        A skewed cell holds only one of a wave vector's images, so it pins the model but `corrects` nothing.
-        """
-        self.corrects = corrects
-        self.unknown = UNKNOWN if corrects else 1.0  # This share of the model's gap counts as its miss.
+    def __init__(self, task: Checking, base: Atoms, matrix: np.ndarray, figure: str, part: str) -> None:
+        """The columns of the `matrix` are the supercell's vectors, in those of the `base`."""
         self._task = task
-        self._matrix = matrix
+        self.matrix = matrix
+        self.points = get_commensurate_points(matrix)
         # Phonopy warns that a skewed supercell has less symmetry than its crystal.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             self._phonopy = Phonopy(for_phonopy(base), matrix, primitive_matrix=np.eye(3), symprec=SYMPREC)
@@ -68,14 +64,10 @@ class Displacements:
 
     def frequencies(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the teacher's THz and the model's, at the wave vectors that the supercell holds."""
-        teachers, own = self._constants()
+        teachers, own = self.constants()
         return self._frequencies_of(teachers), self._frequencies_of(own)
 
-    def missed(self) -> Constants:
-        """Return the teacher's force constants less the model's."""
-        return Constants(self._matrix.diagonal(), np.subtract(*self._constants()))
-
-    def _constants(self) -> tuple[np.ndarray, np.ndarray]:
+    def constants(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the teacher's force constants, and the model's from the same displacements."""
         labels = [self._task.latest[probe.subject] for probe in self.probes]
         own = [self._task.bench.evaluator.of(label).forces for label in labels]
@@ -89,9 +81,28 @@ class Displacements:
 
     def _frequencies_of(self, constants: np.ndarray) -> np.ndarray:
         self._phonopy.force_constants = constants
-        frequencies = self._phonopy.run_qpoints(get_commensurate_points(self._matrix)).frequencies
-        translations = np.argsort(abs(frequencies[0]))[:3]
-        return np.delete(frequencies, translations)
+        return _frequencies_at(self._phonopy, self.points)
+
+
+def _frequencies_at(phonopy: Phonopy, points: np.ndarray) -> np.ndarray:
+    """Return the THz of all modes but the translations. The first point is Γ."""
+    frequencies = phonopy.run_qpoints(points).frequencies
+    return np.delete(frequencies, np.argsort(abs(frequencies[0]))[:3])
+
+
+def _corrected_constants(
+    evaluator: Evaluator, primitive: Atoms, cells: Sequence[Displacements], counts: np.ndarray
+) -> np.ndarray:
+    """A model with charges knows the far forces, so only what it misses is interpolated."""
+    missed = [Constants(each.matrix.diagonal(), np.subtract(*each.constants())) for each in cells]
+    if evaluator.model.charges:
+        own = constants_in(evaluator, in_supercell(primitive, counts))
+        return own + interpolated(primitive, missed, counts)
+    whole = [
+        Constants(small, values + constants_in(evaluator, in_supercell(primitive, small)))
+        for small, values in missed
+    ]
+    return interpolated(primitive, whole, counts)
 
 
 def cells_of_other_points(primitive: Atoms, supercells: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
@@ -133,15 +144,16 @@ def _heats(frequencies: np.ndarray) -> np.ndarray:
 
 
 class Vibrations:
-    """`counts` of the `primitive` cell make the supercell. Small cells hold wave vectors that it lacks."""
+    """`counts` of the primitive cell make the supercell. Small cells hold wave vectors that it lacks."""
 
-    def __init__(self, task: Checking, primitive: Atoms, counts: np.ndarray) -> None:
+    def __init__(self, task: Checking, symmetry: Symmetry, counts: np.ndarray) -> None:
         self._task = task
+        self._wide = symmetry.supercell_counts(CrystalOptions.supercell)
         supercells = {"a": counts}
         if (counts % (even := np.minimum(2, counts))).any():  # It lacks the zone's boundary.
             supercells["b"] = even
         self._supercells = {part: np.diag(each) for part, each in supercells.items()}
-        self._skewed_cells = cells_of_other_points(primitive, list(supercells.values()))
+        self._skewed_cells = cells_of_other_points(symmetry.primitive, list(supercells.values()))
         self._known: list[tuple[Atoms, list[Displacements]]] = []  # the model's cells, and what corrects each
 
     def forget(self) -> None:
@@ -152,37 +164,47 @@ class Vibrations:
         lengths = primitive.cell.lengths()
         for atoms, moves in self._known:
             if len(atoms) == len(primitive) and np.allclose(atoms.cell.lengths(), lengths, atol=SYMPREC):
-                correction = interpolated(atoms, [each.missed() for each in moves], counts)
-                return Phonons(evaluator, atoms, counts, correction=correction)
+                constants = _corrected_constants(evaluator, atoms, moves, counts)
+                return Phonons(evaluator, atoms, counts, constants=constants)
         return Phonons(evaluator, primitive, counts)
 
     def phonons(self, base: Atoms, relaxed: Atoms) -> Iterator[Finding]:
-        cells = self._displacements(base, "phonons", "")
-        if not any(self._task.lacking_of(moves.probes) for moves in cells if moves.corrects):
-            self._known.append((relaxed, [moves for moves in cells if moves.corrects]))
-        for moves in cells:
+        cells = self._displacements(base, self._supercells, "phonons")
+        is_known = not any(self._task.lacking_of(moves.probes) for moves in cells)
+        if is_known:
+            self._known.append((relaxed, cells))
+        skewed = self._displacements(base, self._skewed_cells, "phonons")
+        for moves in (*cells, *skewed):
             finding = Finding("phonons", ["phonons", "heat_capacity"], self._task.lacking_of(moves.probes))
-            if not finding.requests:
-                teachers, own = WAVENUMBERS * np.array(moves.frequencies())
-                misses, limits = (
-                    moves.unknown * (own - teachers),
-                    np.maximum(WAVENUMBER, SHARE * abs(teachers)),
-                )
+            if is_known and not finding.requests:
+                teachers, own = moves.frequencies()
+                misses = UNKNOWN * (own - teachers)
+                if moves in skewed:
+                    misses = self._interpolated_at(base, cells, moves.points) - teachers
+                limits = np.maximum(WAVENUMBER, SHARE * WAVENUMBERS * abs(teachers))
                 calls = f"displacements in {len(moves.probes[0])} atoms"
-                finding.check = self._task.within_all(misses, limits, "cm⁻¹", calls)
+                finding.check = self._task.within_all(WAVENUMBERS * misses, limits, "cm⁻¹", calls)
             yield finding
+
+    def _interpolated_at(self, base: Atoms, cells: Sequence[Displacements], points: np.ndarray) -> np.ndarray:
+        """Return the THz that the answer would have on the labels' lattice."""
+        wide = in_supercell(base, self._wide)
+        wide.force_constants = _corrected_constants(self._task.bench.evaluator, base, cells, self._wide)
+        return _frequencies_at(wide, points)
 
     def expansion(self, mechanics: Mechanics, state: EquationOfState) -> Finding:
         """The expansion goes with Grüneisen's parameter, −d ln ω / d ln V, averaged with the modes' heats."""
         bases = [mechanics.point_of(state, index) for index in (EXPANDED, COMPRESSED)]
-        sides = [self._displacements(base, "expansion", side) for base, side in zip(bases, "+-", strict=True)]
+        sides = [
+            self._displacements(base, self._supercells, "expansion", side)
+            for base, side in zip(bases, "+-", strict=True)
+        ]
         probes = [probe for cells in sides for moves in cells for probe in moves.probes]
         finding = Finding("expansion", ["thermal_expansion"], self._task.lacking_of(probes))
         if self._known:  # The expansion is a difference, so all three volumes are corrected alike.
             _, central = self._known[0]
             for index, cells in zip((EXPANDED, COMPRESSED), sides, strict=True):
-                own = [moves for moves in cells if moves.corrects]
-                self._known.append((state.minima[index].atoms, central if finding.requests else own))
+                self._known.append((state.minima[index].atoms, central if finding.requests else cells))
         if finding.requests:
             return finding
         shares, log_volumes = [], np.log(bases[0].cell.volume / bases[1].cell.volume)
@@ -192,14 +214,15 @@ class Vibrations:
                 return Finding("expansion", [])  # The teacher has no expansion either.
             heats = _heats(TERAHERTZ * abs(compressed[0]))
             teachers, model = np.log(abs(compressed / expanded)) / log_volumes @ heats / heats.sum()
-            shares.append(pair[0].unknown * abs(model - teachers) / max(abs(teachers), SMALL_GRUNEISEN))
+            shares.append(UNKNOWN * abs(model - teachers) / max(abs(teachers), SMALL_GRUNEISEN))
         calls = f"displacements in {len(probes[0])} atoms at two volumes"
         finding.check = self._task.within(100 * float(np.mean(shares)), 100 * SHARE, "%", calls)
         return finding
 
-    def _displacements(self, base: Atoms, figure: str, side: str) -> list[Displacements]:
+    def _displacements(
+        self, base: Atoms, matrices: dict[str, np.ndarray], figure: str, side: str = ""
+    ) -> list[Displacements]:
         return [
-            Displacements(self._task, base, matrix, figure, f"{side}{part}:", corrects)
-            for cells, corrects in ((self._supercells, True), (self._skewed_cells, False))
-            for part, matrix in cells.items()
+            Displacements(self._task, base, matrix, figure, f"{side}{part}:")
+            for part, matrix in matrices.items()
         ]
