@@ -99,7 +99,7 @@ def test_a_figure_that_no_model_can_meet_is_said_to_miss(monkeypatch):
         def calculate(self, atoms, *arguments):
             super().calculate(atoms, *arguments)
             if len(atoms) == 64:
-                self.results["forces"] *= 1 + 2 * (abs(self.results["forces"]) < 0.01)
+                self.results["forces"] *= 1 + 8 * (abs(self.results["forces"]) < 0.01)
 
     monkeypatch.setattr(student, "ROUND_STEPS", 100)
     with pytest.warns(DataWarning, match="agree with the teacher"):
