@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms
 from phonopy import Phonopy
+from phonopy.harmonic.dynmat_to_fc import get_commensurate_points
 
 from symmforce.workflows.properties.phonons import in_supercell
 
@@ -23,19 +24,15 @@ class Constants(NamedTuple):
     values: np.ndarray  # (primitive cell's atoms, supercell's atoms, 3, 3) eV/Å²
 
 
-def _wave_vectors(counts: np.ndarray) -> np.ndarray:
-    """Return those that a supercell holds, in units of the reciprocal primitive cell."""
-    return np.array(list(np.ndindex(*counts))) / counts
-
-
 def interpolated(primitive: Atoms, known: Sequence[Constants], counts: np.ndarray) -> np.ndarray:
     """Return the `values` of the supercell with these `counts`."""
     size, wide = len(primitive), in_supercell(primitive, counts)
-    matrices = []
-    for each in known:
-        phases = _phases(in_supercell(primitive, each.counts), _wave_vectors(each.counts))
-        matrices.append(phases @ each.values.reshape(size, size, -1, 9))
-    phases = _phases(wide, np.concatenate([_wave_vectors(each.counts) for each in known]))
+    points = [get_commensurate_points(np.diag(each.counts)) for each in known]
+    matrices = [
+        _phases(in_supercell(primitive, each.counts), own) @ each.values.reshape(size, size, -1, 9)
+        for each, own in zip(known, points, strict=True)
+    ]
+    phases = _phases(wide, np.concatenate(points))
     vectors, images = wide.primitive.get_smallest_vectors()
     distances = np.linalg.norm(vectors[images[..., 1].T] @ primitive.cell.array, axis=2)
     deviations = np.maximum(distances, NEAREST).reshape(size, size, -1, 1) ** (-DECAY / 2)
