@@ -117,6 +117,21 @@ def test_a_triclinic_cell_under_npt_agrees_with_the_calculator(load_plugin, size
         np.testing.assert_allclose(np.loadtxt("heat.txt"), 1000 * units.fs * current, rtol=1e-5)
 
 
+def test_replies_replace_only_messages_that_have_been_read(load_plugin):
+    """In a long cell, the rows that replies wait in are used many times over."""
+    model = random_model(DEEP_SIZES)
+    text = load_plugin
+    style = exported(model, dtype="float64")
+    crystal = upright(alloy(0, model.numbers, (3, 3, 40)))
+    crystal = crystal[np.random.default_rng(0).permutation(len(crystal))]
+    for name, order in {"sorted": "1 2.0", "shuffled": "0 0"}.items():
+        text += system(name, crystal, model.elements, 1) + f"atom_modify sort {order}\n" + style
+        text += RECORD.format(name=name)
+    run(1, text)
+    for name in ("sorted", "shuffled"):
+        assert_agrees(name, crystal, SymmForceCalculator(model, dtype="float64"), error=1e-8)
+
+
 def test_it_shares_the_atoms_with_another_pair_style(load_plugin):
     model = random_model()
     style, crystal = (

@@ -235,6 +235,7 @@ class EngineLoop:
         chosen = Passes(self._fused.networks, forms)
         chosen.allocate(len(self.positions), self._most_candidates, self._threads)
         own = self._tiles | self._of_charges | {"atoms": np.arange(self._threads * ROWS, dtype=np.int64)}
+        own["reply_row"] = own["site"]
         own |= {"clock": self._clock} if self._clock is not None else {}
         rows, calls = [], []
         for form, call, wants_novelty in [

@@ -65,7 +65,8 @@ class Passes:
         self.calls = [networks[form.depth].call(sites, form) for form in self.forms]
         self._dtype, self._threads = networks[0].dtype, networks[0].threads
         self._most_edges = self._workspaces = -1
-        self._messages = np.empty((sizes.messages, 0, message_row_size(sizes, parts)))
+        # Each round has a buffer of messages and one of replies.
+        self._buffers = np.empty((sizes.messages, 2, 0, message_row_size(sizes, parts)))
         for form, call in zip(self.forms, self.calls, strict=True):
             if form.sends:
                 call.set(next_radial=networks[form.depth + 1].arrays["radial"])
@@ -80,14 +81,15 @@ class Passes:
                 call.set(
                     workspace=workspace, workspace_row=size, member_size=form.member_size(self._most_edges)
                 )
-        rounds, rows, size = self._messages.shape
+        rounds, _, rows, size = self._buffers.shape
         if rounds and atoms > rows:
-            self._messages = aligned_zeros((rounds, atoms + atoms // 8, size), self._dtype)
+            self._buffers = aligned_zeros((rounds, 2, atoms + atoms // 8, size), self._dtype)
             for form, call in zip(self.forms, self.calls, strict=True):
                 if form.sizes.messages:
-                    call.set(
-                        received=self._messages[form.depth - 1], outgoing=self._messages[form.depth % rounds]
-                    )
+                    messages, replies = self._buffers[form.depth - 1]
+                    next_messages, next_replies = self._buffers[form.depth % rounds]
+                    call.set(messages=messages, replies=replies)
+                    call.set(next_messages=next_messages, next_replies=next_replies)
 
     def run(
         self,
@@ -102,12 +104,12 @@ class Passes:
         `after_sending` is called before the first pullback.
         """
         self.allocate(len(inputs), inputs.most_edges, self._threads)
-        rounds = len(self._messages)
+        rounds = len(self._buffers)
         shared = {"first": inputs.first, "pair": inputs.pair, "element": inputs.element}
         if rounds or self.forms[0].sizes.charges:
             shared["site"] = np.arange(len(inputs), dtype=np.int32)
         if rounds:
-            shared["far_site"] = inputs.neighbor
+            shared |= {"far_site": inputs.neighbor, "reply_row": shared["site"]}
         atoms, shares = inputs.shares(most_tasks if self._threads > 1 else 1)
         for form, call in zip(self.forms, self.calls, strict=True):
             if after_sending and not form.only_sends:

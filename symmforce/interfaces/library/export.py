@@ -13,13 +13,14 @@ from symmforce.backends.cpu.compiler.grids import size_of
 from symmforce.backends.cpu.compiler.kernel import object_code, object_with_data, table_entries
 from symmforce.backends.cpu.compiler.machine import machines_of_a_cluster
 from symmforce.backends.cpu.kernels.edges import CHUNK
-from symmforce.backends.cpu.kernels.messages import MessageRow, row_shapes
+from symmforce.backends.cpu.kernels.messages import message_row_size, message_shapes, reply_shapes
 from symmforce.backends.cpu.kernels.mlp import BLOCK
 from symmforce.backends.cpu.kernels.sites import SiteForm, curvature_passes, passes, sites
 from symmforce.compute import Compute
 from symmforce.files import FilePath, replacing
 from symmforce.inference.guard import limit_of_data
 from symmforce.interfaces.library.compiler import link_shared
+from symmforce.model.architecture import Architecture
 from symmforce.model.coulomb import own_potential
 from symmforce.model.sharing import READOUTS
 from symmforce.model.uncertainty import DEFICIT_ONSET, TINY, UncertaintyFormula
@@ -30,20 +31,10 @@ SOURCES = Path(__file__).parent
 HEADER = SOURCES / "symmforce.h"
 # The kernels' arguments that library.c gives, as passes.h lists them.
 ARGUMENTS = {
-    *(
-        "atoms",
-        "element",
-        "first",
-        "site",
-        "far_site",
-        "pair",
-        "vectors",
-        "vectors_bar",
-        "energy",
-        "novelty",
-        "lever",
-    ),
-    *("received", "outgoing", "readouts", "readouts_bar", "workspace", "member_size", "wants_novelty"),
+    *("atoms", "element", "first", "site", "far_site", "reply_row", "pair"),
+    *("vectors", "vectors_bar", "energy", "novelty", "lever"),
+    *("messages", "replies", "next_messages", "next_replies", "readouts", "readouts_bar"),
+    *("workspace", "member_size", "wants_novelty"),
 }
 
 
@@ -116,9 +107,8 @@ def _constants(model: Potential, fused: FusedModel) -> Iterator[str]:
         + ", ".join(f'"{symbol}"' for symbol in model.elements)
         + "};"
     )
-    shared = size_of((row_shapes(sizes).message,), 2), size_of((row_shapes(sizes).density_bar,), 2)
     described = model.cutoff, sizes.smearing * bool(sizes.charges), limit_of_data(model) or 0
-    most = (max(shared) if sizes.messages else 1) * fused.dtype.itemsize
+    most = (max(_shared_widths(sizes, parts=2)) if sizes.messages else 1) * fused.dtype.itemsize
     numbers = ", ".join(repr(float(value)) for value in described)
     yield f"static const symmforce_model MODEL = {{ELEMENTS, SYMBOLS, {numbers}, {most}}};"
 
@@ -161,6 +151,13 @@ def _form(kind: str, forms: list[SiteForm], model: Potential) -> Iterator[str]:
         scratch = form.workspace_size(0) - BLOCK * member
         yield f"  {{{kind.lower()}{index}, {form.depth}, {form.only_sends:d}, {scratch}, {member}, {chunk}}},"
     yield "  {0}};"
-    row = MessageRow(*(size_of((shape,), 1 + (kind == "DUAL")) for shape in row_shapes(model.sizes)))
-    widths = f"{sum(row)}, {row.message}, {row.message + row.context}, {row.density_bar}"
-    yield f"static const Form {kind} = {{{kind}_PASSES, {widths}}};"
+    parts = 2 if kind == "DUAL" else 1
+    message, reply = _shared_widths(model.sizes, parts)
+    row = message_row_size(model.sizes, parts)
+    yield f"static const Form {kind} = {{{kind}_PASSES, {row}, {message}, {reply}}};"
+
+
+def _shared_widths(sizes: Architecture, parts: int) -> tuple[int, int]:
+    """Return how many reals neighbours read at the start of a message, and at the start of a reply."""
+    functions, density_bar = message_shapes(sizes).functions, reply_shapes(sizes).density_bar
+    return size_of((functions,), parts), size_of((density_bar,), parts)

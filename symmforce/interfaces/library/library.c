@@ -13,7 +13,8 @@
 #define PUBLIC __attribute__((visibility("default")))
 
 enum { TILE = 2 * BLOCK, SORTED_RUN = 2048, SITE_BITS = 0x1FFFFFFF };
-enum { ORDER, TILE_INTEGERS, TILE_REALS, KERNEL, MESSAGES, READOUT_ROWS, CHARGE_ROWS, NOVELTY, BUFFERS };
+enum { ORDER, TILE_INTEGERS, TILE_REALS, KERNEL, MESSAGES, READOUT_ROWS, CHARGE_ROWS, NOVELTY,
+       SITE_TILES, WAITING, WAITING_ROWS, DUE, BUFFERS };
 enum { RAW, LOG_SOFTNESS, LINEAR, QUADRATIC }; /* the readouts of a structure without spin */
 
 struct symmforce_workspace {
@@ -21,6 +22,19 @@ struct symmforce_workspace {
   size_t sizes[BUFFERS];
   jmp_buf out_of_memory;
 };
+
+/* A reply takes the place of its atom's message, which halves the memory. Until the last neighbour has read that
+   message, the reply waits in a row of its own. Few wait at a time if the atoms are sorted in space. */
+typedef struct {
+  int site, next; /* `next` is the row after this one in its list, or -1. */
+} Waiting;
+
+typedef struct {
+  int *tile_of;     /* for each site, and 0 for a ghost */
+  int *due;         /* for each tile, the list of the rows that wait for it */
+  Waiting *waiting; /* for each row */
+  int vacant, used; /* the list of the rows that are free again, and the number that were ever taken */
+} Replies;
 
 /* One force call. */
 typedef struct {
@@ -31,6 +45,7 @@ typedef struct {
   int *order; /* the own atoms, in runs of one element */
   real *novelty;
   Arguments tile;
+  Replies replies;
 } Call;
 
 /* At least this many bytes, which start on a cache line and keep their contents unless they grow. */
@@ -75,12 +90,13 @@ static void sort_by_element(Call *call) {
 static void allocate_tile(Call *call) {
   Arguments *tile = &call->tile;
   size_t edges = (size_t)TILE * call->most_edges + 1;
-  tile->atoms = reserve(call, TILE_INTEGERS, 8 * (3 * TILE + 1) + 4 * (TILE + 2 * edges));
+  tile->atoms = reserve(call, TILE_INTEGERS, 8 * (3 * TILE + 1) + 4 * (2 * TILE + 2 * edges));
   for (int member = 0; member < TILE; member++) tile->atoms[member] = member;
   tile->element = tile->atoms + TILE;
   tile->first = tile->element + TILE;
   tile->site = (int32_t *)(tile->first + TILE + 1);
-  tile->far_site = tile->site + TILE;
+  tile->reply_row = tile->site + TILE;
+  tile->far_site = tile->reply_row + TILE;
   tile->pair = tile->far_site + edges;
   tile->energy = reserve(call, TILE_REALS, sizeof(real) * (2 * TILE + 3 + 9 * edges));
   tile->novelty = tile->energy + TILE;
@@ -183,24 +199,74 @@ static void share(Call *call, real *rows, size_t stride, size_t width) {
   if (system->share) system->share(system->context, (char *)rows, stride * sizeof(real), width * sizeof(real));
 }
 
+/* Rows that are never taken cost no memory, since their pages are never written. */
+static void allocate_replies(Call *call, const Form *form) {
+  const symmforce_system *system = call->system;
+  Replies *replies = &call->replies;
+  size_t due_bytes = (system->centers / TILE + 1) * sizeof(int), site_bytes = system->sites * sizeof(int);
+  call->tile.replies = reserve(call, WAITING_ROWS, system->centers * form->row * sizeof(real));
+  replies->waiting = reserve(call, WAITING, system->centers * sizeof(Waiting));
+  replies->due = memset(reserve(call, DUE, due_bytes), -1, due_bytes);
+  replies->tile_of = memset(reserve(call, SITE_TILES, site_bytes), 0, site_bytes);
+  for (int k = 0; k < system->centers; k++) replies->tile_of[call->order[k]] = k / TILE;
+  replies->vacant = -1;
+  replies->used = 0;
+}
+
+/* Give each atom of the tile a row to wait in. Every edge has a reverse, so its readers are its own neighbours. */
+static void hold_replies(Call *call, int count) {
+  Arguments *tile = &call->tile;
+  Replies *replies = &call->replies;
+  for (int member = 0; member < count; member++) {
+    int last_reader = replies->tile_of[tile->site[member]];
+    for (int64_t edge = tile->first[member]; edge < tile->first[member + 1]; edge++) {
+      int reader = replies->tile_of[tile->far_site[edge]];
+      if (reader > last_reader) last_reader = reader;
+    }
+    int row = replies->vacant;
+    if (row < 0) row = replies->used++;
+    else replies->vacant = replies->waiting[row].next;
+    replies->waiting[row] = (Waiting){tile->site[member], replies->due[last_reader]};
+    replies->due[last_reader] = row;
+    tile->reply_row[member] = row;
+  }
+}
+
+/* Write the replies that have waited for this tile over their atoms' messages. */
+static void deliver_replies(Call *call, const Form *form, int finished_tile) {
+  Replies *replies = &call->replies;
+  for (int row = replies->due[finished_tile], next; row >= 0; row = next) {
+    Waiting *waiting = &replies->waiting[row];
+    real *place = call->tile.messages + waiting->site * form->row;
+    memcpy(place, call->tile.replies + row * form->row, form->row * sizeof(real));
+    next = waiting->next;
+    waiting->next = replies->vacant;
+    replies->vacant = row;
+  }
+}
+
 /* One pass over all own atoms. The dual form has the `axis` of its lever, and the plain one -1. */
 static void run_pass(Call *call, const Form *form, const Pass *pass, int axis) {
   Arguments *tile = &call->tile;
   size_t round_size = call->system->sites * form->row;
   real *messages = reserve(call, MESSAGES, ROUNDS * round_size * sizeof(real));
-  tile->received = pass->depth ? messages + (pass->depth - 1) * round_size : NULL;
-  tile->outgoing = messages + pass->depth * round_size;
+  int has_replies = pass->depth && !pass->only_sends;
+  tile->messages = pass->depth ? messages + (pass->depth - 1) * round_size : NULL;
+  tile->next_messages = tile->next_replies = messages + pass->depth * round_size;
+  if (has_replies) allocate_replies(call, form);
   tile->member_size = pass->member + (call->most_edges + CHUNK - 1) / CHUNK * pass->chunk;
   tile->workspace = reserve(call, KERNEL, (pass->scratch + BLOCK * tile->member_size) * sizeof(real));
   for (int k = 0; k < 3; k++) tile->lever[k] = k == axis;
   for (int start = 0; start < call->system->centers; start += TILE) {
     int count = pick_edges(call, start);
+    if (has_replies) hold_replies(call, count);
     pass->run(tile, count, call->machine);
+    if (has_replies) deliver_replies(call, form, start / TILE);
     if (!pass->only_sends && axis < 0) add_forces(call, pass, count);
     if (!pass->only_sends && axis >= 0) add_carried_heat(call, axis, count);
   }
-  if (pass->only_sends && pass->depth < ROUNDS) share(call, tile->outgoing, form->row, form->message);
-  if (!pass->only_sends && pass->depth) share(call, tile->received + form->reply_start, form->row, form->reply);
+  if (pass->only_sends && pass->depth < ROUNDS) share(call, tile->next_messages, form->row, form->message);
+  if (has_replies) share(call, tile->messages, form->row, form->reply);
 }
 
 /* `model.sharing` for a neutral structure without spin, and the readouts' cotangents as in cpu/charges.py. */
@@ -283,9 +349,7 @@ static void compute(Call *call) {
   }
   if (call->tile.wants_novelty) write_uncertainty(call);
   for (int axis = 0; call->results->heat_virials && axis < 3; axis++) {
-    for (const Pass *pass = DUAL.passes; pass->run; pass++) {
-      if (!axis || !pass->only_sends) run_pass(call, &DUAL, pass, axis);
-    }
+    for (const Pass *pass = DUAL.passes; pass->run; pass++) run_pass(call, &DUAL, pass, axis);
   }
 }
 

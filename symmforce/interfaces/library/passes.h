@@ -5,9 +5,9 @@
 /* The arguments of the kernel `sites` that change from call to call, under its names for them. */
 typedef struct {
   int64_t *atoms, *element, *first;
-  int32_t *site, *far_site, *pair;
+  int32_t *site, *far_site, *reply_row, *pair;
   real *vectors, *vectors_tangent, *vectors_bar, *energy, *novelty, *lever;
-  real *received, *outgoing, *readouts, *readouts_bar, *workspace;
+  real *messages, *replies, *next_messages, *next_replies, *readouts, *readouts_bar, *workspace;
   int64_t member_size, wants_novelty;
 } Arguments;
 
@@ -20,8 +20,8 @@ typedef struct {
   size_t scratch, member, chunk; /* A member has `member` reals, and `chunk` more for each CHUNK edges. */
 } Pass;
 
-/* The plain or the dual passes, and where a row of their messages has what neighbours read, in reals. */
+/* The plain or the dual passes, the reals in a row of their messages or replies, and those that neighbours read. */
 typedef struct {
   const Pass *passes;
-  size_t row, message, reply_start, reply;
+  size_t row, message, reply;
 } Form;

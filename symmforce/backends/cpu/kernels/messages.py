@@ -1,8 +1,9 @@
 """`model.MessageStage`: what an atom sends, how its neighbours receive it, and the pullback of both.
 
-A round's buffer has a row for each atom. The stage before writes the message there, and the round itself
-leaves its cotangents. Every edge has a reverse, so a sender gathers what it needs from its neighbours' rows,
-and no two threads write to one place.
+A round has a `Message` and a `Reply` for each atom. The stage before writes the message, and the round itself
+the reply, which holds its cotangents. Every edge has a reverse, so a sender gathers what it needs from its
+neighbours' replies, and no two threads write to one place. Both take rows of one size, so that a reply can
+take the place of a message that has been read.
 """
 
 from collections.abc import Iterator
@@ -21,9 +22,12 @@ from symmforce.model.architecture import Architecture
 from symmforce.model.harmonics import degrees
 
 
-class MessageRow(NamedTuple):
-    message: Any  # the rows of U, and then those of V
+class Message(NamedTuple):
+    functions: Any  # the rows of U, and then those of V
     context: Any
+
+
+class Reply(NamedTuple):
     density_bar: Any
     context_bar: Any
 
@@ -35,41 +39,53 @@ class Sending(NamedTuple):
     mixed_bar: Any
 
 
-def row_shapes(sizes: Architecture) -> MessageRow:
+def message_shapes(sizes: Architecture) -> Message:
     rows = sum(2 * degree + 1 for degree in sizes.message_degrees)
-    density = (sizes.l_max + 1) ** 2, sizes.radial
-    return MessageRow((rows, sizes.radial), (sizes.hidden,), density, (sizes.hidden,))
+    return Message((rows, sizes.radial), (sizes.hidden,))
+
+
+def reply_shapes(sizes: Architecture) -> Reply:
+    return Reply(((sizes.l_max + 1) ** 2, sizes.radial), (sizes.hidden,))
 
 
 def sending_shapes(sizes: Architecture, sends: bool) -> Sending:
-    message = row_shapes(sizes).message if sends else (0,)
-    return Sending(message, message)
+    functions = message_shapes(sizes).functions if sends else (0,)
+    return Sending(functions, functions)
 
 
 def message_row_size(sizes: Architecture, parts: int) -> int:
-    return size_of(row_shapes(sizes), parts)
+    return max(size_of(message_shapes(sizes), parts), size_of(reply_shapes(sizes), parts))
 
 
 def message_arguments(sizes: Architecture, parts: int) -> Declarations:
     buffer = Array((0, message_row_size(sizes, parts)))
     return {
-        "received": buffer,  # of this stage
-        "outgoing": buffer,  # of the next
-        "site": Array((0,), integer=np.int32),  # each atom's row of the buffer
+        "messages": buffer,  # that this stage receives
+        "replies": buffer,  # that it writes
+        "next_messages": buffer,  # that it sends to the next stage
+        "next_replies": buffer,  # that the next stage has written
+        "site": Array((0,), integer=np.int32),  # each atom's row of the buffers
         "far_site": Array((0,), integer=np.int32),  # that of each edge's neighbour
+        "reply_row": Array((0,), integer=np.int32),  # each atom's row of `replies`
         "elements": int,
         "next_radial": Array((0, 3, sizes.radial)),
     }
 
 
 @dataclass(frozen=True)
-class MessageBuffer:
-    rows: Grid
+class RoundBuffers:
+    """The buffers of one round of messages."""
+
+    messages: Grid
+    replies: Grid
     sizes: Architecture
     parts: int
 
-    def __getitem__(self, site: Index) -> MessageRow:
-        return carve(self.rows[site], row_shapes(self.sizes), self.parts)
+    def message(self, row: Index) -> Message:
+        return carve(self.messages[row], message_shapes(self.sizes), self.parts)
+
+    def reply(self, row: Index) -> Reply:
+        return carve(self.replies[row], reply_shapes(self.sizes), self.parts)
 
 
 def _groups(sizes: Architecture) -> Iterator[tuple[int, int, range]]:
@@ -107,7 +123,7 @@ def _pull_back_limit(parts: list[Lanes], limited_bar: list[Lanes], sizes: Archit
     return [factor * (bar - along * part) for part, bar in zip(limited, limited_bar, strict=True)]
 
 
-def send(slot: MessageRow, sent: Grid, sending: Sending, sizes: Architecture) -> None:
+def send(slot: Message, sent: Grid, sending: Sending, sizes: Architecture) -> None:
     """`sent` holds the context and the gates."""
     _copy_row(slot.context, sent)
     for k in spans(sizes.radial):
@@ -115,21 +131,21 @@ def send(slot: MessageRow, sent: Grid, sending: Sending, sizes: Architecture) ->
             gate = 1 + _gates(sent, sizes)[group, k]
             gated = [gate * sending.mixed[row, k] for row in rows] if degree else [gate]
             for row, part in zip(rows, _limited(gated, sizes)[0], strict=True):
-                slot.message[row, k] = part
+                slot.functions[row, k] = part
 
 
-def reply(slot: MessageRow, density_bar: Grid, context_bar: Grid) -> None:
+def reply(slot: Reply, density_bar: Grid, context_bar: Grid) -> None:
     size = density_bar.shape[0] * density_bar.shape[1]
     _copy_row(slot.density_bar.reshape(size), density_bar.reshape(size))
     _copy_row(slot.context_bar, context_bar)
 
 
 def gather_replies(
-    sent_bar: Grid, sent: Grid, sending: Sending, edges: AtomEdges, outgoing: MessageBuffer
+    sent_bar: Grid, sent: Grid, sending: Sending, edges: AtomEdges, outgoing: RoundBuffers
 ) -> None:
     """From the neighbours' `density_bar` to `sent_bar` and `sending.mixed_bar`."""
     given, sizes = edges.given, outgoing.sizes
-    _copy_row(sent_bar[: sizes.hidden], outgoing[given.site[edges.atom]].context_bar)
+    _copy_row(sent_bar[: sizes.hidden], outgoing.reply(given.site[edges.atom]).context_bar)
     is_odd = (degrees(sizes.l_max) % 2).tolist()  # These harmonics change sign on the reverse edge.
     orders = (sizes.l_message + 1) ** 2
     for k in spans(sizes.radial):
@@ -144,7 +160,7 @@ def gather_replies(
             if hasattr(given, "lever"):
                 way = dot((given.lever[axis], given.vectors[edge, axis]) for axis in range(3))
                 radial *= Lanes(widened(1.0, 1) + way.parts[:1])
-            reply = outgoing[given.far_site[edge]].density_bar
+            reply = outgoing.reply(given.far_site[edge]).density_bar
             terms = [(chunk.harmonics[lm, lane], reply[lm, k]) for lm in range(len(is_odd))]
             even = dot((term for term, odd in zip(terms, is_odd, strict=True) if not odd))
             odds = [term for term, odd in zip(terms, is_odd, strict=True) if odd]
@@ -195,7 +211,7 @@ def pull_back_mixing(
 class ReceivingEdges(AtomEdges):
     """Edges whose radial functions are multiplied by U, and which also add V to the density."""
 
-    received: MessageBuffer
+    received: RoundBuffers
 
     def sum_density(self, density: Grid) -> None:
         sizes, orders = self.received.sizes, self._orders
@@ -237,7 +253,7 @@ class ReceivingEdges(AtomEdges):
         return (self.received.sizes.l_message + 1) ** 2
 
     def _message(self, edge: Index) -> Grid:
-        return self.received[self.given.far_site[edge]].message
+        return self.received.message(self.given.far_site[edge]).functions
 
     def _weight(self, message: Grid, chunk: Chunk, lane: Integer, k: Span) -> Lanes:
         """U in the direction of the edge."""

@@ -33,8 +33,8 @@ from symmforce.backends.cpu.kernels.invariants import (
     invariants_forward,
 )
 from symmforce.backends.cpu.kernels.messages import (
-    MessageBuffer,
     ReceivingEdges,
+    RoundBuffers,
     Sending,
     gather_replies,
     message_arguments,
@@ -191,8 +191,8 @@ class _Steps:
         scratch, self.members = _carve_all(memory, form.scratch_shapes(), form.parts)
         self.edge_scratch, self.scratch, self.layers = scratch
         if form.sizes.messages:
-            self.received = MessageBuffer(given.received, form.sizes, form.parts)
-            self.outgoing = MessageBuffer(given.outgoing, form.sizes, form.parts)
+            self.received = RoundBuffers(given.messages, given.replies, form.sizes, form.parts)
+            self.outgoing = RoundBuffers(given.next_messages, given.next_replies, form.sizes, form.parts)
 
     def forward(self, block: Block, weights: Matrices) -> None:
         form, sizes, given, layers = self.form, self.sizes, self.given, self.layers
@@ -210,7 +210,7 @@ class _Steps:
             if form.sends:
                 mix_density(sending, state.density, sizes, weights.send_angular)
             lap(self.clock, Phase.INVARIANTS)
-        context = (lambda atom: self.received[given.site[atom]].context) if form.depth else None
+        context = (lambda atom: self.received.message(given.site[atom]).context) if form.depth else None
         mlp_forward(layers, sizes, block, weights, context)
         if sizes.charges and form.only_sends:
             write_readouts(layers.hidden[sizes.layers - 1], block, sizes.readout_scale)
@@ -219,7 +219,7 @@ class _Steps:
             for member, atom, _ in block.members():
                 _, sending, edges = self._saved(member, atom)
                 if form.only_sends:
-                    send(self.outgoing[given.site[atom]], layers.sent[member], sending, sizes)
+                    send(self.outgoing.message(given.site[atom]), layers.sent[member], sending, sizes)
                 else:
                     gather_replies(
                         layers.sent_bar[member], layers.sent[member], sending, edges, self.outgoing
@@ -256,7 +256,7 @@ class _Steps:
                 )
             lap(self.clock, Phase.INVARIANTS_BACK)
             if form.depth:
-                reply(self.received[given.site[atom]], density_bar, layers.hidden_bar[0, member])
+                reply(self.received.reply(given.reply_row[atom]), density_bar, layers.hidden_bar[0, member])
             elif form.has_energy:
                 add_lone_energy(layers.energy[member:], edges, element, block.seed(atom), self.bar)
             if self.bar:
