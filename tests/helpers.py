@@ -105,7 +105,7 @@ def random_model(sizes=ODD_SIZES, numbers=(1, 29, 79), seed=0):
             weights.send *= 0.2  # or the products of later rounds overflow
         model.mixing.trust.uniform_(0.5, 1, generator=generator)
         model.lone_range.uniform_(8, 12, generator=generator)
-        for name, value in {"reach": 2.8, "onset": 3.1, "wall": 2.0, "fade": 2.6}.items():
+        for name, value in {"reach": 2.8, "onset": 3.1, "wall": 2.0, "setback": 0.1, "fade": 2.6}.items():
             getattr(model.repulsion, name).uniform_(value, 1.1 * value, generator=generator).mul_(sizes.zbl)
         if sizes.messages:
             fade = model.repulsion.fade.view(len(numbers), -1)

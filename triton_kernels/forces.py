@@ -10,7 +10,7 @@ from symmforce.triton_kernels.steps import density_row, edge_range, envelopes, g
 AMPLITUDES = tl.constexpr(packed.AMPLITUDES)
 DECAYS = tl.constexpr(packed.DECAYS)
 REACH = tl.constexpr(packed.REACH)
-ONSET = tl.constexpr(packed.ONSET)
+WALL_START = tl.constexpr(packed.WALL_START)
 WALL = tl.constexpr(packed.WALL)
 COLUMNS = tl.constexpr(packed.REPULSION_COLUMNS)
 
@@ -137,7 +137,7 @@ def repulsion(table: tl.tensor, pair: tl.tensor, distance: tl.tensor, FLOOR: tl.
         screened += term
         screened_slope -= term * (decay + inverse)
     reach = tl.load(entries + REACH)
-    inside = tl.maximum(tl.load(entries + ONSET) - distance, 0)
+    inside = tl.maximum(tl.load(entries + WALL_START) - distance, 0)
     switch, switch_slope = smooth_cutoff(distance * distance, reach * reach, FLOOR)
     wall = tl.load(entries + WALL) * inside * inside
     slope = screened_slope * switch + screened * switch_slope * 2 * distance - 3 * wall

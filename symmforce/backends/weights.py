@@ -16,7 +16,7 @@ from symmforce.model.repulsion import Repulsion
 from symmforce.model.stage import Stage
 
 # The columns of `Constants.repulsion`. ZBL has four terms, each with an amplitude and a decay.
-AMPLITUDES, DECAYS, REACH, ONSET, WALL, REPULSION_COLUMNS = 0, 4, 8, 9, 10, 11
+AMPLITUDES, DECAYS, REACH, ONSET, WALL_START, WALL, REPULSION_COLUMNS = 0, 4, 8, 9, 10, 11, 12
 
 
 class Weights(NamedTuple, Generic[Array]):
@@ -95,7 +95,8 @@ def pack_weights(model: Model) -> Weights[Tensor]:
 def pack_constants(model: Model, depth: int = 0) -> Constants[Tensor]:
     """With the mean and the gain of the network at that depth."""
     mlp, repulsion = model.networks[depth].mlp, model.repulsion
-    ranges = torch.stack([repulsion.reach.clamp(min=1e-3), repulsion.onset, repulsion.wall], 1)
+    wall_start = repulsion.onset - repulsion.setback
+    ranges = torch.stack([repulsion.reach.clamp(min=1e-3), repulsion.onset, wall_start, repulsion.wall], 1)
     return Constants(
         mean=mlp.mean,
         gain=mlp.gain * mlp.live,

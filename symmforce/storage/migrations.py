@@ -76,11 +76,19 @@ def _version_4_to_5(contents: Contents) -> None:
         )
 
 
+def _version_5_to_6(contents: Contents) -> None:
+    """Version 6 may set a wall back from its pair's onset."""
+    for name in [name for name in contents.tensors if name.endswith("repulsion.wall")]:
+        wall = contents.tensors[name]
+        contents.tensors[name.removesuffix("wall") + "setback"] = wall.new_zeros(wall.shape)
+
+
 MIGRATIONS: list[Callable[[Contents], None]] = [
     _version_1_to_2,
     _version_2_to_3,
     _version_3_to_4,
     _version_4_to_5,
+    _version_5_to_6,
 ]
 FORMAT_VERSION = len(MIGRATIONS) + 1
 

@@ -29,6 +29,9 @@ MIN_PUSH = 0.1  # A dimer must repel with these eV/Å inside its shortest distan
 # That holds from the first of these shares inwards. A pair that has met only once or twice will come closer
 # in other frames, and a wall that steep would spoil their forces. So its share grows towards the second.
 LEEWAY = 0.02, 0.15
+# A wall begins this share of the shortest distance outside the first attraction. That mostly lies where the
+# neighbour fades, and a wall from the onset would spoil the forces of frames that are just outside the data.
+RUN_UP = 0.1
 WALL_DEPTHS = 60  # distances at which that is checked
 WALL_MARGIN = 1.2  # It covers the gaps between them.
 
@@ -66,7 +69,7 @@ def set_repulsion(model: Model, approach: Approach) -> None:
 
 
 def raise_walls(model: Model, atoms_by_element: np.ndarray, compute: Compute) -> None:
-    """Set each pair's wall just high enough that its dimer's energy rises all the way in."""
+    """Set each pair's wall just far out and high enough that its dimer's energy rises all the way in."""
     elements = len(model.numbers)
     onset = model.repulsion.onset.cpu().numpy()
     innermost = (model.repulsion.fade / model.repulsion.onset).min().item() / 2
@@ -81,9 +84,15 @@ def raise_walls(model: Model, atoms_by_element: np.ndarray, compute: Compute) ->
         Neighborhoods.dimers(np.full(WALL_DEPTHS, pair), onset[pair] * (1 - depths[pair]), elements, compute)
         for pair in pairs
     )
-    walls = np.zeros((elements, elements))
+    walls, setbacks = np.zeros((2, elements, elements))
     for pair, outputs in zip(pairs, Evaluator(model, compute)(curves), strict=True):
-        # A wall pushes with 3 · wall · depth².
-        needed = (MIN_PUSH - outputs.forces[1::2, 0]) / (3 * (onset[pair] * depths[pair]) ** 2)
-        walls.flat[pair] = WALL_MARGIN * max(0.0, needed.max())
+        lacking = MIN_PUSH - outputs.forces[1::2, 0]
+        if not (attracts := lacking > 0).any():
+            continue
+        start = max(0.0, depths[pair][attracts].min() - RUN_UP)
+        inside = onset[pair] * (depths[pair][attracts] - start)
+        needed = lacking[attracts] / (3 * inside**2)  # A wall pushes with 3 · wall · inside².
+        walls.flat[pair] = WALL_MARGIN * needed.max()
+        setbacks.flat[pair] = start * onset[pair]
     model.repulsion.wall.copy_(torch.from_numpy(np.maximum(walls, walls.T)).flatten())
+    model.repulsion.setback.copy_(torch.from_numpy(np.maximum(setbacks, setbacks.T)).flatten())

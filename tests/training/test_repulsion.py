@@ -104,6 +104,21 @@ def test_an_alloy_melts_with_no_atoms_falling_into_each_other(trained):
     assert np.linalg.norm(atoms.positions - start, axis=1).mean() > 2
 
 
+def test_a_hole_far_inside_the_data_is_closed_without_touching_its_edge(trained):
+    """A lone atom of very low energy makes the dimer's fall where the neighbour fades."""
+    holed = deepcopy(trained)
+    holed.repulsion.wall.zero_()
+    holed.isolated.fill_(-300)
+    holed.lone_range.fill_(0.1)
+    onset = holed.repulsion.onset[0].item()
+    edge = onset * np.linspace(1, 0.9, 6)
+    before = dimer_curve(holed, "Cu2", edge)
+    raise_walls(holed, np.array([1000, 1000]), Compute.choose(device="cpu"))
+    assert holed.repulsion.wall[0] > 0
+    np.testing.assert_allclose(dimer_curve(holed, "Cu2", edge), before)
+    assert_dimers_rise_inwards(holed)
+
+
 def test_a_pair_that_has_hardly_met_gets_a_gentler_wall(trained):
     model, walls = deepcopy(trained), []
     model.repulsion.onset.mul_(1.3)  # The dimers attract there, so only a wall makes them repel.

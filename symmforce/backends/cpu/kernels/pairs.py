@@ -3,10 +3,10 @@
 from typing import Any
 
 from symmforce.backends.cpu.compiler.grids import Grid
-from symmforce.backends.cpu.compiler.lanes import Lanes, Real, exp, total, zeros
+from symmforce.backends.cpu.compiler.lanes import Lanes, Real, clamp, exp, total, zeros
 from symmforce.backends.cpu.compiler.tracing import Index, Variable, when
 from symmforce.backends.cpu.kernels.edges import EDGES, AtomEdges, smooth_cutoff
-from symmforce.backends.weights import AMPLITUDES, DECAYS, ONSET, REACH, WALL
+from symmforce.backends.weights import AMPLITUDES, DECAYS, ONSET, REACH, WALL, WALL_START
 
 
 def add_repulsion(energy: Grid, edges: AtomEdges, seed: Real) -> None:
@@ -43,7 +43,7 @@ def _pair_energy(table: Grid, distance: Lanes) -> tuple[Lanes, Lanes]:
         screened += term
         screened_slope -= term * (decay + 1 / distance)
     switch, slope_in_square = smooth_cutoff(distance * distance, 1 / (table[REACH] * table[REACH]))
-    depth = table[ONSET] - distance
+    depth = clamp(table[WALL_START] - distance, low=0.0)
     wall = table[WALL] * depth * depth
     slope = screened_slope * switch + screened * slope_in_square * 2 * distance - 3 * wall
     return screened * switch + wall * depth, slope
