@@ -15,7 +15,8 @@ from symmforce.workflows.melt.switching import Switch, einstein_crystal, simple_
 
 logger = logging.getLogger(__name__)
 
-PHASE_STEPS, FIRST_SWITCH, LONGEST_SWITCH = 2400, 1500, 24_000
+PHASE_STEPS = 2400
+SHORTEST_SWITCH, FIRST_SWITCH, LONGEST_SWITCH = 600, 1500, 24_000  # steps each way
 STEPS_BY_PRECISION = 130  # Over the precision, this is about the number of steps in all runs together.
 LATER_TRIES = 2  # Near the melting point both phases must last, but a small cell may change once by chance.
 WIDEST_GAP = 1.2  # The liquid's reference may be this many times as hot as the solid's.
@@ -93,7 +94,7 @@ class Search:
         else:
             done = sum(each.steps for each in self.solid.switches)
             lacking = done * (1.1 * switching**2 / (wanted**2 - enthalpies**2) - 1) / self._copies
-            self._switch(int(np.clip(round(lacking, -2), FIRST_SWITCH, min(LONGEST_SWITCH, 4 * done))))
+            self._switch(int(np.clip(round(lacking, -2), SHORTEST_SWITCH, min(LONGEST_SWITCH, 4 * done))))
         return True
 
     def _add_phases(self, temperature: float, steps: int = PHASE_STEPS) -> None:

@@ -9,7 +9,7 @@ Leite and de Koning 2019).
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from ase import Atoms, units
@@ -31,7 +31,6 @@ from symmforce.workflows.melt.phases import Phase
 from symmforce.workflows.structures import moved_to
 
 RESTING_STEPS = 150  # at each end of a switch
-FRICTION = 0.03  # in one step
 GUARDED_PLACE = 0.1  # The guard watches while the reference has less than this share of the forces.
 # The fluid's σ is set to give it the density x = (π·σ²)^(3/2)·ρ / 2. At that strength in kT and that density,
 # its excess free energy in kT for an atom is known (Paula Leite and others, J. Chem. Phys. 145, 194101).
@@ -40,6 +39,18 @@ CLOSE_NEIGHBORS = 0.1  # An atom has this many within the distance that stands f
 WIDTH_RANGE = 0.6, 1.25  # of a pair's σ, over the uniform fluid's
 
 Surface = Callable[[Atoms], tuple[float, np.ndarray]]  # from a structure to its energy and forces
+
+
+class Thermostat(NamedTuple):
+    ensemble: Literal["langevin", "csvr"]
+    friction: float  # in one step
+
+
+# The slower a phase follows the switch, the more it dissipates, and the larger is the error. Springs trade no
+# energy, so they need Langevin's friction, and follow fastest if that is near their frequency. Such friction
+# would slow a liquid's flow. One factor on all velocities takes the heat away and leaves the flow alone.
+SOLID_THERMOSTAT = Thermostat("langevin", 0.1)
+LIQUID_THERMOSTAT = Thermostat("csvr", 0.3)
 
 
 class Switch(NamedTuple):
@@ -58,6 +69,7 @@ class Reference:
     temperature: float
     surfaces: Sequence[Surface]  # that follow the model's
     free_energy: float  # eV, Helmholtz's, of the last of them
+    thermostat: Thermostat
 
     def switch(
         self,
@@ -70,15 +82,15 @@ class Reference:
         twin: Twin | None = None,
     ) -> Switch:
         """Go through the surfaces and back. Each leg starts and ends gently, where they disagree most."""
-        leg = np.append(np.zeros(RESTING_STEPS), betainc(3, 3, np.linspace(0, 1, steps)))
+        leg = np.append(np.zeros(RESTING_STEPS), betainc(2, 2, np.linspace(0, 1, steps)))
         places = np.concatenate([number + leg for number in range(len(self.surfaces))])
         blend = _Blend(self.surfaces, [0.0, *places, *(len(self.surfaces) - places)])
         options = DynamicsOptions(
             2 * len(places),
             timestep,
             self.temperature,
-            ensemble="langevin",
-            friction=FRICTION / timestep,
+            ensemble=self.thermostat.ensemble,
+            friction=self.thermostat.friction / timestep,
             seed=seed,
         )
         simulation = Simulation(model, self.start.copy(), options, compute, twin=twin)
@@ -139,7 +151,7 @@ def einstein_crystal(crystal: Atoms, solid: Phase) -> Reference:
     free_energy = thermal_energy * (oscillators + center - math.log(count))
     moves = solid.displacements(crystal)[-1]
     start = moved_to(crystal, sites + moves - masses @ moves / masses.sum(), solid.mean_cell)
-    return Reference(start, solid.temperature, [on_springs], free_energy)
+    return Reference(start, solid.temperature, [on_springs], free_energy, SOLID_THERMOSTAT)
 
 
 def simple_fluid(liquid: Phase) -> Reference:
@@ -163,9 +175,8 @@ def simple_fluid(liquid: Phase) -> Reference:
         surfaces.insert(0, fluid(width * sizes.clip(*WIDTH_RANGE)))
     wavelengths = HBAR * np.sqrt(2 * math.pi / (start.get_masses() * thermal_energy))
     ideal_gas = (np.log(density * shares[element] * wavelengths**3) - 1).sum()
-    return Reference(
-        start, liquid.temperature, surfaces, thermal_energy * (ideal_gas + len(start) * FLUID_EXCESS)
-    )
+    free_energy = thermal_energy * (ideal_gas + len(start) * FLUID_EXCESS)
+    return Reference(start, liquid.temperature, surfaces, free_energy, LIQUID_THERMOSTAT)
 
 
 def _pair_sizes(frames: Sequence[Atoms], element: np.ndarray, shares: np.ndarray) -> np.ndarray:
