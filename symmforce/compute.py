@@ -44,7 +44,7 @@ class Compute:
         return named | {"dtype": self.dtype, "threads": self.threads, "neighbor_list": self.neighbor_list}
 
     def precise(self, given_dtype: Any = None) -> "Compute":
-        """In float64, which derivatives of the forces need, unless the user has given a dtype."""
+        """Return a copy in float64, which derivatives of forces need, unless the user has given a dtype."""
         return self if given_dtype else replace(self, dtype=torch.float64)
 
     def on_cpu(self) -> "Compute":

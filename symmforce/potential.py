@@ -90,7 +90,7 @@ class Potential(Model):
         return features[:, self.sizes.live_features()]
 
     def predict(self, frames: "Source", **options: Any) -> list[dict[str, Any]]:
-        """For each structure of `Atoms` or files, its results as the calculator names them, in batches.
+        """Return the results of each structure, of `Atoms` or files, as the calculator names them.
 
         The options are those of `descriptors`, `dielectric_constant`, and the units and `elements` of files.
         """

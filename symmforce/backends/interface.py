@@ -109,7 +109,7 @@ class Backend(ABC):
 
     @abstractmethod
     def density(self, vectors: Tensor, radial: Tensor, edges: Edges[Tensor]) -> Tensor:
-        """The same function as `plain_density`, with derivatives of every order."""
+        """Compute what `plain_density` does, with derivatives of every order."""
 
     @abstractmethod
     def bind(self, model: Model, threads: int | None = None) -> BoundModel:

@@ -93,7 +93,7 @@ def pack_weights(model: Model) -> Weights[Tensor]:
 
 
 def pack_constants(model: Model, depth: int = 0) -> Constants[Tensor]:
-    """With the mean and the gain of the network at that depth."""
+    """Return the constants, with the mean and the gain of the network at that depth."""
     mlp, repulsion = model.networks[depth].mlp, model.repulsion
     wall_start = repulsion.onset - repulsion.setback
     ranges = torch.stack([repulsion.reach.clamp(min=1e-3), repulsion.onset, wall_start, repulsion.wall], 1)

@@ -68,7 +68,7 @@ app = typer.Typer(
 
 
 def _after_imports(command: Callable) -> Callable:
-    """It keeps the garbage collector off the objects of torch and ASE, which saves a fifth of a start."""
+    """Keep the garbage collector off the objects of torch and ASE, which saves a fifth of a start."""
 
     @wraps(command)
     def run(**arguments: Any) -> None:

@@ -41,7 +41,7 @@ class Neighborhoods:
     def around(
         cls, atoms: Atoms, numbers: Sequence[int], cutoff: float, compute: Compute, location: str
     ) -> "Neighborhoods":
-        """For a model of the atomic `numbers`. `location` is what a refusal calls the structure."""
+        """Find the edges for a model of the atomic `numbers`. A refusal calls the structure `location`."""
         element = element_indices(atoms, numbers, location)
         center, neighbor, vectors = find_neighbors(atoms, cutoff, compute.neighbor_list, location)
         return cls(

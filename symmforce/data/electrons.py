@@ -25,12 +25,12 @@ class State(NamedTuple):
     multiplicity: float = 1.0
 
     def rounded(self) -> "State":
-        """As a model remembers it. Files often have a charge such as 0.99999."""
+        """Return the state as a model remembers it. Files often have a charge such as 0.99999."""
         return State(round(self.charge, 2) + 0.0, round(self.multiplicity, 2) + 0.0)
 
 
 def declared_state(atoms: Atoms) -> dict[str, float]:
-    """Those fields of `State` that the structure declares, under keys in any case of letters."""
+    """Return the fields of `State` that the structure declares, under keys in any case of letters."""
     declared: dict[str, float] = {}
     for key, value in atoms.info.items():
         if (name := str(key).lower()) in _KEYS:

@@ -102,7 +102,7 @@ def _nudged(
 
 
 def _tangent(behind: np.ndarray, ahead: np.ndarray, rise_behind: float, rise_ahead: float) -> np.ndarray:
-    """It points along the segment that leads uphill, and turns smoothly at an extremum."""
+    """The tangent points along the segment that leads uphill, and turns smoothly at an extremum."""
     if rise_behind * rise_ahead > 0:
         tangent = ahead if rise_ahead > 0 else behind
     else:

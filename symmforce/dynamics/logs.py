@@ -93,7 +93,7 @@ class Log:
 
 
 def read_log(path: Path) -> Columns:
-    """Its columns of `md`'s that are not empty. A last row that is cut short is left out."""
+    """Return the log's columns that `md` has filled. A last row that is cut short is left out."""
     with open_text(str(path)) as stream:
         reader = csv.reader(stream)
         try:

@@ -116,7 +116,7 @@ def _next_in_a_burst(step: int, interval: int) -> int:
 
 
 def _tape_recorder(simulation: Simulation, trajectory: Trajectory, interval: int) -> Observer:
-    """It gives the simulation a tape, which it empties into the trajectory's series."""
+    """Give the simulation a tape, and return an observer that empties it into the trajectory's series."""
     atoms = simulation.motion.atoms
     numbers = np.unique(atoms.numbers)
     most = max(FOLLOWED_OF_EACH, FOLLOWED_ATOMS // len(numbers))
@@ -155,7 +155,7 @@ MAX_SLOPES_ATOMS = 100_000  # They need more memory than a step does.
 
 
 def watcher(simulation: Simulation, guard: Guard) -> Observer:
-    """It ends a run that has left the data, after marking from when on its frames are not to be trusted."""
+    """Return an observer that ends a run which has left the data, and marks its first doubtful frame."""
     options, atoms = simulation.options, simulation.motion.atoms
 
     def when(motion: Motion) -> str:

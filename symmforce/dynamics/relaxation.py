@@ -17,13 +17,12 @@ from symmforce.model.outputs import Outputs
 from symmforce.model.strain import as_matrix, strain_modes
 from symmforce.options.relaxation import RelaxOptions
 
-GROUP_ATOMS = {
-    "cpu": 2000,
-    "cuda": 50_000,
-}  # that are relaxed together. On a CPU their edges stay in the cache.
+# This many atoms are relaxed together. On a CPU, their edges then stay in the cache.
+GROUP_ATOMS = {"cpu": 2000, "cuda": 50_000}
 MEMORY = 20  # steps that the Hessian is estimated from
 FIRST_STIFFNESS = 30.0  # eV/Å², before any step has shown the true one
-LONGEST_MOVE, LARGEST_STRAIN = 0.2, 0.03  # in one step, the first in Å
+LONGEST_MOVE = 0.2  # Å, in one step
+LARGEST_STRAIN = 0.03  # in one step
 CELL_LENGTH = 2.0  # Å. A strain counts as a move of this, times √atoms, which makes both about as stiff.
 ENERGY_NOISE = 2e-5  # eV, times √atoms. A step that raises the enthalpy by more is tried again, shorter.
 
@@ -42,9 +41,13 @@ def minimize(
     structures: Sequence[tuple[str, Atoms]],
     settings: RelaxOptions,
     pressures: ArrayLike = 0.0,
+    reach: float = math.inf,
 ) -> list[Minimum]:
-    """Each structure comes after its location, and may have a pressure of its own in GPa."""
-    minima = dict(minima_as_found(evaluator, structures, settings, pressures))
+    """Relax the structures, each of which comes after its location and may have its own pressure in GPa.
+
+    A structure stops on its way down once an atom has moved over `reach` Å.
+    """
+    minima = dict(minima_as_found(evaluator, structures, settings, pressures, reach))
     return [minima[index] for index in range(len(structures))]
 
 
@@ -53,8 +56,9 @@ def minima_as_found(
     structures: Sequence[tuple[str, Atoms]],
     settings: RelaxOptions,
     pressures: ArrayLike,
+    reach: float = math.inf,
 ) -> Iterator[tuple[int, Minimum]]:
-    """The same, each after its index and as soon as it is found."""
+    """Yield (index, minimum) as each structure of `minimize` finishes."""
     pressures = np.broadcast_to(np.asarray(pressures) * units.GPa, len(structures))
     alike = defaultdict(list)
     for index, (_, atoms) in enumerate(structures):
@@ -65,7 +69,7 @@ def minima_as_found(
             landscape = _Landscape(
                 evaluator, [structures[index] for index in group], settings, pressures[group]
             )
-            for row, minimum in _descend(landscape, settings):
+            for row, minimum in _descend(landscape, settings, reach):
                 yield int(group[row]), minimum
 
 
@@ -124,9 +128,13 @@ class _Landscape:
             forces, np.linalg.norm(self._split(gradients)[1], axis=1) * self._length / self.size
         )
 
+    def longest_moves(self, steps: np.ndarray) -> np.ndarray:
+        """Return the Å that each step takes its farthest atom."""
+        return np.linalg.norm(self._split(steps)[0], axis=2).max(1)
+
     def shortened(self, steps: np.ndarray) -> np.ndarray:
-        moves, strains = self._split(steps)
-        longest = np.linalg.norm(moves, axis=2).max(1) / LONGEST_MOVE
+        _, strains = self._split(steps)
+        longest = self.longest_moves(steps) / LONGEST_MOVE
         largest = np.linalg.norm(strains, axis=1) / (self._length * LARGEST_STRAIN)
         return steps / np.maximum(1, np.maximum(longest, largest))[:, None]
 
@@ -170,8 +178,8 @@ def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.einsum("sn,sn->s", a, b)[:, None]
 
 
-def _descend(landscape: _Landscape, settings: RelaxOptions) -> Iterator[tuple[int, Minimum]]:
-    coordinates = landscape.first_coordinates
+def _descend(landscape: _Landscape, settings: RelaxOptions, reach: float) -> Iterator[tuple[int, Minimum]]:
+    coordinates = landscape.first_coordinates.copy()
     everyone = np.arange(len(coordinates))
     enthalpies, gradients, outputs = landscape(everyone, coordinates)
     residuals = landscape.residuals(everyone, outputs, gradients)
@@ -181,6 +189,7 @@ def _descend(landscape: _Landscape, settings: RelaxOptions) -> Iterator[tuple[in
     rows = everyone
     while True:
         is_done = ~(residuals[rows] > settings.fmax) | (calls[rows] == settings.steps)
+        is_done |= landscape.longest_moves(coordinates[rows] - landscape.first_coordinates[rows]) > reach
         done, rows = rows[is_done], rows[~is_done]
         if len(done):
             for row, positions, cell, _ in zip(

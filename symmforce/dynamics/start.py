@@ -49,7 +49,7 @@ def constraints_for(fixed: np.ndarray) -> list[FixAtoms | FixCartesian]:
 
 
 def as_ase_atoms(atoms: Atoms) -> Atoms:
-    """The same object, with ASE's constraints in place of its column `move_mask`."""
+    """Return the same object, with ASE's constraints in place of its column `move_mask`."""
     if "move_mask" in atoms.arrays:
         atoms.set_constraint(constraints_for(~free_directions(atoms)))
         del atoms.arrays["move_mask"]

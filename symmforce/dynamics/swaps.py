@@ -137,7 +137,7 @@ class _Sites:
         return sites
 
     def _energies_of(self, wanted: np.ndarray) -> np.ndarray:
-        """Without the offsets, whose sum no exchange changes. Further sites are run for their messages."""
+        """Leave out the offsets, whose sum no exchange changes. Further sites are run for their messages."""
         sites = self._around(wanted, self._fused.model.sizes.messages)
         edges, first = self._edges_of(sites)
         neighbor, element = self._structure.neighbor[edges], self._element[sites]

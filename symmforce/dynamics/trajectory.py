@@ -126,7 +126,7 @@ def _is_of_another_run(log: Path, last: Atoms) -> bool:
 
 
 def ensemble_of(frame: Atoms) -> str | None:
-    """That of the run which wrote the frame. Up to format version 3, frames leave out Langevin's."""
+    """Name the ensemble that wrote the frame. Up to format version 3, frames leave out Langevin's."""
     return frame.info.get("md_ensemble", "langevin" if "md_temperature" in frame.info else None)
 
 

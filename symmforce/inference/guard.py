@@ -182,7 +182,7 @@ class Guard:
 
     @property
     def doubtful_steps(self) -> int:
-        """For how many steps some atom has now been past a limit of `follow`."""
+        """Return for how many steps some atom has now been past a limit of `follow`."""
         return self.interval * int(self._streaks.max(initial=self._streak_of_all))
 
     def forget_streaks(self) -> None:

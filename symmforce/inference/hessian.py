@@ -75,7 +75,7 @@ def _site_by_site(
 
 
 def _atom_by_atom(curvature: Callable[[Tensor], Tensor], batch: Batch, rows: list[int]) -> Tensor:
-    """With one pass for each coordinate of the atoms in `rows`."""
+    """Take one pass for each coordinate of the atoms in `rows`."""
     center, neighbor = batch.center, batch.neighbor.long()
     matrix = batch.vectors.new_zeros(len(rows), 3, len(batch.element), 3)
     for (row, atom), axis in product(enumerate(rows), range(3)):
@@ -88,7 +88,7 @@ def _atom_by_atom(curvature: Callable[[Tensor], Tensor], batch: Batch, rows: lis
 
 @torch.enable_grad()
 def _by_autograd(model: Model, batch: Batch, density: Density, rows: list[int]) -> Tensor:
-    """Likewise, for a model whose energy depends on the positions themselves too."""
+    """Take one pass for each coordinate, for a model whose energy depends on the positions themselves too."""
     moves = torch.zeros_like(batch.positions, requires_grad=True)
     vectors = batch.vectors + moves[batch.neighbor] - moves[batch.center]
     moved = replace(batch, vectors=vectors, positions=batch.positions + moves)

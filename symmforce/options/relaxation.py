@@ -65,7 +65,7 @@ class BarrierOptions:
 
     @property
     def point_precision(self) -> float:
-        """That of the stationary points' energies, in eV."""
+        """The stationary points' energies are found within these eV."""
         return self.precision or 1e-7
 
 

@@ -88,7 +88,7 @@ def _results(atoms: Atoms, calculator: Any, wanted: Sequence[str]) -> dict[str, 
 
 
 def _switch_on(calculator: Any, asked: Sequence[str]) -> None:
-    """These two print forces and stresses as their input says, whatever they are asked for."""
+    """These two codes print forces and stresses as their input says, whatever they are asked for."""
     kinds = {kind.__name__ for kind in type(calculator).__mro__}
     if "Espresso" in kinds:
         switches = {"tprnfor": True} | ({"tstress": True} if "stress" in asked else {})

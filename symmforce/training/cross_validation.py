@@ -184,7 +184,7 @@ def _short_fit(fold: Dataset, plan: Plan, steps: float, seconds: float | None = 
 def trial_of_baseline(
     loop: Loop, dataset: Dataset, sums: list[dict[str, np.ndarray]], unseen: list[Frame]
 ) -> Tested | None:
-    """In place of a second fit, the borrowed labels' errors on the fold plus the model's misfit.
+    """Add the borrowed labels' errors on the fold to the model's misfit, in place of a second fit.
 
     The model has learned the fold by heart, so its forces' misfit is taken on `unseen` borrowed frames.
     """

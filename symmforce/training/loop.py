@@ -185,7 +185,7 @@ class Loop:
         return loss
 
     def _deferred_losses(self) -> list[float]:
-        """Their mean. If one of those steps has diverged, the run is rolled back only now."""
+        """Return their mean. If one of those steps has diverged, the run is rolled back only now."""
         mean, highest = self.trainer.deferred_losses() or (None, 0.0)
         if not highest <= self.snapshot.limits.step:
             self._roll_back(highest)

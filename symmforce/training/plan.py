@@ -64,7 +64,7 @@ class Plan:
 
     @classmethod
     def of(cls, **options: Any) -> "Plan":
-        """For a fit from a random start, in one process and with no file."""
+        """Plan a fit from a random start, in one process and with no file."""
         return cls(choose(ModelOptions, options), choose(FitOptions, options), Compute.choose(**options))
 
     @property

@@ -75,7 +75,7 @@ class Spread(NamedTuple):
 def draw_committee(
     model: Potential, frames: Sequence[Frame], compute: Compute, pins: Rows | None = None
 ) -> None:
-    """For a model whose uncertainty and errors are known. `frames` are its data, or an even sample."""
+    """The model's uncertainty and errors must be known. `frames` are its data, or an even sample."""
     rng = np.random.default_rng(0)
     if not (spread := spread_of(model, frames, compute, rng)):
         return

@@ -45,7 +45,7 @@ class Pair(NamedTuple):
 def fit_twin(
     model: Potential, pairs: Sequence[Pair], sizes: Architecture, steps: int, seed: int
 ) -> Potential:
-    """It takes one thread, so that no bit of the twin depends on their number."""
+    """Fit on one thread, so that no bit of the twin depends on the number of threads."""
     compute = Compute.choose(device="cpu", threads=1)
     frames = [frame for pair in pairs for frame in (pair.before, pair.after)]
     numbers = sorted({number for frame in frames for number in frame.composition})

@@ -11,8 +11,10 @@ from helpers import CHARGED_SIZES, DEEP_SIZES, alloy, command_line, labelled, ra
 import symmforce
 from symmforce import DataWarning, InputError, SymmForceCalculator, UncertaintyWarning
 from symmforce.compute import Compute
+from symmforce.dynamics.relaxation import LONGEST_MOVE, minimize
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.moving import MovingStructures
+from symmforce.options.relaxation import RelaxOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::symmforce.UncertaintyWarning")
 TIGHT = {"fmax": 1e-4, "dtype": "float64"}
@@ -35,6 +37,19 @@ def test_frames_of_several_sizes_reach_the_minima_of_ase(trained, options, of_fi
         assert found.info["converged"]
         assert found.get_potential_energy() == pytest.approx(atoms.get_potential_energy(), abs=1e-4)
         np.testing.assert_allclose(found.cell.cellpar(), atoms.cell.cellpar(), rtol=1e-3)
+
+
+def test_a_relaxation_with_a_reach_stops_on_its_way_down(trained):
+    start = alloy(0, repeat=(2, 2, 2), rattle=0)
+    start.positions[0] += 0.8, 0, 0
+    evaluator = Evaluator(trained, Compute.choose(device="cpu"))
+    early, last = (
+        minimize(evaluator, [("a defect", start)], RelaxOptions(), reach=reach)[0] for reach in (0.25, np.inf)
+    )
+    moved = np.linalg.norm(early.atoms.positions - start.positions, axis=1).max()
+    assert 0.25 < moved <= 0.25 + LONGEST_MOVE + 1e-9
+    assert last.outputs.energy < early.outputs.energy < evaluator.of(start).energy
+    assert not early.converged
 
 
 def test_axes_keep_the_angles_and_a_slab_its_vacuum_and_its_fixed_atoms(trained):

@@ -65,7 +65,7 @@ class Structures:
         return np.add.reduceat(values, self.starts)
 
     def moved(self) -> "Structures":
-        """The same structures with nothing cached of their geometry, once that has changed in place."""
+        """Return the same structures with nothing cached of their geometry, which has changed in place."""
         moved = Structures(self.sizes, self.positions, self.cells, self.pbc, self.states, self.fields)
         vars(moved)["starts"] = self.starts
         return moved
@@ -78,7 +78,7 @@ class Structures:
         return self.mean_share(self.sum_by_frame(values))
 
     def mean_share(self, values: np.ndarray) -> np.ndarray:
-        """As `Batch.mean_share`."""
+        """Do what `Batch.mean_share` does."""
         return self.by_atom((values.T / self.sizes).T)
 
 

@@ -208,7 +208,7 @@ class EngineLoop:
         return self.call.arguments["calls"][self.progress[NEXT_PASS], KIND]
 
     def take_sums(self, name: str) -> np.ndarray:
-        """Those of all threads together. They are then cleared."""
+        """Return the sums of all threads together, and clear them."""
         sums = self.call.arguments[name].sum(0)
         self.call.arguments[name].fill(0)
         return sums

@@ -13,7 +13,7 @@ HEADROOM = 1.15  # times the rows that a step has needed, so that few later ones
 
 
 def upload(values: Sequence[ArrayLike], device: torch.device) -> list[Tensor]:
-    """In float64. Each starts at a multiple of 16 bytes, or Triton would compile again."""
+    """Upload them in float64. Each starts at a multiple of 16 bytes, or Triton would compile again."""
     arrays = [np.asarray(value) for value in values]
     starts = np.cumsum([0, *(array.size + array.size % 2 for array in arrays)]).tolist()
     packed = torch.empty(starts[-1], dtype=torch.float64, pin_memory=device.type == "cuda")

@@ -176,7 +176,7 @@ def _centers_of_mass(species: Sequence[Species], masses: np.ndarray) -> tuple[cs
 
 
 def _lags_on(level: int) -> range:
-    """In that level's frames. The level below has the shorter ones."""
+    """Return the lags in that level's frames. The level below has the shorter ones."""
     return range(KEPT // 2 + 1 if level else 1, KEPT + 1)
 
 

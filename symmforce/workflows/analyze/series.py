@@ -56,7 +56,7 @@ def mean_of(values: np.ndarray) -> Estimate:
 
 
 def power_spectrum(series: np.ndarray, spacing: float) -> np.ndarray:
-    """For series (samples, ...), the sum of their ∫₀^∞ ⟨x(0)·x(t)⟩·cos(ωt) dt at `fft.rfftfreq`."""
+    """Return for series (samples, ...) the sum of their ∫₀^∞ ⟨x(0)·x(t)⟩·cos(ωt) dt at `fft.rfftfreq`."""
     window = signal.get_window("hann", len(series))
     columns = series.reshape(len(series), -1)
     return (

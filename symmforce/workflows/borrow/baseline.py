@@ -83,7 +83,7 @@ class Baseline(ExitStack):
 
     @property
     def seconds_per_atom(self) -> float:
-        """This holds with all workers busy. The median leaves out the calls that load the calculator."""
+        """Take all workers to be busy. The median leaves out the calls that load the calculator."""
         return float(np.median([atoms.info[SECONDS] / len(atoms) for atoms in self._calls])) / self._threads
 
     def labels_of(self, frames: Sequence[Frame]) -> list[Frame | None]:

@@ -34,7 +34,7 @@ from symmforce.workflows.correction import Energies, energy_gaps, known_gaps
 from symmforce.workflows.free_energy.hysteresis import slow_motion
 from symmforce.workflows.free_energy.profile import Joined, States
 from symmforce.workflows.free_energy.reaction import Reaction
-from symmforce.workflows.free_energy.recrossing import flux_over
+from symmforce.workflows.free_energy.recrossing import Flux, flux_over
 from symmforce.workflows.free_energy.results import FreeEnergy, Profile
 from symmforce.workflows.free_energy.sampling import WALL, differences, largest_error, relative, sampled
 from symmforce.workflows.free_energy.windows import Sampler, Window
@@ -132,22 +132,9 @@ def find_free_energy(
     names = *FIGURES, "profile_height", "rate", "reverse_rate"
     figures |= dict.fromkeys(names, Prediction(note="the profile has no barrier"))
     if states and flux:
-        values, errors = joined.estimate(lambda energies: differences(joined, states, energies))
-        attempts = thermal_energy / (math.tau * HBAR)  # kT/h
-        values[:2] += thermal_energy * math.log(attempts / flux.speed)
-        for name, value, error, unsure in zip(FIGURES, values, errors, model_errors, strict=True):
-            figures[name] = Prediction(value, error, model_error=unsure)
+        figures |= _crossing(joined, states, flux, model_errors)
         height = joined.estimate(lambda energies: energies[places[1]] - energies[places[0]])
         figures["profile_height"] = Prediction(*height, model_error=model_errors[0])
-        figures["transmission"] = Estimate(flux.transmission, flux.error)
-        for name, value, error, unsure in zip(
-            ("rate", "reverse_rate"), values, errors, model_errors, strict=False
-        ):
-            figures[name] = Prediction(note="nearly all runs from the top turn back; give another --along")
-            if flux.transmission > 2 * flux.error:
-                rate = flux.transmission * attempts * units.second * math.exp(-value / thermal_energy)
-                spread = math.hypot(error / thermal_energy, flux.error / flux.transmission)
-                figures[name] = Prediction(rate, rate * spread, model_error=rate * unsure / thermal_energy)
         notes += _open_states(reaction, joined, states)
     if (error := largest_error(joined, states)) > 1.2 * precision:
         notes.append(f"The error is still {1000 * error:.2g} meV; --resume with more --time goes on.")
@@ -172,6 +159,25 @@ def find_free_energy(
     )
     titles = [f"{reaction.sign * joined.centers[place]:.3g} {reaction.unit}" for place in places]
     return found, {title: near[0] for title, near in zip(titles, frames, strict=True)}
+
+
+def _crossing(joined: Joined, states: States, flux: Flux, model_errors: np.ndarray) -> dict[str, Any]:
+    """Return the `FIGURES`, the transmission and the two rates."""
+    thermal_energy = joined.thermal_energy
+    attempts = thermal_energy / (math.tau * HBAR)  # kT/h
+    values, errors = joined.estimate(lambda energies: differences(joined, states, energies))
+    values[:2] += thermal_energy * math.log(attempts / flux.speed)
+    figures: dict[str, Any] = {"transmission": Estimate(flux.transmission, flux.error)}
+    for name, value, error, unsure in zip(FIGURES, values, errors, model_errors, strict=True):
+        figures[name] = Prediction(value, error, model_error=unsure)
+    for way, name in enumerate(("rate", "reverse_rate")):
+        if flux.transmission <= 2 * flux.error:
+            figures[name] = Prediction(note="nearly all runs from the top turn back; give another --along")
+            continue
+        rate = flux.transmission * attempts * units.second * math.exp(-values[way] / thermal_energy)
+        spread = math.hypot(errors[way] / thermal_energy, flux.error / flux.transmission)
+        figures[name] = Prediction(rate, rate * spread, model_error=rate * model_errors[way] / thermal_energy)
+    return figures
 
 
 def _places(joined: Joined, states: States | None) -> list[int]:
@@ -257,4 +263,4 @@ def _stress_note(evaluator: Evaluator, frames: Sequence[Atoms], thermal_energy: 
     virials = [evaluator.of(atoms).strain_gradients.sum(0)[:3].mean() for atoms in frames]
     pressure = (len(frames[0]) * thermal_energy - np.mean(virials)) / frames[0].cell.volume / units.GPa
     note = f"The cell is as it was given, and so at {pressure:.2g} GPa; --pressure 0 lets it settle first."
-    return [note] * bool(abs(pressure) > STRESSED)
+    return [note] if abs(pressure) > STRESSED else []

@@ -36,6 +36,7 @@ PROBE_TEMPERATURE = 100.0  # K
 PROBE_ERROR = 0.02
 LOOSEST_PROBE_ERROR = 0.08
 NEARLY = 2.0  # With probes within this many times the tolerance, the next may pass.
+NEARLY_CONFIRMED = 3.0  # The final test begins once the saddle is within this many times the tolerance.
 MAX_FRUITLESS = 6  # A path that passes this many tests in a row and has no stationary points never will.
 
 
@@ -78,18 +79,29 @@ class Barrier(StationaryTask):
         self.lacking = "relaxing the ends" if requests else "finding the path"
         if requests:
             return Attempt(requests[:labels_left], is_final_test=False)
-        probes = [label.error for label in labels if label.probe]
-        spent = len(probes) / free_directions(path[0]).sum()
-        self._probe_error = float(np.clip(spent * PROBE_ERROR, PROBE_ERROR, LOOSEST_PROBE_ERROR))
-        if self._points and max(probes[-len(ORDERS) :], default=np.inf) > NEARLY * tolerance:
+        if requests := self._further_probes(labels):
             self.lacking = "the curvatures that the rate rests on"
-            if requests := [each for each in self._final_test(self._points) if each.probe]:
-                return Attempt(requests[:labels_left], is_final_test=False)
+            return Attempt(requests[:labels_left], is_final_test=False)
         fmax = max(setting.learning.fmax, tolerance / 2)
         routes = routes_of(evaluator, self._ends, path[0], path[-1], self._options.images, fmax, BAND_REACH)
         band = min(routes, key=_lowest_possible)
         if not has_maximum(band.energies) and (requests := self._ways_out(band, tolerance)):
             return Attempt(requests[:labels_left], is_final_test=False)
+        return self._attempt_on(band, labels, labels_left)
+
+    def _further_probes(self, labels: Sequence[Query]) -> list[Query]:
+        """Return new probes at the known stationary points, while the last ones are far from passing."""
+        errors = [label.error for label in labels if label.probe]
+        spent = len(errors) / free_directions(self._given[0]).sum()
+        self._probe_error = float(np.clip(spent * PROBE_ERROR, PROBE_ERROR, LOOSEST_PROBE_ERROR))
+        last_error = max(errors[-len(ORDERS) :], default=np.inf)
+        if not self._points or last_error <= NEARLY * self.tolerance(labels):
+            return []
+        return [each for each in self._final_test(self._points) if each.probe]
+
+    def _attempt_on(self, band: Route, labels: Sequence[Query], labels_left: int) -> Attempt:
+        """Ask for the highest image until the teacher nearly confirms it, and then for the final test."""
+        setting, tolerance = self.setting, self.tolerance(labels)
         inner = [atoms for atoms in band.images[1:-1] if not setting.is_unphysical(atoms)]
         if not inner:
             raise InputError("every image of the path has atoms that overlap; give images that avoid that")
@@ -98,15 +110,19 @@ class Barrier(StationaryTask):
         # A long path may go on settling far from its saddle, which is then the one that was found before.
         has_arrived = band.converged or (bool(self._points) and _is_near(inner[top], self._points[1]))
         self.fraction = (1 + has_arrived) / 2
-        tests = [label for label in labels if label.reason == TEST and not label.probe]
+        tests = _tests_of_the_saddle(labels)
+        last_error = tests[-1].error if tests else np.inf
+        is_near = has_arrived and (setting.is_queued or last_error < NEARLY_CONFIRMED * tolerance)
         is_known = band.uncertainty <= (limit_of_data(setting.student.model) or np.inf)
-        is_near = has_arrived and (setting.is_queued or (bool(tests) and tests[-1].error < 3 * tolerance))
-        points = [band.images[0], inner[top], band.images[-1]]
         if is_near and is_known:
+            points = [band.images[0], inner[top], band.images[-1]]
             if requests := self._final_test(points):
-                self.needs_long_fits, self._points, self._fruitless = True, points, 0
-                return Attempt(requests[:labels_left], len(requests) <= labels_left)
-            self._fruitless += bool(tests) and tests[-1].error < tolerance
+                self.needs_long_fits = True
+                self._points = points
+                self._fruitless = 0
+                return Attempt(requests[:labels_left], is_final_test=len(requests) <= labels_left)
+            if last_error < tolerance:
+                self._fruitless += 1
         if self._fruitless >= MAX_FRUITLESS:
             raise SimulationError(
                 "the model agrees with the teacher along the path, but an end or the highest image slides "
@@ -114,9 +130,10 @@ class Barrier(StationaryTask):
                 "saddle"
             )
         requests = [request(inner[top], TEST if has_arrived else UNCERTAIN)]
-        doubts = [-1 if k == top else np.asarray(each.uncertainty).max() for k, each in enumerate(outputs)]
-        if (is_near or not has_arrived) and len(inner) > 1:
-            requests.append(request(inner[int(np.argmax(doubts))], UNCERTAIN))
+        others = [index for index in range(len(inner)) if index != top]
+        if others and (is_near or not has_arrived):
+            least_known = max(others, key=lambda index: largest_uncertainty(outputs[index]))
+            requests.append(request(inner[least_known], UNCERTAIN))
         return Attempt(requests[:labels_left], is_final_test=False)
 
     def finish(self, labels: Sequence[Query]) -> TaskResult:
@@ -135,7 +152,7 @@ class Barrier(StationaryTask):
     def _checks(self, labels: Sequence[Query]) -> dict[str, Check]:
         """Compare the energies at the last labels of the saddle and the ends, and the probes' forces."""
         evaluator, tolerance = self._precise(), self.tolerance(labels)
-        saddles = [label for label in labels if label.reason == TEST and not label.probe]
+        saddles = _tests_of_the_saddle(labels)
         ends = [[label for label in labels if label.end == index] for index in (0, -1)]
         if not saddles or not all(ends):
             return {"barrier": Check.lacking()}
@@ -204,9 +221,15 @@ class Barrier(StationaryTask):
             )
             if not _is_near(atoms, point.atoms) or self.setting.is_unphysical(probe):
                 return []
-            requests += [request(point.atoms, TEST)] * order + [request(probe, TEST)]
+            if order:  # Only the saddle gets a label of its own, since the ends have theirs.
+                requests.append(request(point.atoms, TEST))
+            requests.append(request(probe, TEST))
             requests[-1].probe = True
         return requests
+
+
+def _tests_of_the_saddle(labels: Sequence[Query]) -> list[Query]:
+    return [label for label in labels if label.reason == TEST and not label.probe]
 
 
 def _is_near(one: Atoms, other: Atoms) -> bool:

@@ -94,7 +94,7 @@ class Dynamics(SamplingTask):
         self._recorded_with: Potential | None = None
 
     def seeds(self) -> list[Query]:
-        """They include what a run avoids while its model is wrong: other conformers, and other orders."""
+        """Seeds include what a run avoids while its model is wrong: other conformers, and other orders."""
         seeds = super().seeds()
         for index, start in enumerate(self.setting.starts):
             if not start.pbc.any() and "move_mask" not in start.arrays and len(start) <= MAX_MOLECULE_ATOMS:

@@ -19,11 +19,9 @@ from symmforce.teachers.query import Query, request
 from symmforce.workflows.learn.resolution import HOT
 from symmforce.workflows.learn.sampling import SEEDS, Interruption, SamplingTask
 from symmforce.workflows.learn.task import CORRECTION, HEAVY_ENERGIES, SEED, Attempt, Setting, TaskResult
+from symmforce.workflows.melt.correction import TEACHER_ATOMS, TEACHER_FRAMES, Corrector
 from symmforce.workflows.melt.phases import SUPERHEATING, Phases
 from symmforce.workflows.melt.run import (
-    TEACHER_ATOMS,
-    TEACHER_FRAMES,
-    Corrector,
     find_melting_point,
     supercell,
     unit_cell,

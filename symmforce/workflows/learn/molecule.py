@@ -82,7 +82,7 @@ class Visits(SamplingTask):
         return False
 
     def _frames(self) -> Iterator[Atoms]:
-        """Those that need no model come first, so a model knows something before it relaxes the others."""
+        """Frames that need no model come first, so a model knows something before it relaxes the others."""
         bench, rng = self._checks.new_bench(), self.setting.rng
         yield from self._guesses
         minima = [each.atoms for each in bench.relax("conformers", self._guesses, fmax=FMAX)]

@@ -50,7 +50,7 @@ class Umbrellas(SamplingTask):
         self.feels_stress = setting.dynamics[0].pressure is not None
 
     def seeds(self) -> list[Query]:
-        """They include the middle of a first path, unless that would lead through a solvent."""
+        """The seeds include the middle of a first path, unless that would lead through a solvent."""
         reaction, seeds = self._reaction, super().seeds()
         is_solvated = filled_directions(reaction.first).any() and not reaction.hoppers
         if reaction.last and not is_solvated and self._is_corrected:

@@ -33,6 +33,7 @@ class Search:
 
     def __init__(self, phases: Phases, melt: Phase) -> None:
         self._phases, self._threads, self._melt = phases, phases.stepwise.threads_for_runs, melt
+        self.crystal = phases.crystal
         guess = melt.temperature / SUPERHEATING
         phases.plan_twin(melt, guess, round(STEPS_BY_PRECISION / phases.options.precision))
         self._begin(guess)
@@ -59,18 +60,18 @@ class Search:
         return float((self.liquid.enthalpy() - self.solid.enthalpy())(self.melting_point))
 
     def errors(self) -> tuple[float, float, float]:
-        """As shares of the melting point: from the switches, from the enthalpies and from the cell's size."""
+        """Return the relative errors that the switches, the enthalpies and the cell's size cause."""
         temperature, curves = self.melting_point, (self.solid, self.liquid)
         switching = math.hypot(*(curve.switching_error(temperature) for curve in curves))
         enthalpies = math.hypot(*(curve.enthalpy_error(temperature) for curve in curves))
-        size = SIZE_ERROR * units.kB * temperature / len(self._phases.crystal)
+        size = SIZE_ERROR * units.kB * temperature / len(self.crystal)
         return switching / self.latent_heat, enthalpies / self.latent_heat, size / self.latent_heat
 
     def _begin(self, temperature: float) -> None:
         solid, liquid = self._phases.lasting(self._melt, temperature, PHASE_STEPS, on_sites=True)
         pressure = self._phases.options.pressure
         self._tried = [temperature]  # Both phases have been run at or near each of these.
-        self.solid = Curve(einstein_crystal(self._phases.crystal, solid), pressure, [solid])
+        self.solid = Curve(einstein_crystal(self.crystal, solid), pressure, [solid])
         self.liquid = Curve(simple_fluid(liquid), pressure, [liquid])
         self._switch(FIRST_SWITCH)
 

@@ -13,8 +13,9 @@ from symmforce.workflows.properties.point_group import SAME_SHAPE
 from symmforce.workflows.properties.topology import Topology, kinds_of
 from symmforce.workflows.structures import Plausibility, moved_to
 
-FEWEST_GUESSES = 30  # Each bond that can turn triples them,
-MOST_GUESSES = 400  # up to this many.
+# A molecule with one bond that can turn gets the fewest guesses, and each further such bond triples them.
+FEWEST_GUESSES = 30
+MOST_GUESSES = 400
 
 
 def guesses_for(topology: Topology) -> list[Atoms]:
@@ -61,14 +62,15 @@ def _twisted(topology: Topology, count: int) -> Iterator[Atoms]:
 
 
 def distinct(structures: Iterable[Atoms]) -> list[int]:
-    """The indices of the first of each shape.
+    """Return the indices of the first of each shape.
 
-    A mirror image, or like atoms in each other's places, is no other.
+    A mirror image is the same shape, and so is one in which like atoms have traded places.
     """
     kept: dict[int, np.ndarray] = {}
     for index, atoms in enumerate(structures):
         first, second = (kinds_of(atoms)[ends] for ends in np.triu_indices(len(atoms), 1))
         distances = pdist(atoms.positions)
+        # The sum and the product name a pair's two kinds, in either order.
         distances = distances[np.lexsort([distances, first * second, first + second])]
         if all(abs(distances - other).max(initial=0) > SAME_SHAPE for other in kept.values()):
             kept[index] = distances

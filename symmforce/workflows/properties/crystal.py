@@ -82,20 +82,6 @@ def crystal_properties(
     width = supercell_width(bench, before, settings.supercell)
     copies = np.rint(atoms.cell.array @ np.linalg.inv(before.primitive_as_given.cell.array))
 
-    collapses: list[SimulationError] = []
-
-    def compared_figures(evaluator: Evaluator) -> dict[str, Any] | None:
-        try:
-            rough = partial(Phonons, is_rough=True)
-            found = _bulk(Workbench(evaluator), relaxed.atoms, copies, width, settings, wanted, rough).figures
-        except SimulationError as error:
-            collapses.append(error)
-            return None
-        return {name: found[name] for name in COMPARED} | {
-            name: found[name] and {part: getattr(found[name], part) for part in parts}
-            for name, parts in COMPARED_PARTS.items()
-        }
-
     logger.info(
         "Relaxing %s, of space group %s, and finding its phonons.",
         before.primitive.symbols.formula,
@@ -120,22 +106,18 @@ def crystal_properties(
     model_error = None
     if bench.committee:
         logger.info("Finding the model's errors.")
-        model_error = (
-            (bench.committee.error_of(compared_figures, [relaxed.atoms]) or {})
-            | vacancy_errors
-            | surface_errors
-        )
+        rough = partial(Phonons, is_rough=True)
+
+        def bulk_of(member: Evaluator) -> Bulk:
+            return _bulk(Workbench(member), relaxed.atoms, copies, width, settings, wanted, rough)
+
+        model_error = _errors_of_bulk(bench, bulk_of, relaxed.atoms) | vacancy_errors | surface_errors
         for name in MODULI[:3]:
             if figures[name] is not None:
                 shown = name.replace("youngs", "Young's").replace("_", " ")
                 figures[name] = bench.unless_open(
                     shown, figures[name], model_error.get(name), [relaxed.atoms]
                 )
-        if collapses:
-            bench.notes.append(
-                f"The crystal collapses with {len(collapses)} of the {MEMBERS} variants of the model that "
-                "its data allow, so the model's errors are too small. Add compressed frames of the crystal."
-            )
     elif bench.limit is not None:
         bench.notes.append(LACKING)
     else:
@@ -150,6 +132,30 @@ def crystal_properties(
         model_error=model_error,
         notes=bench.notes,
     )
+
+
+def _errors_of_bulk(bench: Workbench, bulk_of: Callable[[Evaluator], Bulk], crystal: Atoms) -> dict[str, Any]:
+    """Return the committee's errors in the perfect crystal's figures, and note any members that collapse."""
+    collapses: list[SimulationError] = []
+
+    def compared_figures(member: Evaluator) -> dict[str, Any] | None:
+        try:
+            found = bulk_of(member).figures
+        except SimulationError as error:
+            collapses.append(error)
+            return None
+        return {name: found[name] for name in COMPARED} | {
+            name: found[name] and {part: getattr(found[name], part) for part in parts}
+            for name, parts in COMPARED_PARTS.items()
+        }
+
+    errors = bench.committee.error_of(compared_figures, [crystal])
+    if collapses:
+        bench.notes.append(
+            f"The crystal collapses with {len(collapses)} of the {MEMBERS} variants of the model that "
+            "its data allow, so the model's errors are too small. Add compressed frames of the crystal."
+        )
+    return errors or {}
 
 
 def _bulk(

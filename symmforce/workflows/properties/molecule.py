@@ -13,7 +13,7 @@ from scipy.special import logsumexp, softmax
 from symmforce.data.electrons import likely_state
 from symmforce.dynamics.modes import WAVENUMBERS, Modes, StationaryPoint, refine
 from symmforce.errors import SimulationError
-from symmforce.inference.committee import OF_ENERGIES, scatter
+from symmforce.inference.committee import OF_ENERGIES, Committee, scatter
 from symmforce.inference.evaluator import Evaluator
 from symmforce.inference.guard import largest_uncertainty
 from symmforce.workflows.properties.bench import Workbench
@@ -94,18 +94,7 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
     wells = wells_of(evaluator, topology, conformers_of(bench, topology, guesses), temperature)
     points = [well.point for well in wells]
     is_outside = [bench.is_outside(largest_uncertainty(point.outputs)) for point in points]
-    counts = np.array(
-        [point.converged and not outside for point, outside in zip(points, is_outside, strict=True)]
-    )
-    if not counts.all():
-        doubted = (
-            f"{np.sum(~counts)} of {len(points)} conformers lie outside the model's data or are no minima"
-        )
-        if counts.any():
-            doubted += ", so they have no population"
-        else:
-            counts[:] = True
-        bench.notes.append(f"{doubted}; `learn --task properties` teaches it them.")
+    counts = _which_count(bench, points, is_outside)
     lowest = int(counts.argmax())
     bench.notes += _limits_of_the_theory(wells[lowest])
 
@@ -136,20 +125,7 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
     if not evaluator.model.charges:
         bench.notes.append("Infrared intensities need a model with charges, which --charges gives.")
 
-    model_error = None
-    if bench.committee:
-        changes = np.transpose([bench.committee.energies(point.atoms) for point in points])
-        changes -= changes[:, [lowest]]
-        changes *= [
-            OF_ENERGIES * bench.committee.widening([each.atoms, points[lowest].atoms]) for each in points
-        ]
-        model_error = MoleculeErrors(
-            conformer_energies=scatter(changes),
-            populations=scatter(softmax(logits - changes / thermal_energy, 1) - populations),
-            **bench.committee.error_of(
-                partial(_vibrations, wells[lowest], temperature), [points[lowest].atoms]
-            ),
-        )
+    model_error = _errors(bench.committee, wells, lowest, logits, temperature) if bench.committee else None
     bench.notes += bench.committee.notes
     return MoleculeProperties(
         formula=atoms.get_chemical_formula(),
@@ -166,6 +142,36 @@ def molecule_properties(bench: Workbench, atoms: Atoms, temperature: float) -> M
         conformers=conformers,
         model_error=model_error,
         notes=bench.notes,
+    )
+
+
+def _which_count(
+    bench: Workbench, points: list[StationaryPoint], is_outside: list[bool | None]
+) -> np.ndarray:
+    """Say which conformers get a population: the minima within the data, or all if there is no such one."""
+    counts = np.array([point.converged for point in points]) & ~np.array(is_outside, bool)
+    if counts.all():
+        return counts
+    doubted = f"{np.sum(~counts)} of {len(points)} conformers lie outside the model's data or are no minima"
+    if counts.any():
+        doubted += ", so they have no population"
+    bench.notes.append(f"{doubted}; `learn --task properties` teaches it them.")
+    return counts if counts.any() else ~counts
+
+
+def _errors(
+    committee: Committee, wells: list[Well], lowest: int, logits: np.ndarray, temperature: float
+) -> MoleculeErrors:
+    """Return the committee's scatter. The softmax of the `logits` gives the model's own populations."""
+    shapes = [well.point.atoms for well in wells]
+    changes = np.transpose([committee.energies(atoms) for atoms in shapes])
+    changes -= changes[:, [lowest]]
+    changes *= [OF_ENERGIES * committee.widening([atoms, shapes[lowest]]) for atoms in shapes]
+    populations = softmax(logits - changes / (units.kB * temperature), 1)
+    return MoleculeErrors(
+        conformer_energies=scatter(changes),
+        populations=scatter(populations - softmax(logits)),
+        **committee.error_of(partial(_vibrations, wells[lowest], temperature), [shapes[lowest]]),
     )
 
 

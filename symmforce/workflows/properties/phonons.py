@@ -131,7 +131,7 @@ class Phonons:
 def thermal_expansion(
     state: EquationOfState, volumes: np.ndarray, free_energies: np.ndarray, temperatures: np.ndarray
 ) -> ThermalExpansion:
-    """In the quasi-harmonic approximation, from the phonons' free energies (volumes, temperatures).
+    """Apply the quasi-harmonic approximation to the phonons' free energies (volumes, temperatures).
 
     It ends at the temperature where the volume leaves those of the equation of state.
     """

@@ -83,7 +83,7 @@ class Symmetry:
 
 
 def bulk_crystal(atoms: Atoms, location: str) -> Atoms:
-    """Its atoms, masses and initial moments alone. Anything but a neutral crystal is refused."""
+    """Return its atoms, masses and initial moments alone. Anything but a neutral crystal is refused."""
     if not len(atoms) or not atoms.pbc.all():
         raise InputError(
             f"{location}: is no crystal, which has atoms and is periodic along all three vectors"

@@ -158,7 +158,7 @@ def curvature_passes(sizes: Architecture) -> list[SiteForm]:
 
 
 def born_passes(sizes: Architecture, parts: int) -> list[SiteForm]:
-    """They pull back the readouts alone. The dual form sends first, to find the readouts' tangents."""
+    """Return passes that pull back the readouts alone. The dual form sends first, to find their tangents."""
     sending, pullback = passes(replace(sizes, messages=0, l_message=0), parts)
     return [form._replace(has_energy=False) for form in (sending, pullback)[2 - parts :]]
 

@@ -46,7 +46,7 @@ LEAST_BATCHES = 4  # A job on fewer is done sooner than it is shared out.
 
 
 def conduct(form: EngineForm, given: Any, work: Work) -> None:
-    """It returns early, with AWAITS_FORCES set, at a pause and if atoms outrun the list or coincide."""
+    """Run the loop. It returns with AWAITS_FORCES set at a pause, or if atoms outrun the list or coincide."""
     progress = given.progress
     for _ in while_loop(lambda: constant(1) > 0):
         with when(progress[Progress.AWAITS_FORCES] > 0):

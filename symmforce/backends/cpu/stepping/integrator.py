@@ -50,13 +50,17 @@ from symmforce.model.strain import VOIGT_INDEX
 from symmforce.model.uncertainty import DEFICIT_ONSET, TINY
 
 # What a batch sums, with v the velocity and n the noise. KINETIC is m·v ⊗ v, and OVERLAP is m·v·n.
-KINETIC, VIRIAL = Span(0, 6), Span(6, 9)  # after a force call
+KINETIC = Span(0, 6)
+# A force call sums these beside it.
+VIRIAL = Span(6, 9)
 MISSED = Span(15, 1)  # Σ r²/m, with r the force that a twin misses
-MOMENTUM, NOISE_MOMENTUM, OVERLAP, NOISE_SQUARE, MASS, TOO_FAST = (
-    Span(6, 3),
-    Span(9, 3),
-    *(Span(k, 1) for k in range(12, 16)),
-)
+# A move sums these in their place.
+MOMENTUM = Span(6, 3)
+NOISE_MOMENTUM = Span(9, 3)
+OVERLAP = Span(12, 1)
+NOISE_SQUARE = Span(13, 1)
+MASS = Span(14, 1)
+TOO_FAST = Span(15, 1)  # the number of atoms that would move over MAX_MOVE
 # The `orders` of a move: the matrices on positions and velocities, and the centre's velocity and noise.
 ON_POSITIONS, ON_VELOCITIES, CENTER, FACTORS = range(4)
 
@@ -108,7 +112,7 @@ def _kick(given: Any, atom: Integer) -> Lanes:
 
 
 def _uncertainty(given: Any, atom: Integer, weighted: Lanes) -> Lanes:
-    """`UncertaintyFormula`."""
+    """Apply the `UncertaintyFormula` to one atom."""
     own, _, weights, count = (given.novelty_sums[atom, column] for column in range(4))
     share_of_sparsest = (count + TINY) / given.sparsest[given.atom_element[atom]]
     deficit = given.deficit_slope * clamp(DEFICIT_ONSET - share_of_sparsest, 0.0)
@@ -210,7 +214,7 @@ def plan_move(given: Any, sums: Lanes) -> None:
 
 
 def move(form: EngineForm, given: Any, work: Work) -> None:
-    """The first kick, half a drift, the thermostat, half a drift, and the barostat."""
+    """Apply the first kick, half a drift, the thermostat, half a drift, and the barostat."""
     orders, noises = given.orders, given.noise.reshape(0, 3)
     for _, start, stop in batches(work, given.atoms):
         for atom in loop(stop, start):
@@ -225,7 +229,7 @@ def move(form: EngineForm, given: Any, work: Work) -> None:
 
 
 def _strain(given: Any, kinetic: Lanes) -> list[Lanes]:
-    """The rows of `integrator._barostat`."""
+    """Return the rows of `integrator._barostat`."""
     volume, thermal_energy = _volume(given), _thermal_energy(given)
     tensor = (kinetic - _strain_gradient(given)) / volume
     isotropic = 0.25 * thermal_energy / volume - given.pressure
@@ -292,7 +296,7 @@ def _key(given: Any, later: int) -> Index:
 
 
 def _two_normals(key: Index, index: Integer) -> tuple[Lanes, Lanes]:
-    """Those of `integrator.random_normals` at an even index and the next."""
+    """Return the numbers of `integrator.random_normals` at an even index and the next."""
     bits = _splitmix(key.wrapping_sum(index))
     radius = sqrt(-2 * plain_function("log", (as_real(bits & (2**32 - 1)) + 0.5) * 2.0**-32))
     angle = as_real(bits >> 32) * (2 * math.pi / 2.0**32)

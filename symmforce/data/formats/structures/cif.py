@@ -117,7 +117,7 @@ def _species_of_site(label: str, labels: list[str], formula: list[str]) -> int:
 
 
 def _operations(small: Any, location: str) -> list[Any]:
-    """Those that the file lists, or else those of its Hall symbol, its group's name or its number."""
+    """Return those that the file lists, or else those of its Hall symbol, its group's name or its number."""
     if small.symops:
         return [gemmi.Op(triplet) for triplet in small.symops]
     if small.spacegroup_hall:

@@ -38,7 +38,7 @@ class Defects:
         self._sites = symmetry.sites
         self._narrow = counts
         self._wide = symmetry.supercell_counts(CrystalOptions.supercell)
-        self._minima: dict[tuple[str, int], Atoms] = {}  # of the model under review, by start and steps
+        self._minima: dict[str, Atoms] = {}  # of the model under review, by their starts
 
     def seeds(self, base: Atoms, wanted: Collection[str]) -> list[Query]:
         seeds = [slab for cuts in self._slabs(base, wanted).values() for slab in cuts]
@@ -131,8 +131,8 @@ class Defects:
             else np.clip(abs(label.forces).max() / SOFTEST, SHORTEST_STEP, LONGEST_STEP)
         )
         step = Query.of(ideal.copy())
-        if is_descending:
-            minimum = self._on_the_way_down(origin, reach)
+        if is_descending:  # The straight line to a far minimum may lead uphill.
+            minimum = self._relaxed(origin, reach)
         step.positions = _towards(origin.positions, minimum.positions, reach)
         finding.requests.append(step)
         return finding
@@ -141,19 +141,14 @@ class Defects:
         kind = probe.subject.rpartition("/")[0]
         return any(subject.startswith(f"{kind}/") for subject in self._task.latest)
 
-    def _minimum(self, atoms: Atoms, steps: int = STEPS) -> Atoms:
-        if (key := (digest_of(atoms), steps)) not in self._minima:
-            located, options = [("a defect", atoms.copy())], RelaxOptions(LOOSE, steps=steps)
-            self._minima[key] = minimize(self._task.bench.evaluator, located, options)[0].atoms
+    def _minimum(self, atoms: Atoms) -> Atoms:
+        if (key := digest_of(atoms)) not in self._minima:
+            self._minima[key] = self._relaxed(atoms)
         return self._minima[key]
 
-    def _on_the_way_down(self, atoms: Atoms, reach: float) -> Atoms:
-        """Relax until an atom has moved `reach` Å. The straight line to a far minimum may lead uphill."""
-        for steps in np.geomspace(2, STEPS, 12).astype(int):
-            moved = self._minimum(atoms, int(steps))
-            if np.linalg.norm(moved.positions - atoms.positions, axis=1).max() > reach:
-                break
-        return moved
+    def _relaxed(self, atoms: Atoms, reach: float = np.inf) -> Atoms:
+        located, options = [("a defect", atoms.copy())], RelaxOptions(LOOSE, steps=STEPS)
+        return minimize(self._task.bench.evaluator, located, options, reach=reach)[0].atoms
 
     def _lowest_minimum(self, ideal: Query) -> Atoms:
         """A vacancy is relaxed from several starts, so that the answer finds no hole that these miss."""

@@ -171,26 +171,23 @@ class Vibrations:
     def phonons(self, base: Atoms, relaxed: Atoms) -> Iterator[Finding]:
         cells = self._displacements(base, self._supercells, "phonons")
         is_known = not any(self._task.lacking_of(moves.probes) for moves in cells)
+        skewed = self._displacements(base, self._skewed_cells, "phonons")
+        wide = in_supercell(base, self._wide)  # It gets the constants of the answer, on the labels' lattice.
         if is_known:
             self._known.append((relaxed, cells))
-        skewed = self._displacements(base, self._skewed_cells, "phonons")
+        if is_known and skewed:
+            wide.force_constants = _corrected_constants(self._task.bench.evaluator, base, cells, self._wide)
         for moves in (*cells, *skewed):
             finding = Finding("phonons", ["phonons", "heat_capacity"], self._task.lacking_of(moves.probes))
             if is_known and not finding.requests:
                 teachers, own = moves.frequencies()
                 misses = UNKNOWN * (own - teachers)
                 if moves in skewed:
-                    misses = self._interpolated_at(base, cells, moves.points) - teachers
+                    misses = _frequencies_at(wide, moves.points) - teachers
                 limits = np.maximum(WAVENUMBER, SHARE * WAVENUMBERS * abs(teachers))
                 calls = f"displacements in {len(moves.probes[0])} atoms"
                 finding.check = self._task.within_all(WAVENUMBERS * misses, limits, "cm⁻¹", calls)
             yield finding
-
-    def _interpolated_at(self, base: Atoms, cells: Sequence[Displacements], points: np.ndarray) -> np.ndarray:
-        """Return the THz that the answer would have on the labels' lattice."""
-        wide = in_supercell(base, self._wide)
-        wide.force_constants = _corrected_constants(self._task.bench.evaluator, base, cells, self._wide)
-        return _frequencies_at(wide, points)
 
     def expansion(self, mechanics: Mechanics, state: EquationOfState) -> Finding:
         """The expansion goes with Grüneisen's parameter, −d ln ω / d ln V, averaged with the modes' heats."""
