@@ -29,6 +29,7 @@ from symmforce.teachers.source import CalculatorSource
 from symmforce.teachers.store import LabelStore
 from symmforce.teachers.teacher import Teacher
 from symmforce.workflows.learn import student
+from symmforce.workflows.learn.sampling import SamplingTask
 from symmforce.workflows.structures import Plausibility
 
 MD = TINY | {"temperature": 900, "timestep": 4, "steps": 600, "interval": 20}
@@ -240,6 +241,16 @@ def ask(moods, calculator="teacher.py:Moody", **calling):
     queries = [Query.of(Atoms(alloy(seed), info={"mood": mood})) for seed, mood in enumerate(moods)]
     with Teacher(CalculatorSource(calculator), **calling) as teacher:
         return LabelStore(Path("labels.xyz"), Path("calls"), teacher).ask(queries, lambda label: None)
+
+
+def test_a_run_that_leaps_out_of_its_data_has_that_frame_labelled_and_no_known_one(monkeypatch):
+    """Within ten steps, the hot crystal has left the seeds far behind."""
+    monkeypatch.setattr(SamplingTask, "wild", 1.0)
+    conditions = {"temperature": 6000, "timestep": 5, "steps": 10, "max_uncertainty": 0.3, "tolerance": 0.2}
+    symmforce.learn(bulk("Cu", cubic=True).repeat(2), "emt", "m.safetensors", **TINY, **conditions)
+    labels = ase.io.read("m.labels.xyz", ":")
+    picked = next(label for label in labels if label.info["learn_reason"] == "uncertain")
+    assert abs(picked.positions - labels[0].positions).max() > 0.4
 
 
 def test_a_call_that_fails_costs_its_frame_alone():

@@ -91,7 +91,8 @@ class SamplingTask(Task):
 
     ends_with_long_fit = True
     relative_tolerance = 0.05  # the default, as a share of the RMS force
-    wild = 3.0  # At this many times the limit of what is new, a frame is labelled only if there is no other.
+    # At this many times the limit of what is new, a frame is labelled only if no other is worth a label.
+    wild = 3.0
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
@@ -102,6 +103,7 @@ class SamplingTask(Task):
         self._temperature = max(each.temperature or 0 for each in setting.dynamics) or 300.0  # of a cut-out
         self.needs_long_fits = setting.is_queued  # Any round may then be the final test.
         self._new: list[Query] = []  # frames with an atom that is new, which have ended this leg
+        self._wild: list[Query] = []  # frames that have ended it far outside the data, but are physical
         self._cause: str | None = None  # of a blow-up in this leg
 
     @abstractmethod
@@ -257,7 +259,8 @@ class SamplingTask(Task):
     def _begin_leg(self, labels: Sequence[Query]) -> None:
         usual = max(self.tolerance(labels), self._default_tolerance(labels))
         self._limit = self.setting.learning.max_uncertainty or NEW * usual
-        self._leg, self._new, self._cause = Reservoir(LEG_FRAMES, self.setting.rng), [], None
+        self._leg = Reservoir(LEG_FRAMES, self.setting.rng)
+        self._new, self._wild, self._cause = [], [], None
 
     def _most_useful(
         self, frames: list[Query], labels: Sequence[Query], count: int, is_stopped: bool
@@ -269,7 +272,7 @@ class SamplingTask(Task):
         least = 0 if self.setting.is_queued and is_stopped else tolerance
         pool = [*self._new, *(frames[index] for index in np.argsort(-doubts) if doubts[index] > least)]
         if not pool and is_stopped:
-            pool = [frames[doubts.argmax()]]
+            pool = self._wild or [frames[doubts.argmax()]]
         large = [frame for frame in pool if self._is_cut(frame)][:count]
         pool = [frame for frame in pool if not self._is_cut(frame)]
         pool += [
@@ -297,8 +300,11 @@ class SamplingTask(Task):
             self._all.offer(atoms, start)
             return
         is_tame = largest <= self.wild * self._limit
-        if (is_tame or not self._leg.frames) and not self.setting.is_unphysical(atoms):
+        is_physical = not self.setting.is_unphysical(atoms)
+        if is_physical and (is_tame or not self._leg.frames):
             self._new.append(request(atoms, UNCERTAIN, start))
-        else:
-            self._cause = f"an atom's uncertainty leapt to {largest:.3g} eV/Å; try a shorter timestep"
+            raise Interruption
+        if is_physical:
+            self._wild.append(request(atoms, UNCERTAIN, start))
+        self._cause = f"an atom's uncertainty leapt to {largest:.3g} eV/Å; try a shorter timestep"
         raise Interruption
