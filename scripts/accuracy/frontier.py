@@ -5,8 +5,8 @@
 DATA holds mlearn/Si_{train,test}.xyz, DeePMD's example folders water/{train,test} and, for `--sets acac`, the
 folder acac. Each contestant trains once, on one core, for about `--time` seconds. FOLDER keeps the models,
 so that a second run only times them.
-This environment needs torchnep, calorine and mace-torch. DEEPMD is described in peers_deepmd.py, and
-without it DPA4C and DeepPot-SE are left out.
+This environment needs torchnep, calorine, mace-torch and symmetrix-xl. DEEPMD is described in
+peers_deepmd.py, and without it DPA4C and DeepPot-SE are left out.
 """
 
 import argparse
@@ -36,7 +36,14 @@ SETS = {
     "water": ("water/train", "water/test"),
     "acac": ("acac/train_300K.xyz", "acac/test_MD_300K.xyz"),
 }
-PEERS = {"nep": "NEP", "mace": "MACE 32x0e", "dpa4c": "DPA4C", "se": "DeepPot-SE, compressed"}
+PEERS = {
+    "nep": "NEP",
+    "mace": "MACE 32x0e",
+    "symmetrix": "MACE in Symmetrix",
+    "dpa4c": "DPA4C",
+    "se": "DeepPot-SE, compressed",
+}
+TRAINED_AS = {"symmetrix": "mace"}  # It runs that contestant's model.
 TEST_FRAMES, ROUND_SECONDS = 40, 0.4
 
 
@@ -75,6 +82,7 @@ def fit(who: str, train: Path, folder: Path, options: argparse.Namespace) -> flo
 
 def trained(who: str, train: Path, options: argparse.Namespace) -> float:
     """The seconds that the model took. Their record is written last, so it marks a finished run."""
+    who = TRAINED_AS.get(who, who)
     folder = train.parent / who
     record = folder / "seconds.txt"
     if not record.exists():
@@ -93,6 +101,10 @@ def load(who: str, folder: Path, options: argparse.Namespace, stack: ExitStack) 
         from calorine.calculators import CPUNEP
 
         return partial(CPUNEP, str(folder / "nep_best.txt"))
+    if who == "symmetrix":
+        from symmetrix import Symmetrix
+
+        return partial(Symmetrix, folder / "m.model", execution_profile="speed")
     if who == "mace":
         from mace.calculators import MACECalculator
 
@@ -128,7 +140,7 @@ def race(name: str, options: argparse.Namespace) -> dict[str, Result]:
     with ExitStack() as stack:
         timers, errors = {}, {}
         for who in options.only:
-            make = load(who, folder / who, options, stack)
+            make = load(who, folder / TRAINED_AS.get(who, who), options, stack)
             errors[who], calculator = force_rmse(make, frames), make()
             probe = replay(calculator, start, path, 1)
             calls = max(1, round(ROUND_SECONDS / min(probe() for _ in range(3))))

@@ -67,8 +67,8 @@ def adatom() -> Atoms:
 
 CASES = {
     "CuZr": Case(copper_zirconium, "eam/fs", "CuZr_mm.eam.fs Cu Zr", 2000, 0.0, 2, 200),
-    "NaCl": Case(rock_salt, "eim", "Na Cl ffield.eim Na Cl", 1400, None, 2, 200),
-    "silica": Case(cristobalite, "tersoff", "SiO.tersoff Si O", 6000, None, 0.5, 100),
+    "NaCl": Case(rock_salt, "eim", "Na Cl ffield.eim Na Cl", 2200, None, 2, 100),
+    "silica": Case(cristobalite, "vashishta", "SiO.1997.vashishta Si O", 4500, None, 1, 100),
     "methane": Case(methane, "airebo 2.0", "CH.airebo C H", 200, None, 0.5, 60),
     "adatom": Case(adatom, "eam/alloy", "CuNi.eam.alloy Ni Cu", 500, None, 4, 3000),
 }
