@@ -1,6 +1,6 @@
 """What `learn`, `md` and `analyze` give with their defaults, beside LAMMPS's own dynamics of the teacher.
 
-    python -m scripts.answers.dynamics FOLDER [--only CuZr NaCl]
+    python -m scripts.answers.dynamics FOLDER [--only CuZr CdTe]
 
 It needs `lammps[mpi]`. `md` takes a twin wherever one pays. FOLDER keeps the models.
 """
@@ -14,12 +14,12 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms
 from ase.build import add_adsorbate, bulk, fcc111, molecule
-from ase.calculators.lammpslib import LAMMPSlib
+from ase.calculators.calculator import Calculator
 from ase.constraints import FixAtoms
 from ase.spacegroup import crystal
 
 import symmforce
-from scripts.teachers import lammps_file
+from scripts.teachers import lammps_teacher
 from symmforce.data.geometry import filled_directions
 from symmforce.training.twin_file import Twin
 
@@ -31,7 +31,7 @@ SETTLING = 0.1  # of a run
 class Case(NamedTuple):
     start: Callable[[], Atoms]
     style: str
-    coefficients: str  # with the potential's file first
+    coefficients: str  # the potential's file, and then its elements
     temperature: float
     pressure: float | None
     timestep: float  # fs, of LAMMPS
@@ -42,8 +42,8 @@ def copper_zirconium() -> Atoms:
     return bulk("CuZr", "cesiumchloride", a=3.35).repeat(4)
 
 
-def rock_salt() -> Atoms:
-    return bulk("NaCl", "rocksalt", a=6.4, cubic=True).repeat((3, 3, 2))
+def zinc_blende() -> Atoms:
+    return bulk("CdTe", "zincblende", a=6.5, cubic=True).repeat((3, 3, 2))
 
 
 def cristobalite() -> Atoms:
@@ -67,20 +67,15 @@ def adatom() -> Atoms:
 
 CASES = {
     "CuZr": Case(copper_zirconium, "eam/fs", "CuZr_mm.eam.fs Cu Zr", 2000, 0.0, 2, 200),
-    "NaCl": Case(rock_salt, "eim", "Na Cl ffield.eim Na Cl", 2200, None, 2, 100),
+    "CdTe": Case(zinc_blende, "sw", "CdTe.sw Cd Te", 2500, 0.0, 2, 100),
     "silica": Case(cristobalite, "vashishta", "SiO.1997.vashishta Si O", 4500, None, 1, 100),
     "methane": Case(methane, "airebo 2.0", "CH.airebo C H", 200, None, 0.5, 60),
     "adatom": Case(adatom, "eam/alloy", "CuNi.eam.alloy Ni Cu", 500, None, 4, 3000),
 }
 
 
-def teacher_of(case: Case) -> LAMMPSlib:
-    words = case.coefficients.split()
-    place = next(index for index, word in enumerate(words) if "." in word)
-    types = {symbol: number for number, symbol in enumerate(words[place + 1 :], 1)}
-    words[place] = str(lammps_file(words[place]))
-    commands = [f"pair_style {case.style}", f"pair_coeff * * {' '.join(words)}"]
-    return LAMMPSlib(lmpcmds=commands, atom_types=types, keep_alive=True)
+def teacher_of(case: Case) -> Calculator:
+    return lammps_teacher(case.style, *case.coefficients.split())
 
 
 def by_lammps(case: Case) -> dict[str, tuple[float, float]]:

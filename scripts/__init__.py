@@ -1,0 +1,1 @@
+"""Benchmarks and tools for the developers. This file keeps an installed `scripts` from hiding them."""
