@@ -16,6 +16,11 @@ LEAST_SAMPLES = 10  # independent ones, for an error bar that means something
 ALIASED = 1 / 3
 LEVEL_FREQUENCIES = 32  # Fewer cannot show that a spectrum is level.
 RISING = 0.01  # It is not level if chance would make its lowest frequencies so strong this seldom.
+# A spectrum's plateau ends where the next bands differ from it by PLATEAU_ERRORS error bars. A mean of under
+# FEW_FREQUENCIES is often low by chance, so only a fall counts there, and it takes EARLY_FALL error bars.
+PLATEAU_ERRORS = 2.5
+FEW_FREQUENCIES = 16
+EARLY_FALL = 3.2
 NOT_LEVEL = "its integral has not levelled off, so it may be larger; run for longer"
 
 
@@ -86,11 +91,7 @@ def green_kubo(series: np.ndarray, spacing: float, sparse: str) -> Transport:
         return Transport(note=sparse)
     used = 2
     while 2 * used <= len(power):
-        # A real slope goes on beyond the next band, and chance does not.
-        bands = np.array([power[used : 2 * used].mean(), power[used : 4 * used].mean()])
-        falls = np.log(power[:used].mean() / bands) / math.sqrt(2 / (used * components))  # in error bars
-        # A mean of few frequencies is often low by chance, and to stop among them leaves no value at all.
-        if (falls > 3.2).all() if used < 16 else (abs(falls) > 2.5).all():
+        if _plateau_ends(power, used, components):
             break
         used *= 2
     used //= 2
@@ -109,6 +110,16 @@ def green_kubo(series: np.ndarray, spacing: float, sparse: str) -> Transport:
     running = Curve(*over_blocks(integrals[:, shown]), time=times)
     note = None if _is_level(power[:used], components) else NOT_LEVEL
     return Transport(value, value / math.sqrt(used * components), note, running)
+
+
+def _plateau_ends(power: np.ndarray, used: int, components: int) -> bool:
+    """Say whether it ends after the `used` frequencies. A real slope goes on beyond the next band."""
+    bands = np.array([power[used : 2 * used].mean(), power[used : 4 * used].mean()])
+    error = math.sqrt(2 / (used * components))
+    falls = np.log(power[:used].mean() / bands) / error
+    if used < FEW_FREQUENCIES:
+        return bool((falls > EARLY_FALL).all())
+    return bool((abs(falls) > PLATEAU_ERRORS).all())
 
 
 def _is_level(power: np.ndarray, components: int) -> bool:

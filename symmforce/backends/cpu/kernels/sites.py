@@ -160,7 +160,8 @@ def curvature_passes(sizes: Architecture) -> list[SiteForm]:
 def born_passes(sizes: Architecture, parts: int) -> list[SiteForm]:
     """Return passes that pull back the readouts alone. The dual form sends first, to find their tangents."""
     sending, pullback = passes(replace(sizes, messages=0, l_message=0), parts)
-    return [form._replace(has_energy=False) for form in (sending, pullback)[2 - parts :]]
+    forms = [sending, pullback] if parts == 2 else [pullback]
+    return [form._replace(has_energy=False) for form in forms]
 
 
 def sites(form: SiteForm, given: Any, work: Work) -> None:
