@@ -1,6 +1,8 @@
 """Random models and small labelled data sets."""
 
+from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 from inspect import signature
 from pathlib import Path
 from types import SimpleNamespace
@@ -125,15 +127,20 @@ def alloy(seed=0, numbers=(29, 79), repeat=(1, 1, 2), rattle=0.08):
 
 def labelled(atoms, labels=("energy", "forces", "stress")):
     atoms = atoms.copy()
-    results = {
-        name: EMT().get_property(name, atoms) for name in labels if name != "stress" or atoms.pbc.all()
-    }
+    emt = EMT()
+    results = {name: emt.get_property(name, atoms) for name in labels if name != "stress" or atoms.pbc.all()}
     atoms.calc = SinglePointCalculator(atoms, **results)
     return atoms
 
 
+@cache
+def _labelled_alloy(seed, **options):
+    return labelled(alloy(seed, **options))
+
+
 def alloy_frames(count, first=0, **options):
-    return [labelled(alloy(seed, **options)) for seed in range(first, first + count)]
+    """EMT is slow, so each frame is labelled only once, and copied for each test."""
+    return [deepcopy(_labelled_alloy(seed, **options)) for seed in range(first, first + count)]
 
 
 def command_line(words, monkeypatch, capsys, status=0):

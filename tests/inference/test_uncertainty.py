@@ -39,7 +39,7 @@ def test_every_engine_follows_the_formula_also_after_steps_of_dynamics(trained, 
     start, options = alloy(1, repeat=(1, 1, 1)), {"device": device, "backend": backend}
     start.cell[2] *= 1.4  # a gap, so that neighbours are missing
     trained.save(file := tmp_path / "model.safetensors")
-    atoms = symmforce.md(file, start, tmp_path / "run.xyz", steps=3, timestep=1, **options)
+    atoms = symmforce.md(file, start, tmp_path / "run.xyz", steps=3, timestep=1, sample_interval=0, **options)
     element, model = (atoms.numbers == 79).astype(int), trained.uncertainty
     probe = model.probe.numpy()[element][:, trained.sizes.live_features()]
     novelty = (np.einsum("af,afh->ah", trained.descriptors(atoms), probe) ** 2).sum(1)
@@ -91,7 +91,7 @@ def test_the_guard_names_the_atom_and_the_cause(trained, atoms, message):
 
 
 def test_a_pair_that_never_met_is_named():
-    frames = [*alloy_frames(8, numbers=[29]), *alloy_frames(8, numbers=[79])]
+    frames = [*alloy_frames(8, numbers=(29,)), *alloy_frames(8, numbers=(79,))]
     model = symmforce.train(frames, epochs=3, preset="fast", threads=1)
     with pytest.raises(UncertaintyError, match=r"(Cu and Au|Au and Cu) never meet"):
         SymmForceCalculator(model, max_uncertainty=0, on_uncertain="raise").get_forces(alloy())

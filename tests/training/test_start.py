@@ -16,10 +16,11 @@ def test_a_rare_element_borrows_from_the_common_ones():
         atoms.numbers[0] = 47
         return labelled(atoms)
 
+    unseen = [with_silver(seed) for seed in range(900, 920)]
+
     def error_on_silver(frames, epochs, seed):
         model = symmforce.train(frames, epochs=epochs, valid_fraction=0, seed=seed, **TINY)
         calculator = SymmForceCalculator(model)
-        unseen = map(with_silver, range(900, 920))
         return np.linalg.norm([calculator.get_forces(atoms)[0] - atoms.get_forces()[0] for atoms in unseen])
 
     ratios = []

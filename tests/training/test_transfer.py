@@ -25,11 +25,17 @@ def shifted(frames, offsets):
     return frames
 
 
+@pytest.fixture
+def little_rehearsal(monkeypatch):
+    """It is for tests in which nothing depends on how well the old data is remembered."""
+    monkeypatch.setattr("symmforce.training.inversion.ATOMS", 100)
+
+
 @pytest.mark.parametrize(
     ("before", "after"),
     [((29,), (29, 79)), ((29, 79), (29,)), ((29, 79), (13, 29, 47)), ((29, 79), (13, 28, 46, 47))],
 )
-def test_widening_a_model_keeps_its_forces(before, after):
+def test_widening_a_model_keeps_its_forces(before, after, little_rehearsal):
     old = symmforce.train(alloy_frames(12, numbers=before), epochs=8, **TINY)
     new = symmforce.train(alloy_frames(40, 50, numbers=after, rattle=0.01), init=old, **STILL)
     assert new.numbers == tuple(sorted({*before, *after}))
@@ -44,7 +50,7 @@ def test_other_offsets_are_taken_up_before_the_first_step(trained):
     assert model.predict(atoms)[0]["energy"] == pytest.approx(atoms.get_potential_energy(), abs=0.1)
 
 
-def test_a_new_element_in_one_composition_leaves_the_old_offsets_alone(trained):
+def test_a_new_element_in_one_composition_leaves_the_old_offsets_alone(trained, little_rehearsal):
     frames = [alloy(seed, (29,)) for seed in range(10)]
     for atoms in frames:
         atoms.numbers[0] = 47
@@ -71,7 +77,7 @@ def test_a_few_frames_with_a_new_element_beat_a_fit_from_nothing(trained):
     torch.testing.assert_close(trained.state_dict(), weights, rtol=0, atol=0)
 
 
-def test_a_fine_tuning_resumes_to_the_same_weights_without_its_parent(trained, tmp_path):
+def test_a_fine_tuning_resumes_to_the_same_weights_without_its_parent(trained, tmp_path, little_rehearsal):
     def interrupt(now):
         if now.fraction > 0.5:
             raise KeyboardInterrupt

@@ -78,10 +78,10 @@ def test_the_stated_error_and_the_uncertainty_are_those_of_new_frames(close_fram
 
 def test_perfect_crystals_among_the_frames_do_not_lower_the_stated_error():
     crystals = [labelled(bulk("Cu", a=a, cubic=True).repeat((1, 1, 2))) for a in np.linspace(3.6, 4, 12)]
-    new, ratios = [*crystals, *alloy_frames(12, 1000, numbers=[29])], []
+    new, ratios = [*crystals, *alloy_frames(12, 1000, numbers=(29,))], []
     for seed in range(5):
         model = symmforce.train(
-            [*crystals, *alloy_frames(12, 100 * seed, numbers=[29])], epochs=100, seed=seed, **TINY
+            [*crystals, *alloy_frames(12, 100 * seed, numbers=(29,))], epochs=100, seed=seed, **TINY
         )
         errors = [each["forces"] - a.get_forces() for each, a in zip(model.predict(new), new, strict=True)]
         ratios.append(model.metadata["errors"]["valid"]["forces"]["rmse"] / 1000 / np.std(errors))
@@ -90,7 +90,7 @@ def test_perfect_crystals_among_the_frames_do_not_lower_the_stated_error():
 
 def test_a_frame_with_forces_is_held_out_wherever_one_can_be_spared():
     crystals = [labelled(bulk("Cu", a=a, cubic=True)) for a in np.linspace(3.5, 3.8, 20)]
-    frames = load_frames([*crystals, *alloy_frames(3, numbers=[29])])
+    frames = load_frames([*crystals, *alloy_frames(3, numbers=(29,))])
     for seed in range(30):
         main, crossed = split(frames, FitOptions(seed=seed), 5.0)
         assert all(any(frame.size == 8 for frame in part.validation) for part in (main, crossed.fold))
