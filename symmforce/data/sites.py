@@ -4,8 +4,8 @@ from itertools import product
 
 import numpy as np
 from ase import Atoms
-from scipy.spatial import KDTree
 
+from symmforce.data.nearest import tree_of
 from symmforce.data.neighbors import compact_cell
 
 
@@ -24,7 +24,7 @@ class SiteFinder:
         margins = reach * np.linalg.norm(self._inverse, axis=0)
         is_near = ((abs(fractions - 0.5) <= 0.5 + margins) | ~sites.pbc).all(1)
         self._site = np.tile(np.arange(len(sites)), len(images))[is_near]
-        self._tree = KDTree(self._points(fractions[is_near] @ self._cell, sites.numbers[self._site]))
+        self._tree = tree_of(self._points(fractions[is_near] @ self._cell, sites.numbers[self._site]))
 
     def __call__(self, positions: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each atom's site or -1, and (atoms, 3) its offset from there or zeros."""

@@ -13,10 +13,10 @@ import numpy as np
 from ase import Atoms
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import reverse_cuthill_mckee
-from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from symmforce.data.frame import Frame
+from symmforce.data.nearest import tree_of
 from symmforce.options.training import FitOptions
 
 MIN_TRAINING_FRAMES = 2  # This many frames of each element are never held out for validation.
@@ -166,7 +166,7 @@ def _order_in_time(places: np.ndarray) -> np.ndarray | None:
     nearest, eighth = np.median(np.sort(distances)[:, [0, NEIGHBORS - 1]], 0)
     if not nearest < min(NEAR_COPY, NEAR_SHARE * eighth):
         return None
-    _, neighbors = KDTree(places).query(places, 4)
+    _, neighbors = tree_of(places).query(places, 4)
     links = coo_array(
         (np.ones(neighbors.size), (np.arange(count).repeat(4), neighbors.ravel())), (count, count)
     )

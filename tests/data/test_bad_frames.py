@@ -3,6 +3,7 @@ import warnings
 
 import numpy as np
 import pytest
+import torch
 from ase import Atoms, units
 from ase.build import fcc111
 from ase.cluster import Icosahedron
@@ -12,6 +13,7 @@ import symmforce
 from symmforce import DataWarning
 from symmforce.data.checks.bad_frames import find_bad_frames
 from symmforce.data.checks.summary import summarize
+from symmforce.data.nearest import tree_of
 from symmforce.data.reading import load_frames
 from symmforce.options.reading import DataOptions
 from symmforce.results import as_plain
@@ -135,3 +137,14 @@ def test_frames_marked_for_testing_are_held_out():
         atoms.info["set"] = mark
     errors = symmforce.train(frames, epochs=1, **TINY).metadata["errors"]
     assert (errors["train"]["frames"], errors["valid"]["frames"]) == (4, 2)
+
+
+def test_a_process_that_flushes_denormal_numbers_finds_nearest_points():
+    points = np.random.default_rng(0).random((200, 3)) * [1, 0.01, 0.01]
+    points[40:, 0] = 0
+    torch.set_flush_denormal(True)
+    try:
+        _, nearest = tree_of(points).query(points)
+    finally:
+        torch.set_flush_denormal(False)
+    assert nearest.tolist() == list(range(200))

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 from ase.data import covalent_radii
-from scipy.spatial import KDTree
 
 from symmforce.data.electrons import state_of
 from symmforce.data.frame import Frame
+from symmforce.data.nearest import tree_of
 from symmforce.data.neighbors import find_neighbors
 from symmforce.data.zbl import zbl_energy_and_force
 
@@ -214,7 +214,7 @@ def _peers(frames: list[Frame], geometries: list[Geometry]) -> tuple[np.ndarray,
             [20 * np.nan_to_num(state_of(frame.atoms).charge) / len(frame.atoms) for frame in frames],
         ]
     )
-    distances, peers = KDTree(points).query(points, PEERS + 1)
+    distances, peers = tree_of(points).query(points, PEERS + 1)
     # A frame is among its own nearest, though not always the first if it has duplicates.
     is_other = peers != np.arange(len(frames))[:, None]
     is_other[is_other.all(1), -1] = False

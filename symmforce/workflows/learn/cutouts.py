@@ -10,11 +10,11 @@ from collections import Counter
 import numpy as np
 from ase import Atoms
 from ase.geometry import find_mic, minkowski_reduce
-from scipy.spatial import KDTree
 
 from symmforce.data.bonds import Units
 from symmforce.data.electrons import State, state_of
 from symmforce.data.geometry import filled_directions
+from symmforce.data.nearest import tree_of
 from symmforce.data.neighbors import find_neighbors
 from symmforce.errors import InputError
 
@@ -41,7 +41,7 @@ def _averaged(vectors: np.ndarray, places: np.ndarray) -> np.ndarray:
     """Take the heat out of a lattice's vectors, by where each leads from the like atoms near the origin."""
     near = places[np.argsort(np.linalg.norm(places, axis=1))[:CUT_ATOMS]]
     ends = near + vectors[:, None]
-    gaps = places[KDTree(places).query(ends)[1]] - ends
+    gaps = places[tree_of(places).query(ends)[1]] - ends
     has_partner = np.linalg.norm(gaps, axis=2, keepdims=True) < PARTNER
     return vectors + (gaps * has_partner).sum(1) / has_partner.sum(1).clip(1)
 
