@@ -67,7 +67,7 @@ def adatom() -> Atoms:
 
 CASES = {
     "CuZr": Case(copper_zirconium, "eam/fs", "CuZr_mm.eam.fs Cu Zr", 2000, 0.0, 2, 200),
-    "CdTe": Case(zinc_blende, "sw", "CdTe.sw Cd Te", 2500, 0.0, 2, 600),
+    "CdTe": Case(zinc_blende, "sw", "CdTe.sw Cd Te", 2500, 1.0, 2, 300),
     "silica": Case(cristobalite, "vashishta", "SiO.1997.vashishta Si O", 4500, None, 1, 100),
     "methane": Case(methane, "airebo 2.0", "CH.airebo C H", 200, None, 0.5, 60),
     "adatom": Case(adatom, "eam/alloy", "CuNi.eam.alloy Ni Cu", 500, None, 4, 3000),
