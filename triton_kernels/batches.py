@@ -3,8 +3,11 @@
 import triton
 import triton.language as tl
 
+from symmforce.backends import interface
 from symmforce.triton_kernels.forces import smooth_cutoff
 from symmforce.triton_kernels.steps import edge_range, envelopes, geometry, load_triple
+
+SATURATION = tl.constexpr(interface.SATURATION)
 
 
 @triton.jit(do_not_specialize=["residents", "capacity"])
@@ -111,8 +114,10 @@ def demand_kernel(
         along += direction * tl.load(forces + start + index, index < count, 0)
         done += BLOCK
     lacking = tl.maximum(tl.load(table.demand_limits + 2 * demand) - tl.sum(along), 0)
-    weighted = lacking * tl.load(table.demand_limits + 2 * demand + 1)
-    tl.atomic_add(losses + 1, weighted * lacking, sem="relaxed")
+    weight = tl.load(table.demand_limits + 2 * demand + 1)
+    softening = 1 + lacking * lacking / (SATURATION * SATURATION)
+    weighted = weight * lacking / softening
+    tl.atomic_add(losses + 1, weight * SATURATION * SATURATION * tl.log(softening), sem="relaxed")
     done = 0
     while done < count:
         index = done + tl.arange(0, BLOCK)

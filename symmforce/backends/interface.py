@@ -23,6 +23,10 @@ from symmforce.model.uncertainty import novelty_sums
 Pullback = Callable[[Outputs[np.ndarray]], Tensor]
 Meanwhile = Callable[[], Any] | None  # other work, which may overlap with a back end's own
 
+# In a prior's demand, a force that lacks more than these eV/Å counts less and less. Far from the data, forces
+# may be thousands of times too large, and the gradient of their square would throw a fit off its course.
+SATURATION = 2.0
+
 
 class BoundModel(ABC):
     """A model made ready for many batches on one back end."""

@@ -4,8 +4,10 @@ from ase import Atoms
 from helpers import ROOT, TINY, alloy_frames, examples_of
 
 import symmforce
+from symmforce.compute import Compute
+from symmforce.data.batch import Neighborhoods
 from symmforce.training.priors.bonds import BondPrior
-from symmforce.training.priors.demand import add_penalties
+from symmforce.training.priors.demand import Demand, add_penalties
 from symmforce.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::symmforce.UncertaintyWarning")
@@ -94,3 +96,16 @@ def test_each_prior_has_its_switch_and_follows_zbl_without_it(options, expected,
 def test_the_dimer_prior_needs_the_repulsion():
     with pytest.raises(symmforce.InputError, match="needs zbl"):
         symmforce.train(alloy_frames(1), zbl=False, dimer_prior=True)
+
+
+def test_a_wild_force_pulls_on_a_fit_no_harder_than_a_merely_wrong_one():
+    """A force's gradient in the weights grows with the force, so the penalty's slope must fall as fast."""
+    dimer = Neighborhoods.dimers(np.zeros(1, int), np.ones(1), 1, Compute.choose(device="cpu"))
+    apart = np.array([[[0.0, 0, 0], [1, 0, 0]]])
+    pulls = []
+    for force in (-0.5, -10, -1e4):
+        gradient = np.zeros((2, 3))
+        add_penalties([Demand(dimer, apart, 0.0, 1.0)], force * apart[0], gradient)
+        pulls.append(force * gradient[1, 0])
+    assert pulls[0] == pytest.approx(2 * 0.5**2, rel=0.1)
+    assert pulls[1] < pulls[2] < 1.1 * pulls[1]

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from symmforce.backends.interface import SATURATION
 from symmforce.data.batch import Neighborhoods
 
 
@@ -13,7 +14,8 @@ from symmforce.data.batch import Neighborhoods
 class Demand:
     """The forces on a structure must reach a minimum along each of some directions.
 
-    penalty = weight · Σ_k max(0, minimum - directions[k] · forces)²
+    lack_k = max(0, minimum - directions[k] · forces)
+    penalty = weight · Σ_k SATURATION² · ln(1 + (lack_k / SATURATION)²)
     """
 
     structure: Neighborhoods
@@ -38,7 +40,9 @@ def add_penalties(demands: Sequence[Demand], forces: np.ndarray, gradient: np.nd
         atoms = slice(start, start + len(demand.structure.element))
         directions = demand.directions.reshape(len(demand.directions), -1)
         lacking = np.maximum(demand.minimum - directions @ forces[atoms].ravel(), 0)
-        total += demand.weight * float(lacking @ lacking)
-        gradient[atoms] -= 2 * demand.weight * (lacking @ directions).reshape(-1, 3)
+        squares = np.square(lacking / SATURATION)
+        total += demand.weight * SATURATION**2 * float(np.log1p(squares).sum())
+        slopes = 2 * demand.weight * lacking / (1 + squares)
+        gradient[atoms] -= (slopes @ directions).reshape(-1, 3)
         start = atoms.stop
     return total
