@@ -58,6 +58,7 @@ def test_axes_keep_the_angles_and_a_slab_its_vacuum_and_its_fixed_atoms(trained)
     np.testing.assert_allclose(crystal.cell.angles(), [90, 90, 120])
     np.testing.assert_allclose(crystal.get_stress(), 0, atol=1e-4)
     np.testing.assert_allclose(wider.cell[2], slab.cell[2], atol=1e-12)
+    slab.positions[1, 2] += 0.1  # On its ideal site, this atom may feel no force.
     slab.set_constraint([FixAtoms([0]), FixCartesian([3], [False, False, True])])
     (relaxed,) = symmforce.relax(trained, slab, **TIGHT)
     moved = abs(relaxed.positions - slab.positions)[:, 2]
