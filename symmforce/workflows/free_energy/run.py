@@ -171,7 +171,7 @@ def _crossing(joined: Joined, states: States, flux: Flux, model_errors: np.ndarr
     for name, value, error, unsure in zip(FIGURES, values, errors, model_errors, strict=True):
         figures[name] = Prediction(value, error, model_error=unsure)
     for way, name in enumerate(("rate", "reverse_rate")):
-        if flux.transmission <= 2 * flux.error:
+        if not flux.transmission > 2 * flux.error:
             figures[name] = Prediction(note="nearly all runs from the top turn back; give another --along")
             continue
         rate = flux.transmission * attempts * units.second * math.exp(-values[way] / thermal_energy)

@@ -172,10 +172,10 @@ class Vibrations:
         cells = self._displacements(base, self._supercells, "phonons")
         is_known = not any(self._task.lacking_of(moves.probes) for moves in cells)
         skewed = self._displacements(base, self._skewed_cells, "phonons")
-        wide = in_supercell(base, self._wide)  # It gets the constants of the answer, on the labels' lattice.
         if is_known:
             self._known.append((relaxed, cells))
-        if is_known and skewed:
+        if is_known and skewed:  # The wide cell gets the constants of the answer, on the labels' lattice.
+            wide = in_supercell(base, self._wide)
             wide.force_constants = _corrected_constants(self._task.bench.evaluator, base, cells, self._wide)
         for moves in (*cells, *skewed):
             finding = Finding("phonons", ["phonons", "heat_capacity"], self._task.lacking_of(moves.probes))
