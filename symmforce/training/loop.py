@@ -247,16 +247,21 @@ class Loop:
         """The record of this moment, after steps with the given losses."""
 
         def measure(example: Example, outputs: Outputs) -> tuple:
-            return self.trainer.loss.of_frame(example, outputs), error_sums(example.frame, outputs)
+            parts = self.trainer.loss.by_label(example, outputs)
+            mechanical = sum(part for label, part in parts.items() if not label.needs_charges)
+            return (sum(parts.values()), mechanical), error_sums(example.frame, outputs)
 
         with np.errstate(all="ignore"):  # A diverged model overflows.
             rows = examples.map_outputs(Evaluator(self.model, self.plan.compute), measure)
             squared_losses, sums = zip(*rows, strict=True)
             # The mean of the roots is taken, so that one hard frame does not decide which model is kept.
-            loss = float(np.sqrt(squared_losses).mean())
+            loss, mechanical_loss = np.sqrt(squared_losses).mean(0).tolist()
             table = tabulate(sums)
         train_loss = float(np.mean(losses)) if losses else None
-        penalty = self.schedule.penalty(train_loss or loss, loss, self.epoch)
+        # The misfit of dipoles and Born charges is no noise in the energy, so the penalty does not follow it.
+        share = mechanical_loss / loss if loss else 1.0
+        noise = share * (train_loss or loss)
+        penalty = self.schedule.penalty(noise, mechanical_loss, self.epoch, self.fraction_done)
         return Record(
             epoch=self.epoch,
             step=self.step,

@@ -61,8 +61,13 @@ class Loss:
         return terms
 
     def of_frame(self, example: Example, outputs: Outputs[np.ndarray]) -> float:
-        """One frame's squared loss, with the energy at its full weight."""
-        return float(sum((term.weights * term.errors(outputs) ** 2).sum() for term in self.terms([example])))
+        """Return one frame's squared loss, with the energy at its full weight."""
+        return sum(self.by_label(example, outputs).values())
+
+    def by_label(self, example: Example, outputs: Outputs[np.ndarray]) -> dict[Label, float]:
+        """Return the parts of one frame's squared loss."""
+        terms = self.terms([example])
+        return {term.label: float((term.weights * term.errors(outputs) ** 2).sum()) for term in terms}
 
 
 def loss_and_gradient(

@@ -46,12 +46,16 @@ class Schedule:
             rate *= math.sqrt(min(max(relative_error, FINEST_FIT), FINE_FIT) / FINE_FIT)
         return rate
 
-    def penalty(self, training_loss: float, held_out_loss: float, epoch: float) -> float:
+    def penalty(
+        self, training_loss: float, held_out_loss: float, epoch: float, fraction_done: float
+    ) -> float:
         """Return the L2 penalty, given the losses in eV/Å."""
+        # A budget of seconds counts as the epochs that it will give.
+        all_epochs = epoch / fraction_done if fraction_done else math.inf
         scale, atoms = self.statistics.force_scale, self.statistics.atoms
         noise = min(1.0, training_loss / scale)
         penalty = min(MAX_PENALTY, PENALTY_FACTOR * noise**2 * max(noise, held_out_loss / scale))
-        penalty *= min(1, (self.options.epochs or math.inf) / LONG_FIT_EPOCHS)
+        penalty *= min(1, all_epochs / LONG_FIT_EPOCHS)
         penalty = self.chosen_penalty or penalty
         penalty *= min(1, PENALTY_ATOMS / atoms) * min(1, epoch / PENALTY_EPOCHS)
         if self.is_fine_tuning:

@@ -85,6 +85,21 @@ def test_a_label_of_the_charges_is_fitted_and_reported(name, tmp_path):
     assert label in (tmp_path / "m.report.html").read_text(encoding="utf-8")
 
 
+def test_noisy_dipoles_do_not_raise_the_penalty(monkeypatch):
+    """The weights stand still, so that both fits have the same errors in their energies and forces."""
+    monkeypatch.setattr("symmforce.training.schedule.MAX_PENALTY", np.inf)
+
+    def penalty(noise):
+        frames, rng, seen = pairs(30, labels=("energy", "forces", "dipole")), np.random.default_rng(0), []
+        for atoms in frames:
+            atoms.calc.results["dipole"] += noise * rng.normal(size=3)
+        with warnings.catch_warnings(action="ignore", category=DataWarning):
+            symmforce.train(frames, epochs=1, learning_rate=1e-8, progress=seen.append, **OPTIONS)
+        return seen[-1].latest.penalty
+
+    assert penalty(30) == pytest.approx(penalty(0), rel=0.75)
+
+
 def _as_fields(atoms, name):
     """As people write them, since ASE's extxyz cannot write a calculator's Born charges."""
     copy = atoms.copy()

@@ -53,11 +53,18 @@ def test_the_default_energy_weight_is_lower_for_small_frames(given, atoms, expec
 def test_the_penalty_follows_the_noise_and_the_held_out_loss_and_falls_with_the_atoms():
     def penalty(atoms, training, held_out):
         statistics = Statistics(10, np.array([atoms]), 30.0, 1.0, 1.0, True, np.ones((1, 1)))
-        return Schedule(FitOptions(), statistics, is_fine_tuning=False).penalty(training, held_out, epoch=100)
+        return Schedule(FitOptions(), statistics, is_fine_tuning=False).penalty(training, held_out, 100, 0.1)
 
     usual = penalty(1000, 0.01, 0.04)
     others = penalty(1000, 0.02, 0.04), penalty(1000, 0.01, 0.08), penalty(20_000, 0.01, 0.04)
     assert np.divide(others, usual) == pytest.approx([4, 2, 0.1])
+
+
+def test_a_budget_of_seconds_has_the_penalty_of_the_epochs_that_it_gives():
+    statistics = Statistics(10, np.array([1000]), 30.0, 1.0, 1.0, True, np.ones((1, 1)))
+    timed = Schedule(FitOptions(time=60), statistics, is_fine_tuning=False)
+    short, long, longer = (timed.penalty(0.01, 0.04, 50, 50 / epochs) for epochs in (100, 500, 5000))
+    assert (short, longer) == pytest.approx((long / 5, long))
 
 
 def test_without_forces_small_frames_keep_the_whole_energy_weight():
