@@ -27,12 +27,12 @@ from symmforce.results import Check, Result
 from symmforce.teachers.cost import Cost
 from symmforce.teachers.query import Query
 from symmforce.workflows.learn import checking, student
-from symmforce.workflows.learn.crystal.errors import with_misses
 from symmforce.workflows.learn.crystal.interpolation import Constants, interpolated
 from symmforce.workflows.learn.crystal.vibrations import cells_of_other_points
 from symmforce.workflows.learn.cutouts import Cutter
 from symmforce.workflows.learn.resolution import with_coarser_labels
 from symmforce.workflows.learn.task import Task
+from symmforce.workflows.learn.widened_errors import with_misses
 from symmforce.workflows.properties.phonons import for_phonopy, from_phonopy, in_supercell
 
 

@@ -18,6 +18,7 @@ from symmforce.training.pins import Pin
 from symmforce.workflows.learn.checking import ENERGY, SHARE, WAVENUMBER, Checking, Finding
 from symmforce.workflows.learn.sampling import SEEDS, Interruption, SamplingTask
 from symmforce.workflows.learn.task import HEAVY_ENERGIES, SEED, Attempt, Setting, TaskResult
+from symmforce.workflows.learn.widened_errors import with_misses
 from symmforce.workflows.properties.conformers import distinct, guesses_for
 from symmforce.workflows.properties.molecule import FMAX, PRECISION, conformers_of, molecule_properties
 from symmforce.workflows.properties.page import sections
@@ -142,10 +143,9 @@ class MoleculeChecks(Checking):
 
     def finish(self, labels: Sequence[Query]) -> TaskResult:
         found = self.checked(molecule_properties(self.new_bench(), self._atoms, self.temperature), labels)
-        if (errors := found.model_error) and (check := (found.checks or {}).get("frequencies")):
-            # The committee meets the pinned labels, so it does not see what the check has left open.
-            frequencies = np.hypot(errors.frequencies, np.nan_to_num(check.shown_miss))
-            found = replace(found, model_error=replace(errors, frequencies=frequencies))
+        if found.model_error and (widened := with_misses(found)):
+            frequencies = np.array(widened["frequencies"], float)
+            found = replace(found, model_error=replace(found.model_error, frequencies=frequencies))
         write_structures(file := self.setting.file("conformers.xyz"), conformer_frames(self._atoms, found))
         page = self.setting.write_page("properties", sections(found, self._atoms))
         return TaskResult([file, page], answer=found)

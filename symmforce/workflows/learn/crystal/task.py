@@ -14,10 +14,10 @@ from symmforce.teachers.query import Query, request
 from symmforce.training.pins import Pin, virial_of
 from symmforce.workflows.learn.checking import ENERGY, Checking, Finding
 from symmforce.workflows.learn.crystal.defects import Defects
-from symmforce.workflows.learn.crystal.errors import with_misses
 from symmforce.workflows.learn.crystal.mechanics import Mechanics, is_same_lattice
 from symmforce.workflows.learn.crystal.vibrations import Vibrations, pin_of_displacement
 from symmforce.workflows.learn.task import SEED, Setting, TaskResult
+from symmforce.workflows.learn.widened_errors import with_misses
 from symmforce.workflows.properties.crystal import crystal_properties
 from symmforce.workflows.properties.page import sections
 from symmforce.workflows.properties.symmetry import crystal_symmetry

@@ -174,7 +174,8 @@ class Vibrations:
         skewed = self._displacements(base, self._skewed_cells, "phonons")
         if is_known:
             self._known.append((relaxed, cells))
-        if is_known and skewed:  # The wide cell gets the constants of the answer, on the labels' lattice.
+        if is_known and any(not self._task.lacking_of(moves.probes) for moves in skewed):
+            # The wide cell gets the constants of the answer, on the labels' lattice.
             wide = in_supercell(base, self._wide)
             wide.force_constants = _corrected_constants(self._task.bench.evaluator, base, cells, self._wide)
         for moves in (*cells, *skewed):

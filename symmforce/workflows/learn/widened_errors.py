@@ -1,4 +1,4 @@
-"""The model errors of a crystal's pinned figures.
+"""The model errors of pinned figures.
 
 All members of the committee meet the pinned labels, so they hardly scatter. What a check has left open is
 then the larger part of a figure's error.
@@ -13,7 +13,13 @@ from symmforce.dynamics.modes import WAVENUMBERS
 from symmforce.results import Result
 
 # These take the miss of a check to the unit of its figure. A miss in percent needs none.
-FACTORS = {"phonons": 1 / WAVENUMBERS, "vacancy_energy": 1e-3, "vacancies": 1e-3, "surfaces": 1.0}
+FACTORS = {
+    "phonons": 1 / WAVENUMBERS,
+    "vacancy_energy": 1e-3,
+    "vacancies": 1e-3,
+    "surfaces": 1.0,
+    "frequencies": 1.0,
+}
 
 
 def with_misses(answer: Result) -> dict[str, Any] | None:
