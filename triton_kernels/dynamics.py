@@ -37,7 +37,9 @@ class Settings(NamedTuple):
     thermal_energy: Tensor
     heating: Tensor
     pressure: Tensor
-    compliance: Tensor
+    cell_rate: Tensor
+    cell_energy: Tensor
+    stiffening: Tensor
     modes: Tensor  # (MOST_MODES, 3, 3), with zeros for those that are not used
     counts: Tensor  # (3,) int64: the seed, the step at which MOVES was 0, and the mixing interval
 
@@ -141,7 +143,7 @@ def bath_kernel(
     tl.store(factors.shares + 1, tl.where(rescales, 0, 1))
 
     strain = identity * 0
-    if tl.load(settings.compliance) != 0:
+    if tl.load(settings.cell_rate) != 0:
         strain = barostat(kinetic, sums.strain_gradient, box.cell, identity, settings, status)
     even = identity + 0.5 * product(strain, strain)
     tl.store(factors.deformations + entry, even + strain, inside)
@@ -175,15 +177,18 @@ def barostat(
     )
     volume = tl.abs(tl.sum(tl.load(cell + entry, inside & (row == 0), 0) * cyclic))
     seed, step, thermal_energy = clock(settings, status)
-    excess = virial / volume + (0.25 * thermal_energy / volume - tl.load(settings.pressure)) * identity
-    compliance = tl.load(settings.compliance)
+    stiffening = tl.load(settings.stiffening) * volume
+    stiffness = tl.load(settings.cell_energy) + stiffening
+    mobility = tl.load(settings.cell_rate) / stiffness
+    isotropic = (1 - 0.75 * stiffening / stiffness) * thermal_energy - tl.load(settings.pressure) * volume
+    excess = virial + isotropic * identity
     strain = identity * 0
     for k in range(MOST_MODES):
         mode = tl.load(settings.modes + 9 * k + entry, inside, 0)
         index = tl.full((4, 4), FIRST_CELL_NORMAL, tl.int64) + k
         mean = 0.5 * (normal(seed, step, index) + normal(seed, step + 1, index))
-        noise = tl.sqrt(2 * compliance * thermal_energy / volume) * mean
-        strain += (compliance * tl.sum(mode * excess) + noise) * mode
+        noise = tl.sqrt(2 * mobility * thermal_energy) * mean
+        strain += (mobility * tl.sum(mode * excess) + noise) * mode
     return strain
 
 

@@ -50,7 +50,7 @@ def engine_error(backend: Backend, compute: Compute, sizes: Architecture, number
     for engine in (backend.engine(model, compute), ReferenceBackend().engine(model, exact)):
         atoms = tiny_structure(numbers, sizes.cutoff)
         modes = strain_modes(atoms.cell.array, atoms.pbc, "full")
-        bath = Bath(True, 0.9, thermal_energy=0.05, compliance=1e-3, modes=modes)
+        bath = Bath(True, 0.9, thermal_energy=0.05, cell_rate=1e-3, stiffening=1.0, modes=modes)
         inverse_mass = np.ones((len(atoms), 3)) / atoms.get_masses()[:, None]
         first = engine(atoms, stresses=True)
         engine.advance(

@@ -37,7 +37,10 @@ class Bath(NamedTuple):
     thermal_energy: float = 0.0  # kT at step 0
     heating: float = 0.0  # what kT gains in each step
     pressure: float = 0.0
-    compliance: float = 0.0  # the strain that a unit of excess pressure causes in a step
+    # In a step, an excess pressure p strains the cell by cell_rate · p·V / (cell_energy + stiffening · V).
+    cell_rate: float = 0.0
+    cell_energy: float = 1.0
+    stiffening: float = 0.0
     modes: np.ndarray = np.zeros((0, 3, 3))  # the `strain_modes` of the barostat
     seed: int = 0
 
@@ -189,18 +192,24 @@ def _thermostat(motion: Motion, before: np.ndarray) -> np.ndarray:
 def _barostat(motion: Motion, velocities: np.ndarray) -> np.ndarray:
     """(3, 3) a step's strain, by the cell rescaling of Bernetti and Bussi, J. Chem. Phys. 153, 114107 (2020).
 
-    Each mode drifts with its excess pressure, and diffuses. Its noise is the mean of this step's number and
-    the next one's, which gives an elastic cell the right variance at any step (Leimkuhler and Matthews).
-    Successive noises then have a covariance of 1/4, and their strength goes as V^(-1/2). Together these act
-    as a pressure of -kT / 4V, which is added back.
+    Each mode drifts with its excess pressure, and diffuses. The mobility is the inverse of an energy, the
+    bulk modulus times the volume. For each atom, that differs far less between a gas, a liquid and a solid
+    than the modulus does.
+
+    A mode's noise is the mean of this step's number and the next one's, which gives an elastic cell the right
+    variance at any step (Leimkuhler and Matthews). Steps in ln V need an added pressure of kT / V. A mobility
+    that goes as V^(-s) takes s·kT / V off that, and gives a quarter of it back, since successive noises have
+    a covariance of 1/4.
     """
     bath, volume = motion.bath, motion.atoms.cell.volume
+    stiffness = bath.cell_energy + bath.stiffening * volume
+    mobility, power = bath.cell_rate / stiffness, bath.stiffening * volume / stiffness
     virial = (motion.masses * velocities).T @ velocities - as_matrix(motion.outputs.strain_gradients.sum(0))
-    virial += motion.thermal_energy / 4 * np.eye(3)
-    excess = np.einsum("kab,ab->k", bath.modes, virial / volume - bath.pressure * np.eye(3))
+    isotropic = (1 - 0.75 * power) * motion.thermal_energy - bath.pressure * volume
+    excess = np.einsum("kab,ab->k", bath.modes, virial + isotropic * np.eye(3))
     normals = [random_normals(bath.seed, motion.step + k, len(excess), FIRST_CELL_NORMAL) for k in (0, 1)]
-    noise = math.sqrt(2 * bath.compliance * motion.thermal_energy / volume) * np.mean(normals, 0)
-    return np.einsum("k,kab->ab", bath.compliance * excess + noise, bath.modes)
+    noise = math.sqrt(2 * mobility * motion.thermal_energy) * np.mean(normals, 0)
+    return np.einsum("k,kab->ab", mobility * excess + noise, bath.modes)
 
 
 def _exponential(strain: np.ndarray) -> np.ndarray:

@@ -33,9 +33,10 @@ KEPT_COLUMNS = (
 )
 KEPT_KEYS = *CHARGE_KEYS, *SPIN_KEYS  # in any case of letters
 
-# The barostat's rate is that for a bulk modulus in GPa of the first number, plus the second times the
-# pressure.
-BAROSTAT_MODULUS, STIFFENING = 10.0, 4.0
+# The barostat's time holds for this bulk modulus times the volume of an atom, in eV: 10 GPa and 10 Å³.
+BAROSTAT_ENERGY = 100 * units.GPa
+STIFFENING = 4.0  # A bulk modulus grows by about this times the pressure.
+LEAST_BAROSTAT_STEPS = 20  # A time of fewer steps would let the cell of a stiff solid or molecule overshoot.
 MIXING_INTERVAL = 10  # steps. The ensemble `mixed` so has a tenth of Langevin's friction.
 LEAST_DRIFT = 1e-8  # of the kinetic energy. With less in it, the centre of mass counts as at rest.
 
@@ -178,10 +179,12 @@ def _bath(settings: DynamicsOptions, atoms: Atoms, step: int) -> Bath:
     )
     if settings.pressure is None:
         return bath
-    modulus = (BAROSTAT_MODULUS + STIFFENING * abs(settings.pressure)) * units.GPa
+    steps = max(settings.barostat_time / settings.timestep, LEAST_BAROSTAT_STEPS)
     return bath._replace(
         pressure=settings.pressure * units.GPa,
-        compliance=settings.timestep / (3 * modulus * settings.barostat_time),
+        cell_rate=1 / (3 * steps),
+        cell_energy=BAROSTAT_ENERGY * len(atoms),
+        stiffening=STIFFENING * abs(settings.pressure) * units.GPa,
         modes=strain_modes(atoms.cell.array, atoms.pbc, settings.cell or "isotropic"),
     )
 

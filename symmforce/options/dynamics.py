@@ -27,7 +27,7 @@ class DynamicsOptions:
     pressure: float | None = option(None, "In GPa: it adds a barostat.", -1e3, 1e4)
     cell: CellFreedom | None = option(None, "What the barostat changes. Default: isotropic.")
     barostat_time: float = option(
-        1000.0, "In fs: the volume's relaxation time at a modulus of 10 GPa.", 1e-6, 1e15
+        1000.0, "In fs: the volume's relaxation time at a modulus of 10 GPa and 10 Å³ per atom.", 1e-6, 1e15
     )
     free_center: bool | None = option(
         None, "Let the centre of mass move. Default: only if it does so in NVE."

@@ -65,7 +65,8 @@ def test_every_engine_takes_the_steps_of_the_definition(fused_backend, bath, fir
         free = np.ones((3, 3))
         free[0, 1] = bath.fixes_center
         modes = strain_modes(atoms.cell.array, atoms.pbc, freedom) if freedom else bath.modes
-        own = bath._replace(pressure=2.0, compliance=0.03, modes=modes)  # which outdates the list at once
+        # This barostat outdates the list at once.
+        own = bath._replace(pressure=2.0, cell_rate=0.06, cell_energy=40.0, stiffening=1.0, modes=modes)
         inverse_mass = free / atoms.get_masses()[:, None]
         velocities = free * np.random.default_rng(0).normal(0.01, 0.01, (3, 3))
         return Motion(atoms, velocities, reference(atoms), first_step, 3 * units.fs, inverse_mass, own)

@@ -56,13 +56,31 @@ def test_rescaling_gives_the_canonical_kinetic_energy_and_turns_no_velocity(run,
 @pytest.mark.parametrize(("ensemble", "free_center", "mean"), [("langevin", True, 5), ("csvr", False, 4)])
 def test_an_ideal_gas_has_the_gamma_distribution_of_volumes(run, ensemble, free_center, mean):
     """Four atoms have ⟨V⟩ = 5 kT/P, or 4 with their centre at rest. The error of the mean is 0.03."""
-    gas, pressure = Atoms(alloy()[:4], cell=[30, 30, 30]), 0.001
-    options = {"temperature": 300, "pressure": pressure, "barostat_time": 0.05, "friction": 0.05}
+    gas, pressure = Atoms(alloy()[:4], cell=[30, 30, 30]), 0.01
+    # At this temperature, both parts of the cell's stiffness count.
+    options = {
+        "temperature": 3000,
+        "timestep": 5,
+        "pressure": pressure,
+        "barostat_time": 0.05,
+        "friction": 0.05,
+    }
     options |= {"ensemble": ensemble, "free_center": free_center, "sample_interval": 0}
     run(gas, model=IDEAL_GAS, steps=1_000_000, interval=10**6, log_interval=100, **options)
-    volumes = log()["volume_A3"] * pressure * units.GPa / (units.kB * 300)
+    volumes = log()["volume_A3"] * pressure * units.GPa / (units.kB * 3000)
     assert volumes.mean() == pytest.approx(mean, abs=0.11)
     assert volumes.var() == pytest.approx(mean, rel=0.15)
+
+
+@pytest.mark.parametrize("start_over_true", [0.2, 5])
+def test_the_default_barostat_finds_the_density_of_a_gas_at_one_bar(run, start_over_true):
+    """The run lasts 1 ns, and the error of the mean is 4%."""
+    gas, pressure = alloy(repeat=(2, 2, 2)), 1e-4
+    volume = len(gas) * units.kB * 300 / (pressure * units.GPa)
+    gas.set_cell(np.cbrt(start_over_true * volume) * np.eye(3), scale_atoms=True)
+    options = {"temperature": 300, "pressure": pressure, "timestep": 10, "sample_interval": 0}
+    run(gas, model=IDEAL_GAS, steps=100_000, interval=10**5, log_interval=100, **options)
+    assert log()["volume_A3"][200:].mean() == pytest.approx(volume, rel=0.16)
 
 
 @pytest.mark.parametrize("cell", ["isotropic", "axes", "full"])

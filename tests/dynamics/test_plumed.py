@@ -57,7 +57,9 @@ def test_a_bias_on_the_volume_acts_as_a_pressure(trained):
     biased = run(
         trained, f"v: VOLUME\nRESTRAINT ARG=v AT=0 SLOPE={slope}", steps=300, pressure=0, barostat_time=500
     )
-    pressed = run(trained, "v: VOLUME", steps=300, pressure=4, barostat_time=500 / 2.6, overwrite=True)
+    # The barostat expects a cell under pressure to be stiffer, so an equal rate takes a shorter time.
+    stiffer = 1 + 4 * 4 * biased.get_volume() / len(biased) / 100
+    pressed = run(trained, "v: VOLUME", steps=300, pressure=4, barostat_time=500 / stiffer, overwrite=True)
     assert biased.get_volume() == pytest.approx(pressed.get_volume(), rel=1e-4)
 
 

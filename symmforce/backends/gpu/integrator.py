@@ -34,7 +34,8 @@ class GpuIntegrator:
         modes[: len(bath.modes)] = bath.modes
         center_share = bath.fixes_center / motion.masses.sum()
         thermostat = bath.damping, bath.rescales, bath.thermal_energy, bath.heating
-        barostat = bath.pressure, bath.compliance if len(bath.modes) else 0, modes
+        cell_rate = bath.cell_rate if len(bath.modes) else 0
+        barostat = bath.pressure, cell_rate, bath.cell_energy, bath.stiffening, modes
         counts = status.long().new_tensor([bath.seed, motion.step, bath.mixing_interval])
         self._settings = Settings._make(
             [*upload([motion.timestep, center_share, *thermostat, *barostat], device), counts]

@@ -99,7 +99,7 @@ class EngineForm(NamedTuple):
             ("charge_strain_gradient", Array((6,))),
             # `Motion`, with its `Bath` and its `Tape`. A lone force call has no moving atoms.
             ("is_moving added_interval last_step mode_count fixes_center rescales mixing_interval seed", int),
-            ("timestep damping thermal_energy heating pressure compliance", float),
+            ("timestep damping thermal_energy heating pressure cell_rate cell_energy stiffening", float),
             ("velocities inverse_mass tape_velocities", vectors),
             ("masses noise", numbers),
             ("modes", Array((0, 3, 3))),

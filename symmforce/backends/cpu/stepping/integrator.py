@@ -231,19 +231,21 @@ def move(form: EngineForm, given: Any, work: Work) -> None:
 def _strain(given: Any, kinetic: Lanes) -> list[Lanes]:
     """Return the rows of `integrator._barostat`."""
     volume, thermal_energy = _volume(given), _thermal_energy(given)
-    tensor = (kinetic - _strain_gradient(given)) / volume
-    isotropic = 0.25 * thermal_energy / volume - given.pressure
+    stiffness = given.cell_energy + given.stiffening * volume
+    mobility, power = given.cell_rate / stiffness, given.stiffening * volume / stiffness
+    tensor = kinetic - _strain_gradient(given)
+    isotropic = (1 - 0.75 * power) * thermal_energy - given.pressure * volume
     excess = [picked(tensor, VOIGT_INDEX[axis].tolist()) + isotropic * unit_vector(axis) for axis in range(3)]
     strain = [Variable(zeros(3)) for _ in range(3)]
     for mode in loop(given.mode_count):
         assert isinstance(mode, Index)
         rows = rows_of(given.modes[mode])
         is_second = as_real(mode % 2)
-        amount = given.compliance * total(sum((a * b for a, b in zip(rows, excess, strict=True)), zeros(3)))
+        amount = mobility * total(sum((a * b for a, b in zip(rows, excess, strict=True)), zeros(3)))
         for later in range(2):
             first, second = _two_normals(_key(given, later), mode - mode % 2 + FIRST_CELL_NORMAL)
             normal = (1 - is_second) * first + is_second * second
-            amount += 0.5 * sqrt(2 * given.compliance * thermal_energy / volume) * normal
+            amount += 0.5 * sqrt(2 * mobility * thermal_energy) * normal
         for running, row in zip(strain, rows, strict=True):
             running.value += amount * row
     return [running.value for running in strain]
