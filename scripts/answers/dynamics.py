@@ -8,6 +8,7 @@ It needs `lammps[mpi]`. `md` takes a twin wherever one pays. FOLDER keeps the mo
 import argparse
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class Case(NamedTuple):
     pressure: float | None
     timestep: float  # fs, of LAMMPS
     picoseconds: float
+    learning_steps: int = 10_000  # A soft fluid needs more to reach its density, and a gas to collide.
 
 
 def copper_zirconium() -> Atoms:
@@ -51,8 +53,16 @@ def cristobalite() -> Atoms:
     return cell.repeat((2, 2, 1))
 
 
-def methane() -> Atoms:
-    sites = bulk("C", "fcc", a=6.3, cubic=True).repeat(2)
+def tungsten() -> Atoms:
+    return bulk("W", a=3.2, cubic=True).repeat(4)
+
+
+def silicon_carbide() -> Atoms:
+    return bulk("SiC", "zincblende", a=4.2, cubic=True).repeat((3, 2, 2))
+
+
+def methane(lattice_constant: float = 6.3) -> Atoms:
+    sites = bulk("C", "fcc", a=lattice_constant, cubic=True).repeat(2)
     atoms = Atoms(cell=sites.cell, pbc=True)
     for site in sites.positions:
         atoms += Atoms("CH4", molecule("CH4").positions + site)
@@ -71,6 +81,11 @@ CASES = {
     "silica": Case(cristobalite, "vashishta", "SiO.1997.vashishta Si O", 4500, None, 1, 100),
     "methane": Case(methane, "airebo 2.0", "CH.airebo C H", 200, None, 0.5, 60),
     "adatom": Case(adatom, "eam/alloy", "CuNi.eam.alloy Ni Cu", 500, None, 4, 3000),
+    "gas": Case(partial(methane, 12.0), "rebo", "CH.rebo C H", 400, 0.005, 0.5, 300, 200_000),
+    "soft-CdTe": Case(zinc_blende, "sw", "CdTe.sw Cd Te", 2500, 0.1, 2, 300),
+    "W": Case(tungsten, "eam/alloy", "W_zhou.eam.alloy W", 3000, 0.0, 2, 100),
+    "SiC": Case(silicon_carbide, "tersoff", "SiC_Erhart-Albe.tersoff Si C", 1000, 50.0, 1, 50),
+    "soft-methane": Case(methane, "airebo 2.0", "CH.airebo C H", 200, 0.03, 0.5, 100, 100_000),
 }
 
 
@@ -121,7 +136,9 @@ def by_symmforce(case: Case, path: Path) -> tuple[dict[str, tuple[float, float]]
     start, model = case.start(), path.with_suffix(".safetensors")
     start.rattle(0.02)
     if not model.exists():
-        symmforce.learn(start, teacher_of(case), model, steps=10_000, overwrite=True, **conditions)
+        symmforce.learn(
+            start, teacher_of(case), model, steps=case.learning_steps, overwrite=True, **conditions
+        )
     rows = []
     start = symmforce.md(model, start, steps=3000, progress=lambda now: rows.append(now.latest), **conditions)
     steps = round(1000 * case.picoseconds * rows[-1].step / rows[-1].time_fs)

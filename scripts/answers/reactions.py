@@ -147,7 +147,6 @@ CASES: dict[str, Callable[[], Case]] = {
     "formic-acid": partial(twisted, "O=CO", (0, 1, 2, 4), (0, 180)),
     "diazene": partial(apart, "C/N=N/C", "C/N=N\\C"),
     "ring-opening": partial(apart, "C1CO1", "CC=O"),
-    "peroxide": partial(mirrored, "OO"),
     "hydroxycarbene": partial(apart, "C=O", "[CH]O"),
     "phosphine": partial(mirrored, "P"),
     "nitrous-acid": partial(twisted, "O=NO", (0, 1, 2, 3), (0, 180)),
