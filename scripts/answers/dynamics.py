@@ -81,7 +81,7 @@ CASES = {
     "silica": Case(cristobalite, "vashishta", "SiO.1997.vashishta Si O", 4500, None, 1, 100),
     "methane": Case(methane, "airebo 2.0", "CH.airebo C H", 200, None, 0.5, 60),
     "adatom": Case(adatom, "eam/alloy", "CuNi.eam.alloy Ni Cu", 500, None, 4, 3000),
-    "gas": Case(partial(methane, 12.0), "rebo", "CH.rebo C H", 400, 0.005, 0.5, 300, 200_000),
+    "gas": Case(partial(methane, 15.0), "rebo", "CH.rebo C H", 400, 0.005, 0.5, 600, 200_000),
     "soft-CdTe": Case(zinc_blende, "sw", "CdTe.sw Cd Te", 2500, 0.1, 2, 300),
     "W": Case(tungsten, "eam/alloy", "W_zhou.eam.alloy W", 3000, 0.0, 2, 100),
     "SiC": Case(silicon_carbide, "tersoff", "SiC_Erhart-Albe.tersoff Si C", 1000, 50.0, 1, 50),

@@ -11,6 +11,7 @@ from pathlib import Path
 from ase import Atoms, units
 
 from symmforce.backends.integrator import Motion
+from symmforce.data.bonds import Units
 from symmforce.data.formats.text import CutOffError
 from symmforce.data.trajectories import read_trajectory
 from symmforce.dynamics.plumed import Plumed, PlumedInput
@@ -40,6 +41,9 @@ FIRST_LEG, LEGS = 100, 6
 OTHER_CONFORMERS = 8  # among the seeds
 # The shares of the atoms that change places, in the seeds of a run with swaps.
 MIXED_SHARES = (0.1, 0.2, 0.4, 0.7, 1.0, 1.0)
+# Stresses get this weight in the loss for molecules under a barostat. Their forces are those of the bonds,
+# and hardly show the weak attraction that sets the density.
+HEAVY_STRESSES = 30.0
 
 
 @dataclass
@@ -57,6 +61,11 @@ class Run:
     @property
     def step(self) -> int:
         return self.origin.step if self.origin else 0
+
+
+def _has_molecules(atoms: Atoms) -> bool:
+    """A small cell of a network is a single unit, and a metal has one for each atom."""
+    return 1 < len(Units.of(atoms).first) < len(atoms)
 
 
 def _checksum(options: DynamicsOptions) -> int:
@@ -90,6 +99,8 @@ class Dynamics(SamplingTask):
         if setting.dynamics[0].swap:  # Exchanges feel the energies alone.
             self.energy_weight = HEAVY_ENERGIES
         self.feels_stress = setting.dynamics[0].pressure is not None
+        if self.feels_stress and any(map(_has_molecules, setting.starts)):
+            self.stress_weight = HEAVY_STRESSES
         self._records = False
         self._recorded_with: Potential | None = None
 

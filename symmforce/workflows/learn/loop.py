@@ -253,7 +253,10 @@ class Loop:
 
     def _fit(self, is_long: bool = False) -> None:
         self.show_progress()
-        self._student.fit(self._labels, self._task.energy_weight, is_long or self._task.needs_long_fits)
+        task = self._task
+        self._student.fit(
+            self._labels, task.energy_weight, task.stress_weight, is_long or task.needs_long_fits
+        )
         if self._output:
             self._student.draw_committee(self._labels)
         self._save(None, None)

@@ -175,7 +175,9 @@ class Student:
         borrowed = self._borrower.borrow(real, effort, explorer=self._model).frames
         return with_real_frames(borrowed, real) if borrowed else []
 
-    def fit(self, labels: Sequence[Query], energy_weight: float | None, is_long: bool = False) -> None:
+    def fit(
+        self, labels: Sequence[Query], energy_weight: float | None, stress_weight: float | None, is_long: bool
+    ) -> None:
         """Fit the data and all labels. With neither, the parent is taken as it is."""
         frames, plan = self.data + self.frames_of(labels), self._plan
         self.had_long_fit, self.trained_on = is_long, len(labels)
@@ -197,6 +199,7 @@ class Student:
             "epochs": math.ceil(steps * (LONGER if is_anew or is_long else 1) / steps_per_epoch),
             "learning_rate": FINE_TUNING_LEARNING_RATE if plan.parent else plan.fit.learning_rate,
             "energy_weight": energy_weight,
+            "stress_weight": stress_weight,
             "dipole_weight": DIPOLE_WEIGHT,
             "valid_fraction": 0,  # Each label has been a test already.
         }

@@ -91,6 +91,7 @@ class Task(ABC):
     lacking = "the rest of the task"  # It says what remains while the fraction is below 1.
     simulated_fs: float | None = None
     energy_weight: float | None = None  # in the loss
+    stress_weight: float | None = None
     needs_stress = False
     feels_stress = False  # A wrong stress would change its answer.
     compares_cells = False  # Its answer rests on the energies of cells of unlike sizes.
