@@ -111,7 +111,7 @@ def teachers_own(case: Case) -> tuple[float, int]:
     """Return the entropy in J/(mol·K), and the number of conformers."""
     rows, thermal_energy = [], units.kB * KELVIN
     for atoms, quanta in minima_of(case):
-        group = PointGroupAnalyzer(AseAtomsAdaptor.get_molecule(atoms, charge_spin_check=False), 0.1)
+        group = PointGroupAnalyzer(AseAtomsAdaptor.get_molecule(atoms, charge_spin_check=False), 0.1, 1e-3)
         hands = [np.linalg.det(each.rotation_matrix) for each in group.get_symmetry_operations()]
         is_linear = "*" in group.sch_symbol
         rotations = 1 + group.sch_symbol.startswith("D") if is_linear else np.sum(np.greater(hands, 0))

@@ -36,6 +36,12 @@ MODE_ENERGY = 0.002
 LONGEST_MOVE = 0.05
 SAME_PLACE = 0.05  # Moves that are built on one shape serve for another within these Å.
 FORCE = 0.002  # A pin holds a conformer's forces to these eV/Å, and those of a move to three times that.
+# The populations turn on the soft modes of the conformers that compete with the lowest.
+MAX_RIVALS = 4
+RIVAL_ENERGY = 3.0  # kT above the lowest conformer
+SOFT_WAVENUMBER = 400.0  # cm⁻¹
+MAX_SOFT_MODES = 8
+ROTOR_WAVENUMBER = 30.0  # cm⁻¹. A softer mode is nearly a free turn, whose frequency does not matter.
 
 
 class Visits(SamplingTask):
@@ -50,7 +56,8 @@ class Visits(SamplingTask):
         self._atoms = atoms
         self.sequel = self._checks = MoleculeChecks(setting, atoms)
         self._guesses = self._checks.guesses[:MAX_GUESSES]
-        self.closing_labels = 3 * len(atoms) + 2 * len(self._guesses)
+        rivals = min(MAX_RIVALS, len(self._guesses) - 1)
+        self.closing_labels = 3 * len(atoms) + 2 * len(self._guesses) + rivals * MAX_SOFT_MODES
 
     def seeds(self) -> list[Query]:
         rng, guesses = self.setting.rng, self._guesses
@@ -105,7 +112,7 @@ class Visits(SamplingTask):
 
 
 class MoleculeChecks(Checking):
-    """Each conformer gets a call, and the lowest gets one more along each of its modes."""
+    """Each conformer gets a call, the lowest one more for each mode, and its rivals for each soft mode."""
 
     needs_long_fits = True
 
@@ -130,12 +137,14 @@ class MoleculeChecks(Checking):
             yield Finding("modes", ["frequencies", "zero_point_energy"])
         elif len(self._atoms) > 1:
             yield self._modes(minima[0])
+            for rank, rival in enumerate(self._rivals(minima), 2):
+                yield self._soft_modes(f"soft modes of conformer {rank}", rival)
 
     def pin(self, label: Query) -> Pin:
         figure, part, base = label.subject.split("/")
         if figure == "conformers":
             return Pin(label, FORCE, energy=ENERGY / 5)
-        if part == "center" or not (center := self.latest.get(f"modes/center/{base}")):
+        if part == "center" or not (center := self.latest.get(f"{figure}/center/{base}")):
             return Pin(label, FORCE / 10)
         return Pin(
             label, 3 * FORCE, energy=SHARE / 5 * 2 * MODE_ENERGY, direction=label.positions - center.positions
@@ -177,31 +186,66 @@ class MoleculeChecks(Checking):
             )
         return finding
 
+    def _rivals(self, minima: list[Atoms]) -> list[Atoms]:
+        """Return the conformers after the lowest that have a fair population."""
+        energies = [self.bench.evaluator.of(atoms).energy for atoms in minima[: 1 + MAX_RIVALS]]
+        highest = energies[0] + RIVAL_ENERGY * units.kB * self.temperature
+        return minima[1 : np.searchsorted(energies, highest)]
+
     def _modes(self, lowest: Atoms) -> Finding:
-        """The teacher's forces over the model's, along all modes, give its Hessian over the model's."""
+        base = self._base_of("modes", lowest)
+        probes = self._mode_probes("modes", base)
+        finding = Finding("modes", ["frequencies", "zero_point_energy"], self.lacking_of(probes))
+        if not finding.requests and (found := self._wavenumbers(base, probes)):
+            own, teachers = found
+            limits = np.maximum(WAVENUMBER, SHARE * abs(teachers))
+            finding.check = self.within_all(own - teachers, limits, "cm⁻¹", "a move along each mode")
+        return finding
+
+    def _soft_modes(self, name: str, rival: Atoms) -> Finding:
+        """Their check is of the free energy that they give the conformer."""
+        base = self._base_of(name, rival)
+        # The count is kept, since a mode may cross the limit once the model is pinned.
+        key = f"count of the {name}"
+        if not (count := self.setting.journal.finished(key)):
+            wavenumbers = WAVENUMBERS * Modes.of(self.bench.evaluator, base).frequencies
+            count = int(np.clip(np.sum(wavenumbers < SOFT_WAVENUMBER), 1, MAX_SOFT_MODES))
+            self.setting.journal.keep(key, count)
+        probes = self._mode_probes(name, base)[: 1 + count]
+        finding = Finding(name, ["populations"], self.lacking_of(probes))
+        if not finding.requests and (found := self._wavenumbers(base, probes)):
+            own, teachers = np.maximum(found, ROTOR_WAVENUMBER)[:, :count]
+            miss = units.kB * self.temperature * np.log(own / teachers).sum()
+            finding.check = self.within(1000 * miss, 1000 * ENERGY, "meV", "moves along the soft modes")
+        return finding
+
+    def _base_of(self, name: str, conformer: Atoms) -> Atoms:
         evaluator = self.bench.evaluator
 
         def is_near(kept: Atoms, _: Atoms) -> bool:
             shape = refine(evaluator, kept, 0, PRECISION).atoms
             moves = superposed(shape.positions, kept.positions) - kept.positions
-            gap = evaluator.of(shape).energy - evaluator.of(lowest).energy
-            return len(distinct([shape, lowest])) == 1 and gap < ENERGY and abs(moves).max() < SAME_PLACE
+            gap = evaluator.of(shape).energy - evaluator.of(conformer).energy
+            return len(distinct([shape, conformer])) == 1 and gap < ENERGY and abs(moves).max() < SAME_PLACE
 
-        base = self.base("modes", lowest, is_near)
-        modes = Modes.of(evaluator, base)
+        return self.base(name, conformer, is_near)
+
+    def _mode_probes(self, name: str, base: Atoms) -> list[Query]:
+        """Return the base, and then a move along each mode from the softest up."""
+        modes = Modes.of(self.bench.evaluator, base)
         reach = np.linalg.norm(modes.vectors, axis=2).max(1)
-        moves = (
-            modes.vectors
-            * np.minimum(np.sqrt(2 * MODE_ENERGY / modes.stiffnesses), LONGEST_MOVE / reach)[:, None, None]
-        )
-        probes = [self.probe(base, "modes", "center", base)]
-        probes += [
-            self.probe(moved_to(base, base.positions + move), "modes", k, base)
-            for k, move in enumerate(moves)
-        ]
-        finding = Finding("modes", ["frequencies", "zero_point_energy"], self.lacking_of(probes))
-        if finding.requests:
-            return finding
+        lengths = np.minimum(np.sqrt(2 * MODE_ENERGY / modes.stiffnesses), LONGEST_MOVE / reach)
+        moved = [moved_to(base, base.positions + move) for move in modes.vectors * lengths[:, None, None]]
+        probes = [self.probe(atoms, name, k, base) for k, atoms in enumerate(moved)]
+        return [self.probe(base, name, "center", base), *probes]
+
+    def _wavenumbers(self, base: Atoms, probes: list[Query]) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the model's and the teacher's, or None if they differ in their number of modes.
+
+        The teacher's forces over the model's, along the probed modes, give its Hessian over the model's.
+        """
+        evaluator = self.bench.evaluator
+        modes = Modes.of(evaluator, base)
         center, *labels = (self.latest[probe.subject] for probe in probes)
         at_center, *misses = (label.forces - evaluator.of(label).forces for label in (center, *labels))
         weighted = modes.vectors * base.get_masses()[:, None]
@@ -215,9 +259,6 @@ class MoleculeChecks(Checking):
         overlaps = np.tensordot(there.vectors, weighted, ((1, 2), (1, 2)))
         squares = np.linalg.eigvalsh(np.diag(there.squares) + overlaps @ (change + change.T) @ overlaps.T / 2)
         teachers = WAVENUMBERS * np.sign(squares) * np.sqrt(abs(squares)) / TERAHERTZ
-        if len(teachers) == len(own.modes.squares):
-            limits = np.maximum(WAVENUMBER, SHARE * abs(teachers))
-            finding.check = self.within_all(
-                WAVENUMBERS * own.modes.frequencies - teachers, limits, "cm⁻¹", "a move along each mode"
-            )
-        return finding
+        if len(teachers) != len(own.modes.squares):
+            return None
+        return WAVENUMBERS * own.modes.frequencies, teachers
