@@ -145,6 +145,8 @@ def refine(
             if np.linalg.norm(step + last_step) < np.linalg.norm(step) / 2:  # It would undo the last one.
                 longest = np.linalg.norm(step, axis=1).max() / 2
                 step /= 2
+            elif np.vdot(step, last_step) > 0:  # The swinging is over.
+                longest = min(2 * longest, TRUSTED_MOVE)
             atoms.positions += step
             last_error, last_step = error, step
         is_fresh = not is_pushed and np.linalg.norm(atoms.positions - before, axis=1).max() < STALE_MOVE

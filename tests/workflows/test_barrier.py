@@ -265,3 +265,20 @@ def test_newtons_steps_do_not_swing_for_ever_about_a_narrow_minimum(monkeypatch)
     monkeypatch.setattr(Modes, "of", modes_of)
     point = refine(SimpleNamespace(of=of), Atoms("H", [[0.05, 0, 0]]), 0, 1e-9)
     assert point.converged and abs(point.atoms.positions).max() < 1e-4
+
+
+def test_newtons_steps_grow_again_after_a_swing_on_a_ridge(monkeypatch):
+    """The energy is x² + cos y. The Hessian is half too soft in x, as a stale one can be, so x swings."""
+
+    def of(atoms):
+        x, y, _ = atoms.positions[0]
+        return SimpleNamespace(forces=np.array([[-2 * x, np.sin(y), 0]]))
+
+    def modes_of(_, atoms, active):
+        squares = np.array([1, -np.cos(atoms.positions[0, 1])])
+        return Modes(np.sort(squares), np.eye(3)[np.argsort(squares), None])
+
+    monkeypatch.setattr(Modes, "of", modes_of)
+    point = refine(SimpleNamespace(of=of), Atoms("H", [[1e-4, 0.5, 0]]), 0, 1e-9)
+    assert point.converged
+    assert point.atoms.positions[0] == pytest.approx([0, np.pi, 0], abs=1e-4)
