@@ -20,6 +20,8 @@ from symmforce.model.definition import Model
 from symmforce.model.density import Density
 from symmforce.threads import torch_threads
 
+EDGES_OF_COPIES = 3000  # in a pass. Fewer leave the time to Python, and more overflow the cache.
+
 
 def hessian(
     model: Model,
@@ -42,14 +44,12 @@ def hessian(
     with torch_threads(compute.torch_threads):
         if is_local(model):
             matrix = _site_by_site(backend.bind(model, compute.threads), structure, rows, compute.device)
-        else:
+        elif is_fused(model) and not model.charges:
             batch = Batch.join([structure], compute.device)
-            if not is_fused(model) or model.charges:
-                found = _by_autograd(model, batch, backend.density, rows.tolist())
-            else:
-                curvature = backend.bind(model, compute.threads).edge_curvature(batch)
-                found = _atom_by_atom(curvature, batch, rows.tolist())
-            matrix = found.cpu().numpy()
+            curvature = backend.bind(model, compute.threads).edge_curvature(batch)
+            matrix = _atom_by_atom(curvature, batch, rows.tolist()).cpu().numpy()
+        else:
+            matrix = _by_autograd(model, structure, backend.density, rows, compute.device).cpu().numpy()
     return matrix.reshape(3 * len(rows), 3 * len(atoms))
 
 
@@ -87,14 +87,26 @@ def _atom_by_atom(curvature: Callable[[Tensor], Tensor], batch: Batch, rows: lis
 
 
 @torch.enable_grad()
-def _by_autograd(model: Model, batch: Batch, density: Density, rows: list[int]) -> Tensor:
-    """Take one pass for each coordinate, for a model whose energy depends on the positions themselves too."""
+def _by_autograd(
+    model: Model, structure: Neighborhoods, density: Density, rows: np.ndarray, device: torch.device
+) -> Tensor:
+    """Find the rows for a model whose energy depends on the positions themselves too.
+
+    A pass gives one row for each copy of the structure, so a small one is copied to fill the pass.
+    """
+    size = 3 * len(structure.element)
+    coordinates = torch.as_tensor(3 * rows[:, None] + np.arange(3), device=device).ravel()
+    copies = max(1, min(len(coordinates), EDGES_OF_COPIES // max(size, len(structure.neighbor), 1)))
+    batch = Batch.join([structure] * copies, device)
     moves = torch.zeros_like(batch.positions, requires_grad=True)
     vectors = batch.vectors + moves[batch.neighbor] - moves[batch.center]
     moved = replace(batch, vectors=vectors, positions=batch.positions + moves)
     energy = model.run_stages(moved, density).sum()
     (gradient,) = torch.autograd.grad(energy, moves, create_graph=True)
-    matrix = moves.new_zeros(len(rows), 3, *moves.shape)
-    for (row, atom), axis in product(enumerate(rows), range(3)):
-        (matrix[row, axis],) = torch.autograd.grad(gradient[atom, axis], moves, retain_graph=True)
+    matrix = moves.new_zeros(len(coordinates), size)
+    for start in range(0, len(coordinates), copies):
+        chosen = coordinates[start : start + copies]
+        slopes = gradient.reshape(copies, size)[torch.arange(len(chosen), device=device), chosen]
+        (found,) = torch.autograd.grad(slopes.sum(), moves, retain_graph=True)
+        matrix[start : start + copies] = found.reshape(copies, size)[: len(chosen)]
     return matrix

@@ -45,6 +45,17 @@ def test_some_rows_of_a_cell_that_takes_several_batches_match_finite_differences
         np.testing.assert_allclose(found[3 * place + 1], expected, atol=1e-6 * abs(expected).max())
 
 
+@pytest.mark.parametrize("edges", [1, 500, 100_000])
+def test_some_rows_of_a_model_with_charges_do_not_depend_on_how_many_a_pass_takes(edges, monkeypatch):
+    monkeypatch.setattr("symmforce.inference.hessian.EDGES_OF_COPIES", edges)
+    atoms = alloy(1, (1, 29, 79))[1:]
+    calculator = SymmForceCalculator(random_model(CHARGED_SIZES), dtype="float64")
+    rows = np.array([5, 0, 3, 6, 2])
+    found = hessian(calculator.model, atoms, Compute.choose(device="cpu"), of_atoms=rows)
+    expected = by_differences(calculator, atoms).reshape(7, 3, 21)[rows].reshape(15, 21)
+    np.testing.assert_allclose(found, expected, atol=1e-6 * abs(expected).max())
+
+
 def test_every_back_end_gives_the_same(backend, device):
     atoms, model = Atoms("HCuAu", [[0, 0, 0], [2, 0.3, 0], [0.4, 2.4, 0.2]]), random_model()
     expected = by_differences(SymmForceCalculator(model, dtype="float64"), atoms)
@@ -63,8 +74,9 @@ def test_it_gives_the_frequencies_of_ases_vibrations(trained, tmp_path):
     np.testing.assert_allclose(analytic[:3], 0, atol=1e-3)
 
 
-def test_atoms_with_no_other_neighbours_and_too_many_atoms():
-    calculator = SymmForceCalculator(random_model())
+@pytest.mark.parametrize("sizes", [ODD_SIZES, CHARGED_SIZES], ids=["local", "charges"])
+def test_atoms_with_no_other_neighbours_and_too_many_atoms(sizes):
+    calculator = SymmForceCalculator(random_model(sizes))
     for atoms in (Atoms(), Atoms("Cu"), bulk("Cu")):
         np.testing.assert_allclose(calculator.get_hessian(atoms), np.zeros((3 * len(atoms),) * 2), atol=1e-10)
     with pytest.raises(InputError, match="past the limit"):
