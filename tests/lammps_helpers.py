@@ -39,12 +39,14 @@ def lmp(ranks, text):
         "PYTHONPATH": os.pathsep.join([str(ROOT), sysconfig.get_path("platlib")]),
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",  # Open MPI 4 reads this, and 5 the next.
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
         "OMPI_MCA_btl": "self,sm",
         "OMPI_MCA_mpi_yield_when_idle": "1",
         "OMP_NUM_THREADS": "1",
     }
     Path("in.lammps").write_text(text)
-    command = ["mpirun", "--oversubscribe", "-np", str(ranks), "lmp", "-in", "in.lammps"]
+    command = ["mpirun", "-np", str(ranks), "lmp", "-in", "in.lammps"]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
 
 

@@ -1,4 +1,4 @@
-# The README's test command on each system. Tests that need LAMMPS or Triton skip where those are missing.
+# The README's test command and the long tests, on each system. Tests that need LAMMPS or Triton skip where those are missing.
 name: Tests
 
 on:
@@ -29,3 +29,5 @@ jobs:
         run: python -m pip install -e ".[test]"
       - name: Test
         run: python -m pytest
+      - name: Test what takes long
+        run: python -m pytest -m long

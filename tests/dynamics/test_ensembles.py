@@ -54,6 +54,7 @@ def test_rescaling_gives_the_canonical_kinetic_energy_and_turns_no_velocity(run,
 
 
 @pytest.mark.parametrize(("ensemble", "free_center", "mean"), [("langevin", True, 5), ("csvr", False, 4)])
+@pytest.mark.long
 def test_an_ideal_gas_has_the_gamma_distribution_of_volumes(run, ensemble, free_center, mean):
     """Four atoms have ⟨V⟩ = 5 kT/P, or 4 with their centre at rest. The error of the mean is 0.03."""
     gas, pressure = Atoms(alloy()[:4], cell=[30, 30, 30]), 0.01

@@ -53,4 +53,6 @@ def test_loading_one_names_the_command():
 @needs_lammps
 def test_lammps_shows_that_command():
     done = lmp(1, f"units metal\npair_style mliap unified {FOLDERS[0] / 'model.lammps'} 0\n")
+    if "requires ML-IAP with python support" in done.stdout:
+        pytest.skip("this lmp was built without Python, so it loads no export of that kind")
     assert done.returncode and "symmforce export OLD.lammps" in done.stdout + done.stderr

@@ -102,12 +102,15 @@ def test_two_ranks_give_the_gradient_of_one_and_each_holds_half_the_work(torchru
     assert first["errors"]["train"]["frames"] == 21
 
 
+def has_kept_a_step():
+    return Path("model.checkpoint").exists() and read_checkpoint("model.checkpoint").snapshot.history[-1].step
+
+
 def test_a_killed_rank_ends_the_job_and_a_timed_run_resumes(torchrun):
     ase.io.write("data.xyz", alloy_frames(21))
     command = "-m", "symmforce", "train", "data.xyz", "--resume", "--no-report", "--batch-size=2", *FLAGS
-    with torchrun(*command, "--time=60") as process:
-        lines = (line for line in process.stdout if "epoch" in line)
-        next(lines), next(lines)
+    with torchrun(*command, "--time=40") as process:
+        next(line for line in process.stdout if "epoch" in line and has_kept_a_step())
         workers = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
         os.kill(int(workers[-1]), signal.SIGKILL)
         process.stdout.read()

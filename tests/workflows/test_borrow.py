@@ -232,6 +232,7 @@ def test_one_frame_cannot_judge_a_baseline():
         symmforce.train(alloy_frames(1), baseline="emt", **OPTIONS)
 
 
+@pytest.mark.long
 def test_learn_fits_a_pool_and_keeps_it_apart_from_the_labels(monkeypatch):
     monkeypatch.setattr(student, "BORROWING_STEPS", 100)
     monkeypatch.setattr(student, "MEMBERS", 1)

@@ -53,6 +53,7 @@ def by_phono3py(primitive, calculator, mesh, count=3, temperature=300):
     return found.thermal_conductivity.kappa[0, 0, :3].mean()
 
 
+@pytest.mark.long
 def test_a_supercell_beyond_the_models_range_changes_nothing(trained, monkeypatch):
     monkeypatch.setattr(boltzmann, "HARMONIC_WIDTH", 18.0)
     evaluator, copper = Evaluator(trained, Compute.choose(dtype="float64")), bulk("Cu", a=3.7)
@@ -133,6 +134,7 @@ def test_matter_flows_only_if_its_atoms_leave_their_places(trained, atoms, flows
     assert conditions.flows(trained, atoms, sample.Pace(4.0, 5, None)) == flows
 
 
+@pytest.mark.long
 def test_driven_dynamics_agrees_with_green_and_kubo_for_an_alloy(trained, monkeypatch):
     monkeypatch.setattr(by_dynamics, "LEAST_ATOMS", dict.fromkeys(Kind, 100))
     monkeypatch.setattr(by_dynamics, "MOST_ATOMS", 100)

@@ -167,12 +167,13 @@ def test_a_coordinate_that_cannot_be_meant_is_refused(trained, options, message)
         symmforce.barrier(trained, bulk("Cu", cubic=True).repeat(2), free_energy=True, **options)
 
 
+@pytest.mark.long
 def test_a_learned_hop_past_fixed_atoms_has_the_teachers_exact_rate(monkeypatch, capsys):
     """With one atom that moves, the teacher's partition functions are integrals in three dimensions."""
     monkeypatch.setattr(windows, "SETTLING_STEPS", 400)
     monkeypatch.setattr(windows, "USUAL_SAMPLES", 300)
     monkeypatch.setattr(sampling, "FIRST_STEPS", 1000)
-    slab, temperature = fcc100("Cu", (3, 3, 2), a=3.6, vacuum=6), 500
+    slab, temperature = fcc100("Cu", (3, 3, 1), a=3.6, vacuum=6), 500
     slab.set_constraint(FixAtoms(range(len(slab))))
     add_adsorbate(slab, "Au", 1.9, "hollow")
     slab.info.clear()
@@ -201,7 +202,7 @@ def test_a_learned_hop_past_fixed_atoms_has_the_teachers_exact_rate(monkeypatch,
     speed = math.sqrt(units.kB * temperature / (2 * math.pi * slab.get_masses()[-1])) * units.second
     rate, transmission = answer["rate"]["value"], answer["transmission"]["value"]
     assert abs(math.log(rate / transmission / (speed * planes[-1] / well))) < 0.6 and transmission > 0.8
-    assert abs(answer["reaction_free_energy"]["value"]) < 0.035 and "Au18" in answer["coordinate"]
+    assert abs(answer["reaction_free_energy"]["value"]) < 0.035 and "Au9" in answer["coordinate"]
 
     slab.write("a.xyz")
     last.write("b.xyz")

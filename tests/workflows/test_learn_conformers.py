@@ -30,6 +30,7 @@ class Mmff(Calculator):
         self.results = {"energy": unit * energy, "forces": -unit * gradient}
 
 
+@pytest.mark.long
 def test_the_second_conformer_has_the_teachers_soft_modes(tmp_path, monkeypatch):
     monkeypatch.setattr(student, "ROUND_STEPS", 120)
     monkeypatch.setattr(student, "ROUND_EPOCHS", 15)

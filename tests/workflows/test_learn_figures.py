@@ -92,6 +92,7 @@ def test_cells_whose_symmetry_leaves_no_force_do_not_shrink_the_uncertainty(monk
     assert 0.1 < found["uncertainty"].mean() / errors.mean() < 10
 
 
+@pytest.mark.long
 def test_a_figure_that_no_model_can_meet_is_said_to_miss(monkeypatch):
     class Tethered(EMT):
         """Each atom of a large cell also feels a spring, which no potential of distances can show."""
@@ -111,6 +112,7 @@ def test_a_figure_that_no_model_can_meet_is_said_to_miss(monkeypatch):
     assert any(row[0] == "highest phonon" and "MISSES" in row[-1] for row in record["table"])
 
 
+@pytest.mark.long
 def test_phonons_that_lie_beyond_the_models_reach_are_the_teachers_all_the_same(monkeypatch):
     """A model of the first shell cannot hold EMT's forces from the second and the third."""
     monkeypatch.setattr(student, "ROUND_STEPS", 100)
@@ -140,6 +142,7 @@ def test_phonons_that_lie_beyond_the_models_reach_are_the_teachers_all_the_same(
     assert abs(corrected / expected - 1).max() < 0.01 < 0.02 < abs(own / expected - 1).max()
 
 
+@pytest.mark.long
 def test_a_molecules_frequencies_are_the_teachers():
     atoms = Octahedron("Cu", 2)
     atoms.pbc = False

@@ -34,6 +34,7 @@ def learned():
         )
 
 
+@pytest.mark.long
 def test_aluminium_is_learned_and_melts_where_emt_does(learned):
     record = learned.metadata["learning"]
     found = record["answer"]
@@ -45,6 +46,55 @@ def test_aluminium_is_learned_and_melts_where_emt_does(learned):
     kelvin, heat = found["melting_point"]["value"], found["latent_heat"]["value"]
     of_cell = np.sqrt(found["melting_point"]["model_error"] ** 2 - found["teacher_correction"]["error"] ** 2)
     assert 55 < units.kB * kelvin**2 / (heat * of_cell) < 130
+
+
+@pytest.mark.long
+def test_a_teacher_moves_the_latent_heat_with_the_melting_point(learned, tmp_path):
+    """This teacher's energies are those of the model times 1.05, which scales both figures so."""
+
+    class Stiffer(symmforce.SymmForceCalculator):
+        def calculate(self, *arguments):
+            super().calculate(*arguments)
+            self.results = {name: 1.05 * self.results[name] for name in ("energy", "free_energy", "forces")}
+
+    options = {"precision": 0.1, "on_uncertain": "warn", "threads": 1}
+    plain = symmforce.melt(learned, bulk("Al"), tmp_path / "Al.html", **options)
+    teacher = Stiffer(learned, max_uncertainty=1e9)
+    found = symmforce.melt(
+        learned, bulk("Al"), tmp_path / "Al.html", calculator=teacher, resume=True, **options
+    )
+    assert found.melting_point.value / plain.melting_point.value == pytest.approx(1.05, abs=0.02)
+    assert found.latent_heat.value / plain.latent_heat.value == pytest.approx(1.05, abs=0.025)
+    assert found.latent_heat.model_error >= plain.latent_heat.model_error
+
+
+@pytest.mark.long
+def test_a_stopped_run_goes_on_from_its_journal(learned, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    learned.save("m.safetensors")
+    bulk("Al").write("Al.cif")
+    words = [
+        "melt",
+        "m.safetensors",
+        "Al.cif",
+        "--precision",
+        "0.1",
+        "--threads",
+        "2",
+        "--on-uncertain",
+        "warn",
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr("symmforce.workflows.melt.run._curves", lambda *_: signal_stop())
+        command_line(words, monkeypatch, capsys, 130)
+    assert "--resume" in command_line(words, monkeypatch, capsys, 2).err
+    assert (
+        "another pressure"
+        in command_line([*words, "--resume", "--pressure", "1"], monkeypatch, capsys, 2).err
+    )
+    monkeypatch.setattr("symmforce.dynamics.simulate.Simulation.__init__", None)
+    assert "melting point at 0 GPa" in command_line([*words, "--resume"], monkeypatch, capsys).out
+    assert "<img" in (tmp_path / "m.Al.melt.html").read_text(encoding="utf-8")
 
 
 def test_a_cold_crystal_has_the_free_energy_of_its_phonons(trained):
@@ -119,25 +169,6 @@ def test_only_the_phase_that_changes_is_run_again_and_not_much_hotter_or_cooler(
         phases_that_last(trained, monkeypatch, 500, 0)
 
 
-def test_a_teacher_moves_the_latent_heat_with_the_melting_point(learned, tmp_path):
-    """This teacher's energies are those of the model times 1.05, which scales both figures so."""
-
-    class Stiffer(symmforce.SymmForceCalculator):
-        def calculate(self, *arguments):
-            super().calculate(*arguments)
-            self.results = {name: 1.05 * self.results[name] for name in ("energy", "free_energy", "forces")}
-
-    options = {"precision": 0.1, "on_uncertain": "warn", "threads": 1}
-    plain = symmforce.melt(learned, bulk("Al"), tmp_path / "Al.html", **options)
-    teacher = Stiffer(learned, max_uncertainty=1e9)
-    found = symmforce.melt(
-        learned, bulk("Al"), tmp_path / "Al.html", calculator=teacher, resume=True, **options
-    )
-    assert found.melting_point.value / plain.melting_point.value == pytest.approx(1.05, abs=0.02)
-    assert found.latent_heat.value / plain.latent_heat.value == pytest.approx(1.05, abs=0.025)
-    assert found.latent_heat.model_error >= plain.latent_heat.model_error
-
-
 def test_an_alloy_whose_elements_mix_is_refused(trained):
     with pytest.raises(InputError, match="is a disordered alloy"):
         symmforce.melt(trained, alloy(repeat=(2, 2, 2), rattle=0.02))
@@ -155,34 +186,6 @@ def test_a_larger_cell_takes_none_of_a_smaller_ones_switches(trained):
     cells = [bulk("Cu", cubic=True).repeat(count) for count in (2, 3)]
     endings = [Phases(trained, cell, MeltOptions(), ONE_THREAD, journal, None).of_cell for cell in cells]
     assert endings == ["", " of 108 atoms"]
-
-
-def test_a_stopped_run_goes_on_from_its_journal(learned, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    learned.save("m.safetensors")
-    bulk("Al").write("Al.cif")
-    words = [
-        "melt",
-        "m.safetensors",
-        "Al.cif",
-        "--precision",
-        "0.1",
-        "--threads",
-        "2",
-        "--on-uncertain",
-        "warn",
-    ]
-    with monkeypatch.context() as patch:
-        patch.setattr("symmforce.workflows.melt.run._curves", lambda *_: signal_stop())
-        command_line(words, monkeypatch, capsys, 130)
-    assert "--resume" in command_line(words, monkeypatch, capsys, 2).err
-    assert (
-        "another pressure"
-        in command_line([*words, "--resume", "--pressure", "1"], monkeypatch, capsys, 2).err
-    )
-    monkeypatch.setattr("symmforce.dynamics.simulate.Simulation.__init__", None)
-    assert "melting point at 0 GPa" in command_line([*words, "--resume"], monkeypatch, capsys).out
-    assert "<img" in (tmp_path / "m.Al.melt.html").read_text(encoding="utf-8")
 
 
 def signal_stop():

@@ -118,6 +118,7 @@ def test_temperatures_side_by_side_are_the_runs_that_each_gives_alone(trained, t
         symmforce.md(trained, alloy(), temperature=[300, 300], steps=1)
 
 
+@pytest.mark.long
 def test_a_run_grows_its_cell_and_goes_on_until_it_is_precise(trained, tmp_path, monkeypatch):
     for name, value in {
         "LEAST_ATOMS": 30,

@@ -16,8 +16,8 @@ STAGES = "density pullback messages messages_pullback pairs spread interpolate"
 @pytest.mark.parametrize(
     ("case", "kernels"),
     [
-        ("fast,1,90,float32", f"{ENGINE} {TRAINING}"),
-        ("g1,3,gfx942,float32", f"{ENGINE} {TRAINING}"),
+        pytest.param("fast,1,90,float32", f"{ENGINE} {TRAINING}", marks=pytest.mark.long),
+        pytest.param("g1,3,gfx942,float32", f"{ENGINE} {TRAINING}", marks=pytest.mark.long),
         ("deep,3,80,float32", STAGES),
     ],
     ids=["sm_90", "gfx942", "sm_80"],
