@@ -106,6 +106,7 @@ def has_kept_a_step():
     return Path("model.checkpoint").exists() and read_checkpoint("model.checkpoint").snapshot.history[-1].step
 
 
+@pytest.mark.long
 def test_a_killed_rank_ends_the_job_and_a_timed_run_resumes(torchrun):
     ase.io.write("data.xyz", alloy_frames(21))
     command = "-m", "symmforce", "train", "data.xyz", "--resume", "--no-report", "--batch-size=2", *FLAGS
