@@ -8,7 +8,6 @@ It needs `lammps[mpi]`. `md` takes a twin wherever one pays. FOLDER keeps the mo
 import argparse
 import warnings
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +36,8 @@ class Case(NamedTuple):
     pressure: float | None
     timestep: float  # fs, of LAMMPS
     picoseconds: float
-    learning_steps: int = 10_000  # A soft fluid needs more to reach its density, and a gas to collide.
+    learning_steps: int = 10_000  # A soft fluid needs more to reach its density.
+    barostat_time: float = 1000.0  # fs. This default would take 100 ps to bring methane to its density.
 
 
 def copper_zirconium() -> Atoms:
@@ -61,8 +61,8 @@ def silicon_carbide() -> Atoms:
     return bulk("SiC", "zincblende", a=4.2, cubic=True).repeat((3, 2, 2))
 
 
-def methane(lattice_constant: float = 6.3) -> Atoms:
-    sites = bulk("C", "fcc", a=lattice_constant, cubic=True).repeat(2)
+def methane() -> Atoms:
+    sites = bulk("C", "fcc", a=6.3, cubic=True).repeat(2)
     atoms = Atoms(cell=sites.cell, pbc=True)
     for site in sites.positions:
         atoms += Atoms("CH4", molecule("CH4").positions + site)
@@ -81,11 +81,10 @@ CASES = {
     "silica": Case(cristobalite, "vashishta", "SiO.1997.vashishta Si O", 4500, None, 1, 100),
     "methane": Case(methane, "airebo 2.0", "CH.airebo C H", 200, None, 0.5, 60),
     "adatom": Case(adatom, "eam/alloy", "CuNi.eam.alloy Ni Cu", 500, None, 4, 3000),
-    "gas": Case(partial(methane, 15.0), "rebo", "CH.rebo C H", 400, 0.005, 0.5, 600, 200_000),
     "soft-CdTe": Case(zinc_blende, "sw", "CdTe.sw Cd Te", 2500, 0.1, 2, 300),
     "W": Case(tungsten, "eam/alloy", "W_zhou.eam.alloy W", 3000, 0.0, 2, 100),
     "SiC": Case(silicon_carbide, "tersoff", "SiC_Erhart-Albe.tersoff Si C", 1000, 50.0, 1, 50),
-    "soft-methane": Case(methane, "airebo 2.0", "CH.airebo C H", 200, 0.03, 0.5, 100, 100_000),
+    "soft-methane": Case(methane, "airebo 2.0", "CH.airebo C H", 200, 0.03, 0.5, 200, 100_000, 50),
 }
 
 
@@ -133,6 +132,8 @@ def by_lammps(case: Case) -> dict[str, tuple[float, float]]:
 def by_symmforce(case: Case, path: Path) -> tuple[dict[str, tuple[float, float]], int]:
     """Return each figure with its error, and the inner steps."""
     conditions = {"temperature": case.temperature, "pressure": case.pressure}
+    if case.pressure is not None:
+        conditions["barostat_time"] = case.barostat_time
     start, model = case.start(), path.with_suffix(".safetensors")
     start.rattle(0.02)
     if not model.exists():
@@ -142,7 +143,10 @@ def by_symmforce(case: Case, path: Path) -> tuple[dict[str, tuple[float, float]]
     rows = []
     start = symmforce.md(model, start, steps=3000, progress=lambda now: rows.append(now.latest), **conditions)
     steps = round(1000 * case.picoseconds * rows[-1].step / rows[-1].time_fs)
-    symmforce.md(model, start, path, steps=steps, overwrite=True, **conditions)
+    try:
+        symmforce.md(model, start, path, steps=steps, overwrite=True, **conditions)
+    except symmforce.UncertaintyError as stop:
+        print(f"{path.stem} is analysed up to where the guard stopped it, {stop}")
     found = symmforce.analyze(path)
     figures = {name: found[name] for name in ("potential_energy", "density")}
     figures |= {f"diffusion of {symbol}": value for symbol, value in found["diffusion"].items()}

@@ -138,6 +138,7 @@ def test_a_step_takes_at_most_40_launches_and_reads_nothing_back(monkeypatch):
     assert 20 < len(kernels) + operations.counts.total() <= 40
 
 
+@pytest.mark.long
 def test_a_fit_follows_the_references_and_rolls_back_when_it_diverges(caplog):
     options = SMALL | {"dtype": "float64", "valid_fraction": 0, "batch_size": 2, "zbl": False, "epochs": 3}
     fused = symmforce.train(CRYSTALS, backend="triton", device=DEVICE, **options).metadata["history"]

@@ -65,6 +65,7 @@ def test_a_supercell_beyond_the_models_range_changes_nothing(trained, monkeypatc
     assert found[0] == pytest.approx(found[1], rel=2e-3)
 
 
+@pytest.mark.long
 def test_a_learned_crystal_has_its_teachers_conductivity_and_the_command_repeats_it(monkeypatch, capsys):
     options = {"task": "conductivity", "precision": 0.3, "temperature": 300}
     model = symmforce.learn(bulk("Cu", a=3.62), EMT(), "m.safetensors", **options)

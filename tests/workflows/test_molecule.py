@@ -159,6 +159,7 @@ def test_the_guesses_have_both_sides_of_an_amide():
     assert sides == {1, -1}
 
 
+@pytest.mark.long
 def test_ethanol_has_the_conformers_and_the_figures_that_ase_gives_its_model(tmp_path):
     frames = symmforce.read(ROOT / "data" / "ethanol.xyz")
     model = symmforce.train(frames[::2], epochs=60, preset="fast", charges=True, threads=1)

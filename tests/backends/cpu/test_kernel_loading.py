@@ -103,6 +103,7 @@ EVERYWHERE = "log logf sin sinf cos cosf exp expf memcpy memset memmove"
     ],
     ids=["macOS", "Windows"],
 )
+@pytest.mark.long
 def test_every_kernel_loads_on_other_systems_far_from_the_c_library(cpu, functions):
     command = [sys.executable, "-W", "ignore", "-c", OTHER_SYSTEM, repr(cpu), f"{EVERYWHERE} {functions}"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=ROOT / "tests")
