@@ -21,6 +21,7 @@ from ase.spacegroup import crystal
 import symmforce
 from scripts.teachers import lammps_teacher
 from symmforce.data.geometry import filled_directions
+from symmforce.options.dynamics import DynamicsOptions
 from symmforce.training.twin_file import Twin
 
 BLOCKS = 8  # of LAMMPS's run, which give its errors
@@ -37,7 +38,8 @@ class Case(NamedTuple):
     timestep: float  # fs, of LAMMPS
     picoseconds: float
     learning_steps: int = 10_000  # A soft fluid needs more to reach its density.
-    barostat_time: float = 1000.0  # fs. This default would take 100 ps to bring methane to its density.
+    # In fs. The default would take 100 ps to bring methane to its density.
+    barostat_time: float = DynamicsOptions.barostat_time
 
 
 def copper_zirconium() -> Atoms:
